@@ -1,0 +1,103 @@
+//! Where each value of an entry point lives while one bucket's plan runs.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, bail};
+use eitri_ir::artifact::{Arg, Port};
+use eitri_ir::step::MAX_PICKED;
+use eitri_ir::{Extent, Format, Function, Node, Type, Value};
+use eitri_kernels_gen::cpu::{Lowering, row_bytes};
+use indexmap::IndexMap;
+
+use crate::plan::{Buffer, place};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Owner {
+    Value(Value),
+    /// The temporary of the op with this index.
+    Op(usize),
+}
+
+pub struct Memory<'f> {
+    pub arena_bytes: usize,
+    function: &'f Function,
+    offsets: HashMap<Owner, usize>,
+    /// All versions of a state share its index.
+    states: HashMap<Value, usize>,
+}
+
+impl<'f> Memory<'f> {
+    pub fn plan(function: &'f Function, ops: &[(&Node, &Lowering)], max_rows: usize) -> Self {
+        let mut buffers: IndexMap<Owner, Buffer> = IndexMap::new();
+        let mut touch = |owner: Owner, bytes: usize, op: usize| {
+            let buffer = buffers.entry(owner).or_insert(Buffer { bytes, live: op..=op });
+            buffer.live = *buffer.live.start()..=op;
+        };
+        let activations = |values: &[Value]| -> Vec<(Owner, usize)> {
+            values
+                .iter()
+                .filter_map(|&value| Some((Owner::Value(value), bytes(function.ty(value), max_rows)?)))
+                .collect()
+        };
+        let mut states: HashMap<Value, usize> = function.states(&function.params).zip(0..).collect();
+
+        activations(&function.params).into_iter().for_each(|(owner, bytes)| touch(owner, bytes, 0));
+        for (op, (node, lowering)) in ops.iter().enumerate() {
+            let temporary =
+                (lowering.temporary_bytes > 0).then_some((Owner::Op(op), lowering.temporary_bytes));
+            let used =
+                activations(&node.inputs).into_iter().chain(activations(&node.results)).chain(temporary);
+            used.for_each(|(owner, bytes)| touch(owner, bytes, op));
+            for (old, new) in function.updates(node) {
+                states.insert(new, states[&old]);
+            }
+        }
+        activations(&function.results).into_iter().for_each(|(owner, bytes)| touch(owner, bytes, ops.len()));
+
+        let (owners, buffers): (Vec<Owner>, Vec<Buffer>) = buffers.into_iter().unzip();
+        let (offsets, arena_bytes) = place(&buffers);
+        Self { arena_bytes, function, offsets: owners.into_iter().zip(offsets).collect(), states }
+    }
+
+    /// The argument for any value but a weight.
+    pub fn arg(&self, value: Value) -> Arg {
+        match self.function.ty(value) {
+            Type::Tokens => Arg::Descriptor,
+            ty if ty.is_state() => Arg::State(self.states[&value]),
+            _ => Arg::Arena(self.offsets[&Owner::Value(value)]),
+        }
+    }
+
+    pub fn temporary(&self, op: usize) -> Option<Arg> {
+        self.offsets.get(&Owner::Op(op)).copied().map(Arg::Arena)
+    }
+
+    /// Where the runner finds the activations among `values`.
+    pub fn ports(&self, values: &[Value]) -> Result<Vec<Port>> {
+        let mut ports = vec![];
+        for &value in values {
+            let ty = self.function.ty(value);
+            let words = match *ty {
+                Type::Rows { format: Format::F32, width, .. } => width,
+                Type::Top { k } => 2 * k + 1,
+                Type::Rows { .. } | Type::Weight { .. } => {
+                    bail!("the entry point @{} cannot take or return {ty}", self.function.name)
+                }
+                _ => continue,
+            };
+            ports.push(Port {
+                offset: self.offsets[&Owner::Value(value)],
+                row_bytes: row_bytes(ty),
+                words,
+                extent: ty.extent(),
+            });
+        }
+        Ok(ports)
+    }
+}
+
+/// The size of a value that lives in the arena.
+fn bytes(ty: &Type, max_rows: usize) -> Option<usize> {
+    let rows = if ty.extent() == Extent::Picked { max_rows.min(MAX_PICKED) } else { max_rows };
+    matches!(ty, Type::Rows { .. } | Type::Top { .. }).then(|| rows * row_bytes(ty))
+}

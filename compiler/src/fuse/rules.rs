@@ -1,0 +1,190 @@
+//! The fusions. Each rule takes one step, and later rules grow what earlier ones made.
+
+use eitri_ir::{Epilogue, Format, FusedAttention, FusedNorm, GatedDelta, Matmul, Op, RopeAppend};
+
+use super::graph::Application;
+use super::rule::{Match, Rule};
+
+pub fn rules() -> Vec<Rule> {
+    vec![
+        add_norm(),
+        norm_quantize(),
+        merge_linears(),
+        swiglu(),
+        matmul_quantize(),
+        head_top_k(),
+        rope_append(),
+        qk_norm(),
+        query_slice(),
+        attention_gate(),
+        attention_quantize(),
+        gated_delta(),
+        delta_quantize(),
+    ]
+}
+
+/// The sum stays a result, because the next residual add reads it.
+fn add_norm() -> Rule {
+    Rule::new("add-norm", ["?sum = (add ?residual ?x), ?y = (rms-norm ?norm ?sum ?w)"], |m| {
+        let &Op::RmsNorm(norm) = m.op("norm") else { return vec![] };
+        m.fuse(Op::FusedNorm(FusedNorm { add: true, norm, to: Format::F32 }), "residual x w", "sum y")
+    })
+}
+
+fn norm_quantize() -> Rule {
+    Rule::new("norm-quantize", QUANTIZE, |m| {
+        round_in_producer(m, |producer, to| match *producer {
+            Op::RmsNorm(norm) => Some(Op::FusedNorm(FusedNorm { add: false, norm, to })),
+            Op::FusedNorm(op) => Some(Op::FusedNorm(FusedNorm { to, ..op })),
+            _ => None,
+        })
+    })
+}
+
+/// All linears of one input and one format at once; pairs would make every order and subset.
+fn merge_linears() -> Rule {
+    Rule::new("merge-linears", ["?y = (linear ?x ?w)"], |m| {
+        let (x, format) = (m.class("x"), m.ty(m.class("w")).format());
+        let mut linears = m.all_ops();
+        linears.retain(|a| a.op == Op::Linear && a.inputs[0] == x && m.ty(a.inputs[1]).format() == format);
+        linears.sort_by_key(|linear| linear.inputs[1]);
+        if linears.len() < 2 {
+            return vec![];
+        }
+        vec![Application {
+            op: Op::Matmul(Matmul { epilogue: Epilogue::Split, to: Format::F32 }),
+            inputs: [x].into_iter().chain(linears.iter().map(|linear| linear.inputs[1])).collect(),
+            results: linears.iter().map(|linear| linear.results[0]).collect(),
+        }]
+    })
+}
+
+/// Packing interleaves gate and up, so that their product never leaves the tile.
+fn swiglu() -> Rule {
+    Rule::new("swiglu", product("", "(silu (linear ?x ?gate))", "(linear ?x ?up)"), |m| {
+        m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::Swiglu, to: Format::F32 }), "x gate up", "y")
+    })
+}
+
+fn matmul_quantize() -> Rule {
+    Rule::new("matmul-quantize", QUANTIZE, |m| {
+        round_in_producer(m, |producer, to| match *producer {
+            Op::Linear => Some(Op::Matmul(Matmul { epilogue: Epilogue::Split, to })),
+            Op::Matmul(op @ Matmul { epilogue: Epilogue::Swiglu, .. }) => {
+                Some(Op::Matmul(Matmul { to, ..op }))
+            }
+            _ => None,
+        })
+    })
+}
+
+/// The first stage of top-k reads the logits while they are still in the tile.
+fn head_top_k() -> Rule {
+    Rule::new("head-top-k", ["?logits = (linear ?x ?w), ?top = (top-k ?k ?logits)"], |m| {
+        let &Op::TopK { k } = m.op("k") else { return vec![] };
+        m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::TopK(k), to: Format::F32 }), "x w", "logits top")
+    })
+}
+
+/// Queries and keys share their sines and cosines, and keys go straight to the cache.
+fn rope_append() -> Rule {
+    let pattern = "?mixed = (attention ?turned ?next), ?turned = (rope ?rope ?q),
+                   ?next = (kv-append ?cache (quantize ?to (rope ?rope ?k)) (quantize ?to ?v))";
+    Rule::new("rope-append", [pattern], |m| {
+        let &Op::Rope(rope) = m.op("rope") else { return vec![] };
+        m.fuse(Op::RopeAppend(RopeAppend { query: None, norm: None, rope }), "q k v cache", "turned next")
+    })
+}
+
+fn qk_norm() -> Rule {
+    let pattern = "?both = (rope-append ?op (rms-norm ?norm ?q ?qw) (rms-norm ?norm ?k ?kw) ?v ?cache)";
+    Rule::new("qk-norm", [pattern], |m| match (m.op("op"), m.op("norm")) {
+        (&Op::RopeAppend(op @ RopeAppend { query: None, .. }), &Op::RmsNorm(norm)) => {
+            m.fuse(Op::RopeAppend(RopeAppend { norm: Some(norm), ..op }), "q k v cache qw kw", "both")
+        }
+        _ => vec![],
+    })
+}
+
+/// Queries are read where their projection left them, between the gates.
+fn query_slice() -> Rule {
+    let pattern = |weights| format!("?both = (rope-append ?op (slice ?columns ?q) ?k ?v ?cache {weights})");
+    Rule::new("query-slice", ["", "?qw ?kw"].map(pattern), |m| match (m.op("op"), m.op("columns")) {
+        (&Op::RopeAppend(op @ RopeAppend { query: None, .. }), &Op::Slice(columns)) => {
+            m.fuse(Op::RopeAppend(RopeAppend { query: Some(columns), ..op }), "q k v cache qw kw", "both")
+        }
+        _ => vec![],
+    })
+}
+
+fn attention_gate() -> Rule {
+    Rule::new(
+        "attention-gate",
+        product("", "(attention ?q ?cache)", "(sigmoid (slice ?columns ?gate))"),
+        |m| {
+            let &Op::Slice(columns) = m.op("columns") else { return vec![] };
+            m.fuse(
+                Op::FusedAttention(FusedAttention { gate: Some(columns), to: Format::F32 }),
+                "q cache gate",
+                "y",
+            )
+        },
+    )
+}
+
+fn attention_quantize() -> Rule {
+    Rule::new("attention-quantize", QUANTIZE, |m| {
+        round_in_producer(m, |producer, to| match *producer {
+            Op::Attention => Some(Op::FusedAttention(FusedAttention { gate: None, to })),
+            Op::FusedAttention(op) => Some(Op::FusedAttention(FusedAttention { to, ..op })),
+            _ => None,
+        })
+    })
+}
+
+/// Everything between DeltaNet's projections is local to one key head.
+fn gated_delta() -> Rule {
+    let mixer = "?conv = (conv ?qkv ?filter ?history), ?mixed = (silu (get0 ?conv)), ?next_history = (get1 ?conv),
+                 ?rule = (delta-rule (l2-norm ?l2 (slice ?q ?mixed)) (l2-norm ?l2 (slice ?k ?mixed)) (slice ?v ?mixed)
+                                     (decay ?a ?a_log ?bias) (sigmoid ?b) ?state),
+                 ?next_state = (get1 ?rule),";
+    Rule::new("gated-delta", product(mixer, "(rms-norm ?norm (get0 ?rule) ?w)", "(silu ?z)"), |m| {
+        let (&Op::L2Norm(l2), &Op::RmsNorm(norm)) = (m.op("l2"), m.op("norm")) else { return vec![] };
+        let [channels, values] = ["qkv", "z"].map(|x| m.ty(m.class(x)).width());
+        if ["q", "k", "v"].map(|slice| m.op(slice).clone())
+            != GatedDelta::columns(channels, values).map(Op::Slice)
+        {
+            return vec![];
+        }
+        let op = Op::GatedDelta(GatedDelta { l2, norm, to: Format::F32 });
+        m.fuse(op, "qkv filter history a a_log bias b state z w", "y next_history next_state")
+    })
+}
+
+fn delta_quantize() -> Rule {
+    Rule::new("delta-quantize", QUANTIZE, |m| {
+        round_in_producer(m, |producer, to| match *producer {
+            Op::GatedDelta(op) => Some(Op::GatedDelta(GatedDelta { to, ..op })),
+            _ => None,
+        })
+    })
+}
+
+/// `?y = a * b` in both orders, after the clauses of `context`.
+fn product(context: &str, a: &str, b: &str) -> [String; 2] {
+    [(a, b), (b, a)].map(|(a, b)| format!("{context} ?y = (mul {a} {b})"))
+}
+
+const QUANTIZE: [&str; 2] = ["?y = (quantize ?to ?x)", "?y = (quantize ?to ?x ?scale)"];
+
+/// Moves a matched `quantize` into each op whose last activation it rounds, as `rounding` rewrites it.
+fn round_in_producer(m: &Match, rounding: fn(&Op, Format) -> Option<Op>) -> Vec<Application> {
+    let &Op::Quantize { to } = m.op("to") else { return vec![] };
+    let absorb = |mut producer: Application| {
+        let last = producer.results.iter_mut().rfind(|result| !m.ty(**result).is_state())?;
+        (*last == m.class("x")).then(|| *last = m.class("y"))?;
+        producer.inputs.extend(m.classes("scale"));
+        Some(Application { op: rounding(&producer.op, to)?, ..producer })
+    };
+    m.all_ops().into_iter().filter_map(absorb).collect()
+}

@@ -1,0 +1,72 @@
+//! Places buffers in one arena, sharing memory between those that are never live together.
+
+use std::cmp::Reverse;
+use std::ops::{Range, RangeInclusive};
+
+use eitri_ir::artifact::ALIGNMENT;
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub bytes: usize,
+    /// From the op that writes it to the last that reads it.
+    pub live: RangeInclusive<usize>,
+}
+
+impl Buffer {
+    fn meets(&self, other: &Self) -> bool {
+        self.live.start() <= other.live.end() && other.live.start() <= self.live.end()
+    }
+}
+
+/// Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap.
+pub fn place(buffers: &[Buffer]) -> (Vec<usize>, usize) {
+    let mut by_size: Vec<usize> = (0..buffers.len()).collect();
+    by_size.sort_by_key(|&index| Reverse(buffers[index].bytes));
+    let mut places: Vec<Range<usize>> = vec![0..0; buffers.len()];
+    for (rank, &index) in by_size.iter().enumerate() {
+        let neighbours = by_size[..rank].iter().filter(|&&other| buffers[other].meets(&buffers[index]));
+        let mut taken: Vec<Range<usize>> = neighbours.map(|&other| places[other].clone()).collect();
+        taken.sort_by_key(|range| range.start);
+        let bytes = buffers[index].bytes.next_multiple_of(ALIGNMENT);
+        let start = taken
+            .iter()
+            .fold(0, |start, range| if start + bytes <= range.start { start } else { start.max(range.end) });
+        places[index] = start..start + bytes;
+    }
+    (
+        places.iter().map(|place| place.start).collect(),
+        places.iter().map(|place| place.end).max().unwrap_or(0),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_pipeline_needs_two_buffers_however_long() {
+        let buffers: Vec<Buffer> = (0..50).map(|op| Buffer { bytes: 640, live: op..=op + 1 }).collect();
+        assert_eq!(place(&buffers).1, 2 * 640);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn live_buffers_never_overlap(shapes in prop::collection::vec((1..5000usize, 0..20usize, 0..6usize), 0..40)) {
+            let buffers: Vec<Buffer> =
+                shapes.iter().map(|&(bytes, first, span)| Buffer { bytes, live: first..=first + span }).collect();
+            let (offsets, size) = place(&buffers);
+            for op in 0..26 {
+                let live = buffers.iter().zip(&offsets).filter(|(buffer, _)| buffer.live.contains(&op));
+                let mut ranges: Vec<_> = live.map(|(buffer, &offset)| (offset, offset + buffer.bytes)).collect();
+                ranges.sort();
+                prop_assert!(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0));
+                prop_assert!(ranges.iter().all(|&(start, end)| start % ALIGNMENT == 0 && end <= size));
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! What an artifact says about itself: the model, its kernels, and the plans that launch them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Extent;
+
+macro_rules! schema {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        $item
+    )*};
+}
+
+schema! {
+    pub struct Manifest {
+        pub compiler: String,
+        pub model: ModelInfo,
+        pub device: DeviceNeeds,
+        /// The number formats chosen, for people to read.
+        pub formats: String,
+        /// The IR text of the graph that the plans carry out.
+        pub ir: Span,
+        pub kernels: Vec<Kernel>,
+        pub entries: Vec<Entry>,
+    }
+
+    /// A range of the file.
+    #[derive(Copy)]
+    pub struct Span {
+        pub offset: usize,
+        pub len: usize,
+    }
+
+    #[derive(Default)]
+    pub struct ModelInfo {
+        pub name: String,
+        /// The hub commit that the checkpoint came from.
+        pub revision: Option<String>,
+        pub vocabulary: usize,
+        pub max_context: usize,
+        pub stop_tokens: Vec<u32>,
+        pub sampling: SamplingDefaults,
+        /// `tokenizer.json`.
+        pub tokenizer: Option<Span>,
+        pub chat: Option<ChatInfo>,
+    }
+
+    /// What the checkpoint's `generation_config.json` recommends.
+    #[derive(Copy, Default)]
+    pub struct SamplingDefaults {
+        pub temperature: Option<f32>,
+        pub top_k: Option<usize>,
+        pub top_p: Option<f32>,
+    }
+
+    #[derive(Default)]
+    pub struct ChatInfo {
+        pub template: Option<String>,
+        pub bos_token: Option<String>,
+        pub eos_token: Option<String>,
+        pub tool_calls: Option<ToolCallDialect>,
+    }
+
+    #[derive(Copy)]
+    pub enum ToolCallDialect {
+        QwenXml,
+        HermesJson,
+    }
+
+    pub struct DeviceNeeds {
+        pub target: String,
+        pub architecture: String,
+        pub features: Vec<String>,
+    }
+
+    /// Code for one launch. On a CPU it is position-independent and has the C signature
+    /// `(args: *const *mut u8, step: *const Descriptor, scratch: *mut u8, task: usize)`.
+    pub struct Kernel {
+        pub name: String,
+        /// The op that it computes, or computes a stage of, as IR text.
+        pub ir: String,
+        pub code: Span,
+        pub entry_offset: usize,
+        pub grid: Grid,
+        /// Memory private to each running task.
+        pub scratch_bytes: usize,
+    }
+
+    /// A launch's independent tasks: `tasks_per_tile` for each `tile_rows` rows of `extent`.
+    #[derive(Copy, Eq, Hash)]
+    pub struct Grid {
+        pub extent: Extent,
+        pub tile_rows: usize,
+        pub tasks_per_tile: usize,
+    }
+
+    pub struct Entry {
+        pub name: String,
+        /// The KV slot of position 0. The MTP head stores row i in token i + 1's slot, so that a
+        /// page depends only on its prefix.
+        pub first_kv_slot: usize,
+        pub states: Vec<StateLayout>,
+        /// One plan for each bucket of row counts, smallest first.
+        pub plans: Vec<Plan>,
+        /// The launches that apply a tree's accepted path to the states.
+        pub commit: Vec<Launch>,
+    }
+
+    /// A state's memory, which starts as zeros.
+    #[derive(Copy, Eq, Hash)]
+    pub enum StateLayout {
+        /// A pool of KV pages.
+        Paged { page_bytes: usize },
+        /// What the last tree left for `commit`, then one copy of the state for each slot.
+        Slotted { log_bytes: usize, slot_bytes: usize },
+    }
+
+    pub struct Plan {
+        pub max_rows: usize,
+        pub arena_bytes: usize,
+        /// The entry's activation parameters, and its results other than states.
+        pub inputs: Vec<Port>,
+        pub outputs: Vec<Port>,
+        pub launches: Vec<Launch>,
+    }
+
+    /// Rows of 32-bit words in the arena.
+    #[derive(Copy)]
+    pub struct Port {
+        pub offset: usize,
+        pub row_bytes: usize,
+        pub words: usize,
+        pub extent: Extent,
+    }
+
+    pub struct Launch {
+        pub kernel: usize,
+        pub args: Vec<Arg>,
+    }
+
+    #[derive(Copy)]
+    pub enum Arg {
+        Descriptor,
+        /// Packed weights in the file.
+        Weights(Span),
+        /// An offset into the plan's arena.
+        Arena(usize),
+        /// An index into the entry's states.
+        State(usize),
+    }
+}

@@ -1,0 +1,90 @@
+//! Opens an artifact, and refuses one that is cut, corrupt or too new.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot open {}: {problem}", path.display())]
+pub struct ArtifactError {
+    path: PathBuf,
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("{0}")]
+    Unreadable(#[from] io::Error),
+    #[error("it is not an Eitri artifact; make one with `eitri compile`")]
+    Foreign,
+    #[error("it has format version {0}, and this Eitri reads up to version {FORMAT_VERSION}; upgrade Eitri")]
+    Newer(u32),
+    #[error("it is cut short after {0} bytes; copy or compile it again")]
+    Cut(usize),
+    #[error("it is corrupt ({0}); copy or compile it again")]
+    Corrupt(String),
+}
+
+/// Maps a file read-only.
+pub fn map_file(path: &Path) -> io::Result<Mmap> {
+    if path.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    // SAFETY: the file must not change while it is mapped. Eitri and the hub client replace files
+    // by renaming, which leaves existing maps alone.
+    unsafe { Mmap::map(&File::open(path)?) }
+}
+
+/// A memory-mapped artifact whose checksum has been verified.
+pub struct Artifact {
+    bytes: Mmap,
+    pub manifest: Manifest,
+}
+
+impl Artifact {
+    pub fn open(path: &Path) -> Result<Self, ArtifactError> {
+        let open = || {
+            let bytes = map_file(path)?;
+            Ok(Self { manifest: read_manifest(&bytes)?, bytes })
+        };
+        open().map_err(|problem| ArtifactError { path: path.into(), problem })
+    }
+
+    pub fn bytes(&self, span: Span) -> &[u8] {
+        &self.bytes[span.offset..][..span.len]
+    }
+
+    pub fn file_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
+fn read_manifest(bytes: &[u8]) -> Result<Manifest, Problem> {
+    let corrupt = |why: &str| Problem::Corrupt(why.into());
+    if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
+        return Err(Problem::Foreign);
+    }
+    let (header, body) = bytes.split_at_checked(HEADER_BYTES).ok_or(Problem::Cut(bytes.len()))?;
+    let header: Header = bytemuck::pod_read_unaligned(header);
+    if header.version > FORMAT_VERSION {
+        return Err(Problem::Newer(header.version));
+    }
+    if (bytes.len() as u64) < header.length {
+        return Err(Problem::Cut(bytes.len()));
+    }
+    if header.version == 0 || header.reserved != 0 || bytes.len() as u64 != header.length {
+        return Err(corrupt("its header does not describe it"));
+    }
+    if xxh3_64(body) != header.checksum {
+        return Err(corrupt("its checksum does not match"));
+    }
+    let json =
+        bytes.split_last_chunk().and_then(|(rest, offset)| rest.get(u64::from_le_bytes(*offset) as usize..));
+    serde_json::from_slice(json.ok_or_else(|| corrupt("it has no manifest"))?)
+        .map_err(|error| corrupt(&format!("its manifest: {error}")))
+}

@@ -1,0 +1,77 @@
+//! Writes an artifact atomically: the path holds the old file or the whole new one.
+
+use std::fs::Permissions;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{ALIGNMENT, FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
+
+/// Dropping it before [`ArtifactWriter::finish`] leaves nothing behind.
+pub struct ArtifactWriter {
+    path: PathBuf,
+    file: BufWriter<NamedTempFile>,
+    checksum: Xxh3,
+    length: usize,
+}
+
+impl ArtifactWriter {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        if path.is_dir() {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let partial = tempfile::Builder::new()
+            .prefix(".eitri-partial-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        let mut file = BufWriter::with_capacity(4 << 20, partial);
+        file.write_all(&[0; HEADER_BYTES])?;
+        Ok(Self { path: path.into(), file, checksum: Xxh3::new(), length: HEADER_BYTES })
+    }
+
+    /// Appends whatever `fill` writes, as one aligned blob.
+    pub fn stream(&mut self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Span> {
+        let offset = self.length.next_multiple_of(ALIGNMENT);
+        self.write_all(&[0; ALIGNMENT][..offset - self.length])?;
+        fill(self)?;
+        Ok(Span { offset, len: self.length - offset })
+    }
+
+    pub fn blob(&mut self, bytes: &[u8]) -> io::Result<Span> {
+        self.stream(|out| out.write_all(bytes))
+    }
+
+    pub fn finish(mut self, manifest: &Manifest) -> io::Result<()> {
+        let span = self.blob(&serde_json::to_vec(manifest)?)?;
+        self.write_all(&(span.offset as u64).to_le_bytes())?;
+        let header = Header {
+            magic: MAGIC,
+            version: FORMAT_VERSION,
+            reserved: 0,
+            length: self.length as u64,
+            checksum: self.checksum.digest(),
+        };
+        let partial = self.file.into_inner()?;
+        partial.as_file().write_all_at(bytemuck::bytes_of(&header), 0)?;
+        partial.as_file().sync_all()?;
+        partial.persist(&self.path)?;
+        Ok(())
+    }
+}
+
+impl Write for ArtifactWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_all(bytes)?;
+        self.checksum.update(bytes);
+        self.length += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}

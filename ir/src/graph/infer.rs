@@ -1,0 +1,140 @@
+//! The typing rule of each op.
+
+use super::{Extent, Format, Op, Type};
+use crate::number::BLOCK;
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            return Err(format!($($message)*));
+        }
+    };
+}
+
+impl Op {
+    /// The result types for these input types, or why they do not fit.
+    /// Leaves and calls have no rule: their types are declared.
+    pub fn infer(&self, inputs: &[Type]) -> Result<Vec<Type>, String> {
+        if let Some(definition) = self.definition(inputs) {
+            return definition.map(|function| function.types(&function.results));
+        }
+        let resized = |x: &Type, width: usize| Type::Rows { format: Format::F32, extent: x.extent(), width };
+        let result = match (self, inputs) {
+            (Op::Embed, [Type::Tokens, table]) => Type::rows(weight::<2>(table)?[1]),
+            (Op::Linear, [x @ Type::Rows { .. }, w]) => {
+                let [outputs, depth] = weight(w)?;
+                require!(depth == x.width(), "the weight {w} does not take {x}");
+                resized(x, outputs)
+            }
+            (Op::RmsNorm(_), [x, w]) => in_runs_of(x, weight::<1>(w)?[0])?,
+            (Op::L2Norm(norm), [x]) => in_runs_of(x, norm.dim)?,
+            (Op::Add | Op::Mul, [a, b]) => {
+                require!(a == b, "the operands differ: {a} and {b}");
+                unrounded(a)?
+            }
+            (Op::Silu | Op::Sigmoid, [x]) => unrounded(x)?,
+            (Op::Decay, [x, a_log, bias]) => {
+                require!(
+                    [weight(a_log)?, weight(bias)?] == [[x.width()]; 2],
+                    "{a_log} and {bias} must be as wide as {x}"
+                );
+                unrounded(x)?
+            }
+            (Op::Concat, [a, b]) => {
+                require!(unrounded(a)?.extent() == unrounded(b)?.extent(), "{a} and {b} have different rows");
+                resized(a, a.width() + b.width())
+            }
+            (Op::Slice(slice), [x]) => {
+                in_runs_of(x, slice.period)?;
+                require!(
+                    slice.len > 0 && slice.start.saturating_add(slice.len) <= slice.period,
+                    "the columns must lie within the period"
+                );
+                resized(x, x.width() / slice.period * slice.len)
+            }
+            (Op::Rope(rope), [x]) => {
+                require!(
+                    rope.rotary % 2 == 0 && rope.rotary <= rope.dim,
+                    "`rotary` must be even and at most `dim`"
+                );
+                every_row(x, x.width(), Format::F32)?;
+                in_runs_of(x, rope.dim)?
+            }
+            (Op::Quantize { to }, [x, scale @ ..]) => {
+                require!(
+                    scale.len() == usize::from(to.has_tensor_scale()),
+                    "nvfp4 takes a tensor scale, and other formats take none"
+                );
+                require!(scale.iter().all(|scale| weight(scale) == Ok([1])), "a tensor scale is one number");
+                in_runs_of(x, if to.has_blocks() { BLOCK } else { 1 })?.with_format(*to)
+            }
+            (Op::KvAppend, [cache @ Type::Kv { format, heads, dim }, k, v]) => {
+                every_row(k, heads * dim, *format)?;
+                every_row(v, heads * dim, *format)?;
+                cache.clone()
+            }
+            (Op::Attention, [q, Type::Kv { heads, dim, .. }]) => {
+                every_row(q, q.width(), Format::F32)?;
+                in_runs_of(q, heads * dim)?
+            }
+            (Op::Conv, [x, w, history @ Type::Conv { channels, taps }]) => {
+                every_row(x, *channels, Format::F32)?;
+                require!(weight(w)? == [*channels, 1, *taps], "the weight {w} does not fit {history}");
+                return Ok(vec![x.clone(), history.clone()]);
+            }
+            (
+                Op::DeltaRule,
+                [q, k, v, decay, beta, state @ Type::Recurrent { heads, key_dim, value_dim }],
+            ) => {
+                let key_heads = in_runs_of(k, *key_dim)?.width() / key_dim;
+                require!(heads % key_heads == 0, "{key_heads} key heads cannot serve {heads} value heads");
+                for (x, width) in
+                    [(q, k.width()), (k, k.width()), (v, heads * value_dim), (decay, *heads), (beta, *heads)]
+                {
+                    every_row(x, width, Format::F32)?;
+                }
+                return Ok(vec![v.clone(), state.clone()]);
+            }
+            (Op::Pick, [x]) => {
+                every_row(x, x.width(), Format::F32)?;
+                Type::Rows { format: Format::F32, extent: Extent::Picked, width: x.width() }
+            }
+            (Op::TopK { k }, [x]) => {
+                require!(unrounded(x)?.extent() == Extent::Picked, "expected picked rows, found {x}");
+                require!((1..=x.width()).contains(k), "`k` must be between 1 and {}", x.width());
+                Type::Top { k: *k }
+            }
+            (Op::Commit, [state]) if state.is_state() => state.clone(),
+            _ => return Err(self.refusal(inputs)),
+        };
+        Ok(vec![result])
+    }
+
+    pub(super) fn refusal(&self, inputs: &[Type]) -> String {
+        format!("`{}` does not take ({})", self.name(), crate::text::list(inputs))
+    }
+}
+
+fn weight<const RANK: usize>(ty: &Type) -> Result<[usize; RANK], String> {
+    match ty {
+        Type::Weight { shape, .. } => shape[..].try_into().ok(),
+        _ => None,
+    }
+    .ok_or_else(|| format!("expected a weight of {RANK} dimensions, found {ty}"))
+}
+
+fn unrounded(ty: &Type) -> Result<Type, String> {
+    require!(matches!(ty, Type::Rows { format: Format::F32, .. }), "expected f32 activations, found {ty}");
+    Ok(ty.clone())
+}
+
+fn in_runs_of(ty: &Type, run: usize) -> Result<Type, String> {
+    require!(run > 0 && ty.width().is_multiple_of(run), "the width of {ty} is not a multiple of {run}");
+    unrounded(ty)
+}
+
+fn every_row(ty: &Type, width: usize, format: Format) -> Result<(), String> {
+    let expected = Type::rows(width).with_format(format);
+    require!(*ty == expected, "expected {expected}, found {ty}");
+    Ok(())
+}

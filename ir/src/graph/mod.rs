@@ -1,0 +1,130 @@
+//! The graph IR: functions of typed values in single-assignment form.
+
+mod builder;
+mod fused;
+mod infer;
+mod inline;
+mod op;
+mod types;
+mod verify;
+
+pub use builder::Builder;
+pub use op::*;
+pub use types::{Extent, Format, Type};
+pub use verify::VerifyError;
+
+/// The entry point that runs the model: `(tokens, states..) -> (hidden, logits, top, states..)`.
+pub const STEP: &str = "step";
+/// The entry point that runs the MTP head. It takes `hidden` after `tokens` and returns as `step` does.
+pub const DRAFT: &str = "draft";
+
+/// A list of functions, each after those it calls.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Module {
+    pub functions: Vec<Function>,
+}
+
+impl Module {
+    pub fn function(&self, name: &str) -> Option<&Function> {
+        self.functions.iter().find(|function| function.name == name)
+    }
+
+    /// The functions that no other function calls.
+    pub fn entries(&self) -> impl Iterator<Item = &Function> {
+        self.functions.iter().filter(|candidate| {
+            let mut nodes = self.functions.iter().flat_map(|function| &function.nodes);
+            !nodes.any(|node| matches!(&node.op, Op::Call { function, .. } if *function == candidate.name))
+        })
+    }
+}
+
+/// A parameter or a node's result, local to its function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(usize);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<Value>,
+    pub results: Vec<Value>,
+}
+
+/// State is a value: the n-th state among the results is the next version of the n-th among the
+/// parameters. Nodes follow the same convention.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Function {
+    pub name: String,
+    pub params: Vec<Value>,
+    pub nodes: Vec<Node>,
+    pub results: Vec<Value>,
+    values: Vec<ValueInfo>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct ValueInfo {
+    name: String,
+    ty: Type,
+}
+
+impl Function {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), params: vec![], nodes: vec![], results: vec![], values: vec![] }
+    }
+
+    /// A function that applies `op` to its parameters and does nothing else.
+    pub fn of_op(name: &str, op: Op, inputs: &[Type], results: Vec<Type>) -> Self {
+        let mut function = Self::new(name);
+        let params = inputs.iter().map(|ty| function.add_param(ty.clone())).collect();
+        function.results = function.push(op, params, results);
+        function
+    }
+
+    pub fn add_param(&mut self, ty: Type) -> Value {
+        let value = self.add_value(ty);
+        self.params.push(value);
+        value
+    }
+
+    /// Appends a node whose result types are already known; the verifier checks them.
+    pub fn push(&mut self, op: Op, inputs: Vec<Value>, types: Vec<Type>) -> Vec<Value> {
+        let results: Vec<Value> = types.into_iter().map(|ty| self.add_value(ty)).collect();
+        self.nodes.push(Node { op, inputs, results: results.clone() });
+        results
+    }
+
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.values[value.0].ty
+    }
+
+    pub fn types(&self, values: &[Value]) -> Vec<Type> {
+        values.iter().map(|&value| self.ty(value).clone()).collect()
+    }
+
+    pub fn set_type(&mut self, value: Value, ty: Type) {
+        self.values[value.0].ty = ty;
+    }
+
+    /// The states among `values`, in order.
+    pub fn states<'a>(&'a self, values: &'a [Value]) -> impl Iterator<Item = Value> + 'a {
+        values.iter().copied().filter(|&value| self.ty(value).is_state())
+    }
+
+    /// The states that `node` updates, as (old version, new version).
+    pub fn updates<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = (Value, Value)> + 'a {
+        self.states(&node.inputs).zip(self.states(&node.results))
+    }
+
+    pub(crate) fn value_name(&self, value: Value) -> &str {
+        &self.values[value.0].name
+    }
+
+    pub(crate) fn rename(&mut self, value: Value, name: &str) {
+        self.values[value.0].name = name.into();
+    }
+
+    fn add_value(&mut self, ty: Type) -> Value {
+        let index = self.values.len();
+        self.values.push(ValueInfo { name: index.to_string(), ty });
+        Value(index)
+    }
+}

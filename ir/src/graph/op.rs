@@ -1,0 +1,190 @@
+//! The operations and their attributes. `interp` defines what each one computes.
+
+use serde::{Deserialize, Serialize};
+
+use super::Format;
+
+/// A real attribute. It is ordered and hashable so that ops can be e-nodes and map keys.
+pub type Real = ordered_float::OrderedFloat<f64>;
+
+macro_rules! attributes {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        $item
+    )*};
+}
+
+attributes! {
+    #[serde(tag = "op", rename_all = "kebab-case")]
+    pub enum Op {
+        /// A checkpoint tensor, rounded to the result's format. Calls prefix `name` with their scopes.
+        Weight { name: String },
+        /// A weight filled with one number.
+        Constant { value: Real },
+        Call { function: String, scope: String },
+
+        /// `(tokens, table)`: the table's row for each token.
+        Embed,
+        /// `(x, w)`: `x wᵀ`.
+        Linear,
+        /// `(x, w)`: normalises each run of `len(w)` columns.
+        RmsNorm(RmsNorm),
+        L2Norm(L2Norm),
+        Add,
+        Mul,
+        Silu,
+        Sigmoid,
+        /// `(a, a_log, bias)`: `exp(-exp(a_log) softplus(a + bias))`.
+        Decay,
+        /// `(a, b)`: the columns of `a`, then those of `b`.
+        Concat,
+        Slice(Slice),
+        Rope(Rope),
+        /// `(x[, tensor scale])`: `x` rounded to nearest, saturating.
+        Quantize { to: Format },
+        /// `(cache, k, v) -> cache`.
+        KvAppend,
+        /// `(q, cache)`: each row attends to the committed positions, its ancestors and itself.
+        Attention,
+        /// `(x, w, history) -> (y, history)`: depthwise causal convolution along a row's ancestors.
+        Conv,
+        /// `(q, k, v, decay, beta, state) -> (o, state)`: the gated delta rule.
+        DeltaRule,
+        /// The rows that ask for logits.
+        Pick,
+        TopK { k: usize },
+        /// `(state) -> state`: applies the accepted path of the last tree.
+        Commit,
+
+        // Fused ops come only from the compiler's rules. `fused.rs` defines each in plain ops.
+        // Those with a `to` round their last activation result, as `quantize` does.
+        /// `([residual,] x, w) -> ([sum,] y)`.
+        FusedNorm(FusedNorm),
+        /// `(x, weights..)`: linears that share an input, then an epilogue.
+        Matmul(Matmul),
+        /// `(q, k, v, cache[, q weight, k weight]) -> (q, cache)`.
+        RopeAppend(RopeAppend),
+        /// `(q, cache[, gate])`.
+        FusedAttention(FusedAttention),
+        /// `(qkv, conv weight, history, a, a_log, bias, b, state, z, norm weight) -> (y, history, state)`.
+        GatedDelta(GatedDelta),
+    }
+
+    /// `x / sqrt(mean(x²) + eps) * (offset + w)`.
+    #[derive(Copy)]
+    pub struct RmsNorm {
+        pub eps: Real,
+        pub offset: Real,
+    }
+
+    /// `x / sqrt(sum(x²) + eps)` over each run of `dim` columns.
+    #[derive(Copy)]
+    pub struct L2Norm {
+        pub dim: usize,
+        pub eps: Real,
+    }
+
+    /// Columns `start..start + len` of each run of `period` columns.
+    #[derive(Copy)]
+    pub struct Slice {
+        pub start: usize,
+        pub len: usize,
+        pub period: usize,
+    }
+
+    /// Turns the first `rotary` of each head's `dim` columns, pairing j with j + rotary / 2.
+    #[derive(Copy)]
+    pub struct Rope {
+        pub dim: usize,
+        pub rotary: usize,
+        pub theta: Real,
+    }
+
+    #[derive(Copy)]
+    pub struct FusedNorm {
+        pub add: bool,
+        pub norm: RmsNorm,
+        pub to: Format,
+    }
+
+    #[derive(Copy)]
+    pub struct Matmul {
+        pub epilogue: Epilogue,
+        pub to: Format,
+    }
+
+    #[derive(Copy)]
+    #[serde(rename_all = "kebab-case")]
+    pub enum Epilogue {
+        /// One result for each weight.
+        Split,
+        /// Two weights, gate and up, and one result.
+        Swiglu,
+        /// One weight; the logits and their top k.
+        TopK(usize),
+    }
+
+    #[derive(Copy)]
+    pub struct RopeAppend {
+        /// The columns of `q` that hold the queries.
+        pub query: Option<Slice>,
+        pub norm: Option<RmsNorm>,
+        pub rope: Rope,
+    }
+
+    #[derive(Copy)]
+    pub struct FusedAttention {
+        /// The columns of `gate` whose sigmoid scales the result.
+        pub gate: Option<Slice>,
+        pub to: Format,
+    }
+
+    #[derive(Copy)]
+    pub struct GatedDelta {
+        pub l2: L2Norm,
+        pub norm: RmsNorm,
+        pub to: Format,
+    }
+}
+
+impl Op {
+    /// The op's name in IR text.
+    pub fn name(&self) -> String {
+        self.spelling().0
+    }
+
+    /// The op of this name, if it is one that has no attributes.
+    pub fn without_attributes(name: &str) -> Option<Self> {
+        serde_json::from_value(serde_json::json!({ "op": name })).ok()
+    }
+
+    /// The name and the attributes.
+    pub(crate) fn spelling(&self) -> (String, serde_json::Map<String, serde_json::Value>) {
+        let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(self) else {
+            unreachable!("an op serialises as a tagged object")
+        };
+        let name = fields.shift_remove("op").and_then(|tag| tag.as_str().map(String::from));
+        (name.unwrap_or_default(), fields)
+    }
+
+    /// Whether the result is known at compile time, so that the op launches nothing.
+    pub fn is_leaf(&self) -> bool {
+        matches!(self, Self::Weight { .. } | Self::Constant { .. })
+    }
+}
+
+impl Slice {
+    /// The source column of result column `column`.
+    pub fn source(&self, column: usize) -> usize {
+        column / self.len * self.period + self.start + column % self.len
+    }
+}
+
+impl Rope {
+    /// Radians per position for each pair, computed in f32 as the models were trained.
+    pub fn frequencies(&self) -> Vec<f32> {
+        let power = |pair: usize| self.theta.0.powf(f64::from(2.0 * pair as f32 / self.rotary as f32));
+        (0..self.rotary / 2).map(|pair| 1.0 / power(pair) as f32).collect()
+    }
+}

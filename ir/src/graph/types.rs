@@ -1,0 +1,186 @@
+//! The types of values, and their spelling in IR text.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+/// The set of numbers that a value may hold. How they lie in memory is up to the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    F32,
+    Bf16,
+    F16,
+    E4m3,
+    /// Integers within ±127, with an f32 scale for each block.
+    Int8,
+    /// E2M1 elements, an E4M3 scale for each block and an f32 scale for the tensor.
+    Nvfp4,
+}
+
+impl Format {
+    /// Bits per element, block scales included.
+    pub fn bits(self) -> f64 {
+        match self {
+            Self::F32 => 32.0,
+            Self::Bf16 | Self::F16 => 16.0,
+            Self::Int8 => 10.0,
+            Self::E4m3 => 8.0,
+            Self::Nvfp4 => 4.5,
+        }
+    }
+
+    pub fn has_blocks(self) -> bool {
+        matches!(self, Self::Int8 | Self::Nvfp4)
+    }
+
+    /// Whether an op that rounds to this format takes a tensor scale as its last input.
+    pub fn has_tensor_scale(self) -> bool {
+        self == Self::Nvfp4
+    }
+}
+
+/// Which of a step's rows a value has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Extent {
+    /// All of them.
+    Rows,
+    /// Those that ask for logits.
+    Picked,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Type {
+    /// The token id of each row.
+    Tokens,
+    /// Activations: `width` numbers a row.
+    Rows { format: Format, extent: Extent, width: usize },
+    /// Numbers known at compile time.
+    Weight { format: Format, shape: Vec<usize> },
+    /// For each picked row, the `k` best tokens with their logits, and the log-sum-exp of all.
+    Top { k: usize },
+    /// The keys and values of every position so far.
+    Kv { format: Format, heads: usize, dim: usize },
+    /// The last `taps - 1` inputs of a causal convolution.
+    Conv { channels: usize, taps: usize },
+    /// One `key_dim` x `value_dim` matrix a head.
+    Recurrent { heads: usize, key_dim: usize, value_dim: usize },
+}
+
+impl Type {
+    /// Unrounded activations for every row.
+    pub fn rows(width: usize) -> Self {
+        Self::Rows { format: Format::F32, extent: Extent::Rows, width }
+    }
+
+    pub fn is_state(&self) -> bool {
+        matches!(self, Self::Kv { .. } | Self::Conv { .. } | Self::Recurrent { .. })
+    }
+
+    pub fn format(&self) -> Format {
+        match *self {
+            Self::Rows { format, .. } | Self::Weight { format, .. } | Self::Kv { format, .. } => format,
+            _ => Format::F32,
+        }
+    }
+
+    /// The same shape in another format; types that have no format stay as they are.
+    pub fn with_format(&self, new: Format) -> Self {
+        let mut ty = self.clone();
+        if let Self::Rows { format, .. } | Self::Weight { format, .. } | Self::Kv { format, .. } = &mut ty {
+            *format = new;
+        }
+        ty
+    }
+
+    pub fn extent(&self) -> Extent {
+        match *self {
+            Self::Rows { extent, .. } => extent,
+            Self::Top { .. } => Extent::Picked,
+            _ => Extent::Rows,
+        }
+    }
+
+    /// The dimensions that are known at compile time.
+    pub fn shape(&self) -> Vec<usize> {
+        match *self {
+            Self::Tokens => vec![],
+            Self::Rows { width, .. } => vec![width],
+            Self::Weight { ref shape, .. } => shape.clone(),
+            Self::Top { k } => vec![k],
+            Self::Kv { heads, dim, .. } => vec![heads, dim],
+            Self::Conv { channels, taps } => vec![channels, taps],
+            Self::Recurrent { heads, key_dim, value_dim } => vec![heads, key_dim, value_dim],
+        }
+    }
+
+    /// The last dimension: an activation's width, a matrix's inputs, a head's size.
+    pub fn width(&self) -> usize {
+        self.shape().last().copied().unwrap_or(1)
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Extent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shape = self.shape().iter().map(usize::to_string).collect::<Vec<_>>().join(" x ");
+        match self {
+            Self::Tokens => write!(f, "tokens"),
+            Self::Rows { format, extent, .. } => write!(f, "{format}[{extent} x {shape}]"),
+            Self::Weight { format, .. } => write!(f, "{format}[{shape}]"),
+            Self::Top { .. } => write!(f, "top[{shape}]"),
+            Self::Kv { format, .. } => write!(f, "kv.{format}[{shape}]"),
+            Self::Conv { .. } => write!(f, "conv[{shape}]"),
+            Self::Recurrent { .. } => write!(f, "recurrent[{shape}]"),
+        }
+    }
+}
+
+impl FromStr for Type {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        parse_type(text).ok_or_else(|| {
+            format!("`{text}` is not a type; types look like `f32[rows x 64]`, `bf16[128 x 64]` or `kv.f16[2 x 64]`")
+        })
+    }
+}
+
+fn parse_type(text: &str) -> Option<Type> {
+    fn keyword<'a, T: Deserialize<'a>>(word: &'a str) -> Option<T> {
+        T::deserialize(IntoDeserializer::<serde::de::value::Error>::into_deserializer(word)).ok()
+    }
+    if text == "tokens" {
+        return Some(Type::Tokens);
+    }
+    let (head, dims) = text.strip_suffix(']')?.split_once('[')?;
+    let mut dims = dims.split('x').map(str::trim).peekable();
+    let extent: Option<Extent> = keyword(dims.peek()?);
+    let shape: Vec<usize> =
+        dims.skip(extent.iter().len()).map(|dim| dim.parse().ok()).collect::<Option<_>>()?;
+    Some(match (head, extent, &shape[..]) {
+        (_, Some(extent), &[width]) => Type::Rows { format: keyword(head)?, extent, width },
+        (_, Some(_), _) => return None,
+        ("top", _, &[k]) => Type::Top { k },
+        ("conv", _, &[channels, taps]) => Type::Conv { channels, taps },
+        ("recurrent", _, &[heads, key_dim, value_dim]) => Type::Recurrent { heads, key_dim, value_dim },
+        (_, _, &[heads, dim]) if head.starts_with("kv.") => {
+            Type::Kv { format: keyword(&head[3..])?, heads, dim }
+        }
+        _ => Type::Weight { format: keyword(head)?, shape },
+    })
+}

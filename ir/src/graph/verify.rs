@@ -1,0 +1,123 @@
+//! Checks a module's invariants:
+//!
+//! - Function names are unique, and a callee comes before its caller.
+//! - Every value is defined before it is used, and every dimension is positive and of sane size.
+//! - Each node's result types are those that its op gives for its inputs.
+//! - Each version of a state has at most one writer, so that updates can happen in place.
+//! - A function that returns states returns the last version of each, in the order it took them.
+
+use std::collections::HashSet;
+
+use super::{Function, Module, Node, Op, Type, Value};
+use crate::number::BLOCK;
+use crate::text::list;
+
+const MAX_DIMENSION: usize = 1 << 24;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("in @{function}, {place}: {cause}")]
+pub struct VerifyError {
+    pub function: String,
+    /// The node at fault, as it is printed.
+    pub place: String,
+    pub cause: String,
+}
+
+impl Module {
+    pub fn verify(&self) -> Result<(), VerifyError> {
+        self.functions
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, function)| verify_function(function, &self.functions[..index]))
+    }
+}
+
+fn verify_function(function: &Function, earlier: &[Function]) -> Result<(), VerifyError> {
+    let error = |place: &str, cause: String| VerifyError {
+        function: function.name.clone(),
+        place: place.into(),
+        cause,
+    };
+    if earlier.iter().any(|other| other.name == function.name) {
+        return Err(error("its header", "another function has this name".into()));
+    }
+    check_shapes(function, &function.params).map_err(|cause| error("its parameters", cause))?;
+
+    let mut defined: HashSet<Value> = function.params.iter().copied().collect();
+    let mut latest: Vec<Value> = function.states(&function.params).collect();
+    for node in &function.nodes {
+        check_defined(function, &node.inputs, &defined)
+            .and_then(|()| check_shapes(function, &node.results))
+            .and_then(|()| check_types(function, node, earlier))
+            .and_then(|()| advance_states(function, node, &mut latest))
+            .map_err(|cause| error(&format!("`{}`", function.node_text(node)), cause))?;
+        defined.extend(&node.results);
+    }
+
+    check_defined(function, &function.results, &defined).map_err(|cause| error("`return`", cause))?;
+    let returned: Vec<Value> = function.states(&function.results).collect();
+    let only_reads = returned.is_empty() && latest.iter().all(|state| function.params.contains(state));
+    if returned != latest && !only_reads {
+        return Err(error(
+            "`return`",
+            format!("it must give the last version of each state, in order: {}", function.names(&latest)),
+        ));
+    }
+    Ok(())
+}
+
+fn check_defined(function: &Function, values: &[Value], defined: &HashSet<Value>) -> Result<(), String> {
+    match values.iter().find(|value| !defined.contains(value)) {
+        Some(&value) => Err(format!("%{} is used before it is defined", function.value_name(value))),
+        None => Ok(()),
+    }
+}
+
+fn check_shapes(function: &Function, values: &[Value]) -> Result<(), String> {
+    for ty in function.types(values) {
+        if ty.shape().iter().any(|dim| !(1..=MAX_DIMENSION).contains(dim)) {
+            return Err(format!("the dimensions of {ty} must be between 1 and {MAX_DIMENSION}"));
+        }
+        if ty.format().has_blocks() && !ty.width().is_multiple_of(BLOCK) {
+            return Err(format!("the last dimension of {ty} must be a multiple of {BLOCK}"));
+        }
+    }
+    Ok(())
+}
+
+fn check_types(function: &Function, node: &Node, earlier: &[Function]) -> Result<(), String> {
+    let (inputs, declared) = (function.types(&node.inputs), function.types(&node.results));
+    let expected = match &node.op {
+        op if op.is_leaf() => {
+            return match (&inputs[..], &declared[..]) {
+                ([], [Type::Weight { .. }]) => Ok(()),
+                _ => Err("a leaf takes nothing and gives one weight".into()),
+            };
+        }
+        Op::Call { function: name, .. } => {
+            let callee = earlier.iter().find(|callee| callee.name == *name);
+            let callee = callee.ok_or_else(|| format!("@{name} must be defined before it is called"))?;
+            let params = callee.types(&callee.params);
+            if params != inputs {
+                return Err(format!("@{name} takes ({}), not ({})", list(&params), list(&inputs)));
+            }
+            callee.types(&callee.results)
+        }
+        op => op.infer(&inputs)?,
+    };
+    if expected == declared {
+        Ok(())
+    } else {
+        Err(format!("it gives {}, not {}", list(&expected), list(&declared)))
+    }
+}
+
+fn advance_states(function: &Function, node: &Node, latest: &mut [Value]) -> Result<(), String> {
+    for (old, new) in function.updates(node) {
+        let state = latest.iter_mut().find(|state| **state == old);
+        *state.ok_or_else(|| {
+            format!("%{} was already updated; use its next version", function.value_name(old))
+        })? = new;
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The reference interpreter. It defines the right answer and makes no effort to be fast:
+//! values are f32, sums are f64, and numbers are rounded only where the IR says so.
+
+mod rows;
+mod state;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use crate::number::round;
+use crate::step::Step;
+use crate::tensor::{Tensor, WeightError, Weights};
+use crate::{Function, Module, Op, Type, Value};
+use state::State;
+
+/// One vector for each row.
+pub type Rows = Vec<Vec<f32>>;
+
+#[derive(Clone)]
+enum Data {
+    Tokens,
+    Rows(Rc<Rows>),
+    State(Rc<State>),
+}
+
+impl Data {
+    fn rows(&self) -> &Rows {
+        match self {
+            Self::Rows(rows) => rows,
+            _ => unreachable!("the verifier expects numbers here"),
+        }
+    }
+
+    fn state(&self) -> &State {
+        match self {
+            Self::State(state) => state,
+            _ => unreachable!("the verifier expects a state here"),
+        }
+    }
+}
+
+/// One entry point of a verified module, with the state of one sequence.
+#[derive(Clone)]
+pub struct Interpreter {
+    function: Function,
+    leaves: HashMap<Value, Data>,
+    states: Vec<Data>,
+}
+
+impl Interpreter {
+    pub fn new(module: &Module, entry: &Function, weights: &dyn Weights) -> Result<Self, WeightError> {
+        let function = module.inline(entry);
+        let mut leaves = HashMap::new();
+        for node in function.nodes.iter().filter(|node| node.op.is_leaf()) {
+            let ty = function.ty(node.results[0]);
+            leaves.insert(
+                node.results[0],
+                Data::Rows(Rc::new(leaf_rows(&Tensor::of_leaf(&node.op, ty, weights)?, ty))),
+            );
+        }
+        let states = function
+            .states(&function.params)
+            .map(|state| Data::State(Rc::new(State::empty(function.ty(state)))))
+            .collect();
+        Ok(Self { function, leaves, states })
+    }
+
+    /// Runs a step. `inputs` are the entry's activation parameters; the result is all that it
+    /// returns besides state. A row of a `top` value is read by [`crate::step::Top::from_words`].
+    pub fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
+        let (mut inputs, mut states) = (inputs.iter(), self.states.iter());
+        let args = self.function.params.iter().map(|&param| match self.function.ty(param) {
+            Type::Tokens => Data::Tokens,
+            ty if ty.is_state() => states.next().expect("one state for each parameter").clone(),
+            _ => Data::Rows(Rc::new(inputs.next().expect("one input for each parameter").clone())),
+        });
+        let results = run(&self.function, args.collect(), self.leaves.clone(), step);
+        let (states, outputs): (Vec<Data>, Vec<Data>) =
+            results.into_iter().partition(|data| matches!(data, Data::State(_)));
+        if !states.is_empty() {
+            self.states = states;
+        }
+        outputs.iter().map(|data| data.rows().clone()).collect()
+    }
+
+    /// Commits the path of the last step, a tree, that ends at row `accepted`.
+    pub fn commit(&mut self, tree: &Step, accepted: usize) {
+        for state in &mut self.states {
+            *state = Data::State(Rc::new(state.state().commit(tree, accepted)));
+        }
+    }
+}
+
+/// A matrix has one row for each index of its first dimension; a vector is one row.
+fn leaf_rows(tensor: &Tensor, ty: &Type) -> Rows {
+    let shape = ty.shape();
+    let len: usize = shape.iter().product();
+    let values = match tensor {
+        Tensor::Dense(dense) => round(&dense.values(0..len), ty.format(), 1.0),
+        Tensor::Nvfp4(quantized) => quantized.decode(0..len),
+    };
+    values.chunks(if shape.len() > 1 { len / shape[0] } else { len }).map(<[f32]>::to_vec).collect()
+}
+
+fn run(function: &Function, args: Vec<Data>, mut values: HashMap<Value, Data>, step: &Step) -> Vec<Data> {
+    values.extend(function.params.iter().copied().zip(args));
+    for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
+        let inputs: Vec<Data> = node.inputs.iter().map(|input| values[input].clone()).collect();
+        let results = match node.op.definition(&function.types(&node.inputs)) {
+            Some(definition) => {
+                run(&definition.expect("the verifier typed this node"), inputs, HashMap::new(), step)
+            }
+            None => evaluate(&node.op, &inputs, step),
+        };
+        values.extend(node.results.iter().copied().zip(results));
+    }
+    function.results.iter().map(|result| values[result].clone()).collect()
+}
+
+fn evaluate(op: &Op, inputs: &[Data], step: &Step) -> Vec<Data> {
+    let x = |index: usize| inputs[index].rows();
+    let vector = |index: usize| &inputs[index].rows()[0][..];
+    let each = |f: &dyn Fn(&[f32]) -> Vec<f32>| x(0).iter().map(|row| f(row)).collect();
+    let pairs = |f: fn(&[f32], &[f32]) -> Vec<f32>| x(0).iter().zip(x(1)).map(|(a, b)| f(a, b)).collect();
+    let with_state =
+        |(rows, state): (Rows, State)| vec![Data::Rows(Rc::new(rows)), Data::State(Rc::new(state))];
+    let result: Rows = match op {
+        Op::Embed => step.rows.iter().map(|row| x(1)[row.token as usize].clone()).collect(),
+        Op::Linear => rows::linear(x(0), x(1)),
+        Op::RmsNorm(norm) => each(&|row| rows::rms_norm(row, vector(1), norm)),
+        Op::L2Norm(norm) => each(&|row| rows::l2_norm(row, norm)),
+        Op::Add => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()),
+        Op::Mul => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a * b).collect()),
+        Op::Silu => each(&|row| row.iter().map(|&x| x * rows::sigmoid(x)).collect()),
+        Op::Sigmoid => each(&|row| row.iter().map(|&x| rows::sigmoid(x)).collect()),
+        Op::Decay => each(&|row| rows::decay(row, vector(1), vector(2))),
+        Op::Concat => pairs(|a, b| [a, b].concat()),
+        Op::Slice(slice) => each(&|row| {
+            row.chunks(slice.period).flat_map(|run| &run[slice.start..][..slice.len]).copied().collect()
+        }),
+        Op::Rope(rope) => {
+            let position = |row: usize| step.committed + step.lineage(row).count() - 1;
+            x(0).iter().enumerate().map(|(row, values)| rows::rope(values, position(row), rope)).collect()
+        }
+        Op::Quantize { to } => {
+            each(&|row| round(row, *to, if to.has_tensor_scale() { vector(1)[0] } else { 1.0 }))
+        }
+        Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
+        Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
+        Op::Attention => state::attention(x(0), inputs[1].state(), step),
+        Op::KvAppend => {
+            return vec![Data::State(Rc::new(state::kv_append(inputs[0].state(), x(1), x(2), step)))];
+        }
+        Op::Conv => return with_state(state::conv(x(0), x(1), inputs[2].state(), step)),
+        Op::DeltaRule => {
+            return with_state(state::delta_rule([0, 1, 2, 3, 4].map(x), inputs[5].state(), step));
+        }
+        _ => unreachable!("`{}` is not evaluated within a step", op.name()),
+    };
+    vec![Data::Rows(Rc::new(result))]
+}

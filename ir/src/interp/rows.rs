@@ -1,0 +1,73 @@
+//! The ops that look at one row at a time.
+
+use rayon::prelude::*;
+
+use super::Rows;
+use crate::{L2Norm, RmsNorm, Rope};
+
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+pub(super) fn linear(x: &Rows, w: &Rows) -> Rows {
+    x.par_iter().map(|row| w.iter().map(|weights| dot(row, weights) as f32).collect()).collect()
+}
+
+pub(super) fn sigmoid(x: f32) -> f32 {
+    (1.0 / (1.0 + f64::from(-x).exp())) as f32
+}
+
+pub(super) fn rms_norm(row: &[f32], w: &[f32], norm: &RmsNorm) -> Vec<f32> {
+    let normalise = |run: &[f32]| {
+        let rms = (dot(run, run) / run.len() as f64 + norm.eps.0).sqrt();
+        run.iter()
+            .zip(w)
+            .map(|(&x, &w)| (f64::from(x) / rms * (norm.offset.0 + f64::from(w))) as f32)
+            .collect::<Vec<_>>()
+    };
+    row.chunks(w.len()).flat_map(normalise).collect()
+}
+
+pub(super) fn l2_norm(row: &[f32], norm: &L2Norm) -> Vec<f32> {
+    let normalise = |run: &[f32]| {
+        let length = (dot(run, run) + norm.eps.0).sqrt();
+        run.iter().map(|&x| (f64::from(x) / length) as f32).collect::<Vec<_>>()
+    };
+    row.chunks(norm.dim).flat_map(normalise).collect()
+}
+
+pub(super) fn decay(row: &[f32], a_log: &[f32], bias: &[f32]) -> Vec<f32> {
+    let softplus = |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
+    (0..row.len())
+        .map(|i| (-f64::from(a_log[i]).exp() * softplus(f64::from(row[i] + bias[i]))).exp() as f32)
+        .collect()
+}
+
+pub(super) fn rope(row: &[f32], position: usize, rope: &Rope) -> Vec<f32> {
+    let mut turned = row.to_vec();
+    for (first, frequency) in rope.frequencies().into_iter().enumerate() {
+        let second = first + rope.rotary / 2;
+        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+        for head in turned.chunks_mut(rope.dim) {
+            let (a, b) = (f64::from(head[first]), f64::from(head[second]));
+            (head[first], head[second]) = ((a * cos - b * sin) as f32, (b * cos + a * sin) as f32);
+        }
+    }
+    turned
+}
+
+pub(super) fn log_sum_exp(values: impl Iterator<Item = f64> + Clone) -> f64 {
+    let max = values.clone().fold(f64::NEG_INFINITY, f64::max);
+    max + values.map(|x| (x - max).exp()).sum::<f64>().ln()
+}
+
+/// Of equal logits, the lower id comes first.
+pub(super) fn top_k(logits: &[f32], k: usize) -> Vec<f32> {
+    let mut ranked: Vec<usize> = (0..logits.len()).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let best = &ranked[..k];
+    let ids = best.iter().map(|&id| f32::from_bits(id as u32));
+    ids.chain(best.iter().map(|&id| logits[id]))
+        .chain([log_sum_exp(logits.iter().map(|&x| x.into())) as f32])
+        .collect()
+}

@@ -1,0 +1,40 @@
+//! Exact codecs for the IR's number formats.
+
+pub mod e2m1;
+pub mod e4m3;
+mod nvfp4;
+
+use half::{bf16, f16};
+
+pub use nvfp4::{Nvfp4, TensorScale};
+
+use crate::Format;
+
+/// Consecutive elements of a row that share a scale, in the formats that have blocks.
+pub const BLOCK: usize = 16;
+/// The largest magnitude of an int8 element.
+pub const INT8_MAX: f32 = 127.0;
+/// The least block magnitude that int8 scales for, which keeps the scale's inverse finite.
+pub const INT8_FLOOR: f32 = 1e-30;
+
+pub(crate) fn max_magnitude(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |max, value| max.max(value.abs()))
+}
+
+/// The nearest numbers that `format` can hold. Only NVFP4 reads `tensor_scale`.
+pub fn round(values: &[f32], format: Format, tensor_scale: f32) -> Vec<f32> {
+    let each = |round: fn(f32) -> f32| values.iter().map(|&value| round(value)).collect();
+    match format {
+        Format::F32 => values.to_vec(),
+        Format::Bf16 => each(|x| bf16::from_f32(x).into()),
+        Format::F16 => each(|x| f16::from_f32(x.clamp(f16::MIN.into(), f16::MAX.into())).into()),
+        Format::E4m3 => each(|x| e4m3::decode(e4m3::encode(x))),
+        Format::Int8 => values.chunks(BLOCK).flat_map(round_int8).collect(),
+        Format::Nvfp4 => Nvfp4::encode(values, TensorScale::Multiplier(tensor_scale)).decode(0..values.len()),
+    }
+}
+
+fn round_int8(block: &[f32]) -> impl Iterator<Item = f32> {
+    let max = max_magnitude(block).max(INT8_FLOOR);
+    block.iter().map(move |x| (x * (INT8_MAX / max)).round_ties_even() * (max / INT8_MAX))
+}

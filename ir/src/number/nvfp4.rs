@@ -1,0 +1,82 @@
+//! NVFP4 tensors, rounded as ModelOpt and compressed-tensors round them.
+
+use std::ops::Range;
+
+use super::{BLOCK, e2m1, e4m3, max_magnitude};
+
+/// The largest product of an element and a block scale.
+const RANGE: f32 = e2m1::MAX * e4m3::MAX;
+
+/// A tensor scale as its checkpoint dialect stores it. The two round differently in the last bit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TensorScale {
+    /// ModelOpt: value = element x block scale x this.
+    Multiplier(f32),
+    /// compressed-tensors: value = element x block scale / this.
+    Divisor(f32),
+}
+
+impl TensorScale {
+    /// The scale under which a tensor of largest magnitude `max` uses the format's whole range.
+    pub fn fitting(max: f32) -> Self {
+        Self::Multiplier(if max > 0.0 { max / RANGE } else { 1.0 })
+    }
+
+    pub fn multiplier(self) -> f32 {
+        self.step(1.0)
+    }
+
+    /// What an element of 1 is worth under this block scale.
+    fn step(self, block_scale: f32) -> f32 {
+        match self {
+            Self::Multiplier(scale) => block_scale * scale,
+            Self::Divisor(scale) => block_scale / scale,
+        }
+    }
+
+    fn block_scale(self, max: f32) -> u8 {
+        match self {
+            Self::Multiplier(_) if max == 0.0 => e4m3::encode(1.0),
+            Self::Multiplier(scale) => e4m3::encode((max / (e2m1::MAX * scale)).max(e4m3::MIN_POSITIVE)),
+            Self::Divisor(scale) => match e4m3::encode(max / e2m1::MAX * scale) {
+                0 => e4m3::encode(0.125),
+                code => code,
+            },
+        }
+    }
+}
+
+/// Row-major, as checkpoints store it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nvfp4 {
+    /// Two elements a byte, the even one in the low nibble.
+    pub codes: Vec<u8>,
+    pub block_scales: Vec<u8>,
+    pub tensor_scale: TensorScale,
+}
+
+impl Nvfp4 {
+    /// `values` must be whole blocks.
+    pub fn encode(values: &[f32], tensor_scale: TensorScale) -> Self {
+        let (blocks, _) = values.as_chunks::<BLOCK>();
+        let mut codes = Vec::with_capacity(values.len() / 2);
+        let mut block_scales = Vec::with_capacity(blocks.len());
+        for block in blocks {
+            let scale = tensor_scale.block_scale(max_magnitude(block));
+            let step = tensor_scale.step(e4m3::decode(scale));
+            let elements = block.map(|x| e2m1::encode(x / step));
+            codes.extend(elements.chunks(2).map(|pair| pair[0] | pair[1] << 4));
+            block_scales.push(scale);
+        }
+        Self { codes, block_scales, tensor_scale }
+    }
+
+    pub fn code(&self, index: usize) -> u8 {
+        self.codes[index / 2] >> (index % 2 * 4) & 0xf
+    }
+
+    pub fn decode(&self, range: Range<usize>) -> Vec<f32> {
+        let step = |index: usize| self.tensor_scale.step(e4m3::decode(self.block_scales[index / BLOCK]));
+        range.map(|index| e2m1::decode(self.code(index)) * step(index)).collect()
+    }
+}

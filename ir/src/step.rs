@@ -1,0 +1,156 @@
+//! One step: rows with parents, and the descriptor through which kernels see them.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The most rows in one step.
+pub const MAX_ROWS: usize = 256;
+/// The most rows in a tree, so that a row's ancestors fit one 64-bit mask.
+pub const MAX_TREE_ROWS: usize = 64;
+/// The most rows of a step that may ask for logits.
+pub const MAX_PICKED: usize = 64;
+/// Positions in one page of a KV cache.
+pub const PAGE_TOKENS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Row {
+    pub token: u32,
+    /// An earlier row of the step, or `None` for a row that follows the committed sequence.
+    pub parent: Option<usize>,
+    pub wants_logits: bool,
+}
+
+/// The rows that one pass adds to one sequence. A row's position is `committed` plus its depth.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub rows: Vec<Row>,
+    /// How many rows the sequence's state already holds.
+    pub committed: usize,
+    /// A tree leaves the committed state alone until a path is committed; a chain commits itself.
+    pub is_tree: bool,
+}
+
+impl Step {
+    /// A prefill chunk, or one row of plain decoding. At most the last row asks for logits.
+    pub fn chain(committed: usize, tokens: &[u32], wants_logits: bool) -> Self {
+        let mut step = Self::default();
+        step.set_chain(committed, tokens, wants_logits);
+        step
+    }
+
+    /// [`Step::chain`] in this step's own storage.
+    pub fn set_chain(&mut self, committed: usize, tokens: &[u32], wants_logits: bool) {
+        self.rows.clear();
+        self.rows.extend(tokens.iter().enumerate().map(|(index, &token)| Row {
+            token,
+            parent: index.checked_sub(1),
+            wants_logits: wants_logits && index + 1 == tokens.len(),
+        }));
+        (self.committed, self.is_tree) = (committed, false);
+    }
+
+    /// `row` and its ancestors, nearest first.
+    pub fn lineage(&self, row: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(row), |&row| self.rows[row].parent)
+    }
+
+    /// The rows that ask for logits.
+    pub fn picked(&self) -> impl Iterator<Item = usize> {
+        (0..self.rows.len()).filter(|&row| self.rows[row].wants_logits)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let limit = if self.is_tree { MAX_TREE_ROWS } else { MAX_ROWS };
+        if !(1..=limit).contains(&self.rows.len()) {
+            return Err(format!("it has {} rows, and must have 1 to {limit}", self.rows.len()));
+        }
+        if self.picked().count() > MAX_PICKED {
+            return Err(format!("at most {MAX_PICKED} rows may ask for logits"));
+        }
+        for (index, row) in self.rows.iter().enumerate() {
+            if row.parent.is_some_and(|parent| parent >= index) {
+                return Err(format!("row {index} must come after its parent"));
+            }
+            if !self.is_tree && row.parent != index.checked_sub(1) {
+                return Err(format!("row {index} of a chain must follow the row before it"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A step as kernels read it. Compiled artifacts hold these offsets, so fields may only be appended.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Descriptor {
+    pub row_count: u32,
+    pub picked_count: u32,
+    pub segment_count: u32,
+    /// For `commit`: the last row of the accepted path.
+    pub accepted: u32,
+    /// Byte offset from the descriptor to `segment_count` segments.
+    pub segments: u64,
+    /// For each row of a tree, a bit for itself and each ancestor.
+    pub lineages: [u64; MAX_TREE_ROWS],
+    pub tokens: [u32; MAX_ROWS],
+    pub positions: [u32; MAX_ROWS],
+    /// -1 for a row that follows the committed sequence.
+    pub parents: [i32; MAX_ROWS],
+    pub picked: [u32; MAX_PICKED],
+}
+
+/// The rows of one sequence. Steps have one segment so far.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Segment {
+    pub first_row: u32,
+    pub row_count: u32,
+    pub is_tree: u32,
+    /// Which copy of the conv and recurrent states the sequence uses.
+    pub state_slot: u32,
+    /// The KV slot of position 0. Slot s lies in the page table's page `s / PAGE_TOKENS`.
+    pub first_kv_slot: u32,
+    /// The KV slot of the step's first row. Row r is written r slots later, in a tree too.
+    pub next_kv_slot: u32,
+    /// Byte offset from the descriptor to the page table, which has one `u32` a page.
+    pub page_table: u64,
+}
+
+impl Descriptor {
+    /// Fills in the rows of a step that passed [`Step::check`].
+    pub fn set_rows(&mut self, step: &Step) {
+        self.row_count = step.rows.len() as u32;
+        for (index, row) in step.rows.iter().enumerate() {
+            self.tokens[index] = row.token;
+            self.parents[index] = row.parent.map_or(-1, |parent| parent as i32);
+            self.positions[index] =
+                row.parent.map_or(step.committed as u32, |parent| self.positions[parent] + 1);
+            if step.is_tree {
+                self.lineages[index] = 1 << index | row.parent.map_or(0, |parent| self.lineages[parent]);
+            }
+        }
+        self.picked_count = 0;
+        for row in step.picked() {
+            self.picked[self.picked_count as usize] = row as u32;
+            self.picked_count += 1;
+        }
+    }
+}
+
+/// One row of a `top` value: `k` token ids from the best down, their logits, then the log-sum-exp.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Top<'a> {
+    pub tokens: &'a [u32],
+    pub logits: &'a [f32],
+    pub log_sum_exp: f32,
+}
+
+impl<'a> Top<'a> {
+    pub fn from_words(words: &'a [f32]) -> Self {
+        let k = words.len() / 2;
+        Self {
+            tokens: bytemuck::cast_slice(&words[..k]),
+            logits: &words[k..2 * k],
+            log_sum_exp: words[2 * k],
+        }
+    }
+}

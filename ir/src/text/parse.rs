@@ -1,0 +1,214 @@
+//! Parses IR text. White space is free, and `#` starts a comment.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use serde_json::{Map, Value as Json};
+
+use super::{HEADER, VERSION};
+use crate::{Function, Module, Op, Type, Value};
+
+const MAX_ATTRIBUTE_DEPTH: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {cause}")]
+pub struct ParseError {
+    pub line: usize,
+    pub cause: String,
+}
+
+/// Checks syntax and names; [`Module::verify`] checks the rest.
+impl FromStr for Module {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let mut parser = Parser { rest: text.trim_start_matches('\u{feff}'), values: HashMap::new() };
+        parser.module().map_err(|cause| {
+            let read = &text[..text.len() - parser.rest.len()];
+            ParseError { line: 1 + read.matches('\n').count(), cause }
+        })
+    }
+}
+
+type Parsed<T> = Result<T, String>;
+
+struct Parser<'a> {
+    rest: &'a str,
+    values: HashMap<&'a str, Value>,
+}
+
+impl<'a> Parser<'a> {
+    fn module(&mut self) -> Parsed<Module> {
+        self.expect(HEADER)?;
+        let version = self.word()?;
+        if version != VERSION.to_string() {
+            return Err(format!(
+                "this is version {version} of the IR, and this Eitri reads version {VERSION}; upgrade Eitri"
+            ));
+        }
+        let mut module = Module::default();
+        while !self.peek().is_empty() {
+            module.functions.push(self.function()?);
+        }
+        Ok(module)
+    }
+
+    fn function(&mut self) -> Parsed<Function> {
+        self.values.clear();
+        self.expect("func")?;
+        self.expect("@")?;
+        let mut function = Function::new(self.word()?);
+        self.enclosed("(", ")", |parser| {
+            let name = parser.value_name()?;
+            parser.expect(":")?;
+            let param = function.add_param(parser.ty()?);
+            parser.bind(&mut function, name, param)
+        })?;
+        self.expect("{")?;
+        while !self.eat("return") {
+            self.node(&mut function)?;
+        }
+        function.results = self.enclosed("(", ")", Self::value)?;
+        self.expect("}")?;
+        Ok(function)
+    }
+
+    fn node(&mut self, function: &mut Function) -> Parsed<()> {
+        let names = self.separated(Self::value_name)?;
+        self.expect("=")?;
+        let op_name = self.word()?;
+        let inputs =
+            if self.peek().starts_with('(') { self.enclosed("(", ")", Self::value)? } else { vec![] };
+        let attributes = if self.peek().starts_with('{') { self.fields(0)? } else { Map::new() };
+        let op = op_from(op_name, attributes)?;
+        self.expect(":")?;
+        let types = self.separated(Self::ty)?;
+        if types.len() != names.len() {
+            return Err(format!("{} results have {} types", names.len(), types.len()));
+        }
+        let results = function.push(op, inputs, types);
+        names.into_iter().zip(results).try_for_each(|(name, value)| self.bind(function, name, value))
+    }
+
+    fn fields(&mut self, depth: usize) -> Parsed<Map<String, Json>> {
+        let fields = self.enclosed("{", "}", |parser| {
+            let key = parser.word()?;
+            parser.expect("=")?;
+            Ok((key.to_string(), parser.attribute(depth)?))
+        })?;
+        Ok(fields.into_iter().collect())
+    }
+
+    /// Nested fields, or a number, string or boolean as JSON spells it.
+    fn attribute(&mut self, depth: usize) -> Parsed<Json> {
+        let text = self.peek();
+        if text.starts_with('{') {
+            return if depth < MAX_ATTRIBUTE_DEPTH {
+                Ok(self.fields(depth + 1)?.into())
+            } else {
+                Err("attributes nest too deeply".into())
+            };
+        }
+        let mut scalars = serde_json::Deserializer::from_str(text).into_iter();
+        let value = scalars
+            .next()
+            .and_then(Result::ok)
+            .ok_or_else(|| self.unexpected("a number, a quoted string, true or false"))?;
+        self.rest = &text[scalars.byte_offset()..];
+        Ok(value)
+    }
+
+    fn ty(&mut self) -> Parsed<Type> {
+        let text = self.peek();
+        self.word()?;
+        if self.rest.starts_with('[') {
+            self.rest = self.rest.split_once(']').ok_or("a type lacks its `]`")?.1;
+        }
+        text[..text.len() - self.rest.len()].parse()
+    }
+
+    fn bind(&mut self, function: &mut Function, name: &'a str, value: Value) -> Parsed<()> {
+        function.rename(value, name);
+        match self.values.insert(name, value) {
+            Some(_) => Err(format!("%{name} is defined twice")),
+            None => Ok(()),
+        }
+    }
+
+    fn value(&mut self) -> Parsed<Value> {
+        let name = self.value_name()?;
+        self.values.get(name).copied().ok_or_else(|| format!("%{name} is not defined above"))
+    }
+
+    fn value_name(&mut self) -> Parsed<&'a str> {
+        self.expect("%")?;
+        self.word()
+    }
+
+    fn enclosed<T>(
+        &mut self,
+        open: &str,
+        close: &str,
+        item: impl FnMut(&mut Self) -> Parsed<T>,
+    ) -> Parsed<Vec<T>> {
+        self.expect(open)?;
+        let items = if self.peek().starts_with(close) { vec![] } else { self.separated(item)? };
+        self.expect(close)?;
+        Ok(items)
+    }
+
+    fn separated<T>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.eat(",") {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    fn word(&mut self) -> Parsed<&'a str> {
+        let text = self.peek();
+        let end = text.find(|c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c)).unwrap_or(text.len());
+        if end == 0 {
+            return Err(self.unexpected("a name"));
+        }
+        self.rest = &text[end..];
+        Ok(&text[..end])
+    }
+
+    fn expect(&mut self, token: &str) -> Parsed<()> {
+        if self.eat(token) { Ok(()) } else { Err(self.unexpected(&format!("`{token}`"))) }
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        self.peek().strip_prefix(token).map(|rest| self.rest = rest).is_some()
+    }
+
+    fn unexpected(&mut self, wanted: &str) -> String {
+        self.rest = self.peek();
+        match self.rest.split_whitespace().next() {
+            Some(found) => format!("expected {wanted}, found `{found}`"),
+            None => format!("expected {wanted}, found the end of the text"),
+        }
+    }
+
+    /// The text from the next token on.
+    fn peek(&self) -> &'a str {
+        let mut text = self.rest.trim_start();
+        while text.starts_with('#') {
+            text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start());
+        }
+        text
+    }
+}
+
+fn op_from(name: &str, attributes: Map<String, Json>) -> Parsed<Op> {
+    let mut fields = attributes.clone();
+    fields.insert("op".into(), name.into());
+    let op: Op = serde_json::from_value(fields.into()).map_err(|error| format!("in `{name}`: {error}"))?;
+    // Serde lets an op without attributes ignore any that it is given.
+    let known = op.spelling().1;
+    match attributes.keys().find(|key| !known.contains_key(*key)) {
+        Some(key) => Err(format!("`{name}` has no attribute `{key}`")),
+        None => Ok(op),
+    }
+}

@@ -1,0 +1,124 @@
+//! How activations lie in memory, and rounding on the way there.
+//!
+//! Rows are padded to whole strips, so that a kernel may touch whole blocks of any width. bf16 is
+//! held as rounded f32. int8 and NVFP4 share the layout of [`IntBlock`], so one matmul reads both.
+
+use eitri_ir::artifact::ALIGNMENT;
+use eitri_ir::number::BLOCK;
+use eitri_ir::{Format, Type};
+
+use super::weights::ELEMENT_OFFSET;
+use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr};
+use crate::rounding::{encode_e4m3, encode_f16, round_bf16, round_e2m1, scale_int8, scale_nvfp4};
+use crate::strips::STRIP;
+
+/// The distance between rows of activations, or of a `top` value.
+pub fn row_bytes(ty: &Type) -> usize {
+    let bytes = match *ty {
+        Type::Top { k } => (2 * k + 1) * size_of::<f32>(),
+        _ => ty.width().next_multiple_of(STRIP) / BLOCK * block_bytes(ty.format()),
+    };
+    // Rows that are a multiple of the page size apart would crowd into one set of the cache.
+    let bytes = bytes.next_multiple_of(ALIGNMENT);
+    if bytes.is_multiple_of(1024) { bytes + ALIGNMENT } else { bytes }
+}
+
+fn block_bytes(format: Format) -> usize {
+    match format {
+        Format::F32 | Format::Bf16 => BLOCK * 4,
+        Format::F16 => BLOCK * 2,
+        Format::E4m3 => BLOCK,
+        Format::Int8 | Format::Nvfp4 => IntBlock::BYTES,
+    }
+}
+
+pub fn each_block<'k>(k: Emitter<'k>, width: usize, body: impl FnOnce(Int<'k>)) {
+    k.each_by(0..width, BLOCK, body);
+}
+
+/// The codes of a format without blocks.
+pub fn encode(block: Float<'_>, format: Format) -> Int<'_> {
+    if format == Format::E4m3 { encode_e4m3(block) } else { encode_f16(block) }
+}
+
+#[derive(Clone, Copy)]
+pub struct Rows<'k> {
+    base: Ptr<'k>,
+    stride: usize,
+    format: Format,
+    tensor_scale: Option<Float<'k>>,
+}
+
+impl<'k> Rows<'k> {
+    pub fn new(base: Ptr<'k>, ty: &Type, tensor_scale: Option<Float<'k>>) -> Self {
+        Self { base, stride: row_bytes(ty), format: ty.format(), tensor_scale }
+    }
+
+    /// Unrounded rows in a kernel's own memory.
+    pub fn of_width(base: Ptr<'k>, width: usize) -> Self {
+        Self::new(base, &Type::rows(width), None)
+    }
+
+    /// The same rows from `column` on.
+    pub fn starting_at(self, column: impl Operand<'k, Integer>) -> Self {
+        Self { base: self.at(self.base.k.index(0), column), ..self }
+    }
+
+    /// In a format with blocks, `column` must start one.
+    pub fn at(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
+        let (column, bytes) = (column.like(row), block_bytes(self.format));
+        let offset = if self.format.has_blocks() { column / BLOCK * bytes } else { column * (bytes / BLOCK) };
+        self.base + offset + row * self.stride
+    }
+
+    pub fn load(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Float<'k> {
+        self.at(row, column).floats(BLOCK)
+    }
+
+    /// Rounds a block to the rows' format and stores it.
+    pub fn store(self, row: Int<'k>, column: impl Operand<'k, Integer>, block: Float<'k>) {
+        let place = self.at(row, column);
+        match self.format {
+            Format::F32 => place.store(block),
+            Format::Bf16 => place.store(round_bf16(block)),
+            Format::F16 | Format::E4m3 => place.store(encode(block, self.format)),
+            Format::Int8 => {
+                let (integers, unit) = scale_int8(block);
+                IntBlock(place).store(integers, unit);
+            }
+            Format::Nvfp4 => {
+                let tensor_scale = self.tensor_scale.expect("an op that rounds to nvfp4 has a tensor scale");
+                let (scaled, block_scale) = scale_nvfp4(block, tensor_scale);
+                IntBlock(place).store(round_e2m1(scaled) * 2.0, block_scale * tensor_scale * 0.5);
+            }
+        }
+    }
+}
+
+/// Sixteen signed bytes, what 1 is worth among them, and the term that cancels the weights' offset.
+#[derive(Clone, Copy)]
+pub struct IntBlock<'k>(pub Ptr<'k>);
+
+impl<'k> IntBlock<'k> {
+    const BYTES: usize = BLOCK + 8;
+
+    fn store(self, integers: Float<'k>, unit: Float<'k>) {
+        // Also turns NaN into a number, which the conversion needs.
+        let integers = integers.max(-127.0).to_int();
+        self.0.store(integers.truncate(8));
+        (self.0 + BLOCK).store(unit);
+        (self.0 + BLOCK + 4).store(integers.reduce(|a, b| a + b) * self.0.k.int(32, -ELEMENT_OFFSET));
+    }
+
+    pub fn word(self, index: usize) -> Int<'k> {
+        self.0.words(index).ints(32, 1)
+    }
+
+    pub fn unit(self) -> Float<'k> {
+        (self.0 + BLOCK).floats(1)
+    }
+
+    pub fn correction(self) -> Int<'k> {
+        (self.0 + BLOCK + 4).ints(32, 1)
+    }
+}

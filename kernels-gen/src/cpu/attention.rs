@@ -1,0 +1,278 @@
+//! Paged attention with an online softmax. The queries of a group share each read of the cache.
+//!
+//! Page `i` belongs to split `i % SPLITS`. Each split keeps a running softmax, and the splits are
+//! merged at the end. With few rows the splits are separate tasks and merging is a second launch;
+//! with many, one task does it all. The arithmetic is the same.
+
+use std::ops::Range;
+
+use eitri_ir::artifact::Grid;
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::PAGE_TOKENS;
+use eitri_ir::{Extent, Op, Slice};
+
+use super::activations::each_block;
+use super::elementwise::{check_slice, source_column};
+use super::frame::Frame;
+use super::kv::{HeadPage, Pages};
+use super::{Checked, Stage, even_part};
+use crate::Signature;
+use crate::emit::{Float, Int, Ptr};
+use crate::math::{exp, sigmoid};
+
+const SPLITS: usize = 4;
+const TILE_ROWS: usize = 16;
+/// How many queries are multiplied at a time.
+const QUERY_TILES: [usize; 5] = [6, 4, 3, 2, 1];
+const WORD: usize = size_of::<f32>();
+
+#[derive(Clone, Copy)]
+struct Attention {
+    pages: Pages,
+    /// Query heads for each KV head. A task numbers its queries row by row, then head by head.
+    group: usize,
+    gate: Option<Slice>,
+    tile_rows: usize,
+}
+
+pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
+    let pages = Pages::of(&signature.inputs[1])?;
+    let gate = if let Op::FusedAttention(op) = signature.op { op.gate } else { None };
+    gate.map_or(Ok(()), check_slice)?;
+    let group = signature.inputs[0].width() / (pages.heads * pages.dim);
+    let op = Attention { pages, group, gate, tile_rows: max_rows.min(TILE_ROWS) };
+    let grid = |tasks_per_tile| Grid { extent: Extent::Rows, tile_rows: op.tile_rows, tasks_per_tile };
+    let head_bytes = SPLITS * op.split_bytes();
+
+    if max_rows > TILE_ROWS {
+        let whole = Stage::new(grid(pages.heads), move |f| {
+            let (task, splits) = (Task::new(f, op, f.part), f.scratch + op.working_bytes());
+            task.load_queries();
+            f.k.each(0..SPLITS, |split| task.run_split(split, splits));
+            task.merge(splits);
+        });
+        return Ok((vec![whole.with_scratch(op.working_bytes() + head_bytes)], 0));
+    }
+    let split = Stage::new(grid(pages.heads * SPLITS), move |f| {
+        let task = Task::new(f, op, f.part / SPLITS);
+        task.load_queries();
+        task.run_split(f.part % SPLITS, f.temporary() + task.head * head_bytes);
+    });
+    let merge = Stage::new(grid(1), move |f| {
+        f.k.each(0..pages.heads, |head| Task::new(f, op, head).merge(f.temporary() + head * head_bytes));
+    });
+    Ok((vec![split.with_scratch(op.working_bytes()), merge.named("merge")], pages.heads * head_bytes))
+}
+
+impl Attention {
+    fn max_queries(self) -> usize {
+        self.tile_rows * self.group
+    }
+
+    /// The distance between queries, and between [`Running`] records.
+    fn record_bytes(self) -> usize {
+        (self.pages.dim + 3 * BLOCK) * WORD
+    }
+
+    fn split_bytes(self) -> usize {
+        self.max_queries() * self.record_bytes()
+    }
+
+    /// The scaled queries, their scores against one page, and a gathered page.
+    fn working_bytes(self) -> usize {
+        self.split_bytes() + self.max_queries() * PAGE_TOKENS * WORD + self.pages.head_bytes()
+    }
+}
+
+/// One query's softmax so far, within one split.
+struct Running<'k> {
+    /// The weighted sum of values.
+    mixed: Ptr<'k>,
+    /// The sum of weights, still spread over a block's lanes.
+    total: Ptr<'k>,
+    max: Ptr<'k>,
+    /// What the last page's new maximum does to the earlier terms.
+    rescale: Ptr<'k>,
+}
+
+/// The work on one KV head for one tile of rows.
+struct Task<'f, 'k> {
+    f: &'f Frame<'k>,
+    op: Attention,
+    head: Int<'k>,
+    rows: Int<'k>,
+    queries: Ptr<'k>,
+    scores: Ptr<'k>,
+    gathered: Ptr<'k>,
+}
+
+impl<'f, 'k> Task<'f, 'k> {
+    fn new(f: &'f Frame<'k>, op: Attention, head: Int<'k>) -> Self {
+        let scores = f.scratch + op.split_bytes();
+        let gathered = scores.words(op.max_queries() * PAGE_TOKENS);
+        Self { f, op, head, rows: f.rows.end - f.rows.start, queries: f.scratch, scores, gathered }
+    }
+
+    fn each_query(&self, body: impl FnOnce(Int<'k>)) {
+        self.f.k.each(self.f.k.index(0)..self.rows * self.op.group, body);
+    }
+
+    /// A query's row in the step, and its first column.
+    fn locate(&self, query: Int<'k>) -> (Int<'k>, Int<'k>) {
+        let Attention { group, pages, .. } = self.op;
+        (self.f.rows.start + query / group, (self.head * group + query % group) * pages.dim)
+    }
+
+    fn running(&self, split: Ptr<'k>, query: Int<'k>) -> Running<'k> {
+        let mixed = split + query * self.op.record_bytes();
+        let total = mixed.words(self.op.pages.dim);
+        Running { mixed, total, max: total.words(BLOCK), rescale: total.words(BLOCK + 1) }
+    }
+
+    fn load_queries(&self) {
+        let (q, pages) = (self.f.input(0), self.op.pages);
+        let scale = pages.reduction() / (pages.dim as f32).sqrt();
+        self.each_query(|query| {
+            let ((row, first), out) = (self.locate(query), self.queries + query * self.op.record_bytes());
+            each_block(self.f.k, pages.dim, |column| {
+                out.words(column).store(q.load(row, first + column) * scale)
+            });
+        });
+    }
+
+    fn run_split(&self, split: Int<'k>, splits: Ptr<'k>) {
+        let (k, step, Attention { pages, group, .. }) = (self.f.k, self.f.step, self.op);
+        let (cache, records) = (pages.at(self.f, 1), splits + split * self.op.split_bytes());
+        self.each_query(|query| {
+            let running = self.running(records, query);
+            each_block(k, pages.dim + BLOCK, |column| running.mixed.words(column).store(k.zeros(BLOCK)));
+            running.max.store(k.float(f32::NEG_INFINITY));
+        });
+
+        let last_slot = step.next_kv_slot + self.f.rows.end - 1;
+        k.each_by(split..last_slot / PAGE_TOKENS + 1, SPLITS, |index| {
+            // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
+            let (stored, copy) = (cache.page(self.head, index), HeadPage { pages, keys: self.gathered });
+            let gathers = step.is_tree & index.ge(step.next_kv_slot / PAGE_TOKENS);
+            k.when(gathers, || copy.keys.copy_words(stored.keys, pages.head_bytes() / WORD));
+            let page = HeadPage { pages, keys: gathers.select(copy.keys, stored.keys) };
+            let (passes, rows_per_pass) =
+                (gathers.select(self.rows, 1), gathers.select(k.index(1), self.rows));
+            k.each(k.index(0)..passes, |row| {
+                k.when(gathers, || {
+                    cache.each_ancestor(self.head, self.f.rows.start + row, |slot, entry| {
+                        k.when((slot / PAGE_TOKENS).eq(index), || copy.entry(slot).copy_from(entry));
+                    });
+                });
+                self.attend(page, index * PAGE_TOKENS, row * group..(row + rows_per_pass) * group, records);
+            });
+        });
+    }
+
+    /// Folds one page into the running softmax of some queries.
+    fn attend(&self, page: HeadPage<'k>, first_slot: Int<'k>, queries: Range<Int<'k>>, records: Ptr<'k>) {
+        let (k, dim, widest) = (self.f.k, self.op.pages.dim, self.f.isa.attention_columns());
+        let scores = |query: Int<'k>| self.scores.words(query * PAGE_TOKENS);
+
+        k.each_tile(queries.clone(), &QUERY_TILES, |first, count| {
+            let q: Vec<Ptr> =
+                (0..count).map(|index| self.queries + (first + index) * self.op.record_bytes()).collect();
+            k.each_by(0..PAGE_TOKENS, widest, |slot| {
+                let sums =
+                    self.multiply(&q, page.keys, [dim, PAGE_TOKENS], slot, &vec![k.zeros(widest); count]);
+                sums.iter()
+                    .enumerate()
+                    .for_each(|(index, &sum)| scores(first + index).words(slot).store(sum));
+            });
+        });
+
+        k.each(queries.clone(), |query| {
+            self.weigh(query, scores(query), first_slot, &self.running(records, query))
+        });
+
+        let lanes = even_part(dim, widest);
+        k.each_tile(queries, &QUERY_TILES, |first, count| {
+            let weights: Vec<Ptr> = (0..count).map(|index| scores(first + index)).collect();
+            let running: Vec<Running> =
+                (0..count).map(|index| self.running(records, first + index)).collect();
+            k.each_by(0..dim, lanes, |column| {
+                let earlier = |running: &Running<'k>| {
+                    running.mixed.words(column).floats(lanes) * running.rescale.floats(1)
+                };
+                let earlier: Vec<Float> = running.iter().map(earlier).collect();
+                let sums = self.multiply(&weights, page.values(), [PAGE_TOKENS, dim], column, &earlier);
+                running.iter().zip(sums).for_each(|(running, sum)| running.mixed.words(column).store(sum));
+            });
+        });
+    }
+
+    /// Adds to each of `sums` the product of a vector with some columns of a matrix in the cache.
+    fn multiply(
+        &self,
+        vectors: &[Ptr<'k>],
+        matrix: Ptr<'k>,
+        [depth, width]: [usize; 2],
+        column: Int<'k>,
+        sums: &[Float<'k>],
+    ) -> Vec<Float<'k>> {
+        let pages = self.op.pages;
+        self.f.k.fold(0..depth, 1, sums, |index, sums| {
+            let stored =
+                pages.load(matrix + (index * width + column) * pages.element_bytes(), sums[0].lanes());
+            vectors
+                .iter()
+                .zip(sums)
+                .map(|(vector, &sum)| stored.mul_add(vector.words(index).floats(1), sum))
+                .collect()
+        })
+    }
+
+    /// Turns a query's scores into weights. A slot that it cannot see weighs exactly zero.
+    fn weigh(&self, query: Int<'k>, scores: Ptr<'k>, first_slot: Int<'k>, running: &Running<'k>) {
+        let (k, step) = (self.f.k, self.f.step);
+        let own_slot = step.first_kv_slot + step.position(self.locate(query).0);
+        let [oldest, newest] = [step.first_kv_slot, own_slot].map(|slot| (slot - first_slot).truncate(32));
+        k.when(oldest.gt(0) | newest.lt(PAGE_TOKENS - 1), || {
+            let slots = k.ints(32, 0..PAGE_TOKENS as i64);
+            let is_hidden = slots.lt(oldest) | slots.gt(newest);
+            scores.store(is_hidden.select(k.float(f32::NEG_INFINITY), scores.floats(PAGE_TOKENS)));
+        });
+
+        let (all, earlier_max) = (scores.floats(PAGE_TOKENS), running.max.floats(1));
+        let max = all.greatest().max(earlier_max);
+        let (weights, rescale) = (exp(all - max), exp(earlier_max - max));
+        scores.store(weights);
+        running
+            .total
+            .store(running.total.floats(BLOCK).mul_add(rescale, weights.fold_to(BLOCK, |a, b| a + b)));
+        running.max.store(max);
+        running.rescale.store(rescale);
+    }
+
+    fn merge(&self, splits: Ptr<'k>) {
+        let (f, pages, out) = (self.f, self.op.pages, self.f.output(0));
+        let gate = self.op.gate.map(|columns| (f.input(2), columns));
+        self.each_query(|query| {
+            let parts: [Running; SPLITS] =
+                std::array::from_fn(|split| self.running(splits + split * self.op.split_bytes(), query));
+            let maxima = parts.each_ref().map(|part| part.max.floats(1));
+            let max = maxima.into_iter().fold(maxima[0], Float::max);
+            let shares = maxima.map(|part_max| exp(part_max - max));
+            let merged = |load: &dyn Fn(&Running<'k>) -> Float<'k>| {
+                parts
+                    .iter()
+                    .zip(shares)
+                    .fold(f.k.zeros(BLOCK), |sum, (part, share)| load(part).mul_add(share, sum))
+            };
+            let factor = f.k.float(pages.reduction()) / merged(&|part| part.total.floats(BLOCK)).sum();
+
+            let (row, first) = self.locate(query);
+            each_block(f.k, pages.dim, |column| {
+                let mixed = merged(&|part| part.mixed.words(column).floats(BLOCK)) * factor;
+                let gate = gate
+                    .map(|(gate, columns)| sigmoid(gate.load(row, source_column(columns, first + column))));
+                out.store(row, first + column, gate.map_or(mixed, |gate| mixed * gate));
+            });
+        });
+    }
+}

@@ -1,0 +1,230 @@
+//! The gated delta rule, row after row, and the DeltaNet mixer that is fused around it.
+//!
+//! A matrix's columns evolve on their own, so it is stored in panels of columns that fit the first
+//! cache, and each panel goes through all rows. A chain updates the state in place. A tree works
+//! on a copy and logs each row's update; a branch, like `commit`, replays the log along its path.
+
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
+use eitri_ir::{GatedDelta, Type};
+
+use super::activations::{Rows, row_bytes};
+use super::conv::Window;
+use super::frame::{Frame, by_parts};
+use super::norm::{l2_norm, rms_norm};
+use super::{Checked, Stage, even_part, whole_blocks};
+use crate::Signature;
+use crate::emit::{Float, Int, Ptr};
+use crate::math::{decay, sigmoid, silu};
+
+const WORD: usize = size_of::<f32>();
+
+#[derive(Clone, Copy)]
+pub struct Matrices {
+    heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+}
+
+impl Matrices {
+    pub fn of(ty: &Type) -> Checked<Self> {
+        let Type::Recurrent { heads, key_dim, value_dim } = *ty else {
+            unreachable!("{ty} is not recurrent")
+        };
+        whole_blocks("each head size", &[key_dim, value_dim])?;
+        Ok(Self { heads, key_dim, value_dim })
+    }
+
+    pub fn layout(self) -> StateLayout {
+        let log_bytes = self.heads * MAX_TREE_ROWS * self.update_words() * WORD;
+        StateLayout::Slotted { log_bytes, slot_bytes: self.heads * self.matrix_bytes() }
+    }
+
+    fn matrix_bytes(self) -> usize {
+        self.key_dim * self.value_dim * WORD
+    }
+
+    /// A logged update: the key, the correction, and the decay.
+    fn update_words(self) -> usize {
+        self.key_dim + self.value_dim + BLOCK
+    }
+
+    fn each_panel<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, body: impl FnOnce(Panel<'k>)) {
+        let (log, state) = f.slotted(arg, self.layout());
+        let lanes = even_part(self.value_dim, 4 * f.isa.lanes());
+        f.k.each_by(0..self.value_dim, lanes, |column| {
+            let numbers = state.words((head * self.value_dim + column) * self.key_dim);
+            let log = log.words(head * (MAX_TREE_ROWS * self.update_words()));
+            body(Panel { shape: self, lanes, column, numbers, log });
+        });
+    }
+
+    /// Takes one head through the step's rows. The first [`Matrices::matrix_bytes`] of scratch are its own.
+    fn run<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, x: Streams<'k>, gates: Gates<'_, 'k>) {
+        let (k, step) = (f.k, f.step);
+        self.each_panel(f, arg, head, |committed| {
+            let panel = Panel { numbers: step.is_tree.select(f.scratch, committed.numbers), ..committed };
+            f.each_row(|row| {
+                k.when(step.is_tree & (row.eq(0) | step.parent(row).ne(row - 1)), || {
+                    panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
+                    panel.replay(step.lineage(row) ^ (k.index(1) << row));
+                });
+                let (key, [decay, beta]) = (x.k.at(row, 0), gates(row));
+                let value = x.v.at(row, panel.column).floats(panel.lanes);
+                let update = Update { key, decay, correction: (value - panel.recall(key) * decay) * beta };
+                k.when(step.is_tree, || panel.record(row, update));
+                let out = panel.apply(update, Some(x.q.at(row, 0)));
+                x.out.at(row, panel.column).store(out * (self.key_dim as f32).sqrt().recip());
+            });
+        });
+    }
+}
+
+/// One head's columns of the delta rule's inputs and result.
+#[derive(Clone, Copy)]
+struct Streams<'k> {
+    q: Rows<'k>,
+    k: Rows<'k>,
+    v: Rows<'k>,
+    out: Rows<'k>,
+}
+
+/// A row's decay and beta.
+type Gates<'a, 'k> = &'a dyn Fn(Int<'k>) -> [Float<'k>; 2];
+
+/// `S = decay S + key correctionᵀ`.
+#[derive(Clone, Copy)]
+struct Update<'k> {
+    key: Ptr<'k>,
+    decay: Float<'k>,
+    correction: Float<'k>,
+}
+
+/// `lanes` columns of one head's matrix, from `column` on.
+#[derive(Clone, Copy)]
+struct Panel<'k> {
+    shape: Matrices,
+    lanes: usize,
+    column: Int<'k>,
+    numbers: Ptr<'k>,
+    log: Ptr<'k>,
+}
+
+impl<'k> Panel<'k> {
+    fn sum_lines(self, term: impl FnOnce(Int<'k>, Ptr<'k>, Float<'k>) -> Float<'k>) -> Float<'k> {
+        let k = self.numbers.k;
+        let line = |index: Int<'k>| self.numbers.words(index * self.lanes);
+        k.fold(0..self.shape.key_dim, 1, &[k.zeros(self.lanes)], |index, sum| {
+            vec![term(index, line(index), sum[0])]
+        })[0]
+    }
+
+    /// `Sᵀ key`.
+    fn recall(self, key: Ptr<'k>) -> Float<'k> {
+        self.sum_lines(|index, line, sum| line.floats(self.lanes).mul_add(key.words(index).floats(1), sum))
+    }
+
+    /// Updates the panel, and returns the new `Sᵀ query`.
+    fn apply(self, update: Update<'k>, query: Option<Ptr<'k>>) -> Float<'k> {
+        self.sum_lines(|index, line, sum| {
+            let kept = line.floats(self.lanes) * update.decay;
+            let new = update.correction.mul_add(update.key.words(index).floats(1), kept);
+            line.store(new);
+            query.map_or(sum, |query| new.mul_add(query.words(index).floats(1), sum))
+        })
+    }
+
+    /// Where a row's key, correction and decay are logged.
+    fn logged(self, row: Int<'k>) -> [Ptr<'k>; 3] {
+        let key = self.log.words(row * self.shape.update_words());
+        let corrections = key.words(self.shape.key_dim);
+        [key, corrections.words(self.column), corrections.words(self.shape.value_dim)]
+    }
+
+    fn record(self, row: Int<'k>, update: Update<'k>) {
+        let [key, correction, decay] = self.logged(row);
+        key.copy_words(update.key, self.shape.key_dim);
+        correction.store(update.correction);
+        decay.store(update.decay);
+    }
+
+    fn replay(self, rows: Int<'k>) {
+        rows.k.each_bit(rows, |row| {
+            let [key, correction, decay] = self.logged(row);
+            self.apply(
+                Update { key, decay: decay.floats(1), correction: correction.floats(self.lanes) },
+                None,
+            );
+        });
+    }
+}
+
+pub fn stage(signature: &Signature) -> Checked<Stage> {
+    let shape = Matrices::of(&signature.inputs[5])?;
+    let group = shape.heads / (signature.inputs[1].width() / shape.key_dim);
+    let stage = Stage::new(by_parts(shape.heads), move |f| {
+        let head = f.part;
+        let [q, k] = [0, 1].map(|input| f.input(input).starting_at(head / group * shape.key_dim));
+        let [v, out] = [f.input(2), f.output(0)].map(|x| x.starting_at(head * shape.value_dim));
+        let gates = [f.input(3), f.input(4)];
+        shape.run(f, 5, head, Streams { q, k, v, out }, &|row| gates.map(|x| x.at(row, head).floats(1)));
+    });
+    Ok(stage.with_scratch(shape.matrix_bytes()))
+}
+
+pub fn commit_stage(state: &Type) -> Checked<Stage> {
+    let shape = Matrices::of(state)?;
+    Ok(Stage::new(by_parts(shape.heads), move |f| {
+        shape.each_panel(f, 0, f.part, |panel| panel.replay(f.step.lineage(f.step.accepted())));
+    }))
+}
+
+/// A task takes one key head and the value heads that it serves, from convolution to gate.
+pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
+    let [qkv, filter, history, a, a_log, bias, b, state, z, norm_weight] = std::array::from_fn(|arg| arg);
+    let (window, shape) = (Window::of(&signature.inputs[history])?, Matrices::of(&signature.inputs[state])?);
+    let Matrices { heads, key_dim, value_dim } = shape;
+    if op.l2.dim != key_dim || signature.inputs[norm_weight].width() != value_dim {
+        return Err("each norm must span one head".into());
+    }
+    let columns = GatedDelta::columns(signature.inputs[qkv].width(), heads * value_dim);
+    let key_heads = columns[0].len / key_dim;
+    let group = heads / key_heads;
+    let staged_width = 2 * key_dim + group * value_dim;
+
+    let stage = Stage::new(by_parts(key_heads), move |f| {
+        let staged = Rows::of_width(f.scratch + shape.matrix_bytes(), staged_width);
+        let [q, k, values] = [0, key_dim, 2 * key_dim].map(|column| staged.starting_at(column));
+        for (out, source) in [q, k, values].into_iter().zip(columns) {
+            let len = source.len / key_heads;
+            let put = |row, offset, block| out.store(row, offset, silu(block));
+            window.at(f, history).convolve(
+                f,
+                (f.input(qkv), f.pointer(filter)),
+                (f.part * len + source.start, len),
+                put,
+            );
+        }
+        for x in [q, k] {
+            f.each_row(|row| l2_norm(x.at(row, 0), op.l2, |column, block| x.store(row, column, block)));
+        }
+        f.k.each(0..group, |member| {
+            let (head, v) = (f.part * group + member, values.starting_at(member * value_dim));
+            let [a_log, bias] = [a_log, bias].map(|weight| f.pointer(weight).words(head).floats(1));
+            let gates = |row| {
+                let [a, b] = [a, b].map(|input| f.input(input).at(row, head).floats(1));
+                [decay(a, a_log, bias), sigmoid(b)]
+            };
+            shape.run(f, state, head, Streams { q, k, v, out: v }, &gates);
+
+            let [z, out] = [f.input(z), f.output(0)].map(|x| x.starting_at(head * value_dim));
+            f.each_row(|row| {
+                rms_norm(v.at(row, 0), value_dim, f.pointer(norm_weight), op.norm, |column, block| {
+                    out.store(row, column, block * silu(z.load(row, column)));
+                });
+            });
+        });
+    });
+    Ok(stage.with_scratch(shape.matrix_bytes() + MAX_ROWS * row_bytes(&Type::rows(staged_width))))
+}

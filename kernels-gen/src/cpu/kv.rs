@@ -1,0 +1,167 @@
+//! The paged KV cache: its layout, appending to it, and committing a path of a tree.
+//!
+//! A page holds, for each head, keys as `[dim][slot]` and then values as `[slot][dim]`. Both of
+//! attention's products then run along vectors and sum nothing across lanes.
+
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::PAGE_TOKENS;
+use eitri_ir::{Extent, Format, Type};
+
+use super::activations::each_block;
+use super::frame::{Frame, StepView, by_parts, by_rows};
+use super::{Checked, Stage, whole_blocks};
+use crate::emit::{Float, Int, Ptr};
+use crate::rounding::{E4M3_OVER_F16, decode_e4m3_reduced};
+
+#[derive(Clone, Copy)]
+pub struct Pages {
+    pub format: Format,
+    pub heads: usize,
+    pub dim: usize,
+}
+
+impl Pages {
+    pub fn of(ty: &Type) -> Checked<Self> {
+        let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
+            return Err("a KV cache must be f16 or e4m3".into());
+        };
+        whole_blocks("the head size", &[dim])?;
+        Ok(Self { format, heads, dim })
+    }
+
+    pub fn layout(self) -> StateLayout {
+        StateLayout::Paged { page_bytes: self.heads * self.head_bytes() }
+    }
+
+    fn bits(self) -> u32 {
+        self.format.bits() as u32
+    }
+
+    pub fn element_bytes(self) -> usize {
+        self.bits() as usize / 8
+    }
+
+    /// One head's share of a page.
+    pub fn head_bytes(self) -> usize {
+        2 * PAGE_TOKENS * self.dim * self.element_bytes()
+    }
+
+    /// Loads stored numbers, divided by [`Pages::reduction`].
+    pub fn load(self, place: Ptr<'_>, lanes: usize) -> Float<'_> {
+        let codes = place.ints(self.bits(), lanes);
+        if self.format == Format::E4m3 { decode_e4m3_reduced(codes) } else { codes.as_floats().convert(32) }
+    }
+
+    pub fn reduction(self) -> f32 {
+        if self.format == Format::E4m3 { E4M3_OVER_F16 } else { 1.0 }
+    }
+
+    pub fn at<'k>(self, f: &Frame<'k>, arg: usize) -> Cache<'k> {
+        Cache { pages: self, pool: f.pointer(arg), step: f.step }
+    }
+}
+
+/// One sequence's view of a pool of pages.
+#[derive(Clone, Copy)]
+pub struct Cache<'k> {
+    pages: Pages,
+    pool: Ptr<'k>,
+    step: StepView<'k>,
+}
+
+impl<'k> Cache<'k> {
+    pub fn page(self, head: Int<'k>, index: Int<'k>) -> HeadPage<'k> {
+        let keys = self.pool + (self.step.page(index) * self.pages.heads + head) * self.pages.head_bytes();
+        HeadPage { pages: self.pages, keys }
+    }
+
+    pub fn entry(self, head: Int<'k>, slot: Int<'k>) -> Entry<'k> {
+        self.page(head, slot / PAGE_TOKENS).entry(slot)
+    }
+
+    /// Visits `row` of a tree and its ancestors: the slot that each would have if the path were
+    /// committed, and the entry where it lies now.
+    pub fn each_ancestor(self, head: Int<'k>, row: Int<'k>, visit: impl FnOnce(Int<'k>, Entry<'k>)) {
+        row.k.each_bit(self.step.lineage(row), |ancestor| {
+            let slot = self.step.first_kv_slot + self.step.position(ancestor);
+            visit(slot, self.entry(head, self.step.next_kv_slot + ancestor));
+        });
+    }
+}
+
+/// One head's share of a page.
+#[derive(Clone, Copy)]
+pub struct HeadPage<'k> {
+    pub pages: Pages,
+    pub keys: Ptr<'k>,
+}
+
+impl<'k> HeadPage<'k> {
+    pub fn values(self) -> Ptr<'k> {
+        self.keys + self.pages.head_bytes() / 2
+    }
+
+    pub fn entry(self, slot: Int<'k>) -> Entry<'k> {
+        let offset = slot % PAGE_TOKENS * self.pages.element_bytes();
+        Entry { pages: self.pages, key: self.keys + offset, value: self.values() + offset * self.pages.dim }
+    }
+}
+
+/// The key and the value of one head in one slot.
+#[derive(Clone, Copy)]
+pub struct Entry<'k> {
+    pages: Pages,
+    key: Ptr<'k>,
+    value: Ptr<'k>,
+}
+
+impl<'k> Entry<'k> {
+    /// `codes` gives the block of the key and the block of the value that start at a column.
+    pub fn write(self, codes: impl FnOnce(Int<'k>) -> [Int<'k>; 2]) {
+        each_block(self.key.k, self.pages.dim, |column| {
+            let [key, value] = codes(column);
+            (0..BLOCK).for_each(|lane| self.key_at(column + lane).store(key.lane(lane)));
+            self.value_at(column).store(value);
+        });
+    }
+
+    pub fn copy_from(self, source: Self) {
+        let (k, bits) = (self.key.k, self.pages.bits());
+        k.each(0..self.pages.dim, |column| self.key_at(column).store(source.key_at(column).ints(bits, 1)));
+        each_block(k, self.pages.dim, |column| {
+            self.value_at(column).store(source.value_at(column).ints(bits, BLOCK))
+        });
+    }
+
+    fn key_at(self, column: Int<'k>) -> Ptr<'k> {
+        self.key + column * (PAGE_TOKENS * self.pages.element_bytes())
+    }
+
+    fn value_at(self, column: Int<'k>) -> Ptr<'k> {
+        self.value + column * self.pages.element_bytes()
+    }
+}
+
+pub fn append_stage(cache: &Type) -> Checked<Stage> {
+    let pages = Pages::of(cache)?;
+    Ok(Stage::new(by_rows(Extent::Rows), move |f| {
+        let (cache, inputs) = (pages.at(f, 0), [f.input(1), f.input(2)]);
+        f.each_row(|row| {
+            f.k.each(0..pages.heads, |head| {
+                let codes =
+                    |column| inputs.map(|x| x.at(row, head * pages.dim + column).ints(pages.bits(), BLOCK));
+                cache.entry(head, f.step.next_kv_slot + row).write(codes);
+            });
+        });
+    }))
+}
+
+/// Entries only move towards the front, in order, so none is overwritten before it is read.
+pub fn commit_stage(cache: &Type) -> Checked<Stage> {
+    let pages = Pages::of(cache)?;
+    Ok(Stage::new(by_parts(pages.heads), move |f| {
+        let (cache, head) = (pages.at(f, 0), f.part);
+        cache.each_ancestor(head, f.step.accepted(), |slot, entry| cache.entry(head, slot).copy_from(entry));
+    }))
+}

@@ -1,0 +1,71 @@
+//! RMS and L2 normalisation, alone and as steps of other kernels.
+
+use eitri_ir::number::BLOCK;
+use eitri_ir::{FusedNorm, L2Norm, Op, RmsNorm};
+
+use super::activations::each_block;
+use super::frame::{Frame, by_rows};
+use super::{Checked, Stage, whole_blocks};
+use crate::Signature;
+use crate::emit::{Float, Int, Ptr};
+
+pub fn stage(signature: &Signature) -> Checked<Stage> {
+    let (x, op) = (&signature.inputs[0], signature.op.clone());
+    let run = match op {
+        Op::L2Norm(norm) => norm.dim,
+        Op::FusedNorm(FusedNorm { add: true, .. }) => signature.inputs[2].width(),
+        _ => signature.inputs[1].width(),
+    };
+    whole_blocks("the length that is normalised", &[run])?;
+    let width = x.width();
+    Ok(Stage::new(by_rows(x.extent()), move |f| {
+        f.each_row(|row| f.k.each_by(0..width, run, |start| normalise_run(f, &op, row, start, run)));
+    }))
+}
+
+fn normalise_run<'k>(f: &Frame<'k>, op: &Op, row: Int<'k>, start: Int<'k>, run: usize) {
+    let into = |output: usize| {
+        let out = f.output(output).starting_at(start);
+        move |column: Int<'k>, block: Float<'k>| out.store(row, column, block)
+    };
+    match *op {
+        Op::L2Norm(norm) => l2_norm(f.input(0).at(row, start), norm, into(0)),
+        Op::FusedNorm(FusedNorm { add: true, norm, .. }) => {
+            let ([residual, x], put_sum) = ([0, 1].map(|input| f.input(input).starting_at(start)), into(0));
+            each_block(f.k, run, |column| put_sum(column, residual.load(row, column) + x.load(row, column)));
+            rms_norm(f.output(0).at(row, start), run, f.pointer(2), norm, into(1));
+        }
+        Op::RmsNorm(norm) | Op::FusedNorm(FusedNorm { norm, .. }) => {
+            rms_norm(f.input(0).at(row, start), run, f.pointer(1), norm, into(0));
+        }
+        _ => unreachable!("`{}` is not a norm", op.name()),
+    }
+}
+
+/// Normalises `len` floats at `x`, and gives each block to `put` with its column.
+pub fn rms_norm<'k>(
+    x: Ptr<'k>,
+    len: usize,
+    weight: Ptr<'k>,
+    norm: RmsNorm,
+    put: impl FnOnce(Int<'k>, Float<'k>),
+) {
+    let factor = x.k.float(1.0) / (sum_of_squares(x, len) / len as f32 + norm.eps.0 as f32).sqrt();
+    each_block(x.k, len, |column| {
+        let [x, weight] = [x, weight].map(|values| values.words(column).floats(BLOCK));
+        put(column, x * factor * (weight + norm.offset.0 as f32));
+    });
+}
+
+pub fn l2_norm<'k>(x: Ptr<'k>, norm: L2Norm, put: impl FnOnce(Int<'k>, Float<'k>)) {
+    let factor = x.k.float(1.0) / (sum_of_squares(x, norm.dim) + norm.eps.0 as f32).sqrt();
+    each_block(x.k, norm.dim, |column| put(column, x.words(column).floats(BLOCK) * factor));
+}
+
+fn sum_of_squares(x: Ptr<'_>, len: usize) -> Float<'_> {
+    let sums = x.k.fold(0..len, BLOCK, &[x.k.zeros(BLOCK)], |column, sums| {
+        let block = x.words(column).floats(BLOCK);
+        vec![block.mul_add(block, sums[0])]
+    });
+    sums[0].sum()
+}

@@ -1,0 +1,103 @@
+//! Rotary positions: alone, or between the q/k norms and the append to the cache.
+
+use eitri_ir::number::BLOCK;
+use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
+
+use super::activations::{each_block, encode};
+use super::elementwise::{check_slice, source_column};
+use super::frame::{Frame, by_rows};
+use super::kv::Pages;
+use super::norm::rms_norm;
+use super::{Checked, Stage, even_part, whole_blocks};
+use crate::Signature;
+use crate::emit::{Float, Int, Ptr};
+use crate::math::sin_cos;
+
+pub fn stage(signature: &Signature) -> Checked<Stage> {
+    let width = signature.outputs[0].width();
+    match signature.op {
+        Op::Rope(rope) => {
+            check(rope)?;
+            Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)))
+        }
+        Op::RopeAppend(op) => {
+            check(op.rope)?;
+            let pages = Pages::of(&signature.inputs[3])?;
+            op.query.map_or(Ok(()), check_slice)?;
+            let mut runs = signature.inputs[4..].iter().map(|weight| weight.width()).chain([pages.dim]);
+            if runs.any(|run| run != op.rope.dim)
+                || op.query.is_some_and(|q| !q.len.is_multiple_of(pages.dim))
+            {
+                return Err(
+                    "the slice, the norms, the rotation and the cache must agree on the head size".into()
+                );
+            }
+            let stage = Stage::new(by_rows(Extent::Rows), move |f| rope_append(f, op, pages, width));
+            Ok(stage.with_scratch(pages.dim * size_of::<f32>()))
+        }
+        _ => unreachable!("`{}` does not rotate", signature.op.name()),
+    }
+}
+
+fn check(rope: Rope) -> Checked<()> {
+    whole_blocks("the head size", &[rope.dim])?;
+    if rope.rotary.is_multiple_of(4) { Ok(()) } else { Err("`rotary` must be a multiple of 4".into()) }
+}
+
+fn rope_only(f: &Frame, rope: Rope, width: usize) {
+    let (x, out) = (f.input(0), f.output(0));
+    f.each_row(|row| {
+        let turn = Turn::at(f.step.position(row), rope);
+        f.k.each_by(0..width, rope.dim, |head| turn.apply(x.at(row, head), None, out.at(row, head)));
+    });
+}
+
+fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
+    let ([q, keys, values], out, cache) =
+        ([0, 1, 2].map(|input| f.input(input)), f.output(0), pages.at(f, 3));
+    let [query_norm, key_norm] = [4, 5].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
+    f.each_row(|row| {
+        let turn = Turn::at(f.step.position(row), op.rope);
+        f.k.each_by(0..query_width, pages.dim, |head| {
+            let source = op.query.map_or(head, |slice| source_column(slice, head));
+            turn.apply(q.at(row, source), query_norm, out.at(row, head));
+        });
+        f.k.each(0..pages.heads, |head| {
+            turn.apply(keys.at(row, head * pages.dim), key_norm, f.scratch);
+            cache.entry(head, f.step.next_kv_slot + row).write(|column| {
+                let key = f.scratch.words(column).floats(BLOCK);
+                [key, values.load(row, head * pages.dim + column)].map(|block| encode(block, pages.format))
+            });
+        });
+    });
+}
+
+/// The sines and cosines of one position, in vectors of consecutive pairs.
+struct Turn<'k> {
+    rope: Rope,
+    lanes: usize,
+    angles: Vec<(Float<'k>, Float<'k>)>,
+}
+
+impl<'k> Turn<'k> {
+    fn at(position: Int<'k>, rope: Rope) -> Self {
+        let lanes = even_part(rope.rotary / 2, BLOCK);
+        let angle = |frequencies: &[f32]| sin_cos(position.k.floats(frequencies) * position.to_float());
+        Self { rope, lanes, angles: rope.frequencies().chunks(lanes).map(angle).collect() }
+    }
+
+    /// Copies one head to `out`, normalised if there is a norm, and turns it there.
+    fn apply(&self, head: Ptr<'k>, norm: Option<(RmsNorm, Ptr<'k>)>, out: Ptr<'k>) {
+        let put = |column: Int<'k>, block: Float<'k>| out.words(column).store(block);
+        match norm {
+            Some((norm, weight)) => rms_norm(head, self.rope.dim, weight, norm, put),
+            None => each_block(head.k, self.rope.dim, |column| put(column, head.words(column).floats(BLOCK))),
+        }
+        for (index, &(sin, cos)) in self.angles.iter().enumerate() {
+            let [first, second] = [0, self.rope.rotary / 2].map(|half| out.words(half + index * self.lanes));
+            let (a, b) = (first.floats(self.lanes), second.floats(self.lanes));
+            first.store(a.mul_add(cos, -(b * sin)));
+            second.store(b.mul_add(cos, a * sin));
+        }
+    }
+}

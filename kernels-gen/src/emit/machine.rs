@@ -1,0 +1,84 @@
+//! Takes one kernel through LLVM to machine code or PTX.
+
+use std::mem::ManuallyDrop;
+use std::sync::Once;
+
+use inkwell::OptimizationLevel;
+use inkwell::attributes::{Attribute, AttributeLoc};
+use inkwell::context::Context;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetTriple};
+use inkwell::types::FunctionType;
+
+use super::{Emitter, built};
+use crate::KernelError;
+
+/// Kernels arrive vectorised, unrolled and in SSA form, so they need only tidying.
+const PASSES: &str = "function(early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),instcombine<no-verify-fixpoint>,simplifycfg,adce)";
+
+pub struct Machine<'a> {
+    pub triple: &'a str,
+    pub cpu: &'a str,
+    pub features: &'a str,
+    pub attributes: &'a [(&'a str, &'a str)],
+    pub calling_convention: u32,
+    pub output: FileType,
+}
+
+pub(super) fn flag(context: &Context, name: &str) -> Attribute {
+    context.create_enum_attribute(Attribute::get_named_enum_kind_id(name), 0)
+}
+
+impl Machine<'_> {
+    /// Compiles a module that holds the one function that `body` writes.
+    pub fn compile(
+        &self,
+        name: &str,
+        ty: fn(&Context) -> FunctionType<'_>,
+        body: impl for<'k> FnOnce(Emitter<'k>),
+    ) -> Result<Vec<u8>, KernelError> {
+        static INITIALISE: Once = Once::new();
+        INITIALISE.call_once(|| {
+            Target::initialize_x86(&InitializationConfig::default());
+            Target::initialize_nvptx(&InitializationConfig::default());
+        });
+        let triple = TargetTriple::create(self.triple);
+        let target = Target::from_triple(&triple).map_err(KernelError::backend)?;
+        let machine = target
+            .create_target_machine(
+                &triple,
+                self.cpu,
+                self.features,
+                OptimizationLevel::Aggressive,
+                RelocMode::PIC,
+                CodeModel::Small,
+            )
+            .ok_or_else(|| KernelError::backend(format!("LLVM cannot target {}", self.cpu)))?;
+
+        let context = Context::create();
+        // The context frees its modules. Having no destructor lets values borrow the module for
+        // as long as they borrow the context, so that one lifetime serves both.
+        let module = ManuallyDrop::new(context.create_module(name));
+        module.set_triple(&triple);
+        module.set_data_layout(&machine.get_target_data().get_data_layout());
+        let function = module.add_function(name, ty(&context), None);
+        function.set_call_conventions(self.calling_convention);
+        function.add_attribute(AttributeLoc::Function, flag(&context, "nounwind"));
+        for (key, value) in self.attributes {
+            function.add_attribute(AttributeLoc::Function, context.create_string_attribute(key, value));
+        }
+
+        let builder = context.create_builder();
+        builder.position_at_end(context.append_basic_block(function, "entry"));
+        body(Emitter { context: &context, module: &module, function, builder: &builder });
+        built(builder.build_return(None));
+
+        module.verify().map_err(KernelError::backend)?;
+        module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(KernelError::backend)?;
+        Ok(machine
+            .write_to_memory_buffer(&module, self.output)
+            .map_err(KernelError::backend)?
+            .as_slice()
+            .to_vec())
+    }
+}

@@ -1,0 +1,84 @@
+//! Pointer arithmetic, loads and stores. Accesses are aligned to one lane.
+
+use std::ops::Add;
+
+use inkwell::AddressSpace;
+use inkwell::types::BasicTypeEnum;
+use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
+
+use super::value::Integer;
+use super::{Float, Int, Operand, Ptr, Value, built};
+
+impl<'k, T: Operand<'k, Integer>> Add<T> for Ptr<'k> {
+    type Output = Self;
+
+    fn add(self, bytes: T) -> Self {
+        let (k, base) = (self.k, self.raw.into_pointer_value());
+        let bytes = bytes.like(k.index(0)).raw.into_int_value();
+        // SAFETY: inkwell's concern is indexing outside an aggregate type; one index over bytes has none.
+        k.wrap(built(unsafe { k.builder.build_gep(k.context.i8_type(), base, &[bytes], "") }))
+    }
+}
+
+impl<'k> Ptr<'k> {
+    /// The address `count` 32-bit words further on.
+    pub fn words(self, count: impl Operand<'k, Integer>) -> Self {
+        self + count.like(self.k.index(0)) * 4
+    }
+
+    pub fn floats(self, lanes: usize) -> Float<'k> {
+        self.load(self.k.float_type(32, lanes))
+    }
+
+    pub fn ints(self, bits: u32, lanes: usize) -> Int<'k> {
+        self.load(self.k.int_type(bits, lanes))
+    }
+
+    /// Loads a 32-bit integer as an index.
+    pub fn index(self) -> Int<'k> {
+        self.ints(32, 1).sign_extend(64)
+    }
+
+    pub fn pointer(self) -> Self {
+        self.load(self.k.context.ptr_type(AddressSpace::default()).into())
+    }
+
+    pub fn store<K>(self, value: Value<'k, K>) {
+        let store = built(self.k.builder.build_store(self.raw.into_pointer_value(), value.raw));
+        store.set_alignment(value.bits() / 8).expect("a store has an alignment");
+    }
+
+    /// Copies `count` 32-bit words, a multiple of 16, from `source`.
+    pub fn copy_words(self, source: Self, count: usize) {
+        self.k.each_by(0..count, 16, |word| self.words(word).store(source.words(word).ints(32, 16)));
+    }
+
+    /// The address as a 64-bit integer.
+    pub fn address(self) -> Int<'k> {
+        self.cast(Opcode::PtrToInt, self.k.int_type(64, 1))
+    }
+
+    /// Starts to bring this address into the nearest cache. It never faults.
+    pub fn prefetch(self) {
+        let [read, nearest, data] = [0, 3, 1].map(|flag| self.k.int(32, flag).raw);
+        self.k.effect("llvm.prefetch", &[self.raw.get_type()], &[self.raw, read, nearest, data]);
+    }
+
+    fn load<K>(self, ty: BasicTypeEnum<'k>) -> Value<'k, K> {
+        let value: Value<K> =
+            self.k.wrap(built(self.k.builder.build_load(ty, self.raw.into_pointer_value(), "")));
+        let load = value.raw.as_instruction_value().expect("a load is an instruction");
+        load.set_alignment(value.bits() / 8).expect("a load has an alignment");
+        value
+    }
+}
+
+impl<'k> super::Emitter<'k> {
+    /// A reference to memory in `address_space` that the launch provides.
+    pub fn external_memory(self, name: &str, address_space: u16, alignment: u32) -> Ptr<'k> {
+        let global =
+            self.module.add_global(self.context.i8_type().array_type(0), Some(address_space.into()), name);
+        global.set_alignment(alignment);
+        self.wrap(global.as_pointer_value())
+    }
+}

@@ -1,0 +1,85 @@
+//! Elementary functions, accurate to a few units in the last place of an f32. They use only
+//! IEEE arithmetic, so they need no library and give the same bits on every target.
+
+use std::f32::consts::{LN_2, LOG2_E};
+use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
+
+use crate::emit::Float;
+
+const MANTISSA_BITS: usize = 23;
+const EXPONENT_BIAS: usize = 127;
+
+/// The polynomial with these coefficients, the constant first.
+fn polynomial<'k>(x: Float<'k>, coefficients: impl DoubleEndedIterator<Item = f32>) -> Float<'k> {
+    coefficients
+        .rev()
+        .map(|coefficient| x.k.float(coefficient))
+        .reduce(|sum, next| sum.mul_add(x, next))
+        .expect("a polynomial has terms")
+}
+
+fn inverse_factorial(n: u16) -> f32 {
+    1.0 / (1..=n).map(f32::from).product::<f32>()
+}
+
+/// Exactly 1 at 0, and exactly 0 where the result would be subnormal or `x` is NaN.
+pub fn exp(x: Float<'_>) -> Float<'_> {
+    const LOWEST: f32 = -87.0;
+    const HIGHEST: f32 = 88.0;
+    /// Adding this rounds to an integer and leaves it in the low mantissa bits.
+    const ROUNDER: f32 = (3 << (MANTISSA_BITS - 1)) as f32;
+    const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
+
+    let bounded = x.min(HIGHEST);
+    let shifted = bounded.mul_add(LOG2_E, ROUNDER);
+    let doublings = shifted - ROUNDER;
+    let rest = doublings.mul_add(-LN_2_REST, doublings.mul_add(-LN_2, bounded));
+    let fraction = polynomial(rest, (0..=6).map(inverse_factorial));
+    let scaled = fraction.as_ints(32) + (shifted.as_ints(32) << MANTISSA_BITS);
+    x.gt(LOWEST).select(scaled.as_floats(), 0.0)
+}
+
+/// `ln(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`.
+fn ln_1p(x: Float<'_>) -> Float<'_> {
+    let z = x / (x + 2.0);
+    z * polynomial(z * z, (0..8u16).map(|term| 2.0 / f32::from(2 * term + 1)))
+}
+
+/// For positive, normal `x`.
+pub fn ln(x: Float<'_>) -> Float<'_> {
+    let bits = x.as_ints(32);
+    let exponent = (bits >> MANTISSA_BITS) - EXPONENT_BIAS;
+    let mantissa = (bits - (exponent << MANTISSA_BITS)).as_floats();
+    exponent.to_float().mul_add(LN_2, ln_1p(mantissa - 1.0))
+}
+
+pub fn sigmoid(x: Float<'_>) -> Float<'_> {
+    x.k.float(1.0) / (exp(-x) + 1.0)
+}
+
+pub fn silu(x: Float<'_>) -> Float<'_> {
+    x / (exp(-x) + 1.0)
+}
+
+/// DeltaNet's forgetting factor: `exp(-exp(a_log) softplus(a + bias))`.
+pub fn decay<'k>(a: Float<'k>, a_log: Float<'k>, bias: Float<'k>) -> Float<'k> {
+    let x = a + bias;
+    let softplus = x.max(0.0) + ln_1p(exp(-x.abs()));
+    exp(-exp(a_log) * softplus)
+}
+
+/// The angle is reduced in f64, so that positions in the millions lose nothing.
+pub fn sin_cos(angle: Float<'_>) -> (Float<'_>, Float<'_>) {
+    let (k, wide) = (angle.k, angle.convert(64));
+    let quarter_turns = (wide * k.double(FRAC_2_PI)).round();
+    let x = quarter_turns.mul_add(k.double(-FRAC_PI_2), wide).convert(32);
+    let series = |first: u16| polynomial(-(x * x), (0..5).map(|term| inverse_factorial(first + 2 * term)));
+    let (sin, cos) = (x * series(1), series(0));
+
+    let quadrant = quarter_turns.to_int();
+    let [sin, cos] = [quadrant, quadrant + 1].map(|quadrant| {
+        let magnitude = (quadrant & 1).eq(0).select(sin, cos);
+        (quadrant & 2).eq(0).select(magnitude, -magnitude)
+    });
+    (sin, cos)
+}

@@ -1,0 +1,100 @@
+//! Reads `config.json`.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json};
+
+use crate::ModelError;
+use crate::text_files::read_json;
+
+/// The largest size that a config may give; products of three stay within a `usize`.
+const MAX_SIZE: usize = 1 << 20;
+
+pub(crate) enum Family {
+    Llama,
+    Qwen3_5,
+}
+
+/// The fields of `config.json`, with those of `text_config` and its `rope_parameters` lifted to the top.
+#[derive(Clone, Debug)]
+pub struct Config(Map<String, Json>);
+
+impl Config {
+    pub const FILE: &str = "config.json";
+
+    /// Reads the file, and refuses a model that no definition covers.
+    pub fn read(path: &Path) -> Result<Self, ModelError> {
+        let config = Self::from_fields(read_json(path)?);
+        config.family()?;
+        if config.0.contains_key("quantization_config") {
+            let found = "weights that are already quantized (`quantization_config`)".into();
+            return Err(ModelError::Unsupported {
+                found,
+                supported: "bf16, f16 and f32 checkpoints, so use the unquantized model",
+            });
+        }
+        Ok(config)
+    }
+
+    pub fn from_fields(mut fields: Map<String, Json>) -> Self {
+        fields.retain(|_, value| !value.is_null());
+        for nested in ["text_config", "rope_parameters"] {
+            if let Some(Json::Object(inner)) = fields.remove(nested) {
+                fields.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
+            }
+        }
+        Self(fields)
+    }
+
+    pub(crate) fn family(&self) -> Result<Family, ModelError> {
+        match self.required::<String>("model_type")?.as_str() {
+            "llama" => Ok(Family::Llama),
+            "qwen3_5" | "qwen3_5_text" => Ok(Family::Qwen3_5),
+            other => Err(ModelError::Unsupported {
+                found: format!("the model type `{other}`"),
+                supported: "`llama` and `qwen3_5`",
+            }),
+        }
+    }
+
+    pub(crate) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, ModelError> {
+        self.0
+            .get(key)
+            .map(T::deserialize)
+            .transpose()
+            .map_err(|error| ModelError::Config(format!("`{key}`: {error}")))
+    }
+
+    pub(crate) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, ModelError> {
+        self.optional(key)?.ok_or_else(|| ModelError::Config(format!("it lacks `{key}`")))
+    }
+
+    pub(crate) fn size(&self, key: &str) -> Result<usize, ModelError> {
+        match self.required(key)? {
+            size @ 1..=MAX_SIZE => Ok(size),
+            size => {
+                Err(ModelError::Config(format!("`{key}` is {size}, and must be between 1 and {MAX_SIZE}")))
+            }
+        }
+    }
+
+    pub(crate) fn size_or(&self, key: &str, default: usize) -> Result<usize, ModelError> {
+        if self.0.contains_key(key) { self.size(key) } else { Ok(default) }
+    }
+
+    /// Refuses an option that would change the model's maths, unless it is absent or `allowed`.
+    pub(crate) fn only(
+        &self,
+        key: &str,
+        allowed: &[Json],
+        supported: &'static str,
+    ) -> Result<(), ModelError> {
+        match self.0.get(key) {
+            Some(value) if !allowed.contains(value) => {
+                Err(ModelError::Unsupported { found: format!("`{key}`: {value}"), supported })
+            }
+            _ => Ok(()),
+        }
+    }
+}

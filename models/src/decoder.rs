@@ -1,0 +1,130 @@
+//! What every decoder shares: the embedding, the residual stream, the MLP and the head.
+
+use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, Type, Value};
+
+use crate::{Config, Definition, ModelError};
+
+/// How many of the best tokens the device reports for each row.
+const TOP_K: usize = 8;
+
+pub(crate) struct Decoder {
+    /// What the names of the embedding, the layers and the final norm start with.
+    pub prefix: &'static str,
+    pub vocabulary: usize,
+    pub max_context: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub rope: Rope,
+    pub norm: RmsNorm,
+    pub tied_head: bool,
+}
+
+impl Decoder {
+    /// `norm_offset` is 1 for models that store their norms' weights centred on zero.
+    pub fn read(config: &Config, prefix: &'static str, norm_offset: f64) -> Result<Self, ModelError> {
+        config.only("hidden_act", &["silu".into(), "swish".into()], "SiLU")?;
+        config.only("attention_bias", &[false.into()], "projections without biases")?;
+        config.only("mlp_bias", &[false.into()], "projections without biases")?;
+        config.only("rope_scaling", &[], "unscaled RoPE")?;
+        config.only("rope_type", &["default".into()], "unscaled RoPE")?;
+
+        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let dim = config.size_or("head_dim", hidden / heads)?;
+        let rotary = dim as f64 * config.optional("partial_rotary_factor")?.unwrap_or(1.0);
+        Ok(Self {
+            prefix,
+            vocabulary: config.size("vocab_size")?,
+            max_context: config.required("max_position_embeddings")?,
+            hidden,
+            intermediate: config.size("intermediate_size")?,
+            layers: config.size("num_hidden_layers")?,
+            heads,
+            kv_heads: config.size_or("num_key_value_heads", heads)?,
+            rope: Rope {
+                dim,
+                rotary: rotary as usize,
+                theta: config.optional("rope_theta")?.unwrap_or(10_000.0).into(),
+            },
+            norm: RmsNorm { eps: config.required("rms_norm_eps")?, offset: norm_offset.into() },
+            tied_head: config.optional("tie_word_embeddings")?.unwrap_or(false),
+        })
+    }
+
+    pub fn definition(&self, module: Module) -> Definition {
+        Definition { module, vocabulary: self.vocabulary, max_context: self.max_context }
+    }
+
+    pub fn embed(&self, b: &mut Builder, tokens: Value) -> Value {
+        let table = self.embedding(b);
+        b.op(Op::Embed, &[tokens, table])
+    }
+
+    fn embedding(&self, b: &mut Builder) -> Value {
+        b.weight(&format!("{}embed_tokens.weight", self.prefix), &[self.vocabulary, self.hidden])
+    }
+
+    /// One pre-norm layer. `stream` holds the terms of the residual stream: a layer leaves its last
+    /// addition to the next one, so that each addition and its norm lie in the same function.
+    pub fn layer(
+        &self,
+        b: &mut Builder,
+        kind: &str,
+        scope: &str,
+        stream: &[Value],
+        mixer: impl FnOnce(&mut Builder, Value) -> Value,
+    ) -> Vec<Value> {
+        let name = if stream.len() == 1 { format!("first_{kind}") } else { kind.into() };
+        let terms = b.call(&name, scope, stream, |b, stream| {
+            let x = sum(b, stream);
+            let y = b.rms_norm("input_layernorm", x, self.hidden, self.norm);
+            let mixed = mixer(b, y);
+            let x = b.add(x, mixed);
+            let y = b.rms_norm("post_attention_layernorm", x, self.hidden, self.norm);
+            [x, b.scope("mlp", |b| self.mlp(b, y))]
+        });
+        terms.to_vec()
+    }
+
+    fn mlp(&self, b: &mut Builder, x: Value) -> Value {
+        let gate = b.linear("gate_proj", x, self.intermediate);
+        let up = b.linear("up_proj", x, self.intermediate);
+        let gate = b.silu(gate);
+        let hidden = b.mul(gate, up);
+        b.linear("down_proj", hidden, self.hidden)
+    }
+
+    /// Causal attention with RoPE, over a KV cache of its own.
+    pub fn attend(&self, b: &mut Builder, q: Value, k: Value, v: Value) -> Value {
+        let [q, k] = [q, k].map(|x| b.rope(x, self.rope));
+        let cache = b.param(Type::Kv { format: Format::F32, heads: self.kv_heads, dim: self.rope.dim });
+        let cache = b.op(Op::KvAppend, &[cache, k, v]);
+        b.keep(cache);
+        b.op(Op::Attention, &[q, cache])
+    }
+
+    /// The final norm, named `{scope}norm`, and the head: `(hidden, logits, top)`.
+    pub fn head(&self, b: &mut Builder, scope: &str, stream: &[Value]) -> Vec<Value> {
+        let [hidden] = b.call("final_norm", scope, stream, |b, stream| {
+            let x = sum(b, stream);
+            [b.rms_norm("norm", x, self.hidden, self.norm)]
+        });
+        let [logits, top] = b.call("head", "", &[hidden], |b, hidden| {
+            let picked = b.op(Op::Pick, hidden);
+            let w = if self.tied_head {
+                self.embedding(b)
+            } else {
+                b.weight("lm_head.weight", &[self.vocabulary, self.hidden])
+            };
+            let logits = b.op(Op::Linear, &[picked, w]);
+            [logits, b.op(Op::TopK { k: TOP_K }, &[logits])]
+        });
+        vec![hidden, logits, top]
+    }
+}
+
+fn sum(b: &mut Builder, terms: &[Value]) -> Value {
+    terms[1..].iter().fold(terms[0], |sum, &term| b.add(sum, term))
+}

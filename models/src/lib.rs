@@ -1,0 +1,46 @@
+//! Model definitions written in Eitri's IR, and readers for the checkpoints that fill them.
+//!
+//! This crate is internal to Eitri.
+
+mod checkpoint;
+mod config;
+mod decoder;
+mod llama;
+mod qwen3_5;
+mod text_files;
+
+use std::path::PathBuf;
+
+use eitri_ir::{Module, VerifyError};
+
+pub use checkpoint::{Checkpoint, INDEX_FILE, SINGLE_FILE, shard_names};
+pub use config::Config;
+pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error("cannot use {}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+    #[error("config.json is not valid: {0}")]
+    Config(String),
+    #[error("config.json asks for {found}, which Eitri does not support; it supports {supported}")]
+    Unsupported { found: String, supported: &'static str },
+    #[error("the dimensions in config.json do not fit together: {0}")]
+    Dimensions(#[from] VerifyError),
+}
+
+/// A model as its family's definition describes it, before any rounding.
+pub struct Definition {
+    pub module: Module,
+    pub vocabulary: usize,
+    pub max_context: usize,
+}
+
+/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: the
+/// prefix of the weights' names, and whether an MTP head was saved.
+pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
+    match config.family()? {
+        config::Family::Llama => llama::define(config),
+        config::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
+    }
+}

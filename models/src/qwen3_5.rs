@@ -1,0 +1,156 @@
+//! The Qwen3.5 and Qwen3.6 hybrid: Gated DeltaNet and gated attention, with an MTP head.
+
+use eitri_ir::{Builder, DRAFT, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
+use serde::Deserialize;
+
+use crate::decoder::Decoder;
+use crate::{Config, Definition, ModelError};
+
+const L2_EPS: f64 = 1e-6;
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mixer {
+    LinearAttention,
+    FullAttention,
+}
+
+struct Hybrid {
+    decoder: Decoder,
+    mixers: Vec<Mixer>,
+    key_heads: usize,
+    key_dim: usize,
+    value_heads: usize,
+    value_dim: usize,
+    conv_taps: usize,
+}
+
+pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
+    let text_only = has_tensor("model.embed_tokens.weight");
+    let model = Hybrid::read(config, if text_only { "model." } else { "model.language_model." })?;
+    let mut module = Module::default();
+    module.define(STEP, |b| model.step(b))?;
+    // transformers drops the head when it saves a model, but leaves it in the config.
+    let head_was_saved = ["mtp.fc.weight", "mtp.norm.weight"].into_iter().any(has_tensor);
+    if config.optional("mtp_num_hidden_layers")?.unwrap_or(0) > 0 && head_was_saved {
+        config.only("mtp_num_hidden_layers", &[1.into()], "one MTP layer")?;
+        config.only(
+            "mtp_use_dedicated_embeddings",
+            &[false.into()],
+            "an MTP head that shares the embeddings",
+        )?;
+        module.define(DRAFT, |b| model.draft(b))?;
+    }
+    Ok(model.decoder.definition(module))
+}
+
+impl Hybrid {
+    fn read(config: &Config, prefix: &'static str) -> Result<Self, ModelError> {
+        config.only("attn_output_gate", &[true.into()], "gated attention")?;
+        config.only("output_gate_type", &["swish".into(), "silu".into()], "a SiLU gate")?;
+        let decoder = Decoder::read(config, prefix, 1.0)?;
+        let interval = config.size_or("full_attention_interval", 4)?;
+        let by_interval = |layer: usize| {
+            if layer.is_multiple_of(interval) { Mixer::FullAttention } else { Mixer::LinearAttention }
+        };
+        let mixers: Vec<Mixer> = config
+            .optional("layer_types")?
+            .unwrap_or_else(|| (1..=decoder.layers).map(by_interval).collect());
+        if mixers.len() != decoder.layers {
+            return Err(ModelError::Config(format!(
+                "`layer_types` lists {} layers, but `num_hidden_layers` is {}",
+                mixers.len(),
+                decoder.layers
+            )));
+        }
+        Ok(Self {
+            decoder,
+            mixers,
+            key_heads: config.size("linear_num_key_heads")?,
+            key_dim: config.size("linear_key_head_dim")?,
+            value_heads: config.size("linear_num_value_heads")?,
+            value_dim: config.size("linear_value_head_dim")?,
+            conv_taps: config.size("linear_conv_kernel_dim")?,
+        })
+    }
+
+    fn step(&self, b: &mut Builder) -> Vec<Value> {
+        let prefix = self.decoder.prefix;
+        let tokens = b.param(Type::Tokens);
+        let mut stream = vec![self.decoder.embed(b, tokens)];
+        for (index, &mixer) in self.mixers.iter().enumerate() {
+            stream = self.layer(b, mixer, &format!("{prefix}layers.{index}."), &stream);
+        }
+        self.decoder.head(b, prefix, &stream)
+    }
+
+    /// Row i takes token i + 1 and the hidden vector at position i, and predicts token i + 2.
+    fn draft(&self, b: &mut Builder) -> Vec<Value> {
+        let Decoder { hidden: width, norm, .. } = self.decoder;
+        let tokens = b.param(Type::Tokens);
+        let hidden = b.param(Type::rows(width));
+        let embedded = self.decoder.embed(b, tokens);
+        let embedded = b.rms_norm("mtp.pre_fc_norm_embedding", embedded, width, norm);
+        let hidden = b.rms_norm("mtp.pre_fc_norm_hidden", hidden, width, norm);
+        let both = b.op(Op::Concat, &[embedded, hidden]);
+        let x = b.linear("mtp.fc", both, width);
+        let stream = self.layer(b, Mixer::FullAttention, "mtp.layers.0.", &[x]);
+        self.decoder.head(b, "mtp.", &stream)
+    }
+
+    fn layer(&self, b: &mut Builder, mixer: Mixer, scope: &str, stream: &[Value]) -> Vec<Value> {
+        match mixer {
+            Mixer::LinearAttention => self.decoder.layer(b, "delta_layer", scope, stream, |b, x| {
+                b.scope("linear_attn", |b| self.delta_net(b, x))
+            }),
+            Mixer::FullAttention => self.decoder.layer(b, "attention_layer", scope, stream, |b, x| {
+                b.scope("self_attn", |b| self.gated_attention(b, x))
+            }),
+        }
+    }
+
+    fn gated_attention(&self, b: &mut Builder, x: Value) -> Value {
+        let Decoder { hidden, heads, kv_heads, norm, rope, .. } = self.decoder;
+        let dim = rope.dim;
+        let q_and_gate = b.linear("q_proj", x, 2 * heads * dim);
+        let k = b.linear("k_proj", x, kv_heads * dim);
+        let v = b.linear("v_proj", x, kv_heads * dim);
+        let [q, gate] = [0, dim].map(|start| b.slice(q_and_gate, Slice { start, len: dim, period: 2 * dim }));
+        let q = b.rms_norm("q_norm", q, dim, norm);
+        let k = b.rms_norm("k_norm", k, dim, norm);
+        let mixed = self.decoder.attend(b, q, k, v);
+        let gate = b.sigmoid(gate);
+        let gated = b.mul(mixed, gate);
+        b.linear("o_proj", gated, hidden)
+    }
+
+    fn delta_net(&self, b: &mut Builder, x: Value) -> Value {
+        let Self { key_heads, key_dim, value_heads: heads, value_dim, conv_taps: taps, .. } = *self;
+        let channels = 2 * key_heads * key_dim + heads * value_dim;
+        let qkv = b.linear("in_proj_qkv", x, channels);
+        let z = b.linear("in_proj_z", x, heads * value_dim);
+        let a = b.linear("in_proj_a", x, heads);
+        let beta = b.linear("in_proj_b", x, heads);
+
+        let filter = b.weight("conv1d.weight", &[channels, 1, taps]);
+        let history = b.param(Type::Conv { channels, taps });
+        let [qkv, history] = b.apply(Op::Conv, &[qkv, filter, history]);
+        let qkv = b.silu(qkv);
+        let [q, k, v] = GatedDelta::columns(channels, heads * value_dim).map(|columns| b.slice(qkv, columns));
+        let [q, k] = [q, k].map(|x| b.op(Op::L2Norm(L2Norm { dim: key_dim, eps: L2_EPS.into() }), &[x]));
+
+        let [a_log, bias] = ["A_log", "dt_bias"].map(|name| b.weight(name, &[heads]));
+        let decay = b.op(Op::Decay, &[a, a_log, bias]);
+        let beta = b.sigmoid(beta);
+        let state = b.param(Type::Recurrent { heads, key_dim, value_dim });
+        let [out, state] = b.apply(Op::DeltaRule, &[q, k, v, decay, beta, state]);
+        b.keep(history);
+        b.keep(state);
+
+        // The only norm of this model whose weight is used as stored.
+        let out = b.rms_norm("norm", out, value_dim, RmsNorm { offset: 0.0.into(), ..self.decoder.norm });
+        let gate = b.silu(z);
+        let gated = b.mul(out, gate);
+        b.linear("out_proj", gated, self.decoder.hidden)
+    }
+}

@@ -1,0 +1,132 @@
+//! Reads what a checkpoint says about text: its tokenizer, chat template and generation settings.
+
+use std::io;
+use std::path::Path;
+
+use eitri_ir::artifact::{ChatInfo, SamplingDefaults, ToolCallDialect};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Config, ModelError};
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+const GENERATION_CONFIG_FILE: &str = "generation_config.json";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+pub const OPTIONAL_FILES: [&str; 3] = [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE];
+
+pub struct TextFiles {
+    pub tokenizer: String,
+    pub chat: ChatInfo,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: SamplingDefaults,
+}
+
+#[derive(Default, Deserialize)]
+struct TokenizerConfig {
+    chat_template: Option<Templates>,
+    bos_token: Option<Token>,
+    eos_token: Option<Token>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Token {
+    Text(String),
+    Object { content: String },
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationConfig {
+    eos_token_id: Option<TokenIds>,
+    #[serde(flatten)]
+    sampling: SamplingDefaults,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum TokenIds {
+    One(u32),
+    Many(Vec<u32>),
+}
+
+impl TextFiles {
+    pub fn read(folder: &Path, config: &Config) -> Result<Self, ModelError> {
+        let settings: TokenizerConfig =
+            optional(&folder.join(TOKENIZER_CONFIG_FILE), read_json)?.unwrap_or_default();
+        let generation: GenerationConfig =
+            optional(&folder.join(GENERATION_CONFIG_FILE), read_json)?.unwrap_or_default();
+        let template = optional(&folder.join(TEMPLATE_FILE), read_text)?.or(match settings.chat_template {
+            Some(Templates::One(template)) => Some(template),
+            Some(Templates::Named(all)) => {
+                all.into_iter().find(|one| one.name == "default").map(|one| one.template)
+            }
+            None => None,
+        });
+        let [bos_token, eos_token] = [settings.bos_token, settings.eos_token]
+            .map(|token| token.map(|(Token::Text(text) | Token::Object { content: text })| text));
+        let stop_tokens = match generation.eos_token_id.or(config.optional("eos_token_id")?) {
+            Some(TokenIds::One(id)) => vec![id],
+            Some(TokenIds::Many(ids)) => ids,
+            None => vec![],
+        };
+        Ok(Self {
+            tokenizer: read_text(&folder.join(TOKENIZER_FILE))?,
+            chat: ChatInfo {
+                tool_calls: template.as_deref().and_then(dialect),
+                template,
+                bos_token,
+                eos_token,
+            },
+            stop_tokens,
+            sampling: generation.sampling,
+        })
+    }
+}
+
+fn dialect(template: &str) -> Option<ToolCallDialect> {
+    let markers = [("<function=", ToolCallDialect::QwenXml), ("<tool_call>", ToolCallDialect::HermesJson)];
+    markers.into_iter().find_map(|(marker, dialect)| template.contains(marker).then_some(dialect))
+}
+
+fn optional<T>(path: &Path, read: fn(&Path) -> Result<T, ModelError>) -> Result<Option<T>, ModelError> {
+    path.exists().then(|| read(path)).transpose()
+}
+
+/// The file's text without a byte-order mark and with Unix line ends, as Python would read it.
+fn read_text(path: &Path) -> Result<String, ModelError> {
+    let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| ModelError::File {
+        path: path.into(),
+        problem: format!("{error}; mend it or download it again"),
+    })
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> ModelError {
+    let problem = match error.kind() {
+        io::ErrorKind::NotFound => format!(
+            "it is missing; a checkpoint needs {}, {TOKENIZER_FILE} and safetensors weights",
+            Config::FILE
+        ),
+        io::ErrorKind::InvalidData => "it is not UTF-8; save it as UTF-8".into(),
+        _ => error.to_string(),
+    };
+    ModelError::File { path: path.into(), problem }
+}

@@ -1,0 +1,57 @@
+//! Renders a conversation with the checkpoint's own template.
+
+use anyhow::{Context, Result, anyhow};
+use eitri_ir::artifact::ChatInfo;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind};
+use serde::Serialize;
+
+const TEMPLATE: &str = "chat template";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.into(), content: content.into(), reasoning_content: None }
+    }
+}
+
+pub struct ChatTemplate(Environment<'static>);
+
+impl ChatTemplate {
+    /// Sets Jinja up as transformers does. Without `thinking`, the template's own default holds.
+    pub fn new(chat: &ChatInfo, thinking: Option<bool>) -> Result<Self> {
+        let source = chat
+            .template
+            .clone()
+            .context("the model has no chat template; supply one with --chat-template")?;
+        let mut jinja = Environment::new();
+        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("raise_exception", |reason: String| {
+            Err::<(), _>(Error::new(ErrorKind::InvalidOperation, reason))
+        });
+        for (name, token) in [("bos_token", &chat.bos_token), ("eos_token", &chat.eos_token)] {
+            token.iter().for_each(|token| jinja.add_global(name, token.as_str()));
+        }
+        thinking.into_iter().for_each(|thinking| jinja.add_global("enable_thinking", thinking));
+        jinja
+            .add_template_owned(TEMPLATE, source)
+            .context("the chat template is not valid; supply another with --chat-template")?;
+        Ok(Self(jinja))
+    }
+
+    /// The prompt after which the assistant answers `messages`.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        let context = serde_json::json!({ "messages": messages, "add_generation_prompt": true });
+        let rendered = self.0.get_template(TEMPLATE)?.render(Serde(&context));
+        rendered.map_err(|error| anyhow!("the chat template refused the messages: {error}"))
+    }
+}

@@ -1,0 +1,80 @@
+//! The commands that need only an artifact. Both `eitri` and `eitri-runner` have them.
+
+mod inspect;
+mod run;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+
+use crate::model::{Model, ModelOptions};
+use crate::server;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Run),
+    /// Serve the OpenAI API
+    Serve(Serve),
+    /// Show what an artifact holds
+    Inspect(inspect::Inspect),
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// The artifact to serve
+    artifact: PathBuf,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Command {
+    /// `locate` turns the `ARTIFACT` argument into the path of an artifact.
+    pub fn run(self, locate: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(&locate(&command.artifact)?),
+            Self::Serve(command) => command.run(&locate(&command.artifact)?),
+            Self::Inspect(command) => command.run(&locate(&command.artifact)?),
+        }
+    }
+}
+
+impl Serve {
+    fn run(&self, artifact: &Path) -> Result<()> {
+        let (model, engine) = Model::load(artifact, &self.model)?;
+        let Self { host, port, .. } = self;
+        let listener = TcpListener::bind((host.as_str(), *port))
+            .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
+        log(format_args!("serving {} at http://{}", model.info.name, listener.local_addr()?));
+        server::serve(listener, model, engine)
+    }
+}
+
+/// Writes a line to stderr. Unlike `eprintln!`, it carries on if nobody is reading.
+pub(crate) fn log(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Prints a command's error, if any. A reader that stopped reading, as `head` does, is none.
+pub fn report(result: Result<()>) -> ExitCode {
+    match result {
+        Err(error)
+            if error.downcast_ref().is_none_or(|io: &io::Error| io.kind() != io::ErrorKind::BrokenPipe) =>
+        {
+            log(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

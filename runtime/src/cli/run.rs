@@ -1,0 +1,107 @@
+//! `run`: streams one answer, or holds a chat.
+
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+
+use super::log;
+use crate::chat::Message;
+use crate::engine::{Engine, Listener, Request};
+use crate::model::{Model, ModelOptions};
+use crate::sampling::Sampling;
+
+#[derive(Args)]
+pub struct Run {
+    /// The artifact to run
+    pub artifact: PathBuf,
+    /// Answer this and exit, instead of chatting; a model with no chat template continues it
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The most tokens in a reply [default: until the model stops or the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZero<usize>>,
+    /// 0 always takes the likeliest token [default: the checkpoint's, or 0]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Run {
+    pub fn run(&self, artifact: &Path) -> Result<()> {
+        let (model, mut engine) = Model::load(artifact, &self.model)?;
+        self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
+        let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
+        let prompt = if model.has_template() {
+            model.chat_prompt(&[Message::new("user", text)])
+        } else {
+            model.tokenizer.encode(text, true)
+        };
+        self.answer(&model, &mut engine, prompt?).map(drop)
+    }
+
+    fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
+        model.template()?;
+        let is_interactive = io::stdin().is_terminal();
+        if is_interactive {
+            log(format_args!("Chatting with {}. Ctrl-D ends the chat.", model.info.name));
+        }
+        let (mut messages, mut lines) = (vec![], io::stdin().lines());
+        loop {
+            if is_interactive {
+                write!(io::stderr(), "> ")?;
+            }
+            let Some(line) = lines.next().transpose().context("cannot read the input as UTF-8 text")? else {
+                return Ok(());
+            };
+            if line.trim().is_empty() {
+                continue;
+            }
+            messages.push(Message::new("user", &line));
+            let prompt = model.chat_prompt(&messages)?;
+            match model.check_prompt(&prompt) {
+                Err(error) if is_interactive => {
+                    log(format_args!("error: {error}"));
+                    messages.pop();
+                }
+                _ => messages.push(Message::new("assistant", &self.answer(model, engine, prompt)?)),
+            }
+        }
+    }
+
+    fn answer(&self, model: &Model, engine: &mut Engine, prompt: Vec<u32>) -> Result<String> {
+        let max_tokens = self.max_tokens.map(NonZero::get);
+        let request =
+            Request { prompt, max_tokens, sampling: self.sampling(model), stop: vec![], ignore_eos: false };
+        let mut printer = Printer { reply: String::new(), written: Ok(()) };
+        let outcome = engine.generate(&request, &mut printer)?;
+        printer.written?;
+        writeln!(io::stdout())?;
+        log(outcome.summary());
+        Ok(printer.reply)
+    }
+
+    fn sampling(&self, model: &Model) -> Sampling {
+        let recommended = Sampling::recommended(model.info.sampling, 0.0);
+        Sampling { temperature: self.temperature.unwrap_or(recommended.temperature), ..recommended }
+    }
+}
+
+struct Printer {
+    reply: String,
+    written: io::Result<()>,
+}
+
+impl Listener for Printer {
+    fn token(&mut self, _: u32, text: String) {
+        self.written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
+        self.reply += &text;
+    }
+
+    fn has_left(&self) -> bool {
+        self.written.is_err()
+    }
+}

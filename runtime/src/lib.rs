@@ -1,0 +1,12 @@
+//! Runs artifacts and serves them. It links neither LLVM nor egg, and knows no model by name.
+//!
+//! This library is internal to Eitri. The stable interfaces are the commands and the HTTP routes.
+
+pub mod chat;
+pub mod cli;
+pub mod cpu;
+mod engine;
+mod model;
+mod sampling;
+mod server;
+pub mod text;

@@ -1,0 +1,125 @@
+//! Between text and tokens.
+
+use anyhow::{Result, anyhow};
+
+pub struct Tokenizer(tokenizers::Tokenizer);
+
+impl Tokenizer {
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(|error| anyhow!(error))?;
+        // Some files keep the settings of a training run, which would cut or pad prompts in silence.
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        Ok(Self(tokenizer))
+    }
+
+    /// `framed` adds what the model expects around raw text, such as a BOS token. A chat template
+    /// writes those itself.
+    pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        Ok(self
+            .0
+            .encode_fast(text, framed)
+            .map_err(|error| anyhow!("cannot tokenize: {error}"))?
+            .get_ids()
+            .to_vec())
+    }
+
+    /// The text of `tokens`, without control tokens.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.0.token_to_id(token)
+    }
+}
+
+/// Decodes a reply token by token, giving out only whole characters.
+pub struct Decoder<'t> {
+    tokenizer: &'t Tokenizer,
+    /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
+    window: Vec<u32>,
+    given: usize,
+}
+
+impl<'t> Decoder<'t> {
+    pub fn new(tokenizer: &'t Tokenizer, prompt: &[u32]) -> Result<Self> {
+        let last = &prompt[prompt.len().saturating_sub(1)..];
+        let window = if is_unfinished(&tokenizer.decode(last)?) { vec![] } else { last.to_vec() };
+        Ok(Self { tokenizer, given: window.len(), window })
+    }
+
+    pub fn push(&mut self, token: u32) -> Result<String> {
+        self.window.push(token);
+        let text = self.held_back()?;
+        if text.is_empty() || is_unfinished(&text) {
+            return Ok(String::new());
+        }
+        self.window.drain(..self.given);
+        self.given = self.window.len();
+        Ok(text)
+    }
+
+    /// The text that has not been given out, which may end in a broken character.
+    pub fn held_back(&self) -> Result<String> {
+        let (before, all) =
+            (self.tokenizer.decode(&self.window[..self.given])?, self.tokenizer.decode(&self.window)?);
+        match all.strip_prefix(&before) {
+            Some(rest) => Ok(rest.into()),
+            None => self.tokenizer.decode(&self.window[self.given..]),
+        }
+    }
+}
+
+fn is_unfinished(text: &str) -> bool {
+    text.ends_with(char::REPLACEMENT_CHARACTER)
+}
+
+/// Ends a stream of text before the first stop string, holding back what might begin one.
+pub(crate) struct StopStrings<'s> {
+    stops: &'s [String],
+    pub held_back: String,
+}
+
+impl<'s> StopStrings<'s> {
+    pub fn new(stops: &'s [String]) -> Self {
+        Self { stops, held_back: String::new() }
+    }
+
+    /// The text that is now safe to give out, and whether a stop string follows it.
+    pub fn push(&mut self, text: &str) -> (String, bool) {
+        let held = &mut self.held_back;
+        held.push_str(text);
+        if let Some(end) = self.stops.iter().filter_map(|stop| held.find(stop)).min() {
+            held.truncate(end);
+            return (std::mem::take(held), true);
+        }
+        let begins_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&held[start..]));
+        let safe = held.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(held.len());
+        (held.drain(..safe).collect(), false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn text_ends_before_the_stop_however_it_is_cut(pieces in prop::collection::vec("[abé]{0,3}", 0..12), stop in "[abé]{1,4}") {
+            let (whole, stops) = (pieces.concat(), [stop.clone()]);
+            let (mut filter, mut out) = (StopStrings::new(&stops), String::new());
+            let stopped = pieces.iter().any(|piece| {
+                let (text, stopped) = filter.push(piece);
+                out += &text;
+                stopped
+            });
+            prop_assert_eq!(stopped, whole.contains(&stop));
+            prop_assert_eq!(out + &filter.held_back, whole.split(&stop).next().unwrap());
+        }
+    }
+}
