@@ -88,7 +88,7 @@ enum ActivationFormat {
     Nvfp4,
     Int8,
     #[value(name = "16")]
-    Bf16,
+    F16,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -108,10 +108,10 @@ impl Choices {
         let activations = match (self.activations, self.weights) {
             (Some(ActivationFormat::Nvfp4), _) => Format::Nvfp4,
             (Some(ActivationFormat::Int8), _) | (None, WeightFormat::Nvfp4) => Format::Int8,
-            (Some(ActivationFormat::Bf16), _) | (None, WeightFormat::Bf16) => Format::Bf16,
+            (Some(ActivationFormat::F16), _) | (None, WeightFormat::Bf16) => Format::F16,
         };
         ensure!(
-            weights == Format::Nvfp4 || activations == Format::Bf16,
+            weights == Format::Nvfp4 || activations == Format::F16,
             "bf16 weights go with 16-bit activations; pass --activations 16, or --weights nvfp4"
         );
         let kv = match self.kv {

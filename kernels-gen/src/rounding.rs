@@ -22,7 +22,7 @@ pub fn round_e2m1(x: Float<'_>) -> Float<'_> {
     round_small_float(x, 1, 1.0, e2m1::MAX)
 }
 
-fn round_e4m3(x: Float<'_>) -> Float<'_> {
+pub fn round_e4m3(x: Float<'_>) -> Float<'_> {
     round_small_float(x, 3, 8.0 * e4m3::MIN_POSITIVE, e4m3::MAX)
 }
 
@@ -40,6 +40,10 @@ pub fn decode_e4m3_reduced(codes: Int<'_>) -> Float<'_> {
 /// Saturates, and turns NaN into a number, so that a cache holds only finite values.
 pub fn encode_f16(x: Float<'_>) -> Int<'_> {
     x.max(f16::MIN.to_f32()).min(f16::MAX.to_f32()).convert(16).as_ints(16)
+}
+
+pub fn round_f16(x: Float<'_>) -> Float<'_> {
+    encode_f16(x).as_floats().convert(32)
 }
 
 pub fn round_bf16(x: Float<'_>) -> Float<'_> {

@@ -1,1 +1,8 @@
+//! What the end-to-end tests share.
 
+pub mod binaries;
+pub mod compare;
+pub mod fixtures;
+pub mod random;
+pub mod regions;
+pub mod runners;

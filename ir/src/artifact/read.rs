@@ -20,6 +20,8 @@ pub struct ArtifactError {
 enum Problem {
     #[error("{0}")]
     Unreadable(#[from] io::Error),
+    #[error("it is a folder; make an artifact of a checkpoint with `eitri compile`")]
+    Folder,
     #[error("it is not an Eitri artifact; make one with `eitri compile`")]
     Foreign,
     #[error("it has format version {0}, and this Eitri reads up to version {FORMAT_VERSION}; upgrade Eitri")]
@@ -49,6 +51,9 @@ pub struct Artifact {
 impl Artifact {
     pub fn open(path: &Path) -> Result<Self, ArtifactError> {
         let open = || {
+            if path.is_dir() {
+                return Err(Problem::Folder);
+            }
             let bytes = map_file(path)?;
             Ok(Self { manifest: read_manifest(&bytes)?, bytes })
         };

@@ -2,7 +2,7 @@
 
 pub const MAX: f32 = 6.0;
 const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, MAX];
-const SIGN: u8 = 8;
+pub(super) const SIGN: u8 = 8;
 
 pub fn decode(code: u8) -> f32 {
     let magnitude = MAGNITUDES[usize::from(code & 7)];

@@ -77,6 +77,11 @@ impl Nvfp4 {
 
     pub fn decode(&self, range: Range<usize>) -> Vec<f32> {
         let step = |index: usize| self.tensor_scale.step(e4m3::decode(self.block_scales[index / BLOCK]));
-        range.map(|index| e2m1::decode(self.code(index)) * step(index)).collect()
+        let element = |index: usize| match (self.code(index), self.tensor_scale) {
+            // ModelOpt's table has no negative zero.
+            (e2m1::SIGN, TensorScale::Multiplier(_)) => 0.0,
+            (code, _) => e2m1::decode(code),
+        };
+        range.map(|index| element(index) * step(index)).collect()
     }
 }

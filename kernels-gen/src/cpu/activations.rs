@@ -1,7 +1,7 @@
 //! How activations lie in memory, and rounding on the way there.
 //!
-//! Rows are padded to whole strips, so that a kernel may touch whole blocks of any width. bf16 is
-//! held as rounded f32. int8 and NVFP4 share the layout of [`IntBlock`], so one matmul reads both.
+//! Rows are padded to whole strips, so that a kernel may touch whole blocks of any width. Float
+//! formats are held as rounded f32. int8 and NVFP4 share [`IntBlock`], so one matmul reads both.
 
 use eitri_ir::artifact::ALIGNMENT;
 use eitri_ir::number::BLOCK;
@@ -9,7 +9,7 @@ use eitri_ir::{Format, Type};
 
 use super::weights::ELEMENT_OFFSET;
 use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr};
-use crate::rounding::{encode_e4m3, encode_f16, round_bf16, round_e2m1, scale_int8, scale_nvfp4};
+use crate::rounding::{round_bf16, round_e2m1, round_e4m3, round_f16, scale_int8, scale_nvfp4};
 use crate::strips::STRIP;
 
 /// The distance between rows of activations, or of a `top` value.
@@ -24,21 +24,11 @@ pub fn row_bytes(ty: &Type) -> usize {
 }
 
 fn block_bytes(format: Format) -> usize {
-    match format {
-        Format::F32 | Format::Bf16 => BLOCK * 4,
-        Format::F16 => BLOCK * 2,
-        Format::E4m3 => BLOCK,
-        Format::Int8 | Format::Nvfp4 => IntBlock::BYTES,
-    }
+    if format.has_blocks() { IntBlock::BYTES } else { BLOCK * size_of::<f32>() }
 }
 
 pub fn each_block<'k>(k: Emitter<'k>, width: usize, body: impl FnOnce(Int<'k>)) {
     k.each_by(0..width, BLOCK, body);
-}
-
-/// The codes of a format without blocks.
-pub fn encode(block: Float<'_>, format: Format) -> Int<'_> {
-    if format == Format::E4m3 { encode_e4m3(block) } else { encode_f16(block) }
 }
 
 #[derive(Clone, Copy)]
@@ -81,7 +71,8 @@ impl<'k> Rows<'k> {
         match self.format {
             Format::F32 => place.store(block),
             Format::Bf16 => place.store(round_bf16(block)),
-            Format::F16 | Format::E4m3 => place.store(encode(block, self.format)),
+            Format::F16 => place.store(round_f16(block)),
+            Format::E4m3 => place.store(round_e4m3(block)),
             Format::Int8 => {
                 let (integers, unit) = scale_int8(block);
                 IntBlock(place).store(integers, unit);

@@ -12,7 +12,7 @@ use super::activations::each_block;
 use super::frame::{Frame, StepView, by_parts, by_rows};
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
-use crate::rounding::{E4M3_OVER_F16, decode_e4m3_reduced};
+use crate::rounding::{E4M3_OVER_F16, decode_e4m3_reduced, encode_e4m3, encode_f16};
 
 #[derive(Clone, Copy)]
 pub struct Pages {
@@ -117,10 +117,11 @@ pub struct Entry<'k> {
 }
 
 impl<'k> Entry<'k> {
-    /// `codes` gives the block of the key and the block of the value that start at a column.
-    pub fn write(self, codes: impl FnOnce(Int<'k>) -> [Int<'k>; 2]) {
+    /// `blocks` gives the block of the key and the block of the value that start at a column.
+    pub fn write(self, blocks: impl FnOnce(Int<'k>) -> [Float<'k>; 2]) {
+        let encode = if self.pages.format == Format::E4m3 { encode_e4m3 } else { encode_f16 };
         each_block(self.key.k, self.pages.dim, |column| {
-            let [key, value] = codes(column);
+            let [key, value] = blocks(column).map(encode);
             (0..BLOCK).for_each(|lane| self.key_at(column + lane).store(key.lane(lane)));
             self.value_at(column).store(value);
         });
@@ -149,9 +150,8 @@ pub fn append_stage(cache: &Type) -> Checked<Stage> {
         let (cache, inputs) = (pages.at(f, 0), [f.input(1), f.input(2)]);
         f.each_row(|row| {
             f.k.each(0..pages.heads, |head| {
-                let codes =
-                    |column| inputs.map(|x| x.at(row, head * pages.dim + column).ints(pages.bits(), BLOCK));
-                cache.entry(head, f.step.next_kv_slot + row).write(codes);
+                let blocks = |column| inputs.map(|x| x.load(row, head * pages.dim + column));
+                cache.entry(head, f.step.next_kv_slot + row).write(blocks);
             });
         });
     }))

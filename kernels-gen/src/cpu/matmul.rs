@@ -36,8 +36,8 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     }
     let accumulate: Accumulate = match (strips.format, x.format()) {
         (Format::Nvfp4, Format::Int8 | Format::Nvfp4) => integer_block,
-        (Format::Nvfp4 | Format::Bf16, Format::F32 | Format::Bf16) => float_block,
-        _ => return Err("it multiplies nvfp4 by int8, nvfp4 or bf16, and bf16 by bf16".into()),
+        (Format::Nvfp4 | Format::Bf16, format) if !format.has_blocks() => float_block,
+        _ => return Err("weights must be nvfp4, or bf16 with activations of a float format".into()),
     };
 
     let strips_per_task = TASK_BYTES.div_ceil(strip_bytes(&strips));

@@ -3,7 +3,7 @@
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
 
-use super::activations::{each_block, encode};
+use super::activations::each_block;
 use super::elementwise::{check_slice, source_column};
 use super::frame::{Frame, by_rows};
 use super::kv::Pages;
@@ -66,7 +66,7 @@ fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
             turn.apply(keys.at(row, head * pages.dim), key_norm, f.scratch);
             cache.entry(head, f.step.next_kv_slot + row).write(|column| {
                 let key = f.scratch.words(column).floats(BLOCK);
-                [key, values.load(row, head * pages.dim + column)].map(|block| encode(block, pages.format))
+                [key, values.load(row, head * pages.dim + column)]
             });
         });
     });

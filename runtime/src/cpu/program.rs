@@ -162,7 +162,8 @@ impl Program {
     /// Writes the descriptor, after checking that the step stays within the states.
     fn describe(&mut self, sequence: Sequence, step: &Step) -> Result<()> {
         let next_kv_slot = self.entry.first_kv_slot + step.committed;
-        let needed = (next_kv_slot + step.rows.len()).div_ceil(PAGE_TOKENS);
+        let is_paged = self.entry.states.iter().any(|layout| matches!(layout, StateLayout::Paged { .. }));
+        let needed = if is_paged { (next_kv_slot + step.rows.len()).div_ceil(PAGE_TOKENS) } else { 0 };
         let Capacity { pages: pool, slots } = self.capacity;
         let pages = sequence
             .pages

@@ -1,0 +1,40 @@
+//! Tests that need files from outside the repository. Without them they are reported as ignored.
+
+mod qwen36;
+mod smollm2;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use eitri::Source;
+use libtest_mimic::{Arguments, Completion, Trial};
+
+type Test = fn(&Path);
+
+fn main() {
+    let hub_model = || {
+        Source::find(Path::new(smollm2::MODEL))
+            .map(|source| source.folder)
+            .map_err(|error| format!("{error:#}"))
+    };
+    let test_data = || {
+        let folder = env::var_os("EITRI_TEST_DATA").map(|root| Path::new(&root).join("qwen36"));
+        folder.filter(|folder| folder.is_dir()).ok_or("EITRI_TEST_DATA names no folder with qwen36/".into())
+    };
+    let trials = vec![
+        trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
+        trial("qwen36_fuses_to_eight_ops_a_layer", test_data, qwen36::fuses_to_eight_ops_a_layer),
+        trial("qwen36_templates_render_a_plain_chat", test_data, qwen36::templates_render_a_plain_chat),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+fn trial(name: &str, find: fn() -> Result<PathBuf, String>, test: Test) -> Trial {
+    Trial::ignorable_test(name, move || match find() {
+        Ok(folder) => {
+            test(&folder);
+            Ok(Completion::Completed)
+        }
+        Err(reason) => Ok(Completion::ignored_with(reason)),
+    })
+}

@@ -1,0 +1,41 @@
+//! The published files of Qwen3.6-27B, which come without its weights.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::Path;
+
+use eitri_ir::artifact::ChatInfo;
+use eitri_ir::{DRAFT, Op, STEP};
+use eitri_models::Config;
+use eitri_runtime::chat::{ChatTemplate, Message};
+use eitri_tests::fixtures::{self, W4A4};
+
+pub fn fuses_to_eight_ops_a_layer(folder: &Path) {
+    let config = Config::read(&folder.join(Config::FILE)).unwrap();
+    let definition = eitri_models::define(&config, &|name| name.starts_with("mtp.")).unwrap();
+    let module = eitri::optimise(&definition.module, fixtures::options(W4A4)).unwrap();
+    let ops =
+        |layer: &str| module.function(layer).unwrap().nodes.iter().filter(|node| !node.op.is_leaf()).count();
+    assert_eq!([ops("delta_layer"), ops("attention_layer")], [7, 8]);
+
+    // The checkpoint has 1199 tensors, and 333 of them are the vision tower's.
+    let nodes =
+        [STEP, DRAFT].into_iter().flat_map(|entry| module.inline(module.function(entry).unwrap()).nodes);
+    let weights: HashSet<Op> =
+        nodes.map(|node| node.op).filter(|op| matches!(op, Op::Weight { .. })).collect();
+    assert_eq!(weights.len(), 1199 - 333);
+}
+
+pub fn templates_render_a_plain_chat(folder: &Path) {
+    for file in ["chat_template.jinja", "chat_template_v2.jinja"] {
+        let chat = ChatInfo {
+            template: Some(fs::read_to_string(folder.join(file)).unwrap()),
+            ..ChatInfo::default()
+        };
+        let messages = [Message::new("system", "Be brief."), Message::new("user", " Hello. ")];
+        assert_eq!(
+            ChatTemplate::new(&chat, Some(false)).unwrap().render(&messages).unwrap(),
+            "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        );
+    }
+}

@@ -1,0 +1,45 @@
+//! A real Llama checkpoint, with tied embeddings, against transformers.
+
+use std::path::Path;
+
+use eitri_ir::STEP;
+use eitri_ir::interp::Interpreter;
+use eitri_tests::binaries::{Server, runner, succeed};
+use eitri_tests::compare::assert_within;
+use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN};
+use eitri_tests::runners::{Compiled, Runner};
+use serde_json::json;
+
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+pub fn matches_transformers(folder: &Path) {
+    let golden = Golden::open("smollm2");
+    let (ids, expected): (Vec<u32>, _) = (golden.flat("ids"), golden.rows("logits"));
+    let positions: Vec<usize> =
+        golden.flat::<u32>("positions").into_iter().map(|position| position as usize).collect();
+    let logits = |runner: &mut dyn Runner| runner.prefill(&ids, &[256], &positions).1;
+
+    let (module, checkpoint) = fixtures::definition(folder);
+    let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap();
+    assert_within(&logits(&mut interpreter), &expected, 1e-3, "the interpreter");
+    let artifact = fixtures::compile(folder, fixtures::options(SIXTEEN));
+    assert_within(&logits(&mut Compiled::load(&artifact, STEP, 2)), &expected, 0.1, "the 16-bit artifact");
+
+    let artifact = fixtures::compile(folder, fixtures::options(DEFAULT));
+    let (answer, _) = succeed(runner().arg("run").arg(&artifact).args([
+        "-p",
+        "What is the capital of France?",
+        "--max-tokens",
+        "12",
+    ]));
+    assert!(answer.contains("Paris"), "{answer}");
+
+    // With no recurrent state, any shared prefix is reused.
+    let (server, question) =
+        (Server::start(&artifact, &[]), String::from_utf8(golden.flat("question")).unwrap());
+    let request = json!({ "messages": [{ "role": "user", "content": question }], "max_tokens": 8, "temperature": 0, "return_token_ids": true });
+    let [first, again] = [(); 2].map(|()| server.post("/v1/chat/completions", &request));
+    assert_eq!(first["prompt_token_ids"], json!(ids));
+    assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], ids.len() - 1);
+    assert_eq!(first["choices"], again["choices"]);
+}

@@ -1,0 +1,96 @@
+//! The two commands, run as a user would run them.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+/// Cargo builds a package's binaries only for its own tests, so this asks for them.
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut build = Command::new(env!("CARGO"));
+    // Naming the tests keeps features as `cargo test` had them, so nothing is built twice.
+    build.args(["build", "--quiet", "--workspace", "--bins", "--tests"]);
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"))
+    {
+        build.env_remove(name);
+    }
+    assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
+});
+
+pub fn eitri() -> Command {
+    Command::new(FOLDER.join("eitri"))
+}
+
+pub fn runner() -> Command {
+    Command::new(FOLDER.join("eitri-runner"))
+}
+
+/// Stdout and stderr of a command that must succeed.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> (String, String) {
+    let output = command.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{command:?} failed: {err}");
+    (out, err)
+}
+
+/// Asserts that a command fails without a panic, and says all of `phrases`.
+#[track_caller]
+pub fn assert_refused(command: &mut Command, phrases: &[&str]) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)),
+        "{command:?} ended with {}: {message}",
+        output.status
+    );
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "expected {phrases:?} in: {message}");
+}
+
+/// `eitri-runner serve` on a free loopback port.
+pub struct Server {
+    pub process: Child,
+    pub url: String,
+    agent: ureq::Agent,
+}
+
+impl Server {
+    pub fn start(artifact: &Path, flags: &[&str]) -> Self {
+        let mut command = runner();
+        command.arg("serve").arg(artifact).args(["--port", "0"]).args(flags);
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(process.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        let url = line[line.find("http://").expect(&line)..].into();
+        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        Self { process, url, agent }
+    }
+
+    pub fn get(&self, route: &str) -> (u16, Value) {
+        let mut response = self.agent.get(format!("{}{route}", self.url)).call().unwrap();
+        (response.status().into(), serde_json::from_reader(response.body_mut().as_reader()).unwrap())
+    }
+
+    pub fn post_text(&self, route: &str, body: &str) -> (u16, String) {
+        let mut response = self.agent.post(format!("{}{route}", self.url)).send(body).unwrap();
+        (response.status().into(), response.body_mut().read_to_string().unwrap())
+    }
+
+    /// The reply to a request that must succeed.
+    #[track_caller]
+    pub fn post(&self, route: &str, body: &Value) -> Value {
+        let (status, text) = self.post_text(route, &body.to_string());
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+}

@@ -1,0 +1,107 @@
+//! A row's logits have the same bits however the work is cut, spread, fused or drafted.
+
+use eitri::Options;
+use eitri_ir::STEP;
+use eitri_ir::step::Step;
+use eitri_runtime::cpu::Sequence;
+use eitri_tests::compare::assert_same_bits;
+use eitri_tests::fixtures::{self, Case, DEFAULT, SIXTEEN, W4A4};
+use eitri_tests::random;
+use eitri_tests::runners::{Compiled, LOGITS, Runner, runnable_isas};
+use tempfile::TempPath;
+
+fn compile(options: Options) -> TempPath {
+    fixtures::compile(&fixtures::path("tiny-hybrid"), options)
+}
+
+fn logits(runner: &mut Compiled, chunks: &[usize]) -> Vec<Vec<f32>> {
+    let positions: Vec<usize> = (0..600).step_by(7).collect();
+    runner.prefill(&Case::named("long_agent").ids[..600], chunks, &positions).1
+}
+
+#[test]
+fn chunk_sizes_and_thread_counts_change_nothing() {
+    for precision in [DEFAULT, W4A4, SIXTEEN] {
+        let artifact = compile(fixtures::options(precision));
+        let expected = logits(&mut Compiled::load(&artifact, STEP, 1), &[256]);
+        for (chunks, threads) in
+            [(&[1][..], 1), (&[1], 2), (&[8], 3), (&[63], 2), (&[256], 5), (&[5, 100, 1, 17, 2], 2)]
+        {
+            let actual = logits(&mut Compiled::load(&artifact, STEP, threads), chunks);
+            assert_same_bits(
+                &actual,
+                &expected,
+                &format!("{precision} in chunks of {chunks:?} on {threads} threads"),
+            );
+        }
+    }
+}
+
+#[test]
+fn fusion_and_the_instruction_set_change_nothing() {
+    for precision in [DEFAULT, W4A4, SIXTEEN] {
+        let options = fixtures::options(precision);
+        let run = |options| logits(&mut Compiled::load(&compile(options), STEP, 2), &[100, 3]);
+        let expected = run(options);
+        assert_same_bits(
+            &run(Options { fuse: false, ..options }),
+            &expected,
+            &format!("{precision} unfused"),
+        );
+        for isa in runnable_isas().into_iter().filter(|&isa| isa != options.isa) {
+            assert_same_bits(&run(Options { isa, ..options }), &expected, &format!("{precision} on {isa:?}"));
+        }
+    }
+}
+
+#[test]
+fn what_the_cache_held_before_changes_nothing() {
+    let mut runner = Compiled::load(&compile(fixtures::options(W4A4)), STEP, 2);
+    let expected = logits(&mut runner, &[33]);
+    runner.program.set_slot(Compiled::SLOT, None);
+    runner.prefill(&[7; 700], &[256], &[]);
+    runner.program.set_slot(Compiled::SLOT, None);
+    assert_same_bits(&logits(&mut runner, &[33]), &expected, "logits over used pages");
+}
+
+#[test]
+fn a_tree_gives_what_each_of_its_paths_gives_as_a_chain() {
+    let artifact = compile(fixtures::options(W4A4));
+    let [mut drafted, mut plain] = [(); 2].map(|()| Compiled::load(&artifact, STEP, 2));
+    let mut tokens = Case::named("unicode_tools").ids[..230].to_vec();
+    drafted.prefill(&tokens, &[256], &[]);
+    let mut source = random::seeded("trees");
+    for rows in [1, 6, 64, 8, 33, 64, 17, 40, 2] {
+        let tree = random::step(&mut source, tokens.len(), rows, true, 2000);
+        let path = |row: usize| -> Vec<u32> {
+            let added: Vec<u32> = tree.lineage(row).map(|row| tree.rows[row].token).collect();
+            tokens.iter().chain(added.iter().rev()).copied().collect()
+        };
+        let as_chain = |row: usize| {
+            plain.program.set_slot(Compiled::SLOT, None);
+            plain.prefill(&path(row), &[256], &[path(row).len() - 1]).1.remove(0)
+        };
+        let expected = tree.picked().map(as_chain).collect();
+        assert_same_bits(
+            &drafted.step(&tree, &[])[LOGITS],
+            &expected,
+            &format!("a tree of {rows} after {}", tokens.len()),
+        );
+        drafted.commit(&tree, rows * 3 / 4);
+        tokens = path(rows * 3 / 4);
+    }
+}
+
+#[test]
+fn a_step_that_does_not_fit_is_refused() {
+    let mut program = Compiled::load(&compile(fixtures::options(DEFAULT)), STEP, 1).program;
+    let mut refusal = |pages: &[u32], slot, step: Step| {
+        program.step(Sequence { pages, slot }, &step, &[]).unwrap_err().to_string()
+    };
+    assert!(refusal(&[0], 0, Step::chain(64, &[1], true)).contains("needs 2 pages"));
+    assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 32"));
+    assert!(refusal(&[0], 2, Step::chain(0, &[1], true)).contains("slot 2"));
+    assert!(refusal(&[0], 0, Step::chain(0, &[2048], true)).contains("vocabulary"));
+    assert!(refusal(&[0], 0, Step::chain(0, &[], true)).contains("0 rows"));
+    assert!(program.commit(0).is_err());
+}

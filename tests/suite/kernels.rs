@@ -1,0 +1,283 @@
+//! Each CPU kernel against the interpreter, on random inputs, in ragged chains and trees.
+//!
+//! A region runs unfused and fused, on each instruction set. All must agree bit for bit, and with
+//! the interpreter up to the order of sums.
+
+use eitri::Options;
+use eitri::quantize::Precision;
+use eitri_ir::interp::{Interpreter, Rows};
+use eitri_ir::step::{Step, Top};
+use eitri_ir::{Format, L2Norm, Module, Op, Rope, Slice, Type};
+use eitri_tests::compare::{assert_same_bits, assert_within, errors};
+use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN, W4A4, W4A16};
+use eitri_tests::random::RandomWeights;
+use eitri_tests::regions::{
+    Attention, DeltaNet, SCRIPT, input, interpret, norm, play, region, rounded, swiglu,
+};
+use eitri_tests::runners::{Compiled, Runner, VOCABULARY, runnable_isas};
+
+const ALL: [Precision; 5] =
+    [DEFAULT, W4A4, W4A16, SIXTEEN, Precision { activations: Format::Bf16, ..SIXTEEN }];
+
+/// The error allowed, and the share of numbers that may exceed it. Where a computed value is then
+/// rounded, a last-bit difference now and then flips the rounding.
+#[derive(Clone, Copy)]
+struct Tolerance(f32, f32);
+
+const TIGHT: Tolerance = Tolerance(5e-5, 0.0);
+const ROUNDED: Tolerance = Tolerance(5e-5, 0.01);
+/// A flipped key or value moves all that attends to it, a little.
+const CACHED: Tolerance = Tolerance(5e-3, 0.002);
+
+fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(limit, outliers): Tolerance) {
+    let optimise =
+        |fuse| eitri::optimise(definition, Options { fuse, ..fixtures::options(precision) }).unwrap();
+    let modules = [optimise(false), optimise(true)];
+    let ops: Vec<String> =
+        modules.iter().flat_map(|module| &module.functions[0].nodes).map(|node| node.op.name()).collect();
+    assert!(
+        kernels.split(' ').all(|kernel| ops.iter().any(|op| op == kernel)),
+        "{kernels} are not all in {ops:?}"
+    );
+
+    let runs = modules.iter().flat_map(|module| runnable_isas().into_iter().map(move |isa| (module, isa)));
+    let runs: Vec<Vec<Rows>> =
+        runs.map(|(module, isa)| play(module, &mut Compiled::of_module(module, isa), &SCRIPT)).collect();
+    for (index, expected) in interpret(&modules[0], &SCRIPT).iter().enumerate() {
+        let what = format!("result {index} of {kernels} with {precision}");
+        runs.iter().for_each(|run| assert_same_bits(&run[index], &runs[0][index], &what));
+        let errors = errors(&runs[0][index], expected);
+        let share = errors.iter().filter(|&&error| error > limit).count() as f32 / errors.len() as f32;
+        let (worst, range) =
+            (errors.into_iter().fold(0.0, f32::max), expected.concat().into_iter().fold(0.0, f32::max));
+        assert!(
+            share <= outliers && worst < range / 2.0,
+            "{what}: {share} of the numbers are off, by up to {worst}"
+        );
+    }
+}
+
+#[test]
+fn elementwise() {
+    let module = region(|b| {
+        let tokens = b.param(Type::Tokens);
+        let (table, [x, y], narrow) = (
+            b.weight("table", &[VOCABULARY as usize, 80]),
+            [96, 96].map(|width| input(b, width)),
+            input(b, 6),
+        );
+        let [a_log, bias] = ["a_log", "bias"].map(|name| b.weight(name, &[6]));
+        let embedded = b.op(Op::Embed, &[tokens, table]);
+        vec![
+            b.add(x, y),
+            b.mul(x, y),
+            b.silu(x),
+            b.sigmoid(narrow),
+            b.op(Op::Decay, &[narrow, a_log, bias]),
+            b.op(Op::Concat, &[embedded, x]),
+            b.slice(x, Slice { start: 16, len: 32, period: 48 }),
+            b.op(Op::Pick, &[y]),
+        ]
+    });
+    check(&module, DEFAULT, "embed add mul silu sigmoid decay concat slice pick", TIGHT);
+}
+
+#[test]
+fn activation_functions_hold_at_the_extremes() {
+    let module = region(|b| {
+        let x = input(b, 16);
+        let [a_log, bias] = ["a_log", "bias"].map(|name| b.weight(name, &[16]));
+        vec![b.silu(x), b.sigmoid(x), b.op(Op::Decay, &[x, a_log, bias])]
+    });
+    let magnitudes = [0.0, 1e-30, 0.3, 17.0, 86.9, 88.8, 200.0, 1e4];
+    let (step, inputs) = (Step::chain(0, &[0], false), [vec![[magnitudes, magnitudes.map(|x| -x)].concat()]]);
+    let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
+    let actual = Compiled::of_module(&module, eitri::host_isa().unwrap()).step(&step, &inputs);
+    actual
+        .iter()
+        .zip(interpreter.step(&step, &inputs))
+        .for_each(|(actual, expected)| assert_within(actual, &expected, 1e-5, "a function"));
+}
+
+/// The golden vectors sit on the ties, zeros and limits that random inputs miss.
+#[test]
+fn nvfp4_rounding_matches_modelopt() {
+    let golden = Golden::open("quant");
+    let definition = region(|b| {
+        let x = input(b, 16);
+        vec![rounded(b, x)]
+    });
+    let module = eitri::optimise(&definition, fixtures::options(W4A4)).unwrap();
+    for isa in runnable_isas() {
+        let mut compiled = Compiled::of_module(&module, isa);
+        for case in ["ties", "scale_ties", "zeros", "saturation", "subnormal_scales"] {
+            let [input, expected] =
+                ["input", "modelopt.decoded"].map(|field| golden.rows(&format!("nvfp4.{case}.{field}")));
+            let actual = compiled.step(&Step::chain(0, &vec![0; input.len()], false), &[input]).remove(0);
+            let mut pairs = actual.iter().flatten().zip(expected.iter().flatten());
+            assert!(
+                pairs.all(|(actual, expected)| (actual - expected).abs() <= expected.abs() * 1e-6),
+                "{case}: {actual:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn norms() {
+    let module = region(|b| {
+        let [x, y] = [5120; 2].map(|width| input(b, width));
+        let sum = b.add(x, y);
+        let l2 = Op::L2Norm(L2Norm { dim: 128, eps: 1e-6.into() });
+        vec![
+            sum,
+            b.rms_norm("whole", sum, 5120, norm(1e-6, 1.0)),
+            b.rms_norm("head", x, 256, norm(0.1, 0.0)),
+            b.op(l2, &[y]),
+        ]
+    });
+    check(&module, DEFAULT, "rms-norm l2-norm fused-norm", TIGHT);
+}
+
+#[test]
+fn norms_that_round() {
+    let module = region(|b| {
+        let [x, y] = [208; 2].map(|width| input(b, width));
+        let sum = b.add(x, y);
+        let normed = [sum, x].map(|x| b.rms_norm("norm", x, 208, norm(1e-6, 1.0)));
+        vec![sum, rounded(b, normed[0]), rounded(b, normed[1])]
+    });
+    ALL.into_iter().for_each(|precision| check(&module, precision, "fused-norm quantize", ROUNDED));
+}
+
+#[test]
+fn linears_alone_and_merged() {
+    let module = region(|b| {
+        let [x, deep] = [272, 5120].map(|width| input(b, width));
+        vec![b.linear("a", x, 200), b.linear("b", x, 6), b.linear("c", x, 48), b.linear("d", deep, 70)]
+    });
+    ALL.into_iter().for_each(|precision| check(&module, precision, "quantize linear matmul", TIGHT));
+}
+
+#[test]
+fn matmul_epilogues() {
+    let module = region(|b| {
+        let [x, y, z] = [96; 3].map(|width| input(b, width));
+        let (unrounded, gated, plain) =
+            (swiglu(b, [x; 2], 40), swiglu(b, [y; 2], 112), b.linear("plain", z, 48));
+        vec![unrounded, rounded(b, gated), rounded(b, plain)]
+    });
+    ALL.into_iter().for_each(|precision| check(&module, precision, "matmul", ROUNDED));
+}
+
+#[test]
+fn head_and_top_k() {
+    let module = region(|b| {
+        let x = input(b, 64);
+        let picked = b.op(Op::Pick, &[x]);
+        let logits = b.linear("head", picked, 1001);
+        vec![logits, b.op(Op::TopK { k: 8 }, &[logits])]
+    });
+    check(&module, DEFAULT, "linear top-k matmul", TIGHT);
+    let fused = eitri::optimise(&module, fixtures::options(DEFAULT)).unwrap();
+    let ids = |results: Vec<Rows>| -> Vec<Vec<u32>> {
+        results[1].iter().map(|row| Top::from_words(row).tokens.to_vec()).collect()
+    };
+    assert_eq!(
+        ids(play(&fused, &mut Compiled::of_module(&fused, runnable_isas()[0]), &SCRIPT)),
+        ids(interpret(&fused, &SCRIPT))
+    );
+}
+
+#[test]
+fn top_k_breaks_ties_by_id_and_survives_nan() {
+    let module = region(|b| {
+        let x = input(b, 600);
+        let picked = b.op(Op::Pick, &[x]);
+        vec![b.op(Op::TopK { k: 5 }, &[picked])]
+    });
+    let mut compiled = Compiled::of_module(&module, runnable_isas()[0]);
+    let mut top =
+        |logits: Vec<f32>| compiled.step(&Step::chain(0, &[0], true), &[vec![logits]]).remove(0).remove(0);
+    let tied = top((0..600).map(|id| if [599, 40, 41, 530].contains(&id) { -1.0 } else { -2.0 }).collect());
+    assert_eq!(Top::from_words(&tied).tokens, [40, 41, 530, 599, 0]);
+    let broken = top(vec![f32::NAN; 600]);
+    assert!(
+        Top::from_words(&broken).tokens.iter().all(|&id| id < 600)
+            && !Top::from_words(&broken).log_sum_exp.is_finite()
+    );
+}
+
+const ATTENTION: &str = "rope kv-append attention rope-append";
+
+#[test]
+fn attention_with_the_27b_heads() {
+    let module = region(|b| vec![Attention::qwen(24, 4, 256).build(b)]);
+    [DEFAULT, W4A4]
+        .into_iter()
+        .for_each(|precision| check(&module, precision, &format!("{ATTENTION} fused-attention"), CACHED));
+}
+
+#[test]
+fn attention_with_llama_heads() {
+    let module = region(|b| vec![Attention::LLAMA.build(b)]);
+    [Format::F16, Format::E4m3]
+        .into_iter()
+        .for_each(|kv| check(&module, Precision { kv, ..DEFAULT }, ATTENTION, CACHED));
+}
+
+/// With nothing computed before the cache's rounding, no rounding can flip.
+#[test]
+fn attention_alone() {
+    for (heads, kv_heads, dim) in [(24, 4, 256), (5, 5, 16)] {
+        let module = region(|b| {
+            let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| input(b, heads * dim));
+            let cache = b.param(Type::Kv { format: Format::F32, heads: kv_heads, dim });
+            let cache = b.op(Op::KvAppend, &[cache, k, v]);
+            b.keep(cache);
+            vec![b.op(Op::Attention, &[q, cache])]
+        });
+        [DEFAULT, W4A4]
+            .into_iter()
+            .for_each(|precision| check(&module, precision, "kv-append attention", TIGHT));
+    }
+}
+
+#[test]
+fn rope_holds_at_far_positions() {
+    let rope = Rope { dim: 256, rotary: 64, theta: 1e7.into() };
+    let module = region(|b| {
+        let x = input(b, 512);
+        vec![b.rope(x, rope)]
+    });
+    check(&module, DEFAULT, "rope", TIGHT);
+    let (step, inputs) = (Step::chain(262_100, &[0; 9], false), [vec![vec![1.0; 512]; 9]]);
+    let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
+    let actual = Compiled::of_module(&module, runnable_isas()[0]).step(&step, &inputs);
+    assert_within(&actual[0], &interpreter.step(&step, &inputs)[0], 1e-6, "rope");
+}
+
+#[test]
+fn attention_that_rounds() {
+    let module = region(|b| {
+        let mixed = Attention::qwen(4, 2, 64).build(b);
+        vec![rounded(b, mixed)]
+    });
+    ALL.into_iter().for_each(|precision| check(&module, precision, "fused-attention", Tolerance(5e-3, 0.01)));
+}
+
+#[test]
+fn delta_net_with_the_27b_heads() {
+    let shape =
+        DeltaNet { key_heads: 16, heads: 48, key_dim: 128, value_dim: 128, taps: 4, ..DeltaNet::SMALL };
+    check(&region(|b| vec![shape.build(b)[0]]), DEFAULT, "conv delta-rule gated-delta", Tolerance(1e-3, 0.0));
+}
+
+#[test]
+fn delta_net_that_rounds() {
+    let module = region(|b| {
+        let [mixed, _] = DeltaNet::SMALL.build(b);
+        vec![rounded(b, mixed)]
+    });
+    ALL.into_iter().for_each(|precision| check(&module, precision, "gated-delta", ROUNDED));
+}

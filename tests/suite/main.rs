@@ -1,0 +1,15 @@
+//! The end-to-end tests that need nothing outside the repository. One binary links faster than many.
+
+mod artifact;
+mod checkpoints;
+mod codecs;
+mod commands;
+mod exactness;
+mod golden;
+mod hub;
+mod kernels;
+mod rules;
+mod server;
+mod snapshots;
+mod text;
+mod thor;

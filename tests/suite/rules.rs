@@ -1,0 +1,138 @@
+//! Each rule where it fires and where it declines. A rule counts as firing if taking it away
+//! changes the result.
+
+use eitri::fuse::{Rule, fuse, rules};
+use eitri::quantize::quantize;
+use eitri_ir::{Builder, Module, Op, Value};
+use eitri_kernels_gen::{Signature, cpu};
+use eitri_tests::compare::assert_same_bits;
+use eitri_tests::fixtures::{DEFAULT, W4A4};
+use eitri_tests::regions::{Attention, DeltaNet, input, interpret, norm, region, rounded, swiglu};
+
+fn fused(module: &Module, rules: &[Rule]) -> Module {
+    fuse(module, rules, &|signature: &Signature| Some(cpu::lower(signature, 8).ok()?.stages.len())).unwrap()
+}
+
+fn fires(rule: &str, definition: &Module) -> bool {
+    let mut others = rules();
+    others.retain(|other| other.name != rule);
+    assert_eq!(others.len() + 1, rules().len(), "there is no rule {rule}");
+    let [without_scales, with_scales] = [DEFAULT, W4A4].map(|precision| {
+        let (plain, script) = (quantize(definition, precision), [(5, false), (4, true), (2, false)]);
+        let all = fused(&plain, &rules());
+        for (actual, expected) in interpret(&all, &script).iter().zip(interpret(&plain, &script)) {
+            assert_same_bits(actual, &expected, rule);
+        }
+        all != fused(&plain, &others)
+    });
+    assert_eq!(without_scales, with_scales);
+    with_scales
+}
+
+/// `build` makes the region that the rule is for if it is given `true`, or else a near miss.
+macro_rules! rule_tests {
+    ($($rule:ident: $build:expr;)*) => {
+        $(mod $rule {
+            use super::*;
+
+            fn fires_on(fits: bool) -> bool {
+                let build: fn(&mut Builder, bool) -> Vec<Value> = $build;
+                fires(&stringify!($rule).replace('_', "-"), &region(|b| build(b, fits)))
+            }
+
+            #[test]
+            fn it_fires() {
+                assert!(fires_on(true));
+            }
+
+            #[test]
+            fn it_declines() {
+                assert!(!fires_on(false));
+            }
+        })*
+
+        #[test]
+        fn every_rule_is_tested() {
+            let names: Vec<String> = rules().iter().map(|rule| rule.name.replace('-', "_")).collect();
+            assert_eq!(names, [$(stringify!($rule)),*]);
+        }
+    };
+}
+
+/// The rounding of `x`, or in a near miss of something made from it.
+fn then_round(b: &mut Builder, x: Value, fits: bool) -> Vec<Value> {
+    let x = if fits { x } else { b.sigmoid(x) };
+    vec![rounded(b, x)]
+}
+
+/// One input twice, or in a near miss two.
+fn two_inputs(b: &mut Builder, fits: bool) -> [Value; 2] {
+    let x = input(b, 64);
+    [x, if fits { x } else { input(b, 64) }]
+}
+
+fn qwen() -> Attention {
+    Attention::qwen(4, 2, 32)
+}
+
+rule_tests! {
+    add_norm: |b, fits| {
+        let both = two_inputs(b, false);
+        let x = b.op(if fits { Op::Add } else { Op::Mul }, &both);
+        vec![x, b.rms_norm("norm", x, 64, norm(1e-6, 0.0))]
+    };
+    norm_quantize: |b, fits| {
+        let x = input(b, 64);
+        let y = b.rms_norm("norm", x, 64, norm(1e-6, 0.0));
+        then_round(b, y, fits)
+    };
+    merge_linears: |b, fits| {
+        let [x, y] = two_inputs(b, fits);
+        vec![b.linear("a", x, 32), b.linear("b", y, 6)]
+    };
+    swiglu: |b, fits| {
+        let inputs = two_inputs(b, fits);
+        vec![swiglu(b, inputs, 48)]
+    };
+    matmul_quantize: |b, fits| {
+        let inputs = two_inputs(b, true);
+        let y = swiglu(b, inputs, 48);
+        then_round(b, y, fits)
+    };
+    head_top_k: |b, fits| {
+        let x = input(b, 64);
+        let x = b.op(Op::Pick, &[x]);
+        let logits = b.linear("head", x, 100);
+        let ranked = if fits { logits } else { b.silu(logits) };
+        vec![logits, b.op(Op::TopK { k: 2 }, &[ranked])]
+    };
+    rope_append: |b, fits| vec![Attention { thetas: [1e4, if fits { 1e4 } else { 1e5 }], ..Attention::LLAMA }.build(b)];
+    qk_norm: |b, fits| vec![Attention { norms: Some([1e-6, if fits { 1e-6 } else { 1e-5 }].map(|eps| norm(eps, 1.0))), ..qwen() }.build(b)];
+    // The target has no kernel for a slice that cuts heads in two.
+    query_slice: |b, fits| vec![Attention { gate: Some((if fits { 32 } else { 16 }, || Op::Sigmoid)), ..qwen() }.build(b)];
+    attention_gate: |b, fits| vec![Attention { gate: Some((32, if fits { || Op::Sigmoid } else { || Op::Silu })), ..qwen() }.build(b)];
+    attention_quantize: |b, fits| {
+        let y = qwen().build(b);
+        then_round(b, y, fits)
+    };
+    gated_delta: |b, fits| vec![DeltaNet { keys_come_first: !fits, ..DeltaNet::SMALL }.build(b)[0]];
+    delta_quantize: |b, fits| {
+        let [y, _] = DeltaNet::SMALL.build(b);
+        then_round(b, y, fits)
+    };
+}
+
+#[test]
+fn a_state_is_never_updated_twice() {
+    assert!(!fires("gated-delta", &region(|b| DeltaNet::SMALL.build(b).into())));
+}
+
+#[test]
+fn a_fusion_that_would_repeat_work_loses_on_cost() {
+    let unrounded_is_needed_too = region(|b| {
+        let x = input(b, 1024);
+        let y = b.linear("wide", x, 256);
+        vec![y, rounded(b, y)]
+    });
+    assert!(!fires("matmul-quantize", &unrounded_is_needed_too));
+}
