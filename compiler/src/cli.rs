@@ -132,6 +132,11 @@ impl Compile {
         let (options, started) = (self.choices.options()?, Instant::now());
         let source = Source::find(&self.model)?;
         let path = self.output.unwrap_or_else(|| format!("{}.eitri", source.short_name()).into());
+        ensure!(
+            !source.holds(&path),
+            "{} is part of the checkpoint; choose another --output",
+            path.display()
+        );
         compile(&source, options, &path)?;
         let (size, seconds) = (HumanBytes(path.metadata()?.len()), started.elapsed().as_secs_f64());
         eprintln!("wrote {} ({size}; {}) in {seconds:.1} s", path.display(), options.precision);

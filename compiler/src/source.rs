@@ -34,6 +34,14 @@ impl Source {
         }
     }
 
+    /// Whether `path` is an existing file of the checkpoint, as opposed to an artifact beside it.
+    pub fn holds(&self, path: &Path) -> bool {
+        let namesake = path.file_name().and_then(|name| self.folder.join(name).canonicalize().ok());
+        namesake.is_some()
+            && namesake == path.canonicalize().ok()
+            && path.extension() != Some("eitri".as_ref())
+    }
+
     /// The name without its owner.
     pub fn short_name(&self) -> &str {
         self.name.rsplit('/').next().unwrap_or(&self.name)

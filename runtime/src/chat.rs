@@ -43,7 +43,7 @@ impl ChatTemplate {
         }
         thinking.into_iter().for_each(|thinking| jinja.add_global("enable_thinking", thinking));
         jinja
-            .add_template_owned(TEMPLATE, source)
+            .add_template_owned(TEMPLATE, without_generation_tags(&source))
             .context("the chat template is not valid; supply another with --chat-template")?;
         Ok(Self(jinja))
     }
@@ -53,5 +53,28 @@ impl ChatTemplate {
         let context = serde_json::json!({ "messages": messages, "add_generation_prompt": true });
         let rendered = self.0.get_template(TEMPLATE)?.render(Serde(&context));
         rendered.map_err(|error| anyhow!("the chat template refused the messages: {error}"))
+    }
+}
+
+/// transformers' `{% generation %}` only marks text for training. An `if` renders and trims the same.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite =
+        |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim()) {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.into(),
+        };
+    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn generation_tags_render_their_body() {
+        let template = Some("a {%- generation %}\ngeneration{% endgeneration -%} {{ eos_token }}".into());
+        let chat = ChatInfo { template, eos_token: Some("!".into()), ..ChatInfo::default() };
+        assert_eq!(ChatTemplate::new(&chat, None).unwrap().render(&[]).unwrap(), "ageneration!");
     }
 }

@@ -109,6 +109,12 @@ fn bad_arguments_name_the_cause_and_the_remedy() {
         |flags: &[&str], phrases| assert_refused(eitri().arg("compile").arg(&model).args(flags), phrases);
     compile(&["--weights", "bf16", "--activations", "int8"], &["pass --activations 16"]);
     compile(&["-o", "/no/such/folder/x.eitri"], &["cannot write /no/such/folder/x.eitri"]);
+    let copy = fixtures::copy_of("tiny-hybrid");
+    assert_refused(
+        eitri().current_dir(&copy).args(["compile", ".", "-o", "config.json"]),
+        &["part of the checkpoint"],
+    );
+    compile(&["-o", copy.path().to_str().unwrap()], &["not a regular file"]);
     assert_refused(eitri().args(["compile", "./no-such-model"]), &["does not exist", "hub id"]);
     assert_refused(eitri().arg("compile").arg(model.join("config.json")), &["checkpoint's folder"]);
     assert_refused(eitri().args(["run", "models/missing.eitri"]), &["cannot open models/missing.eitri"]);

@@ -11,6 +11,7 @@
 //! | 8 | offset of the manifest |
 
 mod manifest;
+mod partial;
 mod read;
 mod write;
 

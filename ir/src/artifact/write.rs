@@ -1,36 +1,29 @@
 //! Writes an artifact atomically: the path holds the old file or the whole new one.
 
-use std::fs::Permissions;
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::partial::Partial;
 use super::{ALIGNMENT, FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
 
 /// Dropping it before [`ArtifactWriter::finish`] leaves nothing behind.
 pub struct ArtifactWriter {
-    path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    partial: Partial,
+    file: BufWriter<File>,
     checksum: Xxh3,
     length: usize,
 }
 
 impl ArtifactWriter {
     pub fn create(path: &Path) -> io::Result<Self> {
-        if path.is_dir() {
-            return Err(io::ErrorKind::IsADirectory.into());
-        }
-        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let partial = tempfile::Builder::new()
-            .prefix(".eitri-partial-")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
-        let mut file = BufWriter::with_capacity(4 << 20, partial);
+        let (partial, file) = Partial::create(path)?;
+        let mut file = BufWriter::with_capacity(4 << 20, file);
         file.write_all(&[0; HEADER_BYTES])?;
-        Ok(Self { path: path.into(), file, checksum: Xxh3::new(), length: HEADER_BYTES })
+        Ok(Self { partial, file, checksum: Xxh3::new(), length: HEADER_BYTES })
     }
 
     /// Appends whatever `fill` writes, as one aligned blob.
@@ -55,11 +48,9 @@ impl ArtifactWriter {
             length: self.length as u64,
             checksum: self.checksum.digest(),
         };
-        let partial = self.file.into_inner()?;
-        partial.as_file().write_all_at(bytemuck::bytes_of(&header), 0)?;
-        partial.as_file().sync_all()?;
-        partial.persist(&self.path)?;
-        Ok(())
+        let file = self.file.into_inner()?;
+        file.write_all_at(bytemuck::bytes_of(&header), 0)?;
+        self.partial.publish(&file)
     }
 }
 
