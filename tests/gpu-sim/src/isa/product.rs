@@ -1,0 +1,126 @@
+//! What both generations of tensor cores share: their elements, and the product itself.
+//!
+//! Products are summed in f32 in order of k, and then added to the accumulator. Hardware rounds
+//! differently, so only exact sums agree with it bit for bit.
+
+use std::sync::LazyLock;
+
+use crate::float::{Float, decode_ue8m0};
+
+/// How the codes of an operand become numbers.
+#[derive(Clone, Copy)]
+pub enum Element {
+    Table {
+        bits: u32,
+        values: &'static [f32],
+    },
+    /// The low 13 bits of the word are ignored.
+    Tf32,
+}
+
+impl Element {
+    pub fn of(format: Float) -> Option<Self> {
+        const FORMATS: [Float; 7] =
+            [Float::F16, Float::BF16, Float::E5M2, Float::E4M3, Float::E3M2, Float::E2M3, Float::E2M1];
+        static TABLES: LazyLock<[Vec<f32>; 7]> = LazyLock::new(|| {
+            FORMATS.map(|format| (0..1 << format.bits()).map(|code| format.decode(code) as f32).collect())
+        });
+        let table = FORMATS
+            .iter()
+            .position(|&known| known == format)
+            .map(|index| Self::Table { bits: format.bits(), values: &TABLES[index] });
+        table.or((format == Float::TF32).then_some(Self::Tf32))
+    }
+
+    pub fn byte(is_signed: bool) -> Self {
+        static TABLES: LazyLock<[Vec<f32>; 2]> = LazyLock::new(|| {
+            [(0..=255u8).map(f32::from).collect(), (0..=255u8).map(|code| f32::from(code as i8)).collect()]
+        });
+        Self::Table { bits: 8, values: &TABLES[usize::from(is_signed)] }
+    }
+
+    pub fn bits(self) -> u32 {
+        if let Self::Table { bits, .. } = self { bits } else { 32 }
+    }
+
+    /// Fills `out` from codes that are packed with the first lowest.
+    #[inline]
+    pub fn unpack(self, codes: &[u8], out: &mut [f32]) {
+        match self {
+            Self::Table { bits: 4, values } => {
+                let pair = |byte: u8| [values[usize::from(byte & 15)], values[usize::from(byte >> 4)]];
+                out.as_chunks_mut().0.iter_mut().zip(codes).for_each(|(out, &byte)| *out = pair(byte));
+            }
+            Self::Table { bits: 8, values } => {
+                out.iter_mut().zip(codes).for_each(|(out, &byte)| *out = values[usize::from(byte)])
+            }
+            Self::Table { bits: 16, values } => {
+                out.iter_mut()
+                    .zip(codes.as_chunks().0)
+                    .for_each(|(out, &code)| *out = values[usize::from(u16::from_le_bytes(code))]);
+            }
+            Self::Table { bits, values } => {
+                let packed = codes.iter().rfold(0u128, |all, &byte| all << 8 | u128::from(byte));
+                (0..).zip(out).for_each(|(index, out)| {
+                    *out = values[(packed >> (index * bits)) as usize % values.len()]
+                });
+            }
+            Self::Tf32 => out
+                .iter_mut()
+                .zip(codes.as_chunks().0)
+                .for_each(|(out, &code)| *out = f32::from_bits(u32::from_le_bytes(code) & !0x1fff)),
+        }
+    }
+}
+
+/// The block scales of one row: `count` bytes of a word, from byte `first`.
+#[derive(Clone, Copy)]
+pub struct Scales {
+    pub count: usize,
+    pub first: usize,
+    pub is_power_of_two: bool,
+}
+
+impl Scales {
+    pub fn is_valid(self) -> bool {
+        self.first.is_multiple_of(self.count) && self.first < 4
+    }
+
+    #[inline]
+    pub fn apply(self, word: u32, row: &mut [f32]) {
+        let len = row.len() / self.count;
+        for (block, &code) in row.chunks_mut(len).zip(&word.to_le_bytes()[self.first..]) {
+            let scale = if self.is_power_of_two {
+                decode_ue8m0(code)
+            } else {
+                Float::E4M3.decode((code & 0x7f).into()) as f32
+            };
+            block.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+}
+
+/// `a bᵀ`, row by row, for rows of `depth` numbers. Both have a multiple of eight rows.
+pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
+    const HEIGHT: usize = 4;
+    const WIDTH: usize = 8;
+    let n = b.len() / depth;
+    let mut out = vec![0.0; a.len() / depth * n];
+    for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
+        let columns: Vec<[f32; WIDTH]> =
+            (0..depth).map(|k| std::array::from_fn(|column| b[column * depth + k])).collect();
+        for (a, out) in a.chunks(HEIGHT * depth).zip(out.chunks_mut(HEIGHT * n)) {
+            let (rows, mut sums): ([&[f32]; HEIGHT], _) =
+                (std::array::from_fn(|row| &a[row * depth..][..depth]), [[0.0; WIDTH]; HEIGHT]);
+            for (k, columns) in columns[..depth].iter().enumerate() {
+                for (sums, row) in sums.iter_mut().zip(rows) {
+                    sums.iter_mut().zip(columns).for_each(|(sum, column)| *sum += row[k] * column);
+                }
+            }
+            out.chunks_mut(n)
+                .zip(sums)
+                .for_each(|(out, sums)| out[panel * WIDTH..][..WIDTH].copy_from_slice(&sums));
+        }
+    }
+    out
+}

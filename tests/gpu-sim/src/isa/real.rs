@@ -1,0 +1,194 @@
+//! Floating-point arithmetic. It is done in f64 and then rounded, so approximate instructions are
+//! more accurate here than on hardware.
+
+use super::integer::set_predicates;
+use super::types::{Type, field};
+use super::{Decoded, Decoder, lanewise};
+use crate::float::{Float, Rounding};
+
+/// How an instruction reads and writes its numbers.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    pub format: Float,
+    pub count: u32,
+    pub rounding: Rounding,
+    pub flushes: bool,
+    /// To [0, 1].
+    pub clamps: bool,
+    pub is_relu: bool,
+    /// To the finite numbers.
+    pub saturates: bool,
+}
+
+impl Mode {
+    pub fn plain(format: Float, count: u32) -> Self {
+        Self {
+            format,
+            count,
+            rounding: Rounding::NearestEven,
+            flushes: false,
+            clamps: false,
+            is_relu: false,
+            saturates: false,
+        }
+    }
+
+    fn width(self) -> u32 {
+        self.format.bits().next_power_of_two()
+    }
+
+    /// tf32 lies in the high bits of its word.
+    fn padding(self) -> u32 {
+        if self.format == Float::TF32 { self.width() - self.format.bits() } else { 0 }
+    }
+
+    #[inline]
+    pub fn read(self, value: u64, index: u32) -> f64 {
+        let code = field(value, index, self.width()) >> self.padding();
+        self.format.decode(if self.flushes { self.format.flush(code) } else { code })
+    }
+
+    #[inline]
+    pub fn write(self, x: f64, index: u32) -> u64 {
+        let x = if self.clamps {
+            if x > 0.0 { x.min(1.0) } else { 0.0 }
+        } else if self.is_relu && x <= 0.0 {
+            0.0
+        } else {
+            x
+        };
+        let code = self.format.encode(x, self.rounding, self.saturates);
+        (if self.flushes { self.format.flush(code) } else { code }) << (index * self.width() + self.padding())
+    }
+
+    fn apply<const N: usize>(
+        self,
+        d: &mut Decoder,
+        f: impl Fn([f64; N]) -> f64 + Send + Sync + 'static,
+    ) -> Decoded {
+        let (result, operands) = (d.result()?, d.sources(Type::Float(self.format, self.count))?);
+        let is_plain =
+            self.rounding == Rounding::NearestEven && !(self.flushes || self.clamps || self.is_relu);
+        if is_plain && (self.format, self.count) == (Float::F32, 1) {
+            return lanewise(result, operands, move |x| {
+                Float::F32.encode(f(x.map(|x| Float::F32.decode(x))), Rounding::NearestEven, false)
+            });
+        }
+        lanewise(result, operands, move |x| {
+            (0..self.count).fold(0, |all, index| all | self.write(f(x.map(|x| self.read(x, index))), index))
+        })
+    }
+}
+
+/// `a + b` rounded to odd, so that rounding it again to a narrower format is as rounding once.
+fn sum_to_odd(a: f64, b: f64) -> f64 {
+    let sum = a + b;
+    let error = (a - (sum - (sum - a))) + (b - (sum - a));
+    match error.partial_cmp(&0.0) {
+        Some(ordering) if ordering.is_ne() && sum.to_bits() & 1 == 0 => {
+            if ordering.is_gt() {
+                sum.next_up()
+            } else {
+                sum.next_down()
+            }
+        }
+        _ => sum,
+    }
+}
+
+/// NaN loses unless `keeps_nan`, and -0 is less than +0.
+pub fn extreme(a: f64, b: f64, is_max: bool, keeps_nan: bool) -> f64 {
+    match (a.is_nan(), b.is_nan()) {
+        (false, false) => {
+            if a.total_cmp(&b).is_gt() == is_max {
+                a
+            } else {
+                b
+            }
+        }
+        _ if keeps_nan => f64::NAN,
+        (true, _) => b,
+        (false, true) => a,
+    }
+}
+
+/// The forms whose last operand and result are f32, and whose other operands have 16 bits.
+fn mixed(d: &mut Decoder, narrow: Mode, wide: Mode) -> Decoded {
+    d.needs_sm(100)?;
+    let (result, ty) = (d.result()?, Type::Float(narrow.format, 1));
+    let (a, sign) = (d.source(ty)?, if d.mnemonic == "sub" { -1.0 } else { 1.0 });
+    let b = match (d.mnemonic, wide.format, wide.count) {
+        ("fma", Float::F32, 1) => d.source(ty)?,
+        ("add" | "sub", Float::F32, 1) => d.constant(narrow.write(1.0, 0)),
+        _ => return Err("only add, sub and fma mix 16-bit operands with f32".into()),
+    };
+    lanewise(result, [a, b, d.source(Type::F32)?], move |[a, b, c]| {
+        wide.write(sum_to_odd(narrow.read(a, 0) * narrow.read(b, 0), sign * wide.read(c, 0)), 0)
+    })
+}
+
+pub fn decode(d: &mut Decoder) -> Decoded {
+    let ty @ Type::Float(format @ (Float::F64 | Float::F32 | Float::F16 | Float::BF16), count) = d.ty()?
+    else {
+        return Err("it takes only f64, f32, f16 and bf16".into());
+    };
+    if (format, count) == (Float::F32, 2) {
+        d.needs_sm(100)?;
+    }
+    let rounding = d.rounding().unwrap_or(Rounding::NearestEven);
+    if format == Float::F64 && rounding != Rounding::NearestEven {
+        return Err("directed rounding of f64 is not simulated".into());
+    }
+    let mode = Mode {
+        rounding,
+        flushes: d.flag("ftz"),
+        clamps: d.flag("sat"),
+        is_relu: d.flag("relu"),
+        ..Mode::plain(format, count)
+    };
+    if let Some(narrow) = d.choice(&[("f16", Float::F16), ("bf16", Float::BF16)]) {
+        return mixed(d, Mode::plain(narrow, 1), mode);
+    }
+    let is_wide = format == Float::F64;
+    let needs_care = !is_wide && (rounding != Rounding::NearestEven || format == Float::BF16);
+    match d.mnemonic {
+        "add" if needs_care => mode.apply(d, |[a, b]| sum_to_odd(a, b)),
+        "sub" if needs_care => mode.apply(d, |[a, b]| sum_to_odd(a, -b)),
+        "add" => mode.apply(d, |[a, b]| a + b),
+        "sub" => mode.apply(d, |[a, b]| a - b),
+        "mul" => mode.apply(d, |[a, b]| a * b),
+        "fma" | "mad" if is_wide => mode.apply(d, |[a, b, c]| a.mul_add(b, c)),
+        "fma" | "mad" => mode.apply(d, |[a, b, c]| sum_to_odd(a * b, c)),
+        "abs" => mode.apply(d, |[a]| a.abs()),
+        "neg" => mode.apply(d, |[a]| -a),
+        "copysign" => mode.apply(d, |[sign, a]| a.copysign(sign)),
+        "min" | "max" => {
+            let (is_max, keeps_nan) = (d.mnemonic == "max", d.flag("NaN"));
+            let pick = move |a, b| extreme(a, b, is_max, keeps_nan);
+            if d.operands_left() < 4 {
+                return mode.apply(d, move |[a, b]| pick(a, b));
+            }
+            d.needs_sm(100)?;
+            let prepare: fn(f64) -> f64 = if d.flag("abs") { f64::abs } else { |x| x };
+            mode.apply(d, move |[a, b, c]| pick(pick(prepare(a), prepare(b)), prepare(c)))
+        }
+        "setp" => set_predicates(d, ty, move |comparison, a, b| {
+            let holds = |index| comparison.holds(mode.read(a, index).partial_cmp(&mode.read(b, index)));
+            [holds(0), if count == 2 { holds(1) } else { !holds(0) }]
+        }),
+        function => {
+            d.one_of(&["approx", "full"]);
+            match function {
+                "div" => mode.apply(d, |[a, b]| a / b),
+                "rcp" => mode.apply(d, |[a]| a.recip()),
+                "sqrt" => mode.apply(d, |[a]| a.sqrt()),
+                "rsqrt" => mode.apply(d, |[a]| a.sqrt().recip()),
+                "ex2" => mode.apply(d, |[a]| a.exp2()),
+                "lg2" => mode.apply(d, |[a]| a.log2()),
+                "sin" => mode.apply(d, |[a]| a.sin()),
+                "cos" => mode.apply(d, |[a]| a.cos()),
+                _ => mode.apply(d, |[a]| a.tanh()),
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A resident block: its warps, and all that they share.
+
+use std::collections::HashMap;
+
+use rand::RngExt;
+use rand::rngs::SmallRng;
+
+use super::barriers::Barriers;
+use super::groups::{Groups, PendingStores};
+use super::mbarriers::Mbarriers;
+use super::order::{Clock, Order, Stamp};
+use super::warp::{Wait, Warp};
+use super::{Grid, volume};
+use crate::arch::WARP;
+use crate::fault::{Checked, FaultKind, Problem};
+use crate::memory::{Plain, Shared, TensorMemory};
+
+/// A turn lasts up to two to this power instructions, with short ones as likely as long.
+const MAX_TURN_LOG: u32 = 11;
+/// The chance that a turn goes to asynchronous work while a warp could run.
+const SIGNAL_CHANCE: f64 = 0.1;
+
+pub struct BlockState {
+    pub index: u64,
+    pub shared: Shared,
+    pub tensor: TensorMemory,
+    /// One for each thread, if the kernel has any.
+    pub local: Vec<Plain>,
+    pub order: Order,
+    pub barriers: Barriers,
+    pub mbarriers: Mbarriers,
+    pub copy_groups: Vec<Groups>,
+    pub bulk_groups: Vec<Groups>,
+    pub pending_stores: PendingStores,
+    /// Each thread's last bulk store.
+    pub bulk_stores: HashMap<usize, Stamp>,
+    /// What strong writes have released at each generic address.
+    pub released: HashMap<u64, Clock>,
+    pub strong_shared_writes: u64,
+}
+
+impl BlockState {
+    /// Counts the changes within the block that could end a spin.
+    pub fn events(&self) -> u64 {
+        self.mbarriers.phases_ended + self.strong_shared_writes
+    }
+}
+
+pub struct Block {
+    pub state: BlockState,
+    warps: Vec<Warp>,
+}
+
+impl Block {
+    pub fn new(grid: &Grid, index: u64) -> Self {
+        let (kernel, threads) = (&grid.launch.kernel, volume(grid.launch.block) as usize);
+        let barriers = Barriers::new(threads);
+        let warps: Vec<Warp> = barriers
+            .live
+            .iter()
+            .enumerate()
+            .map(|(warp, &lanes)| Warp::new(grid, index, warp, lanes))
+            .collect();
+        let state = BlockState {
+            index,
+            shared: Shared::new(kernel.static_shared_bytes + grid.launch.dynamic_shared_bytes),
+            tensor: TensorMemory::default(),
+            local: (0..threads).map(|_| Plain::new("local memory", kernel.local_bytes)).collect(),
+            order: Order::new(warps.len()),
+            barriers,
+            mbarriers: Mbarriers::default(),
+            copy_groups: vec![Groups::default(); threads],
+            bulk_groups: vec![Groups::default(); threads],
+            pending_stores: PendingStores::default(),
+            bulk_stores: HashMap::new(),
+            released: HashMap::new(),
+            strong_shared_writes: 0,
+        };
+        Self { state, warps }
+    }
+
+    /// Gives one turn to a warp or to asynchronous work, and says whether either could take it.
+    pub fn advance(&mut self, grid: &mut Grid, random: &mut SmallRng) -> Checked<bool> {
+        let (state, count) = (&mut self.state, self.warps.len());
+        let first = random.random_range(0..count);
+        let ready = (first..count).chain(0..first).find(|&warp| self.warps[warp].wake(state, grid.events));
+        let signals = state.mbarriers.signals.len();
+        match ready {
+            Some(warp) if signals == 0 || !random.random_bool(SIGNAL_CHANCE) => {
+                self.warps[warp].run(state, grid, 1 << random.random_range(0..=MAX_TURN_LOG))?;
+            }
+            _ if signals > 0 => state.mbarriers.deliver(&state.shared, random.random_range(0..signals))?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.barriers.live.iter().all(|&lanes| lanes == 0)
+    }
+
+    /// Another block will get this one's memories, so nothing may be left in them or on its way.
+    pub fn retire(mut self, grid: &mut Grid) -> Checked<()> {
+        let state = &mut self.state;
+        let loads = state.mbarriers.bulk_loads.iter().map(|&(_, stamp, thread)| (thread, stamp));
+        let in_flight =
+            loads.chain(state.bulk_stores.drain()).filter(|&(_, stamp)| !state.order.anyone_knows(stamp));
+        if let Some((thread, stamp)) = in_flight.min_by_key(|&(thread, _)| thread) {
+            let detail = format!(
+                "the block ended while this copy may still use its shared memory; {}",
+                stamp.agent.remedy().unwrap_or("")
+            );
+            return Err(FaultKind::NotWaitedFor.because(detail).by(thread).at(stamp.line));
+        }
+        state.tensor.check_all_freed()?;
+        state.pending_stores.land(grid.global, |_| true)
+    }
+
+    /// Returns how many there were.
+    pub fn wake_pollers(&mut self) -> usize {
+        self.warps.iter_mut().map(Warp::wake_pollers).sum()
+    }
+
+    /// Blames a thread that polls if there is one, since the others usually wait for it.
+    pub fn explain_stall(&self, grid: &Grid) -> Box<Problem> {
+        let mut stalls: Vec<(usize, u32, Wait)> = vec![];
+        for (index, warp) in self.warps.iter().enumerate() {
+            for (lane, line, wait) in warp.stalls(&grid.launch.kernel) {
+                if stalls.iter().all(|&(_, known, _)| known != line) {
+                    stalls.push((index * WARP + lane, line, wait));
+                }
+            }
+        }
+        stalls.sort_by_key(|(.., wait)| !matches!(wait, Wait::Poll { .. }));
+        let (thread, line, wait) = stalls[0];
+        let others: String = stalls[1..]
+            .iter()
+            .map(|(thread, line, wait)| format!("; thread {thread} {wait} at line {line}"))
+            .collect();
+        let needs_absent_block = !grid.launch.is_cooperative && volume(grid.launch.grid) > 1;
+        let problem = match wait {
+            Wait::Poll { is_global: true, .. } if needs_absent_block => FaultKind::SpinsOnAnotherBlock
+                .because(format!("it {wait} that no resident block changes; {}", super::context::COOPERATE)),
+            _ => FaultKind::Deadlock.because(format!("no thread can go on: it {wait}{others}")),
+        };
+        problem.by(thread).at(line)
+    }
+}

@@ -1,0 +1,204 @@
+//! What an instruction sees while it runs: its warp's registers, and checked access to memory.
+
+use super::block::BlockState;
+use super::groups::PendingStore;
+use super::mbarriers::Mbarriers;
+use super::order::Agent;
+use super::warp::Wait;
+use super::{Grid, lanes_of};
+use crate::arch::WARP;
+use crate::fault::{Checked, FaultKind, require};
+use crate::memory::{Access, Shared, TensorMemory};
+use crate::ptx::Space;
+
+pub const COOPERATE: &str = "only a cooperative launch keeps both resident";
+const REMEMBERED_STRONG_READS: usize = 4;
+
+/// A register's value in each lane, zero-extended.
+pub type Lanes = [u64; WARP];
+
+/// Constants and special registers are registers too, so that every operand is one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Register {
+    pub slot: u32,
+    pub bits: u32,
+}
+
+pub enum Flow {
+    Next,
+    Jump(usize),
+    Exit,
+    /// These lanes go on to the next instruction only after the wait.
+    Wait(u32, Wait),
+}
+
+pub struct Context<'c, 'g> {
+    pub registers: &'c mut [Lanes],
+    pub active: u32,
+    pub warp: usize,
+    pub line: u32,
+    /// Whether the instruction is known to be the read of a spin loop.
+    pub is_poll: bool,
+    pub strong_reads: &'c mut Vec<(u32, u64, u64)>,
+    pub block: &'c mut BlockState,
+    pub grid: &'c mut Grid<'g>,
+}
+
+impl Context<'_, '_> {
+    #[inline]
+    pub fn get(&self, register: Register) -> &Lanes {
+        &self.registers[register.slot as usize]
+    }
+
+    /// Writes the active lanes.
+    #[inline]
+    pub fn set(&mut self, register: Register, values: &Lanes) {
+        let (mask, lanes) = (u64::MAX >> (64 - register.bits), &mut self.registers[register.slot as usize]);
+        if self.active == u32::MAX {
+            lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane = value & mask);
+        } else {
+            lanes_of(self.active).for_each(|lane| lanes[lane] = values[lane] & mask);
+        }
+    }
+
+    #[inline]
+    pub fn set_lane(&mut self, register: Register, lane: usize, value: u64) {
+        self.registers[register.slot as usize][lane] = value & (u64::MAX >> (64 - register.bits));
+    }
+
+    /// An operand that all active lanes must agree on.
+    pub fn uniform(&self, register: Register) -> Checked<u64> {
+        let (values, first) = (self.get(register), self.first_lane());
+        require!(
+            lanes_of(self.active).all(|lane| values[lane] == values[first]),
+            Undefined,
+            "the warp's lanes disagree on an operand"
+        );
+        Ok(values[first])
+    }
+
+    pub fn first_lane(&self) -> usize {
+        self.active.trailing_zeros() as usize
+    }
+
+    pub fn thread(&self, lane: usize) -> usize {
+        self.warp * WARP + lane
+    }
+
+    /// Runs `body` for each active lane, which gets the blame for its problems.
+    #[inline]
+    pub fn each_lane(&mut self, mut body: impl FnMut(&mut Self, usize) -> Checked<()>) -> Checked<Flow> {
+        lanes_of(self.active)
+            .try_for_each(|lane| body(self, lane).map_err(|problem| problem.by(self.thread(lane))))?;
+        Ok(Flow::Next)
+    }
+
+    /// The block's memories, with an access that `lane` makes or starts now.
+    #[inline]
+    pub fn memories(&mut self, agent: Agent, lane: usize) -> (&mut Shared, &mut TensorMemory, Access<'_>) {
+        let (thread, BlockState { shared, tensor, order, .. }) = (self.thread(lane), &mut *self.block);
+        (shared, tensor, Access { order, thread, stamp: order.stamp(agent, thread, self.line) })
+    }
+
+    pub fn mbarriers(&mut self, lane: usize) -> (&mut Mbarriers, &mut Shared, Access<'_>) {
+        let (thread, BlockState { mbarriers, shared, order, .. }) = (self.thread(lane), &mut *self.block);
+        (mbarriers, shared, Access { order, thread, stamp: order.stamp(Agent::Thread, thread, self.line) })
+    }
+
+    #[inline]
+    pub fn read(
+        &mut self,
+        agent: Agent,
+        lane: usize,
+        (space, address): (Space, u64),
+        len: usize,
+    ) -> Checked<&[u8]> {
+        match space {
+            Space::Global => self.grid.global.load(address, len),
+            Space::Local => self.block.local[self.thread(lane)].read(address, len),
+            Space::Shared => {
+                let (shared, _, access) = self.memories(agent, lane);
+                shared.read(&access, address, len)
+            }
+            Space::Param => {
+                let bytes = self.grid.launch.params.get(address as usize..).and_then(|rest| rest.get(..len));
+                bytes.ok_or_else(|| {
+                    FaultKind::OutOfBounds
+                        .because(format!("{len} bytes at offset {address} of the parameters"))
+                })
+            }
+        }
+    }
+
+    #[inline]
+    pub fn write(
+        &mut self,
+        agent: Agent,
+        lane: usize,
+        (space, address): (Space, u64),
+        data: &[u8],
+    ) -> Checked<()> {
+        let thread = self.thread(lane);
+        match space {
+            Space::Global => self.grid.global.store(address, data),
+            Space::Local => self.block.local[thread].write(address, data),
+            Space::Param => Err(FaultKind::Undefined.because("a kernel's parameters are read-only")),
+            Space::Shared => {
+                let (shared, _, access) = self.memories(agent, lane);
+                shared.write(&access, address, data)
+            }
+        }
+    }
+
+    /// Reads shared memory now, and writes global memory once the copy is waited for.
+    pub fn start_bulk_store(&mut self, lane: usize, address: u64, bytes: Vec<u8>) -> Checked<()> {
+        self.grid.global.check(address, bytes.len())?;
+        let (thread, stamp) = (self.thread(lane), self.memories(Agent::BulkStore, lane).2.stamp);
+        self.block.bulk_stores.insert(thread, stamp);
+        self.block.pending_stores.push(PendingStore { thread, epoch: stamp.epoch, address, bytes });
+        Ok(())
+    }
+
+    /// A write that may race with other strong accesses, and may end a spin.
+    pub fn write_strongly(
+        &mut self,
+        lane: usize,
+        (space, address): (Space, u64),
+        data: &[u8],
+    ) -> Checked<()> {
+        if space == Space::Shared {
+            self.block.strong_shared_writes += 1;
+            let (shared, _, access) = self.memories(Agent::Atomic, lane);
+            return shared.write_strongly(&access, address, data);
+        }
+        self.grid.strong_writers.insert(address, self.block.index);
+        self.grid.events += 1;
+        self.write(Agent::Thread, lane, (space, address), data)
+    }
+
+    /// Notes the first lane's strong read that changed nothing. Seeing the same again is a spin,
+    /// so the lanes then sleep until something happens.
+    pub fn note_strong_read(&mut self, (space, address): (Space, u64), value: u64) -> Checked<Flow> {
+        let (read, is_global) = ((self.line, address, value), space == Space::Global);
+        if is_global && self.is_poll && !self.grid.launch.is_cooperative {
+            let is_own = self.grid.strong_writers.get(&address) == Some(&self.block.index);
+            let is_foreign = !is_own && self.grid.global.was_stored_in_this_launch(address);
+            require!(
+                !is_foreign,
+                SpinsOnAnotherBlock,
+                "its loop waits for a write by another block; {COOPERATE}"
+            );
+        }
+        if self.strong_reads.contains(&read) {
+            return Ok(self.poll(self.active, is_global));
+        }
+        self.strong_reads.truncate(REMEMBERED_STRONG_READS - 1);
+        self.strong_reads.insert(0, read);
+        Ok(Flow::Next)
+    }
+
+    pub fn poll(&self, lanes: u32, is_global: bool) -> Flow {
+        let events = self.block.events() + if is_global { self.grid.events } else { 0 };
+        if lanes == 0 { Flow::Next } else { Flow::Wait(lanes, Wait::Poll { events, is_global }) }
+    }
+}

@@ -1,0 +1,47 @@
+//! One bit for each byte of a memory, set and tested by ranges.
+
+use std::ops::Range;
+
+pub struct Bits {
+    words: Vec<u64>,
+    pub count: usize,
+}
+
+/// Each word that `range` touches, with the mask of its bits there.
+fn spans(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
+    let words = if range.is_empty() { 0..0 } else { range.start / 64..range.end.div_ceil(64) };
+    words.map(move |word| {
+        let (low, high) = (range.start.saturating_sub(word * 64), (range.end - word * 64).min(64));
+        (word, u64::MAX >> (64 - (high - low)) << low)
+    })
+}
+
+impl Bits {
+    pub fn new(len: usize) -> Self {
+        Self { words: vec![0; len.div_ceil(64)], count: 0 }
+    }
+
+    pub fn set(&mut self, range: Range<usize>) {
+        for (word, mask) in spans(range) {
+            self.count += (mask & !self.words[word]).count_ones() as usize;
+            self.words[word] |= mask;
+        }
+    }
+
+    pub fn clear(&mut self, index: usize) {
+        self.count -= usize::from(self.get(index));
+        self.words[index / 64] &= !(1 << (index % 64));
+    }
+
+    pub fn get(&self, index: usize) -> bool {
+        self.words[index / 64] >> (index % 64) & 1 == 1
+    }
+
+    pub fn first_unset(&self, range: Range<usize>) -> Option<usize> {
+        let gap = |(word, mask): (usize, u64)| {
+            let unset = mask & !self.words[word];
+            (unset != 0).then(|| word * 64 + unset.trailing_zeros() as usize)
+        };
+        spans(range).find_map(gap)
+    }
+}

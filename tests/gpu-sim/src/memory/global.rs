@@ -1,0 +1,161 @@
+//! Device memory.
+//!
+//! Each allocation has a vast window of addresses to itself, which is never reused, so an overrun
+//! or a use after free cannot land in another. No address is a valid host pointer.
+
+use serde::Serialize;
+
+use super::Plain;
+use super::bits::Bits;
+use crate::fault::{Checked, FaultKind};
+
+const FIRST_ADDRESS: u64 = 1 << 62;
+const WINDOW_BITS: u32 = 38;
+/// Aligned no better than the driver promises, and just below 4 GiB to catch 32-bit arithmetic.
+const START_IN_WINDOW: u64 = (1 << 32) - 256;
+
+/// The global memory that one launch moved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Counters {
+    pub distinct_bytes_read: usize,
+    pub distinct_bytes_written: usize,
+    /// Every load by every thread and copy, repeats included.
+    pub total_bytes_loaded: usize,
+}
+
+struct Allocation {
+    memory: Plain,
+    /// What the current launch has read and written.
+    touched: Option<[Bits; 2]>,
+}
+
+pub struct Global {
+    allocations: Vec<Option<Allocation>>,
+    free_bytes: usize,
+    touched: Vec<usize>,
+    total_bytes_loaded: usize,
+}
+
+fn split(address: u64) -> (usize, u64) {
+    let relative = address.wrapping_sub(FIRST_ADDRESS);
+    ((relative >> WINDOW_BITS) as usize, (relative & ((1 << WINDOW_BITS) - 1)).wrapping_sub(START_IN_WINDOW))
+}
+
+impl Global {
+    pub(crate) fn new(bytes: usize) -> Self {
+        Self { allocations: vec![], free_bytes: bytes, touched: vec![], total_bytes_loaded: 0 }
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.free_bytes
+    }
+
+    /// `None` if the device, or the host that stands in for it, lacks the room.
+    pub fn allocate(&mut self, bytes: usize) -> Option<u64> {
+        let left = self.free_bytes.checked_sub(bytes)?;
+        Vec::<u8>::new().try_reserve_exact(bytes).ok()?;
+        self.free_bytes = left;
+        self.allocations
+            .push(Some(Allocation { memory: Plain::new("a global allocation", bytes), touched: None }));
+        Some(FIRST_ADDRESS + ((self.allocations.len() as u64 - 1) << WINDOW_BITS) + START_IN_WINDOW)
+    }
+
+    pub fn upload(&mut self, bytes: &[u8]) -> Option<u64> {
+        self.allocate(bytes.len()).filter(|&address| self.write(address, bytes).is_ok())
+    }
+
+    /// Whether `address` was the start of an allocation.
+    pub fn free(&mut self, address: u64) -> bool {
+        let (index, offset) = split(address);
+        let freed = self.allocations.get_mut(index).filter(|_| offset == 0).and_then(Option::take);
+        freed.map(|allocation| self.free_bytes += allocation.memory.len()).is_some()
+    }
+
+    fn find(&mut self, address: u64) -> Checked<(&mut Allocation, u64)> {
+        let (index, offset) = split(address);
+        match self.allocations.get_mut(index) {
+            Some(Some(allocation)) => Ok((allocation, offset)),
+            Some(None) => {
+                Err(FaultKind::OutOfBounds.because(format!("global address {address:#x} was freed")))
+            }
+            None => {
+                Err(FaultKind::OutOfBounds
+                    .because(format!("global address {address:#x} is in no allocation")))
+            }
+        }
+    }
+
+    pub(crate) fn check(&mut self, address: u64, len: usize) -> Checked<()> {
+        self.find(address).and_then(|(allocation, offset)| allocation.memory.range(offset, len)).map(drop)
+    }
+
+    /// The host's read of bytes that must all have been written.
+    pub fn read(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
+        self.find(address).and_then(|(allocation, offset)| allocation.memory.read(offset, len))
+    }
+
+    /// The host's write.
+    pub fn write(&mut self, address: u64, data: &[u8]) -> Checked<()> {
+        self.find(address).and_then(|(allocation, offset)| allocation.memory.write(offset, data))
+    }
+
+    /// A copy for the host, which may rightly include padding that nothing wrote.
+    pub(crate) fn download(&mut self, address: u64, len: usize) -> Checked<Vec<u8>> {
+        self.find(address).and_then(|(allocation, offset)| Ok(allocation.memory.snapshot(offset, len)?.0))
+    }
+
+    /// What was unwritten in the source is unwritten in the copy.
+    pub(crate) fn copy(&mut self, to: u64, from: u64, len: usize) -> Checked<()> {
+        let (bytes, gaps) =
+            self.find(from).and_then(|(allocation, offset)| allocation.memory.snapshot(offset, len))?;
+        let (allocation, offset) = self.find(to)?;
+        allocation.memory.write(offset, &bytes)?;
+        gaps.into_iter().for_each(|gap| allocation.memory.forget(offset as usize + gap));
+        Ok(())
+    }
+
+    /// A kernel's read.
+    pub(crate) fn load(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
+        self.total_bytes_loaded += len;
+        self.touch(address, len, 0).and_then(|(memory, offset)| memory.read(offset, len))
+    }
+
+    /// A kernel's write.
+    pub(crate) fn store(&mut self, address: u64, data: &[u8]) -> Checked<()> {
+        self.touch(address, data.len(), 1).and_then(|(memory, offset)| memory.write(offset, data))
+    }
+
+    fn touch(&mut self, address: u64, len: usize, direction: usize) -> Checked<(&mut Plain, u64)> {
+        if self.find(address)?.0.touched.is_none() {
+            self.touched.push(split(address).0);
+        }
+        let (Allocation { memory, touched }, offset) = self.find(address)?;
+        touched.get_or_insert_with(|| [(); 2].map(|()| Bits::new(memory.len())))[direction]
+            .set(memory.range(offset, len)?);
+        Ok((memory, offset))
+    }
+
+    pub(crate) fn was_stored_in_this_launch(&mut self, address: u64) -> bool {
+        let stored = |(allocation, offset): (&mut Allocation, u64)| {
+            allocation.touched.as_ref().is_some_and(|[_, written]| written.get(offset as usize))
+        };
+        self.find(address).is_ok_and(stored)
+    }
+
+    /// Ends a launch.
+    pub(crate) fn take_counters(&mut self) -> Counters {
+        let mut counters = Counters {
+            total_bytes_loaded: std::mem::take(&mut self.total_bytes_loaded),
+            ..Counters::default()
+        };
+        for index in self.touched.drain(..) {
+            if let Some([read, written]) =
+                self.allocations[index].as_mut().and_then(|allocation| allocation.touched.take())
+            {
+                counters.distinct_bytes_read += read.count;
+                counters.distinct_bytes_written += written.count;
+            }
+        }
+        counters
+    }
+}

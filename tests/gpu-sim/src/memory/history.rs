@@ -1,0 +1,142 @@
+//! The accesses to one piece of shared or tensor memory that a later access could conflict with.
+//!
+//! A conflict is judged by what is ordered before what, never by what happened to run first, so
+//! one schedule finds the races of all.
+
+use std::fmt::Display;
+
+use smallvec::SmallVec;
+
+use crate::fault::{Checked, FaultKind, Problem};
+use crate::machine::{Agent, Order, Stamp};
+
+/// An access that `thread` makes, or starts.
+#[derive(Clone, Copy)]
+pub struct Access<'o> {
+    pub order: &'o Order,
+    pub thread: usize,
+    pub stamp: Stamp,
+}
+
+impl Access<'_> {
+    #[inline]
+    fn follows(&self, earlier: Stamp) -> bool {
+        // The ISA orders only a copy before a product, but Triton also overwrites scales with no wait.
+        let is_pipelined = matches!(
+            (earlier.agent, self.stamp.agent),
+            (Agent::TensorCopy, Agent::Mma | Agent::TensorCopy) | (Agent::Mma, Agent::TensorCopy)
+        );
+        self.order.knows(self.thread, earlier) || (is_pipelined && self.follows_issue_of(earlier))
+    }
+
+    fn follows_issue_of(&self, earlier: Stamp) -> bool {
+        self.order.knows(self.thread, Stamp { agent: Agent::Thread, ..earlier })
+    }
+
+    #[cold]
+    fn conflict(&self, verb: &str, place: impl Display, earlier: Stamp, earlier_verb: &str) -> Box<Problem> {
+        match earlier.agent.remedy() {
+            Some(remedy) => FaultKind::NotWaitedFor
+                .because(format!("it {verb} {place}, which {earlier} may still {earlier_verb}; {remedy}")),
+            None => FaultKind::Race.because(format!(
+                "it {verb} {place}, and no barrier orders that with the {earlier_verb} by {earlier}"
+            )),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct History {
+    write: Option<Stamp>,
+    /// The reads and strong writes since then that no later one implies.
+    since: SmallVec<[Stamp; 1]>,
+}
+
+impl History {
+    #[inline]
+    pub fn read(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
+        let mut strong_writes = self.since.iter().filter(|earlier| earlier.agent == Agent::Atomic).peekable();
+        if self.write.is_none() && strong_writes.peek().is_none() {
+            return Err(FaultKind::Unwritten.because(format!("it reads {place}")));
+        }
+        for &write in
+            self.write.iter().chain(strong_writes.filter(|_| access.stamp.agent != Agent::AtomicRead))
+        {
+            if !access.follows(write) {
+                return Err(access.conflict("reads", place, write, "write"));
+            }
+            if access.stamp.agent.is_async_proxy() && !access.order.has_fenced(access.thread, write) {
+                let detail = format!(
+                    "it reads {place} through the async proxy; put fence.proxy.async after the write by {write}"
+                );
+                return Err(FaultKind::MissingProxyFence.because(detail));
+            }
+        }
+        self.record(access.stamp);
+        Ok(())
+    }
+
+    /// It conflicts with all but other strong accesses.
+    pub fn write_strongly(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
+        let mut weak = self
+            .write
+            .iter()
+            .chain(&self.since)
+            .filter(|earlier| !matches!(earlier.agent, Agent::Atomic | Agent::AtomicRead));
+        if let Some(&earlier) = weak.find(|&&earlier| !access.follows(earlier)) {
+            return Err(access.conflict("updates", place, earlier, "access"));
+        }
+        self.record(access.stamp);
+        Ok(())
+    }
+
+    /// A thread's later read implies its earlier ones, which bounds the list.
+    #[inline]
+    fn record(&mut self, new: Stamp) {
+        let mut is_merged = false;
+        self.since.retain(|earlier| {
+            if (earlier.agent, earlier.first) == (new.agent, new.first) {
+                let is_same_moment = earlier.epoch == new.epoch;
+                earlier.lanes =
+                    if is_same_moment { earlier.lanes | new.lanes } else { earlier.lanes & !new.lanes };
+                is_merged |= is_same_moment;
+            }
+            earlier.lanes != 0
+        });
+        if !is_merged {
+            self.since.push(new);
+        }
+    }
+
+    /// `may_overlap` excuses an unordered earlier write, where the result is the same either way.
+    #[inline]
+    pub fn write(
+        &mut self,
+        access: &Access,
+        place: impl Display + Copy,
+        may_overlap: impl FnOnce(Stamp) -> bool,
+    ) -> Checked<()> {
+        if let Some(write) = self.write.filter(|&write| !access.follows(write) && !may_overlap(write)) {
+            return Err(access.conflict("writes", place, write, "write"));
+        }
+        if let Some(&read) = self.since.iter().find(|&&read| !access.follows(read)) {
+            return Err(access.conflict(
+                "writes",
+                place,
+                read,
+                if read.agent == Agent::Atomic { "write" } else { "read" },
+            ));
+        }
+        self.write = Some(access.stamp);
+        self.since.clear();
+        Ok(())
+    }
+
+    /// Products into one accumulator run in the order they were issued.
+    pub fn accumulate(&mut self, access: &Access, place: impl Display + Copy, reads: bool) -> Checked<()> {
+        if reads && self.write.is_none() {
+            return Err(FaultKind::Unwritten.because(format!("it accumulates into {place}")));
+        }
+        self.write(access, place, |earlier| earlier.agent == Agent::Mma && access.follows_issue_of(earlier))
+    }
+}

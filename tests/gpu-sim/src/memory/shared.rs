@@ -1,0 +1,133 @@
+//! A block's shared memory.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::history::{Access, History};
+use crate::arch::RESERVED_SHARED_BYTES;
+use crate::fault::{Checked, require};
+use crate::machine::Stamp;
+
+const CHUNK: usize = 16;
+
+/// Sixteen bytes have one history, until something accesses only some of them.
+#[derive(Clone)]
+enum Chunk {
+    Whole(History),
+    Split(Box<[History]>),
+}
+
+impl Chunk {
+    /// The histories of exactly these bytes.
+    fn parts(&mut self, bytes: Range<usize>) -> &mut [History] {
+        let needed = 1 << (bytes.start | bytes.end | CHUNK).trailing_zeros();
+        if CHUNK / self.all().len() > needed {
+            let old = self.all();
+            *self = Self::Split(
+                (0..CHUNK).step_by(needed).map(|byte| old[byte * old.len() / CHUNK].clone()).collect(),
+            );
+        }
+        let all = self.all();
+        let count = all.len();
+        &mut all[bytes.start * count / CHUNK..bytes.end * count / CHUNK]
+    }
+
+    fn all(&mut self) -> &mut [History] {
+        match self {
+            Self::Whole(history) => std::slice::from_mut(history),
+            Self::Split(parts) => parts,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Place(usize);
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shared memory at offset {}", self.0)
+    }
+}
+
+pub struct Shared {
+    bytes: Vec<u8>,
+    chunks: Vec<Chunk>,
+}
+
+impl Shared {
+    pub fn new(len: usize) -> Self {
+        Self { bytes: vec![0; len], chunks: vec![Chunk::Whole(History::default()); len.div_ceil(CHUNK)] }
+    }
+
+    #[inline]
+    fn range(&self, address: u64, len: usize) -> Checked<Range<usize>> {
+        let (offset, size) = (address.wrapping_sub(RESERVED_SHARED_BYTES as u64), self.bytes.len());
+        let fits = offset.checked_add(len as u64).is_some_and(|end| end <= size as u64);
+        require!(
+            fits,
+            OutOfBounds,
+            "{len} bytes at offset {} of the block's {size} bytes of shared memory",
+            offset as i64
+        );
+        Ok(offset as usize..offset as usize + len)
+    }
+
+    #[inline]
+    pub fn read(&mut self, access: &Access, address: u64, len: usize) -> Checked<&[u8]> {
+        let range = self.range(address, len)?;
+        for (index, within) in pieces(range.clone()) {
+            let place = Place(index * CHUNK + within.start);
+            self.chunks[index]
+                .parts(within)
+                .iter_mut()
+                .try_for_each(|history| history.read(access, place))?;
+        }
+        Ok(&self.bytes[range])
+    }
+
+    #[inline]
+    pub fn write(&mut self, access: &Access, address: u64, data: &[u8]) -> Checked<()> {
+        let range = self.range(address, data.len())?;
+        // Compilers have several threads store the same value to one place, which is harmless.
+        let repeats =
+            |earlier: Stamp| earlier.agent == access.stamp.agent && self.bytes[range.clone()] == *data;
+        for (index, within) in pieces(range.clone()) {
+            let (chunk, place) = (&mut self.chunks[index], Place(index * CHUNK + within.start));
+            chunk
+                .parts(within.clone())
+                .iter_mut()
+                .try_for_each(|history| history.write(access, place, repeats))?;
+            if let (Chunk::Split(parts), CHUNK) = (&*chunk, within.len()) {
+                *chunk = Chunk::Whole(parts[0].clone());
+            }
+        }
+        self.bytes[range].copy_from_slice(data);
+        Ok(())
+    }
+
+    pub fn write_strongly(&mut self, access: &Access, address: u64, data: &[u8]) -> Checked<()> {
+        let range = self.range(address, data.len())?;
+        for (index, within) in pieces(range.clone()) {
+            let place = Place(index * CHUNK + within.start);
+            self.chunks[index]
+                .parts(within)
+                .iter_mut()
+                .try_for_each(|history| history.write_strongly(access, place))?;
+        }
+        self.bytes[range].copy_from_slice(data);
+        Ok(())
+    }
+
+    /// The bytes as they are, for state that the hardware keeps there.
+    pub fn peek(&self, address: u64, len: usize) -> Checked<&[u8]> {
+        self.range(address, len).map(|range| &self.bytes[range])
+    }
+}
+
+/// Each chunk that `range` touches, with its bytes there.
+#[inline]
+fn pieces(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (range.start / CHUNK..range.end.div_ceil(CHUNK)).map(move |index| {
+        (index, range.start.saturating_sub(index * CHUNK)..(range.end - index * CHUNK).min(CHUNK))
+    })
+}

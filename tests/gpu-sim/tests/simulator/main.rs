@@ -1,0 +1,10 @@
+//! The interpreter: against Triton's kernels, against the ISA, and on kernels that are broken on purpose.
+
+mod conversions;
+mod copies;
+mod faults;
+mod harness;
+mod instructions;
+mod loading;
+mod warps;
+mod witnesses;
