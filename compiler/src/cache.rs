@@ -8,19 +8,21 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::source::hub_id;
-use crate::{Options, Source, compile};
+use crate::source::{built_in, hub_id};
+use crate::{Numbers, Options, Source, compile};
 
 /// The artifact that an argument stands for. `options` is asked only if that means compiling.
 pub fn artifact_for(argument: &Path, options: impl FnOnce() -> Result<Options>) -> Result<PathBuf> {
-    if !argument.is_dir() && (argument.exists() || hub_id(argument).is_none()) {
+    if !argument.is_dir()
+        && (argument.exists() || (hub_id(argument).is_none() && built_in(argument).is_none()))
+    {
         return Ok(argument.into());
     }
-    let (source, options) = (Source::find(argument)?, options()?);
-    let identity = if source.revision.is_some() { digest(&source.name) } else { digest(&source.folder) };
+    let (source, options) = (Source::find(argument, Numbers::Checkpoint)?, options()?);
+    let files = source.folder.as_deref().expect("a checkpoint has a folder");
+    let identity = if source.revision.is_some() { digest(&source.name) } else { digest(&files) };
     let folder = root()?.join(format!("{}-{identity}", source.short_name()));
-    let inputs =
-        stamps(&source.folder).with_context(|| format!("cannot read {}", source.folder.display()))?;
+    let inputs = stamps(files).with_context(|| format!("cannot read {}", files.display()))?;
     let path = folder.join(format!("{}.eitri", digest(&(options, inputs))));
     if !path.exists() {
         let unwritable =

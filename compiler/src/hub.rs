@@ -8,9 +8,9 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use indicatif::ProgressBar;
 
-use crate::{Source, progress};
+use crate::{Numbers, Source, progress};
 
-pub fn download(owner: &str, name: &str) -> Result<Source> {
+pub fn download(owner: &str, name: &str, numbers: Numbers) -> Result<Source> {
     let client = HFClientSync::new().context("cannot set up the hub client")?;
     let mut repository = Repository { client, owner, name, revision: None, is_offline: false };
 
@@ -31,10 +31,15 @@ pub fn download(owner: &str, name: &str) -> Result<Source> {
         Some(index) => shard_names(&index)?,
         None => [SINGLE_FILE.into()].into(),
     };
-    for shard in shards {
+    for shard in shards.into_iter().filter(|_| numbers == Numbers::Checkpoint) {
         repository.required(&shard)?;
     }
-    Ok(Source { name: format!("{owner}/{name}"), folder, revision: repository.revision })
+    Ok(Source {
+        name: format!("{owner}/{name}"),
+        folder: Some(folder),
+        revision: repository.revision,
+        numbers,
+    })
 }
 
 struct Repository<'a> {

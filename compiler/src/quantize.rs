@@ -5,7 +5,7 @@ use std::fmt;
 
 use eitri_ir::{Format, Function, Module, Op, Type, Value};
 
-/// Without calibration, NVFP4 activations rely on their block scales alone.
+/// Without calibration, activations rely on the range of their format alone.
 const ACTIVATION_TENSOR_SCALE: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]

@@ -1,42 +1,65 @@
-//! Finds the checkpoint that a `MODEL` argument names.
+//! Finds the model that a `MODEL` argument names.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use eitri_models::{BUILT_IN, Config};
 
 use crate::hub;
 
-/// A checkpoint folder on this machine.
+/// Where a model's weights come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Numbers {
+    Checkpoint,
+    Random(u64),
+    Absent,
+}
+
+/// A model's files on this machine, or a built-in definition.
 pub struct Source {
-    /// The hub id, or the folder's name.
+    /// The hub id, or the folder's or the definition's name.
     pub name: String,
-    pub folder: PathBuf,
+    /// A built-in definition has none.
+    pub folder: Option<PathBuf>,
     pub revision: Option<String>,
+    pub numbers: Numbers,
 }
 
 impl Source {
-    /// A folder wins over a hub id of the same spelling.
-    pub fn find(model: &Path) -> Result<Self> {
+    /// A folder wins over a built-in definition or a hub id of the same spelling.
+    pub fn find(model: &Path, numbers: Numbers) -> Result<Self> {
         if model.is_dir() {
             let folder = model.canonicalize().with_context(|| format!("cannot open {}", model.display()))?;
             let name = folder.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
-            return Ok(Self { name, folder, revision: None });
+            return Ok(Self { name, folder: Some(folder), revision: None, numbers });
         }
         if model.exists() {
             bail!("{} is a file; name the checkpoint's folder, which holds config.json", model.display());
         }
-        match hub_id(model) {
-            Some((owner, name)) => hub::download(owner, name),
-            None => bail!(
-                "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct",
-                model.display()
+        match (built_in(model), hub_id(model)) {
+            (Some(name), _) if numbers == Numbers::Checkpoint => bail!(
+                "{name} is a definition without weights; name a checkpoint, or run `eitri compile {name}` with --no-weights or --random-weights SEED"
             ),
+            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, numbers }),
+            (_, Some((owner, name))) => hub::download(owner, name, numbers),
+            _ => bail!(
+                "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct or one of {}",
+                model.display(),
+                BUILT_IN.join(" and ")
+            ),
+        }
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        match &self.folder {
+            Some(folder) => Ok(Config::read(&folder.join(Config::FILE))?),
+            None => Config::built_in(&self.name).with_context(|| format!("{} is not built in", self.name)),
         }
     }
 
     /// Whether `path` is an existing file of the checkpoint, as opposed to an artifact beside it.
     pub fn holds(&self, path: &Path) -> bool {
-        let namesake = path.file_name().and_then(|name| self.folder.join(name).canonicalize().ok());
+        let namesake = path.file_name().and_then(|name| self.folder.as_ref()?.join(name).canonicalize().ok());
         namesake.is_some()
             && namesake == path.canonicalize().ok()
             && path.extension() != Some("eitri".as_ref())
@@ -57,4 +80,8 @@ pub fn hub_id(model: &Path) -> Option<(&str, &str)> {
         .to_str()?
         .split_once('/')
         .filter(|(owner, name)| is_name(owner) && is_name(name) && !name.ends_with(".eitri"))
+}
+
+pub fn built_in(model: &Path) -> Option<&'static str> {
+    BUILT_IN.into_iter().find(|name| model.to_str().is_some_and(|model| model.eq_ignore_ascii_case(name)))
 }

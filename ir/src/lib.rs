@@ -1,5 +1,5 @@
 //! What Eitri's compiler and runtime must agree on: the graph IR and its meaning, the number
-//! formats, the step descriptor and the artifact.
+//! formats, the step descriptor, weight layouts and the artifact.
 //!
 //! This crate is internal to Eitri. The stable interfaces are the commands, the HTTP routes and
 //! the two file formats.
@@ -7,6 +7,7 @@
 pub mod artifact;
 mod graph;
 pub mod interp;
+pub mod layout;
 pub mod number;
 pub mod step;
 pub mod tensor;

@@ -2,12 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The most rows in one step.
-pub const MAX_ROWS: usize = 256;
+/// The most rows in one step. An artifact's plans may take fewer.
+pub const MAX_ROWS: usize = 2048;
 /// The most rows in a tree, so that a row's ancestors fit one 64-bit mask.
 pub const MAX_TREE_ROWS: usize = 64;
 /// The most rows of a step that may ask for logits.
 pub const MAX_PICKED: usize = 64;
+pub const MAX_SNAPSHOTS: usize = 4;
 /// Positions in one page of a KV cache.
 pub const PAGE_TOKENS: usize = 64;
 
@@ -19,6 +20,14 @@ pub struct Row {
     pub wants_logits: bool,
 }
 
+/// Asks a chain to leave the conv and recurrent states, as they are after one of its rows, in a slot.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Snapshot {
+    pub row: u32,
+    pub slot: u32,
+}
+
 /// The rows that one pass adds to one sequence. A row's position is `committed` plus its depth.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
@@ -27,6 +36,7 @@ pub struct Step {
     pub committed: usize,
     /// A tree leaves the committed state alone until a path is committed; a chain commits itself.
     pub is_tree: bool,
+    pub snapshots: Vec<Snapshot>,
 }
 
 impl Step {
@@ -46,6 +56,7 @@ impl Step {
             wants_logits: wants_logits && index + 1 == tokens.len(),
         }));
         (self.committed, self.is_tree) = (committed, false);
+        self.snapshots.clear();
     }
 
     /// `row` and its ancestors, nearest first.
@@ -65,6 +76,14 @@ impl Step {
         }
         if self.picked().count() > MAX_PICKED {
             return Err(format!("at most {MAX_PICKED} rows may ask for logits"));
+        }
+        let most_snapshots = if self.is_tree { 0 } else { MAX_SNAPSHOTS };
+        if self.snapshots.len() > most_snapshots
+            || self.snapshots.iter().any(|snapshot| snapshot.row as usize >= self.rows.len())
+        {
+            return Err(format!(
+                "only a chain takes snapshots, after at most {MAX_SNAPSHOTS} of its own rows"
+            ));
         }
         for (index, row) in self.rows.iter().enumerate() {
             if row.parent.is_some_and(|parent| parent >= index) {
@@ -113,6 +132,9 @@ pub struct Segment {
     pub next_kv_slot: u32,
     /// Byte offset from the descriptor to the page table, which has one `u32` a page.
     pub page_table: u64,
+    pub snapshot_count: u32,
+    pub reserved: u32,
+    pub snapshots: [Snapshot; MAX_SNAPSHOTS],
 }
 
 impl Descriptor {

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 use rayon::prelude::*;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::number::{Nvfp4, TensorScale, max_magnitude};
+use crate::number::{BLOCK, Nvfp4, TensorScale, e4m3, max_magnitude, round};
 use crate::{Format, Op, Type};
 
 /// Elements handled at a time, so that no f32 copy of a whole tensor is made. It is whole blocks.
@@ -25,6 +26,16 @@ pub trait Weights {
     fn find(&self, name: &str, shape: &[usize]) -> Result<Dense<'_>, WeightError>;
 }
 
+/// Has a tensor of any name and shape, made from a seed. A matrix keeps its input's magnitude.
+pub struct RandomWeights(pub u64);
+
+impl Weights for RandomWeights {
+    fn find(&self, name: &str, shape: &[usize]) -> Result<Dense<'_>, WeightError> {
+        let bound = if let &[_, depth] = shape { (3.0 / depth as f32).sqrt() } else { 1.0 };
+        Ok(Dense::Random { seed: xxh3_64_with_seed(name.as_bytes(), self.0), bound })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Element {
     F32,
@@ -32,16 +43,21 @@ pub enum Element {
     Bf16,
 }
 
-/// Unquantized numbers: row-major and little-endian.
+/// Unquantized numbers, row by row.
 #[derive(Clone, Debug)]
-pub struct Dense<'a> {
-    pub element: Element,
-    pub bytes: Cow<'a, [u8]>,
+pub enum Dense<'a> {
+    /// Little-endian.
+    Stored { element: Element, bytes: Cow<'a, [u8]> },
+    /// Within ±`bound`, in blocks of differing magnitude. They are made as they are read.
+    Random { seed: u64, bound: f32 },
 }
 
 impl Dense<'_> {
-    pub fn from_f32(values: &[f32]) -> Self {
-        Self { element: Element::F32, bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect() }
+    pub fn from_f32(values: &[f32]) -> Dense<'static> {
+        Dense::Stored {
+            element: Element::F32,
+            bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        }
     }
 
     pub fn values(&self, range: Range<usize>) -> Vec<f32> {
@@ -52,10 +68,28 @@ impl Dense<'_> {
         ) -> Vec<f32> {
             bytes.as_chunks().0[range].iter().map(|&element| one(element)).collect()
         }
-        match self.element {
-            Element::F32 => decode(&self.bytes, range, f32::from_le_bytes),
-            Element::F16 => decode(&self.bytes, range, |bytes| f16::from_le_bytes(bytes).into()),
-            Element::Bf16 => decode(&self.bytes, range, |bytes| bf16::from_le_bytes(bytes).into()),
+        match *self {
+            Self::Stored { element: Element::F32, ref bytes } => decode(bytes, range, f32::from_le_bytes),
+            Self::Stored { element: Element::F16, ref bytes } => {
+                decode(bytes, range, |bytes| f16::from_le_bytes(bytes).into())
+            }
+            Self::Stored { element: Element::Bf16, ref bytes } => {
+                decode(bytes, range, |bytes| bf16::from_le_bytes(bytes).into())
+            }
+            Self::Random { seed, bound } => {
+                let mut values = Vec::with_capacity(range.len() + 2 * BLOCK);
+                for block in range.start / BLOCK..range.end.div_ceil(BLOCK) {
+                    let hash = |part: u64| xxh3_64_with_seed(&(block as u64 * 8 + part).to_le_bytes(), seed);
+                    let unit = bound / f32::from(i16::MAX) * (0.5 + f32::from(hash(4) as u8) / 512.0);
+                    values.extend(
+                        bytemuck::cast::<_, [i16; BLOCK]>([0, 1, 2, 3].map(hash))
+                            .map(|x| f32::from(x) * unit),
+                    );
+                }
+                values.drain(..range.start % BLOCK);
+                values.truncate(range.len());
+                values
+            }
         }
     }
 
@@ -64,10 +98,15 @@ impl Dense<'_> {
     }
 }
 
-/// The value of a leaf op. Whoever reads a dense tensor rounds it to the leaf's format.
+/// The value of a leaf op.
 #[derive(Clone, Debug)]
 pub enum Tensor<'a> {
-    Dense(Dense<'a>),
+    /// It is rounded to the format as it is read.
+    Dense(Dense<'a>, Format),
+    Fp8 {
+        codes: Vec<u8>,
+        scale: f32,
+    },
     Nvfp4(Nvfp4),
 }
 
@@ -81,29 +120,69 @@ impl<'a> Tensor<'a> {
             other => panic!("`{}` is not a leaf", other.name()),
         };
         let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
-        let Some(max) = dense.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b))) else {
-            return Err(WeightError {
-                name,
-                problem: "holds NaN or infinity; the checkpoint is damaged, so get a fresh copy".into(),
-            });
+        let max = match dense {
+            Dense::Random { bound, .. } => Some(bound),
+            _ => dense.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b))),
         };
-        if ty.format() != Format::Nvfp4 {
-            return Ok(Self::Dense(dense));
-        }
-        let mut whole = Nvfp4::encode(&[], TensorScale::fitting(max));
-        let parts: Vec<Nvfp4> =
-            dense.chunks(len).map(|chunk| Nvfp4::encode(&chunk, whole.tensor_scale)).collect();
-        for part in parts {
-            whole.codes.extend(part.codes);
-            whole.block_scales.extend(part.block_scales);
-        }
-        Ok(Self::Nvfp4(whole))
+        let problem = "holds NaN or infinity; the checkpoint is damaged, so get a fresh copy";
+        let max = max.ok_or_else(|| WeightError { name, problem: problem.into() })?;
+        Ok(match ty.format() {
+            Format::Fp8 => {
+                let scale = if max > 0.0 { max / e4m3::MAX } else { 1.0 };
+                let encode =
+                    |chunk: Vec<f32>| chunk.into_iter().map(|x| e4m3::encode(x / scale)).collect::<Vec<_>>();
+                Self::Fp8 { codes: dense.chunks(len).map(encode).collect::<Vec<_>>().concat(), scale }
+            }
+            Format::Nvfp4 => {
+                let mut whole = Nvfp4::encode(&[], TensorScale::fitting(max));
+                let parts: Vec<Nvfp4> =
+                    dense.chunks(len).map(|chunk| Nvfp4::encode(&chunk, whole.tensor_scale)).collect();
+                for part in parts {
+                    whole.codes.extend(part.codes);
+                    whole.block_scales.extend(part.block_scales);
+                }
+                Self::Nvfp4(whole)
+            }
+            format => Self::Dense(dense, format),
+        })
     }
 
     pub fn values(&self, range: Range<usize>) -> Vec<f32> {
         match self {
-            Self::Dense(dense) => dense.values(range),
+            Self::Dense(dense, format) => round(&dense.values(range), *format, 1.0),
+            Self::Fp8 { codes, scale } => {
+                codes[range].iter().map(|&code| e4m3::decode(code) * scale).collect()
+            }
             Self::Nvfp4(quantized) => quantized.decode(range),
+        }
+    }
+
+    /// The elements of some whole blocks, as a checkpoint would store them. A dense tensor gives bf16.
+    pub(crate) fn codes(&self, range: Range<usize>) -> Cow<'_, [u8]> {
+        match self {
+            Self::Dense(dense, _) => {
+                let codes: Vec<bf16> = dense.values(range).into_iter().map(bf16::from_f32).collect();
+                bytemuck::cast_slice(&codes).to_vec().into()
+            }
+            Self::Fp8 { codes, .. } => codes[range].into(),
+            Self::Nvfp4(quantized) => quantized.codes[range.start / 2..range.end / 2].into(),
+        }
+    }
+
+    /// The scales of some whole blocks, if the format has any.
+    pub(crate) fn block_scales(&self, range: Range<usize>) -> &[u8] {
+        match self {
+            Self::Nvfp4(quantized) => &quantized.block_scales[range.start / BLOCK..range.end / BLOCK],
+            _ => &[],
+        }
+    }
+
+    /// What all the codes are multiplied by.
+    pub(crate) fn scale(&self) -> f32 {
+        match self {
+            Self::Dense(..) => 1.0,
+            Self::Fp8 { scale, .. } => *scale,
+            Self::Nvfp4(quantized) => quantized.tensor_scale.multiplier(),
         }
     }
 }

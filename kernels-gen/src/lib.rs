@@ -1,54 +1,131 @@
-//! Generates kernels through LLVM, and lays out the weights that they read.
+//! Generates kernels through LLVM.
 //!
 //! A kernel is a skeleton plus prologue and epilogue data. [`emit`] is the typed builder that all
-//! kernels are written in. `math`, `rounding` and `strips` are shared by the targets; [`cpu`] and
-//! [`thor`] own their skeletons and layouts.
+//! kernels are written in. [`cpu`] and [`gpu`] own their skeletons and the layouts of their
+//! activations and states; the other modules are shared.
 //!
 //! This crate is internal to Eitri.
 
 pub mod cpu;
+mod elementwise;
 mod emit;
+mod epilogue;
+pub mod gpu;
 mod math;
+mod packing;
 mod rounding;
-mod strips;
-pub mod thor;
+mod shapes;
+mod step;
 
-use eitri_ir::{Function, Module, Node, Op, Type};
+use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
+use eitri_ir::{Signature, Type};
 
-/// An op with its types: all that a kernel is specialised to.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Signature {
-    pub op: Op,
-    pub inputs: Vec<Type>,
-    pub outputs: Vec<Type>,
+pub use packing::Packing;
+use shapes::{even_part, whole_blocks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Cpu(cpu::Isa),
+    Gpu(gpu::Family),
 }
 
-impl Signature {
-    pub fn of(function: &Function, node: &Node) -> Self {
-        Self {
-            op: node.op.clone(),
-            inputs: function.types(&node.inputs),
-            outputs: function.types(&node.results),
+/// How one op runs: its launches in order, each with the same arguments. These are a pointer for
+/// each input, one for each result that is not a state, and one to the temporary.
+pub struct Lowering {
+    pub stages: Vec<Stage>,
+    /// Memory that carries results from one stage to the next.
+    pub temporary_bytes: usize,
+    pub packings: Vec<Packing>,
+}
+
+/// A kernel that has not been compiled yet.
+pub struct Stage {
+    pub name: String,
+    pub schedule: Schedule,
+    pub generate: Box<dyn Fn() -> Result<Code, KernelError> + Send + Sync>,
+}
+
+/// Position-independent machine code with its constants, or PTX.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Code {
+    pub bytes: Vec<u8>,
+    pub entry_offset: usize,
+}
+
+/// The error says why an op has no kernel.
+type Checked<T> = Result<T, String>;
+
+impl Target {
+    pub fn needs(self) -> DeviceNeeds {
+        match self {
+            Self::Cpu(isa) => isa.needs(),
+            Self::Gpu(family) => family.needs(),
         }
     }
 
-    /// The op as a module of its own, which the interpreter can run.
-    pub fn module(&self) -> Module {
-        Module {
-            functions: vec![Function::of_op("kernel", self.op.clone(), &self.inputs, self.outputs.clone())],
+    pub fn roofline(self) -> Option<Roofline> {
+        match self {
+            Self::Cpu(_) => None,
+            Self::Gpu(family) => Some(family.roofline()),
         }
     }
 
-    fn unsupported(&self, target: &'static str, reason: String) -> KernelError {
-        let inputs: Vec<String> = self.inputs.iter().map(Type::to_string).collect();
-        KernelError::Unsupported { target, op: format!("{}({})", self.op.name(), inputs.join(", ")), reason }
+    /// The most rows of each plan, fewest first.
+    pub fn buckets(self) -> &'static [usize] {
+        match self {
+            Self::Cpu(_) => &cpu::BUCKETS,
+            Self::Gpu(_) => &gpu::BUCKETS,
+        }
     }
+
+    /// Plans the launches of an op for steps of up to `max_rows` rows. This is cheap: it runs no LLVM.
+    pub fn lower(self, signature: &Signature, max_rows: usize) -> Result<Lowering, KernelError> {
+        let lowering = match self {
+            Self::Cpu(isa) => cpu::lower(signature, isa, max_rows),
+            Self::Gpu(family) => gpu::lower(signature, family, max_rows),
+        };
+        lowering.map_err(|reason| KernelError::Unsupported {
+            target: self.needs().target,
+            op: signature.to_string(),
+            reason,
+        })
+    }
+
+    /// The memory of a state whose ops passed [`Target::lower`].
+    pub fn state_layout(self, state: &Type) -> StateLayout {
+        let layout = match self {
+            Self::Cpu(_) => cpu::state_layout(state),
+            Self::Gpu(_) => gpu::state_layout(state),
+        };
+        layout.expect("the state's ops were lowered")
+    }
+
+    /// The distance between rows of f32 activations, or of a `top` value.
+    pub fn row_bytes(self, ty: &Type) -> usize {
+        match self {
+            Self::Cpu(_) => cpu::row_bytes(ty),
+            Self::Gpu(_) => gpu::row_bytes(ty),
+        }
+    }
+
+    /// The size of activations or a `top` value, in steps of up to `max_rows` rows.
+    pub fn buffer_bytes(self, ty: &Type, max_rows: usize) -> usize {
+        match self {
+            Self::Cpu(_) => ty.extent().most_rows(max_rows) * cpu::row_bytes(ty),
+            Self::Gpu(family) => gpu::buffer_bytes(ty, family, max_rows),
+        }
+    }
+}
+
+/// `suffix` tells the stages of one op apart; the main one has none.
+fn kernel_name(signature: &Signature, suffix: &str) -> String {
+    if suffix.is_empty() { signature.op.name() } else { format!("{}.{suffix}", signature.op.name()) }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum KernelError {
     #[error("the {target} target cannot run `{op}`: {reason}")]
-    Unsupported { target: &'static str, op: String, reason: String },
+    Unsupported { target: String, op: String, reason: String },
     #[error("code generation failed, which is a bug in Eitri: {0}")]
     Backend(String),
 }

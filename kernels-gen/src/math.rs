@@ -1,13 +1,15 @@
-//! Elementary functions, accurate to a few units in the last place of an f32. They use only
-//! IEEE arithmetic, so they need no library and give the same bits on every target.
+//! Elementary functions, accurate to a few units in the last place of an f32. They need no
+//! library. On CPUs they use only IEEE arithmetic, and so give the same bits on all.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
-use crate::emit::Float;
+use crate::emit::{Dialect, Float};
+use crate::gpu::ptx;
 
 const MANTISSA_BITS: usize = 23;
 const EXPONENT_BIAS: usize = 127;
+const LOWEST_POWER: f32 = -87.0;
 
 /// The polynomial with these coefficients, the constant first.
 fn polynomial<'k>(x: Float<'k>, coefficients: impl DoubleEndedIterator<Item = f32>) -> Float<'k> {
@@ -24,7 +26,6 @@ fn inverse_factorial(n: u16) -> f32 {
 
 /// Exactly 1 at 0, and exactly 0 where the result would be subnormal or `x` is NaN.
 pub fn exp(x: Float<'_>) -> Float<'_> {
-    const LOWEST: f32 = -87.0;
     const HIGHEST: f32 = 88.0;
     /// Adding this rounds to an integer and leaves it in the low mantissa bits.
     const ROUNDER: f32 = (3 << (MANTISSA_BITS - 1)) as f32;
@@ -36,7 +37,7 @@ pub fn exp(x: Float<'_>) -> Float<'_> {
     let rest = doublings.mul_add(-LN_2_REST, doublings.mul_add(-LN_2, bounded));
     let fraction = polynomial(rest, (0..=6).map(inverse_factorial));
     let scaled = fraction.as_ints(32) + (shifted.as_ints(32) << MANTISSA_BITS);
-    x.gt(LOWEST).select(scaled.as_floats(), 0.0)
+    x.gt(LOWEST_POWER).select(scaled.as_floats(), 0.0)
 }
 
 /// `ln(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`.
@@ -54,18 +55,41 @@ pub fn ln(x: Float<'_>) -> Float<'_> {
 }
 
 pub fn sigmoid(x: Float<'_>) -> Float<'_> {
-    x.k.float(1.0) / (exp(-x) + 1.0)
+    match x.k.dialect {
+        Dialect::Cpu => x.k.float(1.0) / (exp(-x) + 1.0),
+        Dialect::Gpu => x.map(|x| ptx::reciprocal(ptx::exp2(x * -LOG2_E) + 1.0)),
+    }
 }
 
 pub fn silu(x: Float<'_>) -> Float<'_> {
-    x / (exp(-x) + 1.0)
+    match x.k.dialect {
+        Dialect::Cpu => x / (exp(-x) + 1.0),
+        Dialect::Gpu => x * sigmoid(x),
+    }
 }
 
-/// DeltaNet's forgetting factor: `exp(-exp(a_log) softplus(a + bias))`.
+/// A block over one number, rounded as division rounds. A GPU divides in a subroutine, so it does
+/// that once, and corrects each product with its exact remainder (Markstein's method).
+pub fn divide<'k>(block: Float<'k>, divisor: Float<'k>) -> Float<'k> {
+    if block.k.dialect == Dialect::Cpu {
+        return block / divisor;
+    }
+    let reciprocal = block.k.float(1.0) / divisor;
+    let estimate = block * reciprocal;
+    estimate.mul_add(-divisor, block).mul_add(reciprocal, estimate)
+}
+
+/// DeltaNet's forgetting factor.
 pub fn decay<'k>(a: Float<'k>, a_log: Float<'k>, bias: Float<'k>) -> Float<'k> {
+    exp(log_decay(a, a_log, bias))
+}
+
+/// `-exp(a_log) softplus(a + bias)`, held where its `exp` becomes 0, so that sums of
+/// them stay precise.
+pub fn log_decay<'k>(a: Float<'k>, a_log: Float<'k>, bias: Float<'k>) -> Float<'k> {
     let x = a + bias;
     let softplus = x.max(0.0) + ln_1p(exp(-x.abs()));
-    exp(-exp(a_log) * softplus)
+    (-exp(a_log) * softplus).max(LOWEST_POWER)
 }
 
 /// The angle is reduced in f64, so that positions in the millions lose nothing.

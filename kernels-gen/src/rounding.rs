@@ -4,6 +4,7 @@ use eitri_ir::number::{INT8_FLOOR, INT8_MAX, e2m1, e4m3};
 use half::f16;
 
 use crate::emit::{Float, Int};
+use crate::math::divide;
 
 /// An E4M3 code laid over an f16's bits is worth this much less: their biases differ by 8.
 pub const E4M3_OVER_F16: f32 = 256.0;
@@ -37,6 +38,11 @@ pub fn decode_e4m3_reduced(codes: Int<'_>) -> Float<'_> {
     (codes.sign_extend(16) << 7 & 0xbfff).as_floats().convert(32)
 }
 
+/// Reads the low four bits of each lane, which laid over an f16 are worth 2^14 times less.
+pub fn decode_e2m1(codes: Int<'_>) -> Float<'_> {
+    ((codes & 7) << 9 | (codes & 8) << 12).truncate(16).as_floats().convert(32) * 16_384.0
+}
+
 /// Saturates, and turns NaN into a number, so that a cache holds only finite values.
 pub fn encode_f16(x: Float<'_>) -> Int<'_> {
     x.max(f16::MIN.to_f32()).min(f16::MAX.to_f32()).convert(16).as_ints(16)
@@ -66,5 +72,5 @@ pub fn scale_nvfp4<'k>(block: Float<'k>, tensor_scale: Float<'k>) -> (Float<'k>,
     let max = block.abs().greatest();
     let fitted = round_e4m3((max / (tensor_scale * e2m1::MAX)).max(e4m3::MIN_POSITIVE));
     let scale = max.gt(0.0).select(fitted, 1.0);
-    (block / (scale * tensor_scale), scale)
+    (divide(block, scale * tensor_scale), scale)
 }

@@ -96,6 +96,6 @@ impl Weights for Checkpoint {
                 stored.shape
             )));
         }
-        Ok(Dense { element, bytes: self.shards[stored.shard][stored.bytes.clone()].into() })
+        Ok(Dense::Stored { element, bytes: self.shards[stored.shard][stored.bytes.clone()].into() })
     }
 }

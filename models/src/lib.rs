@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Eitri.
 
+mod built_in;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 use eitri_ir::{Module, VerifyError};
 
+pub use built_in::BUILT_IN;
 pub use checkpoint::{Checkpoint, INDEX_FILE, SINGLE_FILE, shard_names};
 pub use config::Config;
 pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles};
@@ -43,4 +45,9 @@ pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Defi
         config::Family::Llama => llama::define(config),
         config::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
     }
+}
+
+/// The model as its publisher would save it, MTP head included.
+pub fn define_without_checkpoint(config: &Config) -> Result<Definition, ModelError> {
+    define(config, &|name| name.starts_with("mtp."))
 }

@@ -15,8 +15,9 @@ const GENERATION_CONFIG_FILE: &str = "generation_config.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub const OPTIONAL_FILES: [&str; 3] = [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE];
 
+#[derive(Default)]
 pub struct TextFiles {
-    pub tokenizer: String,
+    pub tokenizer: Option<String>,
     pub chat: ChatInfo,
     pub stop_tokens: Vec<u32>,
     pub sampling: SamplingDefaults,
@@ -64,7 +65,7 @@ enum TokenIds {
 }
 
 impl TextFiles {
-    pub fn read(folder: &Path, config: &Config) -> Result<Self, ModelError> {
+    pub fn read(folder: &Path, config: &Config, needs_tokenizer: bool) -> Result<Self, ModelError> {
         let settings: TokenizerConfig =
             optional(&folder.join(TOKENIZER_CONFIG_FILE), read_json)?.unwrap_or_default();
         let generation: GenerationConfig =
@@ -83,8 +84,9 @@ impl TextFiles {
             Some(TokenIds::Many(ids)) => ids,
             None => vec![],
         };
+        let tokenizer = folder.join(TOKENIZER_FILE);
         Ok(Self {
-            tokenizer: read_text(&folder.join(TOKENIZER_FILE))?,
+            tokenizer: (needs_tokenizer || tokenizer.exists()).then(|| read_text(&tokenizer)).transpose()?,
             chat: ChatInfo {
                 tool_calls: template.as_deref().and_then(dialect),
                 template,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use eitri_ir::STEP;
-use eitri_ir::step::{MAX_ROWS, PAGE_TOKENS, Step, Top};
+use eitri_ir::step::{PAGE_TOKENS, Step, Top};
 
-use crate::cpu::{Capacity, Device, Program, Sequence};
+use crate::device::{Capacity, Device, Program, Sequence};
 use crate::model::Model;
 use crate::sampling::{Sampler, Sampling};
 use crate::text::{Decoder, StopStrings};
@@ -83,9 +83,9 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(model: Arc<Model>, device: &Arc<Device>, reuses_prefixes: bool) -> Result<Self> {
+    pub fn new(model: Arc<Model>, device: &Device, reuses_prefixes: bool) -> Result<Self> {
         let pages = model.context.div_ceil(PAGE_TOKENS);
-        let program = Program::load(device, STEP, Capacity { pages, slots: 2 })?;
+        let program = device.program(STEP, Capacity { pages, slots: 2 })?;
         let pages = (0..pages as u32).collect();
         Ok(Self {
             model,
@@ -101,7 +101,9 @@ impl Engine {
     pub fn generate(&mut self, request: &Request, listener: &mut dyn Listener) -> Result<Outcome> {
         let (prompt, started) = (&request.prompt, Instant::now());
         self.model.check_prompt(prompt)?;
-        let cached_tokens = self.rewind(prompt);
+        let cached_tokens = self.rewind(prompt)?;
+        // The device chooses greedily, and sends whole logits only for sampling.
+        self.program.want(if request.sampling.is_greedy() { &[TOP] } else { &[LOGITS, TOP] });
         let is_filled = self.prefill(&prompt[cached_tokens..], listener)?;
         let prefill = started.elapsed();
         let (finish, reply_tokens) =
@@ -112,29 +114,29 @@ impl Engine {
 
     /// Cuts the state back to a prefix of `prompt`, and returns its length. The last token is
     /// always left to compute, for its logits.
-    fn rewind(&mut self, prompt: &[u32]) -> usize {
+    fn rewind(&mut self, prompt: &[u32]) -> Result<usize> {
         let reusable = if self.reuses_prefixes { &prompt[..prompt.len() - 1] } else { &[] };
         let mut kept = self.history.iter().zip(reusable).take_while(|(old, new)| old == new).count();
         if kept < self.history.len() && self.program.has_slots() {
             self.snapshot = self.snapshot.filter(|&length| length <= kept);
-            self.program.set_slot(LIVE, self.snapshot.map(|_| SNAPSHOT));
+            self.program.set_slot(LIVE, self.snapshot.map(|_| SNAPSHOT))?;
             kept = self.snapshot.unwrap_or(0);
         }
         self.history.truncate(kept);
-        kept
+        Ok(kept)
     }
 
     /// Returns false if the listener left first.
     fn prefill(&mut self, tokens: &[u32], listener: &dyn Listener) -> Result<bool> {
         let end = self.history.len() + tokens.len();
-        for chunk in tokens.chunks(MAX_ROWS) {
+        for chunk in tokens.chunks(self.program.max_rows()) {
             if listener.has_left() {
                 return Ok(false);
             }
             self.feed(chunk, self.history.len() + chunk.len() == end)?;
         }
         if self.reuses_prefixes {
-            self.program.set_slot(SNAPSHOT, Some(LIVE));
+            self.program.set_slot(SNAPSHOT, Some(LIVE))?;
             self.snapshot = Some(end);
         }
         Ok(true)
@@ -177,12 +179,15 @@ impl Engine {
     }
 
     fn draw(&self, sampler: &mut Sampler) -> Result<u32> {
-        let row = |result: usize| self.program.output(result).next().context("the step gave no logits");
-        let top = Top::from_words(row(TOP)?);
+        let top = Top::from_words(self.program.output(TOP).next().context("the step gave no logits")?);
         ensure!(
             top.log_sum_exp.is_finite(),
             "the model's logits are not finite; check the checkpoint's weights"
         );
-        Ok(sampler.draw(row(LOGITS)?, top.tokens[0]))
+        Ok(self
+            .program
+            .output(LOGITS)
+            .next()
+            .map_or(top.tokens[0], |logits| sampler.draw(logits, top.tokens[0])))
     }
 }

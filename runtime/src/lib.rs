@@ -4,9 +4,11 @@
 
 pub mod chat;
 pub mod cli;
-pub mod cpu;
+mod cost;
+pub mod device;
 mod engine;
 mod model;
 mod sampling;
 mod server;
 pub mod text;
+pub mod verify;

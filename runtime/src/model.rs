@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use eitri_ir::artifact::{Artifact, ModelInfo};
 
 use crate::chat::{ChatTemplate, Message};
-use crate::cpu::Device;
+use crate::device::{Device, weights_of};
 use crate::engine::Engine;
 use crate::text::Tokenizer;
 
@@ -20,7 +20,7 @@ pub struct ModelOptions {
     /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768]
     #[arg(long, value_name = "N")]
     context: Option<NonZero<usize>>,
-    /// Threads that run kernels [default: one for each core]
+    /// Threads that run kernels on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// How tokens are drafted ahead; there is no drafter yet, so both decode plainly
@@ -62,6 +62,7 @@ pub struct Model {
 impl Model {
     pub fn load(path: &Path, options: &ModelOptions) -> Result<(Arc<Self>, Engine)> {
         let artifact = Artifact::open(path)?;
+        weights_of(&artifact)?;
         let mut info = artifact.manifest.model.clone();
         let limit = info.max_context;
         let context = options.context.map_or(limit.min(DEFAULT_CONTEXT), NonZero::get);
@@ -70,8 +71,9 @@ impl Model {
             "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
         );
 
-        let tokenizer =
-            info.tokenizer.context("the artifact has no tokenizer; compile it from a checkpoint")?;
+        let tokenizer = info
+            .tokenizer
+            .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?;
         let tokenizer = Tokenizer::from_json(artifact.bytes(tokenizer))
             .context("cannot read the artifact's tokenizer")?;
         let mut chat = info.chat.clone().unwrap_or_default();
@@ -87,10 +89,9 @@ impl Model {
         };
 
         let threads = options.threads.and_then(|threads| NonZero::new(threads.into()));
-        let threads =
-            threads.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZero::<usize>::MIN);
+
         let device =
-            Device::load(artifact, threads).with_context(|| format!("cannot run {}", path.display()))?;
+            Device::open(artifact, threads).with_context(|| format!("cannot run {}", path.display()))?;
         let model = Arc::new(Self { info, context, tokenizer, template });
         Ok((model.clone(), Engine::new(model, &device, !options.no_prefix_cache)?))
     }

@@ -24,6 +24,10 @@ impl Sampling {
         }
     }
 
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
     pub fn check(&self) -> Result<(), String> {
         if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
             return Err(format!("`temperature` is {}, and must be 0 or more", self.temperature));
@@ -50,7 +54,7 @@ impl Sampler {
     /// `best` is the token with the greatest logit.
     pub fn draw(&mut self, logits: &[f32], best: u32) -> u32 {
         let Sampling { temperature, top_k, top_p, .. } = self.settings;
-        if temperature == 0.0 {
+        if self.settings.is_greedy() {
             return best;
         }
         let (candidates, max) = (&mut self.candidates, logits[best as usize]);

@@ -6,15 +6,15 @@ mod smollm2;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use eitri::Source;
+use eitri::{Numbers, Source};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 type Test = fn(&Path);
 
 fn main() {
     let hub_model = || {
-        Source::find(Path::new(smollm2::MODEL))
-            .map(|source| source.folder)
+        Source::find(Path::new(smollm2::MODEL), Numbers::Checkpoint)
+            .map(|source| source.folder.unwrap())
             .map_err(|error| format!("{error:#}"))
     };
     let test_data = || {
@@ -23,6 +23,8 @@ fn main() {
     };
     let trials = vec![
         trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
+        trial("smollm2_answers_on_thor", hub_model, smollm2::answers_on_thor),
+        trial("qwen36_is_built_in", test_data, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", test_data, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates_render_a_plain_chat", test_data, qwen36::templates_render_a_plain_chat),
     ];

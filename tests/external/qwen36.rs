@@ -4,15 +4,17 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
-use eitri_ir::artifact::ChatInfo;
+use eitri_ir::artifact::{Artifact, ChatInfo};
 use eitri_ir::{DRAFT, Op, STEP};
 use eitri_models::Config;
 use eitri_runtime::chat::{ChatTemplate, Message};
+use eitri_tests::binaries::{eitri, succeed};
 use eitri_tests::fixtures::{self, W4A4};
+use tempfile::NamedTempFile;
 
 pub fn fuses_to_eight_ops_a_layer(folder: &Path) {
     let config = Config::read(&folder.join(Config::FILE)).unwrap();
-    let definition = eitri_models::define(&config, &|name| name.starts_with("mtp.")).unwrap();
+    let definition = eitri_models::define_without_checkpoint(&config).unwrap();
     let module = eitri::optimise(&definition.module, fixtures::options(W4A4)).unwrap();
     let ops =
         |layer: &str| module.function(layer).unwrap().nodes.iter().filter(|node| !node.op.is_leaf()).count();
@@ -24,6 +26,27 @@ pub fn fuses_to_eight_ops_a_layer(folder: &Path) {
     let weights: HashSet<Op> =
         nodes.map(|node| node.op).filter(|op| matches!(op, Op::Weight { .. })).collect();
     assert_eq!(weights.len(), 1199 - 333);
+}
+
+pub fn the_built_in_definitions_are_the_published_ones(folder: &Path) {
+    for (name, file) in [("qwen3.6-27b", Config::FILE), ("qwen3.5-0.8b", "config-qwen3.5-0.8b.json")] {
+        let configs = [Config::built_in(name).unwrap(), Config::read(&folder.join(file)).unwrap()];
+        let [ours, theirs] = configs.map(|config| eitri_models::define_without_checkpoint(&config).unwrap());
+        assert!(ours.module == theirs.module && ours.max_context == theirs.max_context, "{name}");
+    }
+    let [ours, theirs] = [Path::new("qwen3.6-27b"), folder].map(|model| {
+        let path = NamedTempFile::new().unwrap().into_temp_path();
+        succeed(
+            eitri()
+                .env("PTXAS", "")
+                .arg("compile")
+                .arg(model)
+                .args(["--target", "thor", "--no-weights", "-o"])
+                .arg(&path),
+        );
+        Artifact::open(&path).unwrap().manifest
+    });
+    assert!(ours.kernels == theirs.kernels && ours.entries == theirs.entries);
 }
 
 pub fn templates_render_a_plain_chat(folder: &Path) {

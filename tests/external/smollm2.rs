@@ -4,11 +4,12 @@ use std::path::Path;
 
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
-use eitri_tests::binaries::{Server, runner, succeed};
+use eitri_tests::binaries::{Server, eitri, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN};
 use eitri_tests::runners::{Compiled, Runner};
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -42,4 +43,22 @@ pub fn matches_transformers(folder: &Path) {
     assert_eq!(first["prompt_token_ids"], json!(ids));
     assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], ids.len() - 1);
     assert_eq!(first["choices"], again["choices"]);
+}
+
+pub fn answers_on_thor(folder: &Path) {
+    let artifact = NamedTempFile::new().unwrap().into_temp_path();
+    succeed(
+        eitri().env("PTXAS", "").arg("compile").arg(folder).args(["--target", "thor", "-o"]).arg(&artifact),
+    );
+    let mut run = runner();
+    run.arg("run").arg(&artifact).args([
+        "-p",
+        "What is the capital of France?",
+        "--max-tokens",
+        "7",
+        "--context",
+        "64",
+    ]);
+    let (answer, _) = succeed(&mut simulated("sm_110", &[], &run));
+    assert!(answer.contains("Paris"), "{answer}");
 }

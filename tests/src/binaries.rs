@@ -30,6 +30,26 @@ pub fn runner() -> Command {
     Command::new(FOLDER.join("eitri-runner"))
 }
 
+/// `command` with the simulator as its CUDA driver.
+pub fn simulated(arch: &str, flags: &[&str], command: &Command) -> Command {
+    let mut outer = Command::new(FOLDER.join("gpu-sim"));
+    outer
+        .args(["exec", "--arch", arch])
+        .args(flags)
+        .arg("--")
+        .arg(command.get_program())
+        .args(command.get_args());
+    outer
+}
+
+/// `ptxas` or `nvdisasm`, where the variable of that name says or `scripts/setup` put it.
+pub fn cuda_tool(name: &str) -> PathBuf {
+    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.venv/bin").join(name);
+    let path = std::env::var_os(name.to_uppercase()).map_or(installed, PathBuf::from);
+    assert!(path.exists(), "{} is missing; run scripts/test, or set {}", path.display(), name.to_uppercase());
+    path
+}
+
 /// Stdout and stderr of a command that must succeed.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> (String, String) {
@@ -61,7 +81,10 @@ pub struct Server {
 
 impl Server {
     pub fn start(artifact: &Path, flags: &[&str]) -> Self {
-        let mut command = runner();
+        Self::start_with(runner(), artifact, flags)
+    }
+
+    pub fn start_with(mut command: Command, artifact: &Path, flags: &[&str]) -> Self {
         command.arg("serve").arg(artifact).args(["--port", "0"]).args(flags);
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(process.stderr.take().unwrap()).lines().next().unwrap().unwrap();

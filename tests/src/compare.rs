@@ -33,3 +33,15 @@ pub fn assert_same_bits(actual: &Rows, expected: &Rows, what: &str) {
     let differing = pairs(actual, expected).filter(|(a, b)| a.to_bits() != b.to_bits() || a.is_nan()).count();
     assert!(!expected.is_empty() && differing == 0, "{what}: {differing} numbers differ");
 }
+
+/// The mean over rows of logits of KL(expected || actual).
+pub fn mean_divergence(expected: &Rows, actual: &Rows) -> f64 {
+    let log_softmax = |logits: &Vec<f32>| {
+        let total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        logits.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()
+    };
+    assert_eq!(expected.len(), actual.len());
+    let row =
+        |(p, q)| log_softmax(p).into_iter().zip(log_softmax(q)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+    expected.iter().zip(actual).map(row).sum::<f64>() / expected.len() as f64
+}

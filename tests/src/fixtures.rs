@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
 use eitri::quantize::Precision;
-use eitri::{Options, Source};
+use eitri::{Numbers, Options, Source};
 use eitri_ir::interp::Rows;
 use eitri_ir::{Format, Module};
+use eitri_kernels_gen::Target;
 use eitri_models::{Checkpoint, Config};
 use safetensors::SafeTensors;
 use serde::Deserialize;
@@ -21,6 +22,8 @@ pub const W4A4: Precision =
 pub const W4A16: Precision = Precision { activations: Format::F16, ..DEFAULT };
 pub const SIXTEEN: Precision = Precision { weights: Format::Bf16, ..W4A16 };
 
+pub const W8A8: Precision = Precision { weights: Format::Fp8, activations: Format::Fp8, ..W4A4 };
+
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
@@ -30,7 +33,7 @@ pub fn json<T: DeserializeOwned>(name: &str) -> T {
 }
 
 pub fn options(precision: Precision) -> Options {
-    Options { precision, isa: eitri::host_isa().unwrap(), fuse: true }
+    Options { precision, target: Target::Cpu(eitri::host_isa().unwrap()), fuse: true, assembles: false }
 }
 
 pub fn definition(folder: &Path) -> (Module, Checkpoint) {
@@ -41,7 +44,7 @@ pub fn definition(folder: &Path) -> (Module, Checkpoint) {
 
 pub fn compile(folder: &Path, options: Options) -> TempPath {
     let artifact = NamedTempFile::new().unwrap().into_temp_path();
-    eitri::compile(&Source::find(folder).unwrap(), options, &artifact).unwrap();
+    eitri::compile(&Source::find(folder, Numbers::Checkpoint).unwrap(), options, &artifact).unwrap();
     artifact
 }
 

@@ -3,6 +3,8 @@
 pub mod binaries;
 pub mod compare;
 pub mod fixtures;
+pub mod models;
+pub mod properties;
 pub mod random;
 pub mod regions;
 pub mod runners;

@@ -39,8 +39,7 @@ impl Weights for RandomWeights {
             [_, depth] => (0..len).map(|_| number(&mut random) / (depth as f32).sqrt()).collect(),
             _ => (0..len).map(|_| number(&mut random)).collect(),
         };
-        let Dense { element, bytes } = Dense::from_f32(&values);
-        Ok(Dense { element, bytes: bytes.into_owned().into() })
+        Ok(Dense::from_f32(&values))
     }
 }
 
@@ -52,5 +51,5 @@ pub fn step(random: &mut StdRng, committed: usize, rows: usize, is_tree: bool, v
         let wants_logits = index + 1 == rows || (index + MAX_PICKED >= rows && random.random_bool(0.5));
         Row { token: random.random_range(0..vocabulary), parent, wants_logits }
     };
-    Step { rows: (0..rows).map(row).collect(), committed, is_tree }
+    Step { rows: (0..rows).map(row).collect(), committed, is_tree, snapshots: vec![] }
 }

@@ -2,14 +2,14 @@
 
 use std::num::NonZero;
 use std::path::Path;
-use std::sync::Arc;
 
 use eitri_ir::artifact::{Artifact, ModelInfo};
 use eitri_ir::interp::{Interpreter, Rows};
-use eitri_ir::step::{MAX_ROWS, Step};
+use eitri_ir::step::Step;
 use eitri_ir::{Module, STEP};
+use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
-use eitri_runtime::cpu::{Capacity, Device, Program, Sequence, check_host};
+use eitri_runtime::device::{Capacity, Device, Program, Sequence, check_host};
 use rand::seq::SliceRandom;
 use tempfile::NamedTempFile;
 
@@ -20,7 +20,9 @@ pub const HIDDEN: usize = 0;
 pub const LOGITS: usize = 1;
 /// The token ids of modules that are not models.
 pub const VOCABULARY: u32 = 50;
-const CAPACITY: Capacity = Capacity { pages: 32, slots: 2 };
+const CAPACITY: Capacity = Capacity { pages: 32, slots: 5 };
+/// A prefill chunk that every target takes.
+pub const CHUNK: usize = 256;
 
 pub trait Runner {
     fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows>;
@@ -35,8 +37,7 @@ pub trait Runner {
             if done == tokens.len() {
                 break;
             }
-            let mut step =
-                Step::chain(done, &tokens[done..tokens.len().min(done + size.min(MAX_ROWS))], false);
+            let mut step = Step::chain(done, &tokens[done..tokens.len().min(done + size)], false);
             (done..)
                 .zip(&mut step.rows)
                 .for_each(|(position, row)| row.wants_logits = positions.contains(&position));
@@ -48,7 +49,7 @@ pub trait Runner {
     }
 }
 
-impl Runner for Interpreter {
+impl Runner for Interpreter<'_> {
     fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
         Interpreter::step(self, step, inputs)
     }
@@ -61,29 +62,28 @@ impl Runner for Interpreter {
 /// Its pages are shuffled and its slot is not the first, so that kernels must follow the descriptor.
 pub struct Compiled {
     pub program: Program,
-    pages: Vec<u32>,
-    outputs: usize,
+    pub pages: Vec<u32>,
 }
 
 impl Compiled {
     pub const SLOT: usize = 1;
 
     pub fn load(artifact: &Path, entry: &str, threads: usize) -> Self {
-        let device: Arc<Device> =
-            Device::load(Artifact::open(artifact).unwrap(), NonZero::new(threads).unwrap()).unwrap();
-        let mut pages: Vec<u32> = (0..CAPACITY.pages as u32).collect();
+        Self::with_capacity(artifact, entry, threads, CAPACITY)
+    }
+
+    pub fn with_capacity(artifact: &Path, entry: &str, threads: usize, capacity: Capacity) -> Self {
+        let device = Device::open(Artifact::open(artifact).unwrap(), NonZero::new(threads)).unwrap();
+        let mut pages: Vec<u32> = (0..capacity.pages as u32).collect();
         pages.shuffle(&mut seeded("pages"));
-        let entries = &device.artifact.manifest.entries;
-        let outputs =
-            entries.iter().find(|candidate| candidate.name == entry).unwrap().plans[0].outputs.len();
-        Self { program: Program::load(&device, entry, CAPACITY).unwrap(), pages, outputs }
+        Self { program: device.program(entry, capacity).unwrap(), pages }
     }
 
     /// The module's `step`, over [`RandomWeights`].
-    pub fn of_module(module: &Module, isa: Isa) -> Self {
+    pub fn of_module(module: &Module, target: Target) -> Self {
         let artifact = NamedTempFile::new().unwrap().into_temp_path();
         let model = ModelInfo { vocabulary: VOCABULARY as usize, ..ModelInfo::default() };
-        eitri::compile_module(module, &RandomWeights, model, isa, &artifact).unwrap();
+        eitri::compile_module(module, Some(&RandomWeights), model, target, &artifact).unwrap();
         Self::load(&artifact, STEP, 2)
     }
 }
@@ -93,7 +93,9 @@ impl Runner for Compiled {
         let inputs: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
         let inputs: Vec<&[f32]> = inputs.iter().map(Vec::as_slice).collect();
         self.program.step(Sequence { pages: &self.pages, slot: Self::SLOT }, step, &inputs).unwrap();
-        (0..self.outputs).map(|index| self.program.output(index).map(<[f32]>::to_vec).collect()).collect()
+        (0..self.program.result_count())
+            .map(|index| self.program.output(index).map(<[f32]>::to_vec).collect())
+            .collect()
     }
 
     fn commit(&mut self, _: &Step, accepted: usize) {
@@ -102,6 +104,6 @@ impl Runner for Compiled {
 }
 
 /// The instruction sets that this machine can execute.
-pub fn runnable_isas() -> Vec<Isa> {
-    Isa::ALL.into_iter().filter(|isa| check_host(&isa.needs()).is_ok()).collect()
+pub fn runnable_isas() -> Vec<Target> {
+    Isa::ALL.into_iter().filter(|isa| check_host(&isa.needs()).is_ok()).map(Target::Cpu).collect()
 }

@@ -2,8 +2,8 @@
 
 use eitri::Options;
 use eitri_ir::STEP;
-use eitri_ir::step::Step;
-use eitri_runtime::cpu::Sequence;
+use eitri_ir::step::{Snapshot, Step};
+use eitri_runtime::device::Sequence;
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, DEFAULT, SIXTEEN, W4A4};
 use eitri_tests::random;
@@ -48,8 +48,12 @@ fn fusion_and_the_instruction_set_change_nothing() {
             &expected,
             &format!("{precision} unfused"),
         );
-        for isa in runnable_isas().into_iter().filter(|&isa| isa != options.isa) {
-            assert_same_bits(&run(Options { isa, ..options }), &expected, &format!("{precision} on {isa:?}"));
+        for isa in runnable_isas().into_iter().filter(|&isa| isa != options.target) {
+            assert_same_bits(
+                &run(Options { target: isa, ..options }),
+                &expected,
+                &format!("{precision} on {isa:?}"),
+            );
         }
     }
 }
@@ -58,9 +62,9 @@ fn fusion_and_the_instruction_set_change_nothing() {
 fn what_the_cache_held_before_changes_nothing() {
     let mut runner = Compiled::load(&compile(fixtures::options(W4A4)), STEP, 2);
     let expected = logits(&mut runner, &[33]);
-    runner.program.set_slot(Compiled::SLOT, None);
+    runner.program.set_slot(Compiled::SLOT, None).unwrap();
     runner.prefill(&[7; 700], &[256], &[]);
-    runner.program.set_slot(Compiled::SLOT, None);
+    runner.program.set_slot(Compiled::SLOT, None).unwrap();
     assert_same_bits(&logits(&mut runner, &[33]), &expected, "logits over used pages");
 }
 
@@ -78,7 +82,7 @@ fn a_tree_gives_what_each_of_its_paths_gives_as_a_chain() {
             tokens.iter().chain(added.iter().rev()).copied().collect()
         };
         let as_chain = |row: usize| {
-            plain.program.set_slot(Compiled::SLOT, None);
+            plain.program.set_slot(Compiled::SLOT, None).unwrap();
             plain.prefill(&path(row), &[256], &[path(row).len() - 1]).1.remove(0)
         };
         let expected = tree.picked().map(as_chain).collect();
@@ -100,7 +104,11 @@ fn a_step_that_does_not_fit_is_refused() {
     };
     assert!(refusal(&[0], 0, Step::chain(64, &[1], true)).contains("needs 2 pages"));
     assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 32"));
-    assert!(refusal(&[0], 2, Step::chain(0, &[1], true)).contains("slot 2"));
+    assert!(refusal(&[0], 5, Step::chain(0, &[1], true)).contains("slot 5"));
+    for (row, slot, reason) in [(0, 5, "slot 5"), (0, 0, "own slot"), (1, 1, "its own rows")] {
+        let step = Step { snapshots: vec![Snapshot { row, slot }], ..Step::chain(0, &[1], true) };
+        assert!(refusal(&[0], 0, step).contains(reason));
+    }
     assert!(refusal(&[0], 0, Step::chain(0, &[2048], true)).contains("vocabulary"));
     assert!(refusal(&[0], 0, Step::chain(0, &[], true)).contains("0 rows"));
     assert!(program.commit(0).is_err());

@@ -1,46 +1,17 @@
 //! tiny-hybrid's logits against transformers', for the model and its MTP head.
 
+use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
-use eitri_ir::step::{MAX_ROWS, Step};
-use eitri_ir::{DRAFT, STEP};
 use eitri_tests::compare::{assert_within, errors};
 use eitri_tests::fixtures::{self, Case, DEFAULT, Golden, SIXTEEN, W4A4, W4A16};
-use eitri_tests::runners::{Compiled, HIDDEN, LOGITS, Runner};
-
-fn check_all_cases<R: Runner>(fresh: impl Fn(&str) -> R, tolerance: f32) {
-    let golden = Golden::open("logits");
-    for case in Case::all() {
-        let check = |actual, name: &str| {
-            let name = format!("{}.{name}", case.name);
-            assert_within(actual, &golden.rows(&name), tolerance, &name);
-        };
-        let tokens = case.sequence();
-        let (hidden, logits) = fresh(STEP).prefill(&tokens, &[MAX_ROWS], &case.logit_positions);
-        check(&logits, "logits.bf16");
-
-        let (mut draft, mut done, mut depth1, mut depth2) = (fresh(DRAFT), 0, vec![], vec![]);
-        for &row in &case.mtp_rows {
-            let mut results = vec![];
-            while done <= row {
-                let end = (row + 1).min(done + MAX_ROWS);
-                results = draft
-                    .step(&Step::chain(done, &tokens[done + 1..=end], true), &[hidden[done..end].to_vec()]);
-                done = end;
-            }
-            depth1.append(&mut results[LOGITS]);
-            // As a tree that is never committed, the deeper draft leaves no trace.
-            let deeper = Step { is_tree: true, ..Step::chain(done, &[tokens[row + 2]], true) };
-            depth2.append(&mut draft.step(&deeper, &[vec![results[HIDDEN].pop().unwrap()]])[LOGITS]);
-        }
-        check(&depth1, "mtp.depth1");
-        check(&depth2, "mtp.depth2");
-    }
-}
+use eitri_tests::properties::matches_the_goldens;
+use eitri_tests::runners::{CHUNK, Compiled, Runner};
 
 #[test]
 fn the_interpreter_matches_transformers() {
     let (module, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
-    check_all_cases(
+    matches_the_goldens(
+        &Case::all(),
         |entry| Interpreter::new(&module, module.function(entry).unwrap(), &checkpoint).unwrap(),
         1e-3,
     );
@@ -49,7 +20,7 @@ fn the_interpreter_matches_transformers() {
 #[test]
 fn a_sixteen_bit_artifact_matches_transformers() {
     let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(SIXTEEN));
-    check_all_cases(|entry| Compiled::load(&artifact, entry, 2), 0.1);
+    matches_the_goldens(&Case::all(), |entry| Compiled::load(&artifact, entry, 2), 0.1);
 }
 
 /// One flipped rounding moves all later logits, so only the first row is compared closely. Over
@@ -60,7 +31,7 @@ fn quantized_artifacts_follow_the_interpreter() {
     let (definition, checkpoint) = fixtures::definition(&folder);
     let unquantized = Golden::open("logits").rows("len63.logits.bf16");
     let logits =
-        |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[MAX_ROWS], &case.logit_positions).1;
+        |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[CHUNK], &case.logit_positions).1;
     let mean = |errors: Vec<f32>| errors.iter().sum::<f32>() / errors.len() as f32;
     for precision in [DEFAULT, W4A16, W4A4] {
         let module = eitri::quantize::quantize(&definition, precision);

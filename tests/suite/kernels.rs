@@ -3,21 +3,23 @@
 //! A region runs unfused and fused, on each instruction set. All must agree bit for bit, and with
 //! the interpreter up to the order of sums.
 
-use eitri::Options;
 use eitri::quantize::Precision;
+use eitri::{Numbers, Options};
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, L2Norm, Module, Op, Rope, Slice, Type};
 use eitri_tests::compare::{assert_same_bits, assert_within, errors};
-use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN, W4A4, W4A16};
+use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN, W4A4, W4A16, W8A8};
+use eitri_tests::models;
+use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
 use eitri_tests::random::RandomWeights;
 use eitri_tests::regions::{
     Attention, DeltaNet, SCRIPT, input, interpret, norm, play, region, rounded, swiglu,
 };
 use eitri_tests::runners::{Compiled, Runner, VOCABULARY, runnable_isas};
 
-const ALL: [Precision; 5] =
-    [DEFAULT, W4A4, W4A16, SIXTEEN, Precision { activations: Format::Bf16, ..SIXTEEN }];
+const ALL: [Precision; 6] =
+    [DEFAULT, W4A4, W4A16, W8A8, SIXTEEN, Precision { activations: Format::Bf16, ..SIXTEEN }];
 
 /// The error allowed, and the share of numbers that may exceed it. Where a computed value is then
 /// rounded, a last-bit difference now and then flips the rounding.
@@ -92,7 +94,7 @@ fn activation_functions_hold_at_the_extremes() {
     let magnitudes = [0.0, 1e-30, 0.3, 17.0, 86.9, 88.8, 200.0, 1e4];
     let (step, inputs) = (Step::chain(0, &[0], false), [vec![[magnitudes, magnitudes.map(|x| -x)].concat()]]);
     let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
-    let actual = Compiled::of_module(&module, eitri::host_isa().unwrap()).step(&step, &inputs);
+    let actual = Compiled::of_module(&module, runnable_isas()[0]).step(&step, &inputs);
     actual
         .iter()
         .zip(interpreter.step(&step, &inputs))
@@ -280,4 +282,22 @@ fn delta_net_that_rounds() {
         vec![rounded(b, mixed)]
     });
     ALL.into_iter().for_each(|precision| check(&module, precision, "gated-delta", ROUNDED));
+}
+
+#[test]
+fn snapshots_are_taken_inside_a_chain() {
+    let definition = region(|b| vec![DeltaNet::SMALL.build(b)[0]]);
+    for fuse in [false, true] {
+        let module = eitri::optimise(&definition, Options { fuse, ..fixtures::options(DEFAULT) }).unwrap();
+        let mut compiled = Compiled::of_module(&module, runnable_isas()[0]);
+        [7, 90].into_iter().for_each(|rows| snapshots_hold_their_rows(&module, &mut compiled, rows, 1e-3));
+    }
+}
+
+#[test]
+fn the_checks_of_an_artifact_pass() {
+    for (precision, fuse) in [(DEFAULT, false), (W4A4, true), (W8A8, true)] {
+        let options = Options { fuse, ..fixtures::options(precision) };
+        kernels_are_right(&models::compile(&models::odd_hybrid(), Numbers::Absent, options), 70, 0);
+    }
 }

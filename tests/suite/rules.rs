@@ -3,14 +3,17 @@
 
 use eitri::fuse::{Rule, fuse, rules};
 use eitri::quantize::quantize;
+use eitri_ir::Signature;
 use eitri_ir::{Builder, Module, Op, Value};
-use eitri_kernels_gen::{Signature, cpu};
 use eitri_tests::compare::assert_same_bits;
-use eitri_tests::fixtures::{DEFAULT, W4A4};
+use eitri_tests::fixtures::{DEFAULT, W4A4, options};
 use eitri_tests::regions::{Attention, DeltaNet, input, interpret, norm, region, rounded, swiglu};
 
 fn fused(module: &Module, rules: &[Rule]) -> Module {
-    fuse(module, rules, &|signature: &Signature| Some(cpu::lower(signature, 8).ok()?.stages.len())).unwrap()
+    fuse(module, rules, &|signature: &Signature| {
+        Some(options(DEFAULT).target.lower(signature, 8).ok()?.stages.len())
+    })
+    .unwrap()
 }
 
 fn fires(rule: &str, definition: &Module) -> bool {

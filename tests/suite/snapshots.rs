@@ -3,11 +3,10 @@
 use std::fmt::Write;
 
 use eitri::quantize::Precision;
-use eitri_ir::artifact::{Arg, Artifact, ModelInfo};
+use eitri_ir::artifact::{Arg, Artifact, ModelInfo, Schedule};
 use eitri_ir::{Module, Op};
 use eitri_models::Config;
 use eitri_tests::fixtures::{self, DEFAULT, W4A4};
-use eitri_tests::random::RandomWeights;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -28,9 +27,9 @@ fn describe(definition: &Module, layer: &str, precision: Precision) -> String {
     let (mut text, path) = (function.to_string(), NamedTempFile::new().unwrap().into_temp_path());
     eitri::compile_module(
         &Module { functions: vec![function] },
-        &RandomWeights,
+        None,
         ModelInfo::default(),
-        options.isa,
+        options.target,
         &path,
     )
     .unwrap();
@@ -45,7 +44,8 @@ fn describe(definition: &Module, layer: &str, precision: Precision) -> String {
                 .filter_map(|arg| if let Arg::Arena(offset) = *arg { Some(offset) } else { None })
                 .collect();
             let kernel = &manifest.kernels[launch.kernel];
-            let (tasks, rows) = (kernel.grid.tasks_per_tile, kernel.grid.tile_rows);
+            let Schedule::Cpu { grid, .. } = kernel.schedule else { panic!() };
+            let (tasks, rows) = (grid.tasks_per_tile, grid.tile_rows);
             writeln!(
                 text,
                 "  {:<22} {tasks:>3} tasks per {rows:>3} rows, buffers at {buffers:?}",

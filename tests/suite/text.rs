@@ -9,8 +9,8 @@ use serde_json::Value;
 
 fn text_files() -> (TextFiles, Tokenizer) {
     let folder = fixtures::path("tiny-hybrid");
-    let files = TextFiles::read(&folder, &Config::read(&folder.join(Config::FILE)).unwrap()).unwrap();
-    let tokenizer = Tokenizer::from_json(files.tokenizer.as_bytes()).unwrap();
+    let files = TextFiles::read(&folder, &Config::read(&folder.join(Config::FILE)).unwrap(), true).unwrap();
+    let tokenizer = Tokenizer::from_json(files.tokenizer.as_ref().unwrap().as_bytes()).unwrap();
     (files, tokenizer)
 }
 

@@ -1,17 +1,19 @@
 //! Compiles each distinct op once, and stores each distinct kernel once.
 
 use anyhow::{Context, Result};
-use eitri_ir::artifact::{Arg, ArtifactWriter, Kernel, Launch};
-use eitri_kernels_gen::cpu::{self, Code, Isa, Lowering, Stage};
-use eitri_kernels_gen::{KernelError, Signature};
-use indexmap::IndexMap;
+use eitri_ir::Signature;
+use eitri_ir::artifact::{Arg, ArtifactWriter, Cubin, Kernel, Launch, Span};
+use eitri_kernels_gen::{Code, KernelError, Lowering, Stage, Target};
 use indexmap::map::Entry;
+use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 
+use crate::fuse::Fusions;
 use crate::progress;
+use crate::ptxas::Ptxas;
 
-#[derive(Default)]
 pub struct Kernels {
+    target: Target,
     by_op_and_bucket: IndexMap<(Signature, usize), Lowered>,
 }
 
@@ -28,11 +30,15 @@ impl Lowered {
 }
 
 impl Kernels {
+    pub fn new(target: Target) -> Self {
+        Self { target, by_op_and_bucket: IndexMap::new() }
+    }
+
     pub fn request(&mut self, signature: Signature, max_rows: usize) -> Result<&Lowering, KernelError> {
         let lowered = match self.by_op_and_bucket.entry((signature, max_rows)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let lowering = cpu::lower(&new.key().0, max_rows)?;
+                let lowering = self.target.lower(&new.key().0, max_rows)?;
                 new.insert(Lowered { lowering, kernels: vec![] })
             }
         };
@@ -44,45 +50,71 @@ impl Kernels {
     }
 
     /// Compiles and writes all that was requested.
-    pub fn compile(&mut self, isa: Isa, out: &mut ArtifactWriter) -> Result<Vec<Kernel>> {
-        let bar = progress::steps("generating kernels", self.by_op_and_bucket.len());
-        let ops: Vec<_> = self.by_op_and_bucket.iter().collect();
-        let compile_op = |((signature, _), lowered): (&(Signature, usize), &Lowered)| {
-            let codes = lowered.lowering.stages.iter().map(|stage| stage.compile(signature, isa)).collect();
-            bar.inc(1);
-            codes
-        };
-        let codes: Vec<Vec<Code>> = ops.into_par_iter().map(compile_op).collect::<Result<_, _>>()?;
+    pub fn compile(
+        &mut self,
+        fusions: &Fusions,
+        ptxas: Option<&Ptxas>,
+        out: &mut ArtifactWriter,
+    ) -> Result<Vec<Kernel>> {
+        let stages: Vec<&Stage> =
+            self.by_op_and_bucket.values().flat_map(|lowered| &lowered.lowering.stages).collect();
+        let bar = progress::steps("generating kernels", stages.len());
+        let codes: Vec<Code> = stages
+            .into_par_iter()
+            .map(|stage| (stage.generate)().inspect(|_| bar.inc(1)))
+            .collect::<Result<_, _>>()?;
+        drop(bar);
 
-        // Most ops have the same kernels in every bucket.
+        // Many ops have the same code in every bucket.
+        let distinct: IndexSet<&Code> = codes.iter().collect();
+        let written = write_codes(&distinct, ptxas, out)?;
+        let mut indices = codes.iter().filter_map(|code| distinct.get_index_of(code));
         let mut table = IndexMap::new();
-        for (((signature, _), lowered), codes) in self.by_op_and_bucket.iter_mut().zip(codes) {
-            for (stage, code) in lowered.lowering.stages.iter().zip(codes) {
-                let entry = table.entry((signature, code, stage.grid, stage.scratch_bytes));
+        for ((signature, _), lowered) in &mut self.by_op_and_bucket {
+            for (stage, index) in lowered.lowering.stages.iter().zip(&mut indices) {
+                let entry = table.entry((signature, index, stage.schedule));
                 lowered.kernels.push(entry.index());
-                if let Entry::Vacant(new) = entry {
-                    let kernel = write_kernel(signature, stage, &new.key().1, out)?;
-                    new.insert(kernel);
-                }
+                entry.or_insert_with(|| Kernel {
+                    name: stage.name.clone(),
+                    ir: signature.module().to_string(),
+                    fusions: fusions.get(signature).cloned().unwrap_or_default(),
+                    code: written[index].0,
+                    entry_offset: distinct[index].entry_offset,
+                    schedule: stage.schedule,
+                    cubins: written[index].1.clone(),
+                });
             }
         }
         Ok(table.into_values().collect())
     }
 }
 
-fn write_kernel(
-    signature: &Signature,
-    stage: &Stage,
-    code: &Code,
+fn write_codes(
+    codes: &IndexSet<&Code>,
+    ptxas: Option<&Ptxas>,
     out: &mut ArtifactWriter,
-) -> Result<Kernel> {
-    let name = signature.op.name();
-    Ok(Kernel {
-        name: if stage.suffix.is_empty() { name } else { format!("{name}.{}", stage.suffix) },
-        ir: signature.module().to_string(),
-        code: out.blob(&code.bytes).context("cannot write the artifact")?,
-        entry_offset: code.entry_offset,
-        grid: stage.grid,
-        scratch_bytes: stage.scratch_bytes,
-    })
+) -> Result<Vec<(Span, Vec<Cubin>)>> {
+    let mut write = |bytes: &[u8]| out.blob(bytes).context("cannot write the artifact");
+    let mut written: Vec<(Span, Vec<Cubin>)> =
+        codes.iter().map(|code| Ok((write(&code.bytes)?, vec![]))).collect::<Result<_>>()?;
+    let Some(ptxas) = ptxas else { return Ok(written) };
+
+    let jobs: Vec<(usize, &str)> = (0..codes.len())
+        .flat_map(|index| ptxas.architectures.iter().map(move |&name| (index, name)))
+        .collect();
+    let bar = progress::steps("assembling kernels", jobs.len());
+    let assemble = |&(index, architecture): &(usize, &str)| {
+        ptxas.assemble(&codes[index].bytes, architecture).inspect(|_| bar.inc(1))
+    };
+    let assembled: Vec<_> = jobs.par_iter().with_max_len(1).map(assemble).collect::<Result<_>>()?;
+    for ((index, architecture), one) in jobs.into_iter().zip(assembled) {
+        let (architecture, code) = (architecture.into(), write(&one.cubin)?);
+        written[index].1.push(Cubin {
+            architecture,
+            code,
+            registers: one.registers,
+            spill_bytes: one.spill_bytes,
+        });
+    }
+    Ok(written)
 }

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use eitri_ir::artifact::{Arg, Port};
-use eitri_ir::step::MAX_PICKED;
-use eitri_ir::{Extent, Format, Function, Node, Type, Value};
-use eitri_kernels_gen::cpu::{Lowering, row_bytes};
+use eitri_ir::{Format, Function, Node, Type, Value};
+use eitri_kernels_gen::{Lowering, Target};
 use indexmap::IndexMap;
 
 use crate::plan::{Buffer, place};
@@ -20,6 +19,7 @@ enum Owner {
 
 pub struct Memory<'f> {
     pub arena_bytes: usize,
+    target: Target,
     function: &'f Function,
     offsets: HashMap<Owner, usize>,
     /// All versions of a state share its index.
@@ -27,7 +27,7 @@ pub struct Memory<'f> {
 }
 
 impl<'f> Memory<'f> {
-    pub fn plan(function: &'f Function, ops: &[(&Node, &Lowering)], max_rows: usize) -> Self {
+    pub fn plan(function: &'f Function, ops: &[(&Node, &Lowering)], target: Target, max_rows: usize) -> Self {
         let mut buffers: IndexMap<Owner, Buffer> = IndexMap::new();
         let mut touch = |owner: Owner, bytes: usize, op: usize| {
             let buffer = buffers.entry(owner).or_insert(Buffer { bytes, live: op..=op });
@@ -36,7 +36,8 @@ impl<'f> Memory<'f> {
         let activations = |values: &[Value]| -> Vec<(Owner, usize)> {
             values
                 .iter()
-                .filter_map(|&value| Some((Owner::Value(value), bytes(function.ty(value), max_rows)?)))
+                .filter(|&&value| matches!(function.ty(value), Type::Rows { .. } | Type::Top { .. }))
+                .map(|&value| (Owner::Value(value), target.buffer_bytes(function.ty(value), max_rows)))
                 .collect()
         };
         let mut states: HashMap<Value, usize> = function.states(&function.params).zip(0..).collect();
@@ -56,7 +57,7 @@ impl<'f> Memory<'f> {
 
         let (owners, buffers): (Vec<Owner>, Vec<Buffer>) = buffers.into_iter().unzip();
         let (offsets, arena_bytes) = place(&buffers);
-        Self { arena_bytes, function, offsets: owners.into_iter().zip(offsets).collect(), states }
+        Self { arena_bytes, target, function, offsets: owners.into_iter().zip(offsets).collect(), states }
     }
 
     /// The argument for any value but a weight.
@@ -87,17 +88,11 @@ impl<'f> Memory<'f> {
             };
             ports.push(Port {
                 offset: self.offsets[&Owner::Value(value)],
-                row_bytes: row_bytes(ty),
+                row_bytes: self.target.row_bytes(ty),
                 words,
                 extent: ty.extent(),
             });
         }
         Ok(ports)
     }
-}
-
-/// The size of a value that lives in the arena.
-fn bytes(ty: &Type, max_rows: usize) -> Option<usize> {
-    let rows = if ty.extent() == Extent::Picked { max_rows.min(MAX_PICKED) } else { max_rows };
-    matches!(ty, Type::Rows { .. } | Type::Top { .. }).then(|| rows * row_bytes(ty))
 }

@@ -1,5 +1,6 @@
 //! Writes an optimised module as an artifact: its plans, their kernels and their weights.
 
+mod checks;
 mod kernels;
 mod memory;
 mod weights;
@@ -7,68 +8,86 @@ mod weights;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use eitri_ir::artifact::{Arg, ArtifactWriter, Entry, Launch, Manifest, ModelInfo, Plan};
+use eitri_ir::artifact::{Arg, ArtifactWriter, Check, Entry, Launch, Manifest, ModelInfo, Plan};
 use eitri_ir::tensor::Weights;
-use eitri_ir::{DRAFT, Function, Module, Node, Op, Value};
-use eitri_kernels_gen::Signature;
-use eitri_kernels_gen::cpu::{self, BUCKETS, Isa, Lowering};
+use eitri_ir::{DRAFT, Function, Module, Node, Op, Signature, Value};
+use eitri_kernels_gen::{Lowering, Target};
 
+use crate::fuse::Fusions;
 use crate::plan::ordered;
+use crate::ptxas::Ptxas;
 use kernels::Kernels;
 use memory::Memory;
 use weights::PackedWeights;
 
 /// What an artifact holds besides the module.
 #[derive(Default)]
-pub struct Contents {
+pub struct Contents<'a> {
     pub model: ModelInfo,
     pub tokenizer: Option<String>,
     pub formats: String,
+    pub fusions: Fusions,
+    pub weights: Option<&'a dyn Weights>,
+    pub has_checks: bool,
+    pub ptxas: Option<Ptxas>,
 }
 
-pub fn assemble(
-    module: &Module,
-    weights: &dyn Weights,
-    mut contents: Contents,
-    isa: Isa,
-    path: &Path,
-) -> Result<()> {
+pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<()> {
     let entries: Vec<Function> =
         module.entries().map(|entry| ordered(module.inline(entry))).collect::<Result<_>>()?;
+    let checks = if contents.has_checks { checks::checks(&entries) } else { vec![] };
+
     // Everything that can be checked quickly is, before the long work starts.
-    let (mut kernels, mut packed) = (Kernels::default(), PackedWeights::default());
-    for function in &entries {
-        for max_rows in BUCKETS {
-            for node in launched(function) {
-                let lowering = kernels.request(Signature::of(function, node), max_rows)?;
-                lowering
-                    .packings
-                    .iter()
-                    .try_for_each(|packing| packed.request(function, node, packing, weights))?;
-            }
-        }
-        for state in function.states(&function.params) {
-            kernels.request(commit(function, state), BUCKETS[0])?;
-        }
-    }
+    let mut kernels = Kernels::new(target);
+    let packed = request(&entries, target, &mut kernels)?;
+    let checks_packed: Vec<PackedWeights> =
+        checks.chunks(1).map(|check| request(check, target, &mut kernels)).collect::<Result<_>>()?;
+    contents.weights.map_or(Ok(()), |weights| packed.check(weights))?;
 
     let unwritable = || format!("cannot write {}", path.display());
     let mut out = ArtifactWriter::create(path).with_context(unwritable)?;
-    let kernel_table = kernels.compile(isa, &mut out)?;
-    packed.write(weights, &mut out)?;
-    let linker = Linker { kernels: &kernels, packed: &packed };
+    let kernel_table = kernels.compile(&contents.fusions, contents.ptxas.as_ref(), &mut out)?;
+    let weights = contents.weights.map(|weights| packed.write(weights, &mut out)).transpose()?;
     contents.model.tokenizer =
         contents.tokenizer.map(|json| out.blob(json.as_bytes())).transpose().with_context(unwritable)?;
+
+    let link = |function: &Function, packed: &PackedWeights| {
+        Linker { target, kernels: &kernels, packed }.entry(function)
+    };
+    let check = |(function, packed): (Function, PackedWeights)| {
+        let entry = link(&function, &packed)?;
+        Ok(Check { entry, weights: packed.into_list(), ir: Module { functions: vec![function] }.to_string() })
+    };
     let manifest = Manifest {
         compiler: format!("eitri {}", env!("CARGO_PKG_VERSION")),
         model: contents.model,
-        device: isa.needs(),
+        device: target.needs(),
+        roofline: target.roofline(),
         formats: contents.formats,
         ir: out.blob(module.to_string().as_bytes()).with_context(unwritable)?,
+        weights,
         kernels: kernel_table,
-        entries: entries.iter().map(|function| linker.entry(function)).collect::<Result<_>>()?,
+        entries: entries.iter().map(|function| link(function, &packed)).collect::<Result<_>>()?,
+        checks: checks.into_iter().zip(checks_packed).map(check).collect::<Result<_>>()?,
     };
     out.finish(&manifest).with_context(unwritable)
+}
+
+/// Asks for the kernels of some functions, and lays out the weights that they share.
+fn request(functions: &[Function], target: Target, kernels: &mut Kernels) -> Result<PackedWeights> {
+    let mut packed = PackedWeights::default();
+    for function in functions {
+        for &max_rows in target.buckets() {
+            for node in launched(function) {
+                let lowering = kernels.request(Signature::of(function, node), max_rows)?;
+                lowering.packings.iter().try_for_each(|packing| packed.request(function, node, packing))?;
+            }
+        }
+        for state in function.states(&function.params) {
+            kernels.request(commit(function, state), target.buckets()[0])?;
+        }
+    }
+    Ok(packed)
 }
 
 fn launched(function: &Function) -> impl Iterator<Item = &Node> {
@@ -81,6 +100,7 @@ fn commit(function: &Function, state: Value) -> Signature {
 
 /// Joins ops to the kernels and weights that were written for them.
 struct Linker<'a> {
+    target: Target,
     kernels: &'a Kernels,
     packed: &'a PackedWeights,
 }
@@ -89,15 +109,19 @@ impl Linker<'_> {
     fn entry(&self, function: &Function) -> Result<Entry> {
         let states = || function.states(&function.params);
         let commits = states().enumerate().flat_map(|(index, state)| {
-            self.kernels.get(&commit(function, state), BUCKETS[0]).launches(vec![Arg::State(index)])
+            self.kernels
+                .get(&commit(function, state), self.target.buckets()[0])
+                .launches(vec![Arg::State(index)])
         });
         Ok(Entry {
             name: function.name.clone(),
             first_kv_slot: usize::from(function.name == DRAFT),
-            states: states().map(|state| cpu::state_layout(function.ty(state))).collect(),
-            plans: BUCKETS
-                .into_iter()
-                .map(|max_rows| self.plan(function, max_rows))
+            states: states().map(|state| self.target.state_layout(function.ty(state))).collect(),
+            plans: self
+                .target
+                .buckets()
+                .iter()
+                .map(|&max_rows| self.plan(function, max_rows))
                 .collect::<Result<_>>()?,
             commit: commits.collect(),
         })
@@ -107,7 +131,7 @@ impl Linker<'_> {
         let lowered = |node| self.kernels.get(&Signature::of(function, node), max_rows);
         let ops: Vec<(&Node, &Lowering)> =
             launched(function).map(|node| (node, &lowered(node).lowering)).collect();
-        let memory = Memory::plan(function, &ops, max_rows);
+        let memory = Memory::plan(function, &ops, self.target, max_rows);
         let mut launches: Vec<Launch> = vec![];
         for (index, &(node, lowering)) in ops.iter().enumerate() {
             let input =

@@ -1,78 +1,82 @@
 //! Packs each distinct weight once, in the order of first use, with one op's worth in memory at a time.
 
+use std::io::{self, Read};
+
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{ArtifactWriter, Span};
-use eitri_ir::tensor::{Tensor, Weights};
-use eitri_ir::{Function, Node, Op, Type};
-use eitri_kernels_gen::cpu::{Packing, WeightLayout};
+use eitri_ir::layout::Packed;
+use eitri_ir::tensor::Weights;
+use eitri_ir::{Function, Node, Op};
+use eitri_kernels_gen::Packing;
 use indexmap::IndexMap;
 
 use crate::progress;
 
-#[derive(PartialEq, Eq, Hash)]
-struct Blob {
-    layout: WeightLayout,
-    leaves: Vec<(Op, Type)>,
-}
+/// A GPU's memory moves whole lines of 128 bytes, two at a time.
+const ALIGNMENT: usize = 256;
 
-impl Blob {
-    /// `None` if one of the weights is a parameter rather than a leaf.
-    fn of(function: &Function, node: &Node, packing: &Packing) -> Option<Self> {
-        let leaf = |&input| {
-            let leaf = function.nodes.iter().find(|node| node.results == [input])?;
-            Some((leaf.op.clone(), function.ty(input).clone()))
-        };
-        let leaves = node.inputs[packing.inputs.clone()].iter().map(leaf).collect::<Option<_>>()?;
-        Some(Self { layout: packing.layout.clone(), leaves })
-    }
-
-    fn elements(&self) -> usize {
-        self.leaves.iter().map(|(_, ty)| ty.shape().iter().product::<usize>()).sum()
-    }
+/// `None` if one of the weights is a parameter rather than a leaf.
+fn packed(function: &Function, node: &Node, packing: &Packing) -> Option<Packed> {
+    let leaf = |&input| {
+        let leaf = function.nodes.iter().find(|node| node.results == [input])?;
+        Some((leaf.op.clone(), function.ty(input).clone()))
+    };
+    let leaves = node.inputs[packing.inputs.clone()].iter().map(leaf).collect::<Option<_>>()?;
+    Some(Packed { layout: packing.layout.clone(), leaves })
 }
 
 #[derive(Default)]
 pub struct PackedWeights {
-    blobs: IndexMap<Blob, Option<Span>>,
+    spans: IndexMap<Packed, Span>,
 }
 
 impl PackedWeights {
-    /// Checks that the weights exist with the right shapes, without reading them.
-    pub fn request(
-        &mut self,
-        function: &Function,
-        node: &Node,
-        packing: &Packing,
-        weights: &dyn Weights,
-    ) -> Result<()> {
-        let blob = Blob::of(function, node, packing).with_context(|| {
+    pub fn request(&mut self, function: &Function, node: &Node, packing: &Packing) -> Result<()> {
+        let packed = packed(function, node, packing).with_context(|| {
             format!("@{} takes a weight as a parameter; load it with `weight`", function.name)
         })?;
-        for (leaf, ty) in &blob.leaves {
+        let span = Span { offset: self.bytes().next_multiple_of(ALIGNMENT), len: packed.layout.bytes() };
+        self.spans.entry(packed).or_insert(span);
+        Ok(())
+    }
+
+    fn bytes(&self) -> usize {
+        self.spans.last().map_or(0, |(_, span)| span.offset + span.len)
+    }
+
+    /// Checks that the weights exist with the right shapes, without reading them.
+    pub fn check(&self, weights: &dyn Weights) -> Result<()> {
+        for (leaf, ty) in self.spans.keys().flat_map(|packed| &packed.leaves) {
             if let Op::Weight { name } = leaf {
                 weights.find(name, &ty.shape())?;
             }
         }
-        self.blobs.insert(blob, None);
         Ok(())
     }
 
-    pub fn write(&mut self, weights: &dyn Weights, out: &mut ArtifactWriter) -> Result<()> {
-        let bar = progress::steps("packing weights", self.blobs.keys().map(Blob::elements).sum());
-        for (blob, span) in &mut self.blobs {
-            let tensors = blob.leaves.iter().map(|(leaf, ty)| Tensor::of_leaf(leaf, ty, weights));
-            let tensors: Vec<Tensor> = tensors.collect::<Result<_, _>>()?;
-            *span = Some(
-                out.stream(|out| blob.layout.write(&tensors, out)).context("cannot write the artifact")?,
-            );
-            bar.inc(blob.elements() as u64);
-        }
-        Ok(())
+    pub fn write(&self, weights: &dyn Weights, out: &mut ArtifactWriter) -> Result<Span> {
+        let (bar, mut end) = (progress::steps("packing weights", self.bytes()), 0);
+        let span = out.stream(|out| {
+            for (packed, span) in &self.spans {
+                let tensors = packed.tensors(weights)?;
+                let padded = io::copy(&mut io::repeat(0).take((span.offset - end) as u64), out);
+                padded
+                    .and_then(|_| packed.layout.write(&tensors, out))
+                    .context("cannot write the artifact")?;
+                end = span.offset + span.len;
+                bar.set_position(end as u64);
+            }
+            anyhow::Ok(())
+        })?;
+        assert_eq!(span.len, self.bytes(), "a layout wrote other than its size");
+        Ok(span)
     }
 
     pub fn span(&self, function: &Function, node: &Node, packing: &Packing) -> Span {
-        Blob::of(function, node, packing)
-            .and_then(|blob| self.blobs[&blob])
-            .expect("the weights were written")
+        self.spans[&packed(function, node, packing).expect("the weights were requested")]
+    }
+
+    pub fn into_list(self) -> Vec<(Span, Packed)> {
+        self.spans.into_iter().map(|(packed, span)| (span, packed)).collect()
     }
 }

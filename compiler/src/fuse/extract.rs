@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Context, Result};
 use egg::Id;
 use eitri_ir::{Function, Op, Type, Value};
-use eitri_kernels_gen::Signature;
+
 use good_lp::{Expression, ProblemVariables, Solution, SolverModel, Variable, microlp, variable};
 
 use super::Launches;
@@ -36,9 +36,7 @@ pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], launches: Laun
 /// KiB moved plus launches. A plain op stays a candidate even if the target lacks it, so that
 /// lowering can say why.
 fn cost(graph: &Graph, candidate: &Application, launches: Launches) -> Option<f64> {
-    let Application { op, inputs, results } = candidate;
-    let signature =
-        Signature { op: op.clone(), inputs: types(graph, inputs), outputs: types(graph, results) };
+    let (op, signature) = (&candidate.op, candidate.signature(graph));
     let launches = match op {
         Op::Call { .. } => 1,
         _ => launches(&signature).or(op.definition(&signature.inputs).is_none().then_some(1))?,

@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::mem::{Discriminant, discriminant};
 
 use egg::{Analysis, DidMerge, EGraph, FromOp, Id, Language};
-use eitri_ir::{Function, Module, Op, Type, Value};
+use eitri_ir::{Function, Module, Op, Signature, Type, Value};
 
 pub type Graph = EGraph<Term, Types>;
 
@@ -152,6 +152,14 @@ pub struct Application {
 }
 
 impl Application {
+    pub fn signature(&self, graph: &Graph) -> Signature {
+        Signature {
+            op: self.op.clone(),
+            inputs: types(graph, &self.inputs),
+            outputs: types(graph, &self.results),
+        }
+    }
+
     /// Every op of a rebuilt graph, in a fixed order.
     pub fn all(graph: &Graph) -> Vec<Self> {
         let in_class = |class: Id| {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Extent;
+use crate::layout::Packed;
 
 macro_rules! schema {
     ($($item:item)*) => {$(
@@ -17,15 +18,19 @@ schema! {
         pub compiler: String,
         pub model: ModelInfo,
         pub device: DeviceNeeds,
+        pub roofline: Option<Roofline>,
         /// The number formats chosen, for people to read.
         pub formats: String,
         /// The IR text of the graph that the plans carry out.
         pub ir: Span,
+        /// All the packed weights, unless it was compiled without.
+        pub weights: Option<Span>,
         pub kernels: Vec<Kernel>,
         pub entries: Vec<Entry>,
+        pub checks: Vec<Check>,
     }
 
-    /// A range of the file.
+    /// A range of the file, or of the weights.
     #[derive(Copy)]
     pub struct Span {
         pub offset: usize,
@@ -74,17 +79,51 @@ schema! {
         pub features: Vec<String>,
     }
 
-    /// Code for one launch. On a CPU it is position-independent and has the C signature
-    /// `(args: *const *mut u8, step: *const Descriptor, scratch: *mut u8, task: usize)`.
+    /// The device whose times are modelled.
+    pub struct Roofline {
+        pub device: String,
+        pub gigabytes_per_second: u32,
+        pub launch_microseconds: u32,
+    }
+
+    /// Code for one launch.
     pub struct Kernel {
+        /// The op's name, and a suffix for any stage but its main one.
         pub name: String,
         /// The op that it computes, or computes a stage of, as IR text.
         pub ir: String,
+        /// The rules that made the op.
+        pub fusions: Vec<String>,
         pub code: Span,
         pub entry_offset: usize,
-        pub grid: Grid,
-        /// Memory private to each running task.
-        pub scratch_bytes: usize,
+        pub schedule: Schedule,
+        pub cubins: Vec<Cubin>,
+    }
+
+    #[derive(Copy, Eq, Hash)]
+    pub enum Schedule {
+        /// The code is position-independent and has the C signature
+        /// `(args: *const *mut u8, step: *const Descriptor, scratch: *mut u8, task: usize)`.
+        /// Scratch is private to each running task.
+        Cpu { grid: Grid, scratch_bytes: usize },
+        /// The code is PTX, whose entry takes the descriptor and then the arguments. It works with
+        /// any number of blocks. The rate is that of the roofline's device.
+        Gpu { max_blocks: usize, threads: usize, shared_bytes: usize, tensor_teraflops: Option<u32> },
+    }
+
+    /// What ptxas made of a kernel for one GPU.
+    pub struct Cubin {
+        pub architecture: String,
+        pub code: Span,
+        pub registers: usize,
+        pub spill_bytes: usize,
+    }
+
+    /// A small function that tries some of the kernels, with random weights that the runner packs.
+    pub struct Check {
+        pub ir: String,
+        pub weights: Vec<(Span, Packed)>,
+        pub entry: Entry,
     }
 
     /// A launch's independent tasks: `tasks_per_tile` for each `tile_rows` rows of `extent`.
@@ -142,11 +181,31 @@ schema! {
     #[derive(Copy)]
     pub enum Arg {
         Descriptor,
-        /// Packed weights in the file.
+        /// A range of the weights.
         Weights(Span),
         /// An offset into the plan's arena.
         Arena(usize),
         /// An index into the entry's states.
         State(usize),
+    }
+}
+
+/// The name of a GPU kernel's entry.
+pub fn symbol(kernel_name: &str) -> String {
+    kernel_name.replace(['-', '.'], "_")
+}
+
+impl Grid {
+    pub fn tasks(self, rows: usize) -> usize {
+        rows.div_ceil(self.tile_rows) * self.tasks_per_tile
+    }
+}
+
+impl Manifest {
+    /// Those of the model's entry points, as opposed to its checks.
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.entries
+            .iter()
+            .flat_map(|entry| entry.plans.iter().flat_map(|plan| &plan.launches).chain(&entry.commit))
     }
 }

@@ -64,6 +64,10 @@ impl Artifact {
         &self.bytes[span.offset..][..span.len]
     }
 
+    pub fn text(&self, span: Span) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes(span))
+    }
+
     pub fn file_bytes(&self) -> usize {
         self.bytes.len()
     }

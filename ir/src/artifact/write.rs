@@ -27,7 +27,10 @@ impl ArtifactWriter {
     }
 
     /// Appends whatever `fill` writes, as one aligned blob.
-    pub fn stream(&mut self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Span> {
+    pub fn stream<E: From<io::Error>>(
+        &mut self,
+        fill: impl FnOnce(&mut dyn Write) -> Result<(), E>,
+    ) -> Result<Span, E> {
         let offset = self.length.next_multiple_of(ALIGNMENT);
         self.write_all(&[0; ALIGNMENT][..offset - self.length])?;
         fill(self)?;

@@ -63,11 +63,12 @@ impl Op {
             (Op::Quantize { to }, [x, scale @ ..]) => {
                 require!(
                     scale.len() == usize::from(to.has_tensor_scale()),
-                    "nvfp4 takes a tensor scale, and other formats take none"
+                    "nvfp4 and fp8 take a tensor scale, and other formats take none"
                 );
                 require!(scale.iter().all(|scale| weight(scale) == Ok([1])), "a tensor scale is one number");
                 in_runs_of(x, if to.has_blocks() { BLOCK } else { 1 })?.with_format(*to)
             }
+            (Op::Widen, [x @ Type::Rows { .. }]) => x.with_format(Format::F32),
             (Op::KvAppend, [cache @ Type::Kv { format, heads, dim }, k, v]) => {
                 every_row(k, heads * dim, *format)?;
                 every_row(v, heads * dim, *format)?;

@@ -5,11 +5,13 @@ mod fused;
 mod infer;
 mod inline;
 mod op;
+mod signature;
 mod types;
 mod verify;
 
 pub use builder::Builder;
 pub use op::*;
+pub use signature::Signature;
 pub use types::{Extent, Format, Type};
 pub use verify::VerifyError;
 

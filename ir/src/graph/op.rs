@@ -43,6 +43,8 @@ attributes! {
         Rope(Rope),
         /// `(x[, tensor scale])`: `x` rounded to nearest, saturating.
         Quantize { to: Format },
+        /// Rounded activations as f32.
+        Widen,
         /// `(cache, k, v) -> cache`.
         KvAppend,
         /// `(q, cache)`: each row attends to the committed positions, its ancestors and itself.

@@ -6,6 +6,9 @@ use std::str::FromStr;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
+use crate::number::BLOCK;
+use crate::step::MAX_PICKED;
+
 /// The set of numbers that a value may hold. How they lie in memory is up to the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,6 +17,8 @@ pub enum Format {
     Bf16,
     F16,
     E4m3,
+    /// E4M3 elements, and an f32 scale for the tensor.
+    Fp8,
     /// Integers within ±127, with an f32 scale for each block.
     Int8,
     /// E2M1 elements, an E4M3 scale for each block and an f32 scale for the tensor.
@@ -21,15 +26,28 @@ pub enum Format {
 }
 
 impl Format {
+    pub fn element_bits(self) -> usize {
+        match self {
+            Self::F32 => 32,
+            Self::Bf16 | Self::F16 => 16,
+            Self::E4m3 | Self::Fp8 | Self::Int8 => 8,
+            Self::Nvfp4 => 4,
+        }
+    }
+
+    /// The size of `count` elements, without their scales.
+    pub fn element_bytes(self, count: usize) -> usize {
+        count * self.element_bits() / 8
+    }
+
     /// Bits per element, block scales included.
     pub fn bits(self) -> f64 {
-        match self {
-            Self::F32 => 32.0,
-            Self::Bf16 | Self::F16 => 16.0,
-            Self::Int8 => 10.0,
-            Self::E4m3 => 8.0,
-            Self::Nvfp4 => 4.5,
-        }
+        let scale_bits = match self {
+            Self::Int8 => 32.0,
+            Self::Nvfp4 => 8.0,
+            _ => 0.0,
+        };
+        self.element_bits() as f64 + scale_bits / BLOCK as f64
     }
 
     pub fn has_blocks(self) -> bool {
@@ -38,7 +56,7 @@ impl Format {
 
     /// Whether an op that rounds to this format takes a tensor scale as its last input.
     pub fn has_tensor_scale(self) -> bool {
-        self == Self::Nvfp4
+        matches!(self, Self::Fp8 | Self::Nvfp4)
     }
 }
 
@@ -52,7 +70,15 @@ pub enum Extent {
     Picked,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+impl Extent {
+    /// The most rows that a value has in steps of up to `max_rows`.
+    pub fn most_rows(self, max_rows: usize) -> usize {
+        if self == Self::Picked { max_rows.min(MAX_PICKED) } else { max_rows }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub enum Type {
     /// The token id of each row.
     Tokens,
@@ -157,6 +183,20 @@ impl FromStr for Type {
         parse_type(text).ok_or_else(|| {
             format!("`{text}` is not a type; types look like `f32[rows x 64]`, `bf16[128 x 64]` or `kv.f16[2 x 64]`")
         })
+    }
+}
+
+impl From<Type> for String {
+    fn from(ty: Type) -> Self {
+        ty.to_string()
+    }
+}
+
+impl TryFrom<String> for Type {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }
 

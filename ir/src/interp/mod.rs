@@ -11,19 +11,29 @@ use crate::number::round;
 use crate::step::Step;
 use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Function, Module, Op, Type, Value};
+use rows::Matrix;
 use state::State;
 
 /// One vector for each row.
 pub type Rows = Vec<Vec<f32>>;
 
 #[derive(Clone)]
-enum Data {
+enum Data<'w> {
     Tokens,
+    /// Its rows are decoded as they are read, so that the largest weights fit in memory.
+    Matrix(Rc<Matrix<'w>>),
     Rows(Rc<Rows>),
     State(Rc<State>),
 }
 
-impl Data {
+impl<'w> Data<'w> {
+    fn matrix(&self) -> &Matrix<'w> {
+        match self {
+            Self::Matrix(matrix) => matrix,
+            _ => unreachable!("the verifier expects a matrix here"),
+        }
+    }
+
     fn rows(&self) -> &Rows {
         match self {
             Self::Rows(rows) => rows,
@@ -41,22 +51,19 @@ impl Data {
 
 /// One entry point of a verified module, with the state of one sequence.
 #[derive(Clone)]
-pub struct Interpreter {
+pub struct Interpreter<'w> {
     function: Function,
-    leaves: HashMap<Value, Data>,
-    states: Vec<Data>,
+    leaves: HashMap<Value, Data<'w>>,
+    states: Vec<Data<'w>>,
 }
 
-impl Interpreter {
-    pub fn new(module: &Module, entry: &Function, weights: &dyn Weights) -> Result<Self, WeightError> {
+impl<'w> Interpreter<'w> {
+    pub fn new(module: &Module, entry: &Function, weights: &'w dyn Weights) -> Result<Self, WeightError> {
         let function = module.inline(entry);
         let mut leaves = HashMap::new();
         for node in function.nodes.iter().filter(|node| node.op.is_leaf()) {
             let ty = function.ty(node.results[0]);
-            leaves.insert(
-                node.results[0],
-                Data::Rows(Rc::new(leaf_rows(&Tensor::of_leaf(&node.op, ty, weights)?, ty))),
-            );
+            leaves.insert(node.results[0], leaf(Tensor::of_leaf(&node.op, ty, weights)?, &ty.shape()));
         }
         let states = function
             .states(&function.params)
@@ -91,18 +98,22 @@ impl Interpreter {
     }
 }
 
-/// A matrix has one row for each index of its first dimension; a vector is one row.
-fn leaf_rows(tensor: &Tensor, ty: &Type) -> Rows {
-    let shape = ty.shape();
+/// A vector is one row, and a filter has one for each channel.
+fn leaf<'w>(tensor: Tensor<'w>, shape: &[usize]) -> Data<'w> {
+    if let &[rows, width] = shape {
+        return Data::Matrix(Rc::new(Matrix { tensor, rows, width }));
+    }
     let len: usize = shape.iter().product();
-    let values = match tensor {
-        Tensor::Dense(dense) => round(&dense.values(0..len), ty.format(), 1.0),
-        Tensor::Nvfp4(quantized) => quantized.decode(0..len),
-    };
-    values.chunks(if shape.len() > 1 { len / shape[0] } else { len }).map(<[f32]>::to_vec).collect()
+    let width = if shape.len() > 1 { len / shape[0] } else { len };
+    Data::Rows(Rc::new(tensor.values(0..len).chunks(width).map(<[f32]>::to_vec).collect()))
 }
 
-fn run(function: &Function, args: Vec<Data>, mut values: HashMap<Value, Data>, step: &Step) -> Vec<Data> {
+fn run<'w>(
+    function: &Function,
+    args: Vec<Data<'w>>,
+    mut values: HashMap<Value, Data<'w>>,
+    step: &Step,
+) -> Vec<Data<'w>> {
     values.extend(function.params.iter().copied().zip(args));
     for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
         let inputs: Vec<Data> = node.inputs.iter().map(|input| values[input].clone()).collect();
@@ -117,7 +128,7 @@ fn run(function: &Function, args: Vec<Data>, mut values: HashMap<Value, Data>, s
     function.results.iter().map(|result| values[result].clone()).collect()
 }
 
-fn evaluate(op: &Op, inputs: &[Data], step: &Step) -> Vec<Data> {
+fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
     let x = |index: usize| inputs[index].rows();
     let vector = |index: usize| &inputs[index].rows()[0][..];
     let each = |f: &dyn Fn(&[f32]) -> Vec<f32>| x(0).iter().map(|row| f(row)).collect();
@@ -125,8 +136,8 @@ fn evaluate(op: &Op, inputs: &[Data], step: &Step) -> Vec<Data> {
     let with_state =
         |(rows, state): (Rows, State)| vec![Data::Rows(Rc::new(rows)), Data::State(Rc::new(state))];
     let result: Rows = match op {
-        Op::Embed => step.rows.iter().map(|row| x(1)[row.token as usize].clone()).collect(),
-        Op::Linear => rows::linear(x(0), x(1)),
+        Op::Embed => step.rows.iter().map(|row| inputs[1].matrix().row(row.token as usize)).collect(),
+        Op::Linear => rows::linear(x(0), inputs[1].matrix()),
         Op::RmsNorm(norm) => each(&|row| rows::rms_norm(row, vector(1), norm)),
         Op::L2Norm(norm) => each(&|row| rows::l2_norm(row, norm)),
         Op::Add => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()),
@@ -145,6 +156,7 @@ fn evaluate(op: &Op, inputs: &[Data], step: &Step) -> Vec<Data> {
         Op::Quantize { to } => {
             each(&|row| round(row, *to, if to.has_tensor_scale() { vector(1)[0] } else { 1.0 }))
         }
+        Op::Widen => x(0).clone(),
         Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
         Op::Attention => state::attention(x(0), inputs[1].state(), step),

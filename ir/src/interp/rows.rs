@@ -3,14 +3,37 @@
 use rayon::prelude::*;
 
 use super::Rows;
+use crate::tensor::Tensor;
 use crate::{L2Norm, RmsNorm, Rope};
 
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+pub(super) struct Matrix<'w> {
+    pub tensor: Tensor<'w>,
+    pub rows: usize,
+    pub width: usize,
 }
 
-pub(super) fn linear(x: &Rows, w: &Rows) -> Rows {
-    x.par_iter().map(|row| w.iter().map(|weights| dot(row, weights) as f32).collect()).collect()
+impl Matrix<'_> {
+    pub fn row(&self, index: usize) -> Vec<f32> {
+        self.tensor.values(index * self.width..(index + 1) * self.width)
+    }
+}
+
+/// Over the length of `a`. Several running sums let it use vector instructions.
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b[..a.len()].as_chunks::<8>());
+    let product = |a: f32, b: f32| f64::from(a) * f64::from(b);
+    let mut sums = [0.0; 8];
+    for (a, b) in a_runs.iter().zip(b_runs) {
+        (0..sums.len()).for_each(|lane| sums[lane] += product(a[lane], b[lane]));
+    }
+    a_rest.iter().zip(b_rest).map(|(&a, &b)| product(a, b)).chain(sums).sum()
+}
+
+pub(super) fn linear(x: &Rows, w: &Matrix) -> Rows {
+    let column = |weights: Vec<f32>| x.iter().map(|row| dot(row, &weights) as f32).collect();
+    let outputs = if x.is_empty() { 0 } else { w.rows };
+    let columns: Rows = (0..outputs).into_par_iter().map(|output| column(w.row(output))).collect();
+    (0..x.len()).map(|row| columns.iter().map(|column| column[row]).collect()).collect()
 }
 
 pub(super) fn sigmoid(x: f32) -> f32 {

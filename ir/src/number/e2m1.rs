@@ -10,11 +10,11 @@ pub fn decode(code: u8) -> f32 {
 }
 
 /// Rounds to nearest with ties to the even code, and saturates.
+#[inline]
 pub fn encode(x: f32) -> u8 {
-    let passes = |below: usize| {
-        let midpoint = (MAGNITUDES[below] + MAGNITUDES[below + 1]) / 2.0;
-        if below.is_multiple_of(2) { x.abs() > midpoint } else { x.abs() >= midpoint }
-    };
-    let index: u8 = (0..7).map(|below| u8::from(passes(below))).sum();
+    let magnitude = x.abs();
+    let above = |midpoint: f32| u8::from(magnitude > midpoint);
+    let from = |midpoint: f32| u8::from(magnitude >= midpoint);
+    let index = above(0.25) + from(0.75) + above(1.25) + from(1.75) + above(2.5) + from(3.5) + above(5.0);
     if x < 0.0 { index | SIGN } else { index }
 }

@@ -21,7 +21,7 @@ pub(crate) fn max_magnitude(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |max, value| max.max(value.abs()))
 }
 
-/// The nearest numbers that `format` can hold. Only NVFP4 reads `tensor_scale`.
+/// The nearest numbers that `format` can hold. Only NVFP4 and FP8 read `tensor_scale`.
 pub fn round(values: &[f32], format: Format, tensor_scale: f32) -> Vec<f32> {
     let each = |round: fn(f32) -> f32| values.iter().map(|&value| round(value)).collect();
     match format {
@@ -29,6 +29,9 @@ pub fn round(values: &[f32], format: Format, tensor_scale: f32) -> Vec<f32> {
         Format::Bf16 => each(|x| bf16::from_f32(x).into()),
         Format::F16 => each(|x| f16::from_f32(x.clamp(f16::MIN.into(), f16::MAX.into())).into()),
         Format::E4m3 => each(|x| e4m3::decode(e4m3::encode(x))),
+        Format::Fp8 => {
+            values.iter().map(|x| e4m3::decode(e4m3::encode(x / tensor_scale)) * tensor_scale).collect()
+        }
         Format::Int8 => values.chunks(BLOCK).flat_map(round_int8).collect(),
         Format::Nvfp4 => Nvfp4::encode(values, TensorScale::Multiplier(tensor_scale)).decode(0..values.len()),
     }

@@ -64,8 +64,9 @@ impl Nvfp4 {
         for block in blocks {
             let scale = tensor_scale.block_scale(max_magnitude(block));
             let step = tensor_scale.step(e4m3::decode(scale));
-            let elements = block.map(|x| e2m1::encode(x / step));
-            codes.extend(elements.chunks(2).map(|pair| pair[0] | pair[1] << 4));
+            let mut elements = [0; BLOCK];
+            elements.iter_mut().zip(block).for_each(|(code, x)| *code = e2m1::encode(x / step));
+            codes.extend(elements.as_chunks().0.iter().map(|[low, high]| low | high << 4));
             block_scales.push(scale);
         }
         Self { codes, block_scales, tensor_scale }
@@ -76,12 +77,18 @@ impl Nvfp4 {
     }
 
     pub fn decode(&self, range: Range<usize>) -> Vec<f32> {
-        let step = |index: usize| self.tensor_scale.step(e4m3::decode(self.block_scales[index / BLOCK]));
-        let element = |index: usize| match (self.code(index), self.tensor_scale) {
+        let elements: [f32; 16] = std::array::from_fn(|code| match (code as u8, self.tensor_scale) {
             // ModelOpt's table has no negative zero.
             (e2m1::SIGN, TensorScale::Multiplier(_)) => 0.0,
             (code, _) => e2m1::decode(code),
-        };
-        range.map(|index| element(index) * step(index)).collect()
+        });
+        let steps: Vec<f32> = self.block_scales[range.start / BLOCK..range.end.div_ceil(BLOCK)]
+            .iter()
+            .map(|&scale| self.tensor_scale.step(e4m3::decode(scale)))
+            .collect();
+        let first_block = range.start / BLOCK;
+        range
+            .map(|index| elements[usize::from(self.code(index))] * steps[index / BLOCK - first_block])
+            .collect()
     }
 }

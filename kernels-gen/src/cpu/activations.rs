@@ -7,10 +7,12 @@ use eitri_ir::artifact::ALIGNMENT;
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Format, Type};
 
-use super::weights::ELEMENT_OFFSET;
 use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr};
 use crate::rounding::{round_bf16, round_e2m1, round_e4m3, round_f16, scale_int8, scale_nvfp4};
-use crate::strips::STRIP;
+use eitri_ir::layout::STRIP;
+
+/// The matmul multiplies an E2M1 weight as the unsigned byte `2 * value + ELEMENT_OFFSET`.
+pub const ELEMENT_OFFSET: i64 = 12;
 
 /// The distance between rows of activations, or of a `top` value.
 pub fn row_bytes(ty: &Type) -> usize {
@@ -62,25 +64,31 @@ impl<'k> Rows<'k> {
     }
 
     pub fn load(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Float<'k> {
-        self.at(row, column).floats(BLOCK)
+        let place = self.at(row, column);
+        if self.format.has_blocks() {
+            place.ints(8, BLOCK).to_float() * IntBlock(place).unit()
+        } else {
+            place.floats(BLOCK)
+        }
     }
 
     /// Rounds a block to the rows' format and stores it.
     pub fn store(self, row: Int<'k>, column: impl Operand<'k, Integer>, block: Float<'k>) {
         let place = self.at(row, column);
+        let tensor_scale = || self.tensor_scale.expect("an op that rounds to this format has a tensor scale");
         match self.format {
             Format::F32 => place.store(block),
             Format::Bf16 => place.store(round_bf16(block)),
             Format::F16 => place.store(round_f16(block)),
             Format::E4m3 => place.store(round_e4m3(block)),
+            Format::Fp8 => place.store(round_e4m3(block / tensor_scale()) * tensor_scale()),
             Format::Int8 => {
                 let (integers, unit) = scale_int8(block);
                 IntBlock(place).store(integers, unit);
             }
             Format::Nvfp4 => {
-                let tensor_scale = self.tensor_scale.expect("an op that rounds to nvfp4 has a tensor scale");
-                let (scaled, block_scale) = scale_nvfp4(block, tensor_scale);
-                IntBlock(place).store(round_e2m1(scaled) * 2.0, block_scale * tensor_scale * 0.5);
+                let (scaled, block_scale) = scale_nvfp4(block, tensor_scale());
+                IntBlock(place).store(round_e2m1(scaled) * 2.0, block_scale * tensor_scale() * 0.5);
             }
         }
     }

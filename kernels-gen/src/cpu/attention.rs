@@ -12,13 +12,13 @@ use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Extent, Op, Slice};
 
 use super::activations::each_block;
-use super::elementwise::{check_slice, source_column};
 use super::frame::Frame;
 use super::kv::{HeadPage, Pages};
 use super::{Checked, Stage, even_part};
-use crate::Signature;
+use crate::elementwise::{check_slice, source_column};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{exp, sigmoid};
+use eitri_ir::Signature;
 
 const SPLITS: usize = 4;
 const TILE_ROWS: usize = 16;

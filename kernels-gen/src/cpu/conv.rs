@@ -8,9 +8,10 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::activations::{Rows, each_block, row_bytes};
-use super::frame::{Frame, StepView, by_parts};
+use super::frame::{Frame, by_parts};
 use super::{Checked, Stage, even_part, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
+use crate::step::StepView;
 
 const MAX_TAPS: usize = 16;
 const TASK_CHANNELS: usize = 512;
@@ -36,9 +37,9 @@ impl Window {
     }
 
     pub fn at<'k>(self, f: &Frame<'k>, arg: usize) -> History<'k> {
-        let (log, slot) = f.slotted(arg, self.layout());
-        let [log, committed] = [log, slot].map(|base| Rows::of_width(base, self.channels));
-        History { window: self, step: f.step, log, committed }
+        let slot = f.slot(arg, self.layout(), f.step.state_slot);
+        let [log, committed] = [f.pointer(arg), slot].map(|base| Rows::of_width(base, self.channels));
+        History { window: self, step: f.step, arg, log, committed }
     }
 
     fn task_channels(self) -> usize {
@@ -50,6 +51,7 @@ impl Window {
 pub struct History<'k> {
     window: Window,
     step: StepView<'k>,
+    arg: usize,
     log: Rows<'k>,
     committed: Rows<'k>,
 }
@@ -86,14 +88,18 @@ impl<'k> History<'k> {
             });
             k.when(self.step.is_tree, || self.log.at(row, first).copy_words(x.at(row, first), len));
         });
-        k.when(self.step.is_chain(), || self.advance(x, f.rows.end - 1, first, len));
+        self.step.each_snapshot(|row, slot| {
+            let snapshot = Rows::of_width(f.slot(self.arg, self.window.layout(), slot), self.window.channels);
+            self.save(x, row, (first, len), snapshot);
+        });
+        k.when(self.step.is_chain(), || self.save(x, f.rows.end - 1, (first, len), self.committed));
     }
 
-    /// Makes `last` the newest committed input of some channels.
-    fn advance(self, x: Rows<'k>, last: Int<'k>, first: Int<'k>, len: usize) {
+    /// Stores some channels' history as it is after row `last`.
+    fn save(self, x: Rows<'k>, last: Int<'k>, (first, len): (Int<'k>, usize), to: Rows<'k>) {
         // Oldest first, so that each committed input is read before it is overwritten.
         for (index, input) in self.inputs(x, last).into_iter().take(self.window.taps - 1).rev().enumerate() {
-            self.committed.at(last.k.index(index), first).copy_words(input.words(first), len);
+            to.at(last.k.index(index), first).copy_words(input.words(first), len);
         }
     }
 }
@@ -113,6 +119,6 @@ pub fn commit_stage(history: &Type) -> Checked<Stage> {
     let len = window.task_channels();
     Ok(Stage::new(by_parts(window.channels / len), move |f| {
         let history = window.at(f, 0);
-        history.advance(history.log, f.step.accepted(), f.part * len, len);
+        history.save(history.log, f.step.accepted(), (f.part * len, len), history.committed);
     }))
 }

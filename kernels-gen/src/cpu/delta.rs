@@ -6,17 +6,18 @@
 
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
-use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
+use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{GatedDelta, Type};
 
 use super::activations::{Rows, row_bytes};
 use super::conv::Window;
 use super::frame::{Frame, by_parts};
 use super::norm::{l2_norm, rms_norm};
-use super::{Checked, Stage, even_part, whole_blocks};
-use crate::Signature;
+use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
+use crate::shapes;
+use eitri_ir::Signature;
 
 const WORD: usize = size_of::<f32>();
 
@@ -50,11 +51,15 @@ impl Matrices {
         self.key_dim + self.value_dim + BLOCK
     }
 
+    fn columns<'k>(self, f: &Frame<'k>, arg: usize, slot: Int<'k>, head: Int<'k>, first: Int<'k>) -> Ptr<'k> {
+        f.slot(arg, self.layout(), slot).words((head * self.value_dim + first) * self.key_dim)
+    }
+
     fn each_panel<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, body: impl FnOnce(Panel<'k>)) {
-        let (log, state) = f.slotted(arg, self.layout());
+        let log = f.pointer(arg);
         let lanes = even_part(self.value_dim, 4 * f.isa.lanes());
         f.k.each_by(0..self.value_dim, lanes, |column| {
-            let numbers = state.words((head * self.value_dim + column) * self.key_dim);
+            let numbers = self.columns(f, arg, f.step.state_slot, head, column);
             let log = log.words(head * (MAX_TREE_ROWS * self.update_words()));
             body(Panel { shape: self, lanes, column, numbers, log });
         });
@@ -68,7 +73,7 @@ impl Matrices {
             f.each_row(|row| {
                 k.when(step.is_tree & (row.eq(0) | step.parent(row).ne(row - 1)), || {
                     panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
-                    panel.replay(step.lineage(row) ^ (k.index(1) << row));
+                    panel.replay(step.ancestors(row));
                 });
                 let (key, [decay, beta]) = (x.k.at(row, 0), gates(row));
                 let value = x.v.at(row, panel.column).floats(panel.lanes);
@@ -76,6 +81,10 @@ impl Matrices {
                 k.when(step.is_tree, || panel.record(row, update));
                 let out = panel.apply(update, Some(x.q.at(row, 0)));
                 x.out.at(row, panel.column).store(out * (self.key_dim as f32).sqrt().recip());
+                step.each_snapshot(|after, slot| {
+                    let snapshot = self.columns(f, arg, slot, head, panel.column);
+                    k.when(after.eq(row), || snapshot.copy_words(panel.numbers, self.key_dim * panel.lanes));
+                });
             });
         });
     }
@@ -185,11 +194,9 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
     let [qkv, filter, history, a, a_log, bias, b, state, z, norm_weight] = std::array::from_fn(|arg| arg);
     let (window, shape) = (Window::of(&signature.inputs[history])?, Matrices::of(&signature.inputs[state])?);
     let Matrices { heads, key_dim, value_dim } = shape;
-    if op.l2.dim != key_dim || signature.inputs[norm_weight].width() != value_dim {
-        return Err("each norm must span one head".into());
-    }
+
     let columns = GatedDelta::columns(signature.inputs[qkv].width(), heads * value_dim);
-    let key_heads = columns[0].len / key_dim;
+    let key_heads = shapes::delta_key_heads(signature, op)?;
     let group = heads / key_heads;
     let staged_width = 2 * key_dim + group * value_dim;
 

@@ -3,7 +3,7 @@
 use eitri_ir::artifact::DeviceNeeds;
 use inkwell::targets::FileType;
 
-use crate::emit::{Int, Integer, Machine};
+use crate::emit::{Dialect, Int, Integer, Machine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
@@ -30,7 +30,7 @@ impl Isa {
             Self::Avx512 => &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni"],
         };
         let features = baseline.iter().chain(wider).map(ToString::to_string).collect();
-        DeviceNeeds { target: super::TARGET.into(), architecture: "x86_64".into(), features }
+        DeviceNeeds { target: "cpu".into(), architecture: "x86_64".into(), features }
     }
 
     pub(super) fn machine(self) -> Machine<'static> {
@@ -41,7 +41,15 @@ impl Isa {
         let attributes =
             &[("prefer-vector-width", "512"), ("min-legal-vector-width", "512"), ("no-builtins", "")];
         let triple = "x86_64-unknown-linux-gnu";
-        Machine { triple, cpu, features, attributes, calling_convention: 0, output: FileType::Object }
+        Machine {
+            triple,
+            cpu,
+            features,
+            attributes,
+            calling_convention: 0,
+            output: FileType::Object,
+            dialect: Dialect::Cpu,
+        }
     }
 
     /// The 32-bit lanes of a register.

@@ -9,10 +9,11 @@ use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Extent, Format, Type};
 
 use super::activations::each_block;
-use super::frame::{Frame, StepView, by_parts, by_rows};
+use super::frame::{Frame, by_parts, by_rows};
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::rounding::{E4M3_OVER_F16, decode_e4m3_reduced, encode_e4m3, encode_f16};
+use crate::step::StepView;
 
 #[derive(Clone, Copy)]
 pub struct Pages {
@@ -35,7 +36,7 @@ impl Pages {
     }
 
     fn bits(self) -> u32 {
-        self.format.bits() as u32
+        self.format.element_bits() as u32
     }
 
     pub fn element_bytes(self) -> usize {

@@ -7,18 +7,19 @@ use eitri_ir::artifact::Grid;
 use eitri_ir::number::{BLOCK, e2m1};
 use eitri_ir::{Epilogue, Format};
 
-use super::activations::{IntBlock, Rows};
+use super::activations::{ELEMENT_OFFSET, IntBlock, Rows};
 use super::frame::Frame;
 use super::isa::{Isa, Tile};
 use super::top_k::Summaries;
-use super::weights::{
-    ELEMENT_OFFSET, FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, strip_bytes,
-};
 use super::{Checked, Stage, whole_blocks};
-use crate::Signature;
 use crate::emit::{Float, Int, Ptr};
-use crate::rounding::{decode_bf16, decode_e4m3_reduced};
-use crate::strips::{STRIP, Strips};
+use crate::epilogue;
+use crate::rounding::{E4M3_OVER_F16, decode_bf16, decode_e4m3_reduced};
+use eitri_ir::Signature;
+use eitri_ir::layout::lanes::{
+    FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, strip_bytes,
+};
+use eitri_ir::layout::{STRIP, Strips};
 
 const TILE_ROWS: usize = 64;
 /// The least weights for a task, so that taking it costs little beside doing it.
@@ -31,13 +32,11 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     let (op, strips) = Strips::of(signature).expect("the op is a matmul");
     let x = &signature.inputs[0];
     whole_blocks("the number of inputs", &[strips.depth])?;
-    if signature.inputs[strips.inputs()].iter().any(|weight| weight.format() != strips.format) {
-        return Err("merged weights must share a format".into());
-    }
+
     let accumulate: Accumulate = match (strips.format, x.format()) {
         (Format::Nvfp4, Format::Int8 | Format::Nvfp4) => integer_block,
-        (Format::Nvfp4 | Format::Bf16, format) if !format.has_blocks() => float_block,
-        _ => return Err("weights must be nvfp4, or bf16 with activations of a float format".into()),
+        (Format::Nvfp4 | Format::Fp8 | Format::Bf16, format) if !format.has_blocks() => float_block,
+        _ => return Err("weights must be nvfp4, or fp8 or bf16 with activations of a float format".into()),
     };
 
     let strips_per_task = TASK_BYTES.div_ceil(strip_bytes(&strips));
@@ -55,7 +54,9 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
             multiply_strip(f, &strips, f.pointer(1) + strip * strip_bytes(&strips), accumulate);
             f.each_row(|row| {
                 let sums = [0, BLOCK].map(|column| staged_sums(f, row).words(column).floats(BLOCK));
-                strips.finish(strip, sums, |result, column, block| outputs[result].store(row, column, block));
+                epilogue::finish(&strips, strip, sums, |result, column, block| {
+                    outputs[result].store(row, column, block)
+                });
                 if let Some((summaries, _)) = top {
                     summaries.record(f, row, strip, staged_sums(f, row));
                 }
@@ -100,15 +101,23 @@ fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, strip: Ptr<'k>, accumulate
                     weights[0].prefetch();
                     accumulate(&weights, &inputs, sums)
                 });
-            for (index, mut sum) in sums.into_iter().enumerate() {
+            for (index, sum) in sums.into_iter().enumerate() {
                 let (row, column) = (first_row + index / vectors, columns[index % vectors]);
-                if strips.format == Format::Nvfp4 {
-                    sum = sum * strip.words(column).floats(lanes);
-                }
-                staged_sums(f, row).words(column).store(sum);
+                staged_sums(f, row)
+                    .words(column)
+                    .store(sum * (strip.words(column).floats(lanes) * reduction(strips.format)));
             }
         });
     });
+}
+
+/// How much too small the loop's weights are: it sees reduced E4M3 codes, and doubled E2M1 ones.
+fn reduction(format: Format) -> f32 {
+    match format {
+        Format::Nvfp4 => E4M3_OVER_F16 / 2.0,
+        Format::Fp8 => E4M3_OVER_F16,
+        _ => 1.0,
+    }
 }
 
 /// The products are exact integers; only applying the two scales rounds.
@@ -137,7 +146,7 @@ fn float_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Floa
     sums
 }
 
-/// One block of inputs by one register of columns, laid out as `weights` describes.
+/// One block of inputs by one register of columns, laid out as `layout::lanes` describes.
 #[derive(Clone, Copy)]
 struct WeightBlock<'k> {
     isa: Isa,
@@ -169,9 +178,11 @@ impl<'k> WeightBlock<'k> {
 
     /// The weights of one input, before the columns' factors.
     fn floats(self, element: usize) -> Float<'k> {
-        if self.format == Format::Bf16 {
+        if !self.format.has_blocks() {
             let index = (self.block * BLOCK + element) * STRIP + self.column;
-            return decode_bf16((self.strip + index * 2).ints(16, self.isa.lanes()));
+            let codes = (self.strip + FACTOR_BYTES + index * self.format.element_bytes(1))
+                .ints(self.format.element_bits() as u32, self.isa.lanes());
+            return if self.format == Format::Fp8 { decode_e4m3_reduced(codes) } else { decode_bf16(codes) };
         }
         let byte = self.bytes()[element / 4].as_ints(32) >> (element % 4 * 8) & 0xff;
         (byte.to_float() - ELEMENT_OFFSET as f32) * self.scales()
@@ -179,8 +190,11 @@ impl<'k> WeightBlock<'k> {
 
     /// Requests as many bytes as a block has, further along the strip or in the next one.
     fn prefetch(self) {
-        let block_bytes =
-            if self.format == Format::Bf16 { BLOCK * STRIP * 2 } else { GROUP_BYTES / GROUP_BLOCKS };
+        let block_bytes = if self.format.has_blocks() {
+            GROUP_BYTES / GROUP_BLOCKS
+        } else {
+            self.format.element_bytes(BLOCK * STRIP)
+        };
         let ahead = self.strip + self.block * block_bytes + PREFETCH_BYTES;
         (0..block_bytes).step_by(CACHE_LINE).for_each(|line| (ahead + line).prefetch());
     }

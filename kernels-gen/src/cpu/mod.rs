@@ -16,57 +16,37 @@ mod matmul;
 mod norm;
 mod rope;
 mod top_k;
-mod weights;
 
-use eitri_ir::artifact::{Grid, StateLayout};
-use eitri_ir::number::BLOCK;
-use eitri_ir::{Op, Type};
+use eitri_ir::artifact::{Grid, Schedule, StateLayout};
+use eitri_ir::layout::WeightLayout;
+use eitri_ir::{Op, Signature, Type};
 
-use crate::{KernelError, Signature};
-pub use activations::row_bytes;
+use crate::emit::Emitter;
+use crate::{Checked, Code, Lowering, even_part, kernel_name, packing, whole_blocks};
+pub(crate) use activations::row_bytes;
 use frame::Frame;
 pub use isa::Isa;
-pub use weights::{Packing, WeightLayout};
 
-pub const TARGET: &str = "cpu";
+const MAX_ROWS: usize = 256;
 /// The most rows of each plan. Few rows must be spread over the cores in other ways than many.
-pub const BUCKETS: [usize; 2] = [8, eitri_ir::step::MAX_ROWS];
-
-/// How one op runs: its launches in order, each with the same arguments. These are a pointer for
-/// each input, one for each result that is not a state, and one to the temporary.
-pub struct Lowering {
-    pub stages: Vec<Stage>,
-    /// Memory that carries results from one stage to the next.
-    pub temporary_bytes: usize,
-    pub packings: Vec<Packing>,
-}
+pub(crate) const BUCKETS: [usize; 2] = [8, MAX_ROWS];
 
 /// A kernel that has not been compiled yet.
-pub struct Stage {
-    /// Tells the stages of one op apart; the main one has none.
-    pub suffix: &'static str,
-    pub grid: Grid,
-    pub scratch_bytes: usize,
+struct Stage {
+    suffix: &'static str,
+    grid: Grid,
+    scratch_bytes: usize,
     body: Box<dyn Fn(&Frame) + Send + Sync>,
 }
 
-/// Position-independent machine code with its constants.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Code {
-    pub bytes: Vec<u8>,
-    pub entry_offset: usize,
-}
-
-/// Why an op has no kernel.
-type Checked<T> = Result<T, String>;
-
-/// Plans the launches of an op for steps of up to `max_rows` rows. This is cheap: it runs no LLVM.
-pub fn lower(signature: &Signature, max_rows: usize) -> Result<Lowering, KernelError> {
-    let planned = || {
-        let (stages, temporary_bytes) = stages(signature, max_rows)?;
-        Ok(Lowering { stages, temporary_bytes, packings: weights::packings(signature)? })
-    };
-    planned().map_err(|reason| signature.unsupported(TARGET, reason))
+pub(crate) fn lower(signature: &Signature, isa: Isa, max_rows: usize) -> Checked<Lowering> {
+    let (stages, temporary_bytes) = stages(signature, max_rows)?;
+    let stages = stages.into_iter().map(|stage| stage.finish(signature.clone(), isa)).collect();
+    Ok(Lowering {
+        stages,
+        temporary_bytes,
+        packings: packing::of(signature, |strips| Ok(WeightLayout::Lanes(strips)))?,
+    })
 }
 
 fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
@@ -88,14 +68,12 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
     Ok((vec![stage?], 0))
 }
 
-/// The memory of a state whose ops passed [`lower`].
-pub fn state_layout(state: &Type) -> StateLayout {
-    let layout = match state {
+pub(crate) fn state_layout(state: &Type) -> Checked<StateLayout> {
+    match state {
         Type::Kv { .. } => kv::Pages::of(state).map(kv::Pages::layout),
         Type::Conv { .. } => conv::Window::of(state).map(conv::Window::layout),
         _ => delta::Matrices::of(state).map(delta::Matrices::layout),
-    };
-    layout.expect("the state's ops were lowered")
+    }
 }
 
 impl Stage {
@@ -111,20 +89,13 @@ impl Stage {
         Self { suffix, ..self }
     }
 
-    pub fn compile(&self, signature: &Signature, isa: Isa) -> Result<Code, KernelError> {
-        let body = |k: crate::emit::Emitter| (self.body)(&Frame::enter(k, isa, signature, self.grid));
-        link::flatten(&isa.machine().compile("kernel", Frame::function_type, body)?)
+    fn finish(self, signature: Signature, isa: Isa) -> crate::Stage {
+        let Self { suffix, grid, scratch_bytes, body } = self;
+        let name = kernel_name(&signature, suffix);
+        let generate = move || {
+            let body = |k: Emitter| body(&Frame::enter(k, isa, &signature, grid));
+            link::flatten(&isa.machine().compile("kernel", Frame::function_type, body)?)
+        };
+        crate::Stage { name, schedule: Schedule::Cpu { grid, scratch_bytes }, generate: Box::new(generate) }
     }
-}
-
-fn whole_blocks(what: &str, sizes: &[usize]) -> Checked<()> {
-    match sizes.iter().find(|size| !size.is_multiple_of(BLOCK)) {
-        Some(size) => Err(format!("{what} must be a multiple of {BLOCK}, and is {size}")),
-        None => Ok(()),
-    }
-}
-
-/// The largest power of two up to `limit`, itself a power of two, that divides `size`.
-fn even_part(size: usize, limit: usize) -> usize {
-    1 << (size | limit).trailing_zeros()
 }

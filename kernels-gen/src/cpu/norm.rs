@@ -6,8 +6,8 @@ use eitri_ir::{FusedNorm, L2Norm, Op, RmsNorm};
 use super::activations::each_block;
 use super::frame::{Frame, by_rows};
 use super::{Checked, Stage, whole_blocks};
-use crate::Signature;
 use crate::emit::{Float, Int, Ptr};
+use eitri_ir::Signature;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
     let (x, op) = (&signature.inputs[0], signature.op.clone());

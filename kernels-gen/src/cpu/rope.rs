@@ -4,44 +4,24 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
 
 use super::activations::each_block;
-use super::elementwise::{check_slice, source_column};
 use super::frame::{Frame, by_rows};
 use super::kv::Pages;
 use super::norm::rms_norm;
-use super::{Checked, Stage, even_part, whole_blocks};
-use crate::Signature;
+use super::{Checked, Stage, even_part};
+use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::sin_cos;
+use crate::shapes;
+use eitri_ir::Signature;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let width = signature.outputs[0].width();
-    match signature.op {
-        Op::Rope(rope) => {
-            check(rope)?;
-            Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)))
-        }
-        Op::RopeAppend(op) => {
-            check(op.rope)?;
-            let pages = Pages::of(&signature.inputs[3])?;
-            op.query.map_or(Ok(()), check_slice)?;
-            let mut runs = signature.inputs[4..].iter().map(|weight| weight.width()).chain([pages.dim]);
-            if runs.any(|run| run != op.rope.dim)
-                || op.query.is_some_and(|q| !q.len.is_multiple_of(pages.dim))
-            {
-                return Err(
-                    "the slice, the norms, the rotation and the cache must agree on the head size".into()
-                );
-            }
-            let stage = Stage::new(by_rows(Extent::Rows), move |f| rope_append(f, op, pages, width));
-            Ok(stage.with_scratch(pages.dim * size_of::<f32>()))
-        }
-        _ => unreachable!("`{}` does not rotate", signature.op.name()),
-    }
-}
-
-fn check(rope: Rope) -> Checked<()> {
-    whole_blocks("the head size", &[rope.dim])?;
-    if rope.rotary.is_multiple_of(4) { Ok(()) } else { Err("`rotary` must be a multiple of 4".into()) }
+    let (rope, width) = (shapes::rotation(signature)?, signature.outputs[0].width());
+    let Op::RopeAppend(op) = signature.op else {
+        return Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)));
+    };
+    let pages = Pages::of(&signature.inputs[3])?;
+    let stage = Stage::new(by_rows(Extent::Rows), move |f| rope_append(f, op, pages, width));
+    Ok(stage.with_scratch(pages.dim * size_of::<f32>()))
 }
 
 fn rope_only(f: &Frame, rope: Rope, width: usize) {

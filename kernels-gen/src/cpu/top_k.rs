@@ -6,13 +6,12 @@
 use eitri_ir::Extent;
 use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
-use eitri_ir::step::MAX_PICKED;
 
 use super::Stage;
 use super::frame::Frame;
 use crate::emit::{Emitter, Float, Int, Ptr, Value};
 use crate::math::{exp, ln};
-use crate::strips::STRIP;
+use eitri_ir::layout::STRIP;
 
 const GRID: Grid = Grid { extent: Extent::Picked, tile_rows: 1, tasks_per_tile: 1 };
 
@@ -43,7 +42,7 @@ impl Summaries {
     }
 
     pub fn bytes(self, max_rows: usize) -> usize {
-        max_rows.min(MAX_PICKED) * 2 * self.padded() * size_of::<f32>()
+        Extent::Picked.most_rows(max_rows) * 2 * self.padded() * size_of::<f32>()
     }
 
     fn of_row<'k>(self, f: &Frame<'k>, row: Int<'k>) -> (Ptr<'k>, Ptr<'k>) {

@@ -12,7 +12,7 @@ impl<'k> Emitter<'k> {
     pub fn fold<K>(
         self,
         range: Range<impl Operand<'k, Integer>>,
-        step: usize,
+        step: impl Operand<'k, Integer>,
         init: &[Value<'k, K>],
         body: impl FnOnce(Int<'k>, &[Value<'k, K>]) -> Vec<Value<'k, K>>,
     ) -> Vec<Value<'k, K>> {
@@ -20,7 +20,12 @@ impl<'k> Emitter<'k> {
         self.repeat(start, |index| index.lt(end), |index| index + step, init, body)
     }
 
-    pub fn each_by(self, range: Range<impl Operand<'k, Integer>>, step: usize, body: impl FnOnce(Int<'k>)) {
+    pub fn each_by(
+        self,
+        range: Range<impl Operand<'k, Integer>>,
+        step: impl Operand<'k, Integer>,
+        body: impl FnOnce(Int<'k>),
+    ) {
         self.fold::<Integer>(range, step, &[], without_state(body));
     }
 
@@ -30,8 +35,22 @@ impl<'k> Emitter<'k> {
 
     /// Runs `body` with the index of each set bit, lowest first.
     pub fn each_bit(self, mask: Int<'k>, body: impl FnOnce(Int<'k>)) {
-        let body = without_state(|rest: Int<'k>| body(rest.trailing_zeros()));
-        self.repeat::<Integer>(mask, |rest| rest.ne(0), |rest| rest & (rest - 1), &[], body);
+        self.fold_bits::<Integer>(mask, &[], without_state(body));
+    }
+
+    pub fn fold_bits<K>(
+        self,
+        mask: Int<'k>,
+        init: &[Value<'k, K>],
+        body: impl FnOnce(Int<'k>, &[Value<'k, K>]) -> Vec<Value<'k, K>>,
+    ) -> Vec<Value<'k, K>> {
+        self.repeat(
+            mask,
+            |rest| rest.ne(0),
+            |rest| rest & (rest - 1),
+            init,
+            |rest, state| body(rest.lowest_bit(), state),
+        )
     }
 
     /// Covers `range` with tiles: as many of `sizes[0]` as fit, then of `sizes[1]`, and so on.
@@ -46,13 +65,33 @@ impl<'k> Emitter<'k> {
     }
 
     pub fn when(self, condition: Int<'k>, body: impl FnOnce()) {
+        self.update_when::<Integer>(condition, &[], || {
+            body();
+            vec![]
+        });
+    }
+
+    /// What `body` gives if the condition holds, or else `state`.
+    pub fn update_when<K>(
+        self,
+        condition: Int<'k>,
+        state: &[Value<'k, K>],
+        body: impl FnOnce() -> Vec<Value<'k, K>>,
+    ) -> Vec<Value<'k, K>> {
         let [then, after] =
             ["then", "after"].map(|name| self.context.append_basic_block(self.function, name));
+        let before = self.builder.get_insert_block().expect("the builder is inside the kernel");
         built(self.builder.build_conditional_branch(condition.raw.into_int_value(), then, after));
         self.builder.position_at_end(then);
-        body();
-        self.jump(after);
+        let updated = body();
+        let last = self.jump(after);
         self.builder.position_at_end(after);
+        let join = |(old, new): (&Value<'k, K>, Value<'k, K>)| {
+            let phi = built(self.builder.build_phi(old.raw.get_type(), ""));
+            phi.add_incoming(&[(&old.raw, before), (&new.raw, last)]);
+            self.wrap(phi.as_basic_value())
+        };
+        state.iter().zip(updated).map(join).collect()
     }
 
     fn repeat<K>(

@@ -7,14 +7,19 @@ use inkwell::OptimizationLevel;
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::context::Context;
 use inkwell::passes::PassBuilderOptions;
-use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetTriple};
+use inkwell::targets::{
+    CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachineOptions, TargetTriple,
+};
 use inkwell::types::FunctionType;
 
-use super::{Emitter, built};
+use super::{Dialect, Emitter, built};
 use crate::KernelError;
 
 /// Kernels arrive vectorised, unrolled and in SSA form, so they need only tidying.
-const PASSES: &str = "function(early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),instcombine<no-verify-fixpoint>,simplifycfg,adce)";
+const CPU_PASSES: &str = "function(early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),instcombine<no-verify-fixpoint>,simplifycfg,adce)";
+/// Vectors are split into their lanes. Hoisting is left to ptxas, which knows the registers.
+const GPU_PASSES: &str =
+    "function(scalarizer,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,adce)";
 
 pub struct Machine<'a> {
     pub triple: &'a str,
@@ -23,6 +28,7 @@ pub struct Machine<'a> {
     pub attributes: &'a [(&'a str, &'a str)],
     pub calling_convention: u32,
     pub output: FileType,
+    pub dialect: Dialect,
 }
 
 pub(super) fn flag(context: &Context, name: &str) -> Attribute {
@@ -34,7 +40,7 @@ impl Machine<'_> {
     pub fn compile(
         &self,
         name: &str,
-        ty: fn(&Context) -> FunctionType<'_>,
+        ty: impl FnOnce(&Context) -> FunctionType<'_>,
         body: impl for<'k> FnOnce(Emitter<'k>),
     ) -> Result<Vec<u8>, KernelError> {
         static INITIALISE: Once = Once::new();
@@ -44,15 +50,20 @@ impl Machine<'_> {
         });
         let triple = TargetTriple::create(self.triple);
         let target = Target::from_triple(&triple).map_err(KernelError::backend)?;
+        let (abi, passes) = match self.dialect {
+            Dialect::Cpu => ("", CPU_PASSES),
+            // This ABI gives pointers to shared memory 32 bits.
+            Dialect::Gpu => ("shortptr", GPU_PASSES),
+        };
+        let options = TargetMachineOptions::new()
+            .set_cpu(self.cpu)
+            .set_features(self.features)
+            .set_abi(abi)
+            .set_level(OptimizationLevel::Aggressive)
+            .set_reloc_mode(RelocMode::PIC)
+            .set_code_model(CodeModel::Small);
         let machine = target
-            .create_target_machine(
-                &triple,
-                self.cpu,
-                self.features,
-                OptimizationLevel::Aggressive,
-                RelocMode::PIC,
-                CodeModel::Small,
-            )
+            .create_target_machine_from_options(&triple, options)
             .ok_or_else(|| KernelError::backend(format!("LLVM cannot target {}", self.cpu)))?;
 
         let context = Context::create();
@@ -70,11 +81,17 @@ impl Machine<'_> {
 
         let builder = context.create_builder();
         builder.position_at_end(context.append_basic_block(function, "entry"));
-        body(Emitter { context: &context, module: &module, function, builder: &builder });
+        body(Emitter {
+            context: &context,
+            module: &module,
+            function,
+            builder: &builder,
+            dialect: self.dialect,
+        });
         built(builder.build_return(None));
 
         module.verify().map_err(KernelError::backend)?;
-        module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(KernelError::backend)?;
+        module.run_passes(passes, &machine, PassBuilderOptions::create()).map_err(KernelError::backend)?;
         Ok(machine
             .write_to_memory_buffer(&module, self.output)
             .map_err(KernelError::backend)?

@@ -1,4 +1,4 @@
-//! Pointer arithmetic, loads and stores. Accesses are aligned to one lane.
+//! Pointer arithmetic, loads and stores.
 
 use std::ops::Add;
 
@@ -7,7 +7,7 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
 
 use super::value::Integer;
-use super::{Float, Int, Operand, Ptr, Value, built};
+use super::{Dialect, Float, Int, Operand, Ptr, Value, built};
 
 impl<'k, T: Operand<'k, Integer>> Add<T> for Ptr<'k> {
     type Output = Self;
@@ -26,6 +26,11 @@ impl<'k> Ptr<'k> {
         self + count.like(self.k.index(0)) * 4
     }
 
+    /// The `index`-th of some items of `bytes` each, which may lie beyond an index's reach.
+    pub fn nth(self, index: Int<'k>, bytes: usize) -> Self {
+        self + index.zero_extend(64) * bytes
+    }
+
     pub fn floats(self, lanes: usize) -> Float<'k> {
         self.load(self.k.float_type(32, lanes))
     }
@@ -36,7 +41,7 @@ impl<'k> Ptr<'k> {
 
     /// Loads a 32-bit integer as an index.
     pub fn index(self) -> Int<'k> {
-        self.ints(32, 1).sign_extend(64)
+        self.ints(32, 1).sign_extend(self.k.index_bits())
     }
 
     pub fn pointer(self) -> Self {
@@ -45,7 +50,7 @@ impl<'k> Ptr<'k> {
 
     pub fn store<K>(self, value: Value<'k, K>) {
         let store = built(self.k.builder.build_store(self.raw.into_pointer_value(), value.raw));
-        store.set_alignment(value.bits() / 8).expect("a store has an alignment");
+        store.set_alignment(alignment(value)).expect("a store has an alignment");
     }
 
     /// Copies `count` 32-bit words, a multiple of 16, from `source`.
@@ -68,9 +73,14 @@ impl<'k> Ptr<'k> {
         let value: Value<K> =
             self.k.wrap(built(self.k.builder.build_load(ty, self.raw.into_pointer_value(), "")));
         let load = value.raw.as_instruction_value().expect("a load is an instruction");
-        load.set_alignment(value.bits() / 8).expect("a load has an alignment");
+        load.set_alignment(alignment(value)).expect("a load has an alignment");
         value
     }
+}
+
+fn alignment<K>(value: Value<'_, K>) -> u32 {
+    let lanes = if value.k.dialect == Dialect::Gpu { value.lanes() as u32 } else { 1 };
+    (lanes * value.bits() / 8).min(16)
 }
 
 impl<'k> super::Emitter<'k> {

@@ -20,6 +20,14 @@ pub use machine::Machine;
 pub use operators::Operand;
 pub use value::{Float, Int, Integer, Ptr, Raw, Value};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    /// Indices have 64 bits, and accesses are aligned to one lane.
+    Cpu,
+    /// Indices have 32 bits, and accesses are aligned to their size, up to 16 bytes.
+    Gpu,
+}
+
 /// Appends instructions to one kernel.
 #[derive(Clone, Copy)]
 pub struct Emitter<'k> {
@@ -27,6 +35,7 @@ pub struct Emitter<'k> {
     pub module: &'k Module<'k>,
     pub function: FunctionValue<'k>,
     builder: &'k Builder<'k>,
+    pub dialect: Dialect,
 }
 
 /// A builder error means that the generator mixed up its types, which no input can cause.
@@ -43,9 +52,13 @@ impl<'k> Emitter<'k> {
         self.wrap(self.function.get_nth_param(index).expect("the kernel has this parameter"))
     }
 
-    /// A 64-bit constant, for indices and sizes.
+    fn index_bits(self) -> u32 {
+        if self.dialect == Dialect::Gpu { 32 } else { 64 }
+    }
+
+    /// A constant index or size.
     pub fn index(self, value: usize) -> Int<'k> {
-        self.int(64, value as i64)
+        self.int(self.index_bits(), value as i64)
     }
 
     pub fn int(self, bits: u32, value: i64) -> Int<'k> {

@@ -61,18 +61,30 @@ impl<'k, K> Value<'k, K> {
     }
 
     pub fn splat(self, lanes: usize) -> Self {
-        if self.lanes() == lanes {
-            return self;
-        }
-        let one = match self.raw.get_type() {
-            BasicTypeEnum::IntType(int) => int.vec_type(1),
-            BasicTypeEnum::FloatType(float) => float.vec_type(1),
-            other => panic!("cannot repeat {other} in {lanes} lanes"),
+        if self.lanes() == lanes { self } else { Self::of_lanes([self]).shuffle(vec![0; lanes]) }
+    }
+
+    /// A vector of these scalars.
+    pub fn of_lanes(lanes: impl IntoIterator<Item = Self>) -> Self {
+        let lanes: Vec<Self> = lanes.into_iter().collect();
+        let (k, count) = (lanes[0].k, lanes.len() as u32);
+        let ty = match lanes[0].raw.get_type() {
+            BasicTypeEnum::IntType(int) => int.vec_type(count),
+            BasicTypeEnum::FloatType(float) => float.vec_type(count),
+            other => panic!("a vector cannot hold {other}"),
         };
-        let first = self.k.index(0).raw.into_int_value();
-        self.k
-            .wrap::<K>(built(self.k.builder.build_insert_element(one.get_poison(), self.raw, first, "")))
-            .shuffle(vec![0; lanes])
+        k.wrap(lanes.iter().enumerate().fold(ty.get_poison(), |vector, (index, lane)| {
+            built(k.builder.build_insert_element(vector, lane.raw, k.index(index).raw.into_int_value(), ""))
+        }))
+    }
+
+    /// Applies `f` to a scalar, or to each lane of a vector.
+    pub fn map(self, f: impl Fn(Self) -> Self) -> Self {
+        if self.lanes() == 1 { f(self) } else { Self::of_lanes(self.each_lane().map(f)) }
+    }
+
+    pub fn each_lane(self) -> impl Iterator<Item = Self> {
+        (0..self.lanes()).map(move |index| self.lane(index))
     }
 
     pub fn lane(self, index: usize) -> Self {
@@ -189,12 +201,14 @@ impl<'k> Int<'k> {
     }
 
     /// The index of the lowest set bit.
-    pub fn trailing_zeros(self) -> Self {
-        self.k.intrinsic("llvm.cttz", &[self.raw.get_type()], &[self.raw, self.k.int(1, 0).raw])
+    pub fn lowest_bit(self) -> Self {
+        let index: Self =
+            self.k.intrinsic("llvm.cttz", &[self.raw.get_type()], &[self.raw, self.k.int(1, 0).raw]);
+        index.truncate(self.k.index_bits())
     }
 
-    pub fn count_ones(self) -> Self {
-        self.unary("llvm.ctpop")
+    pub fn div_ceil(self, divisor: impl Operand<'k, Integer>) -> Self {
+        (self + divisor - 1) / divisor
     }
 }
 

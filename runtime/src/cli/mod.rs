@@ -2,6 +2,7 @@
 
 mod inspect;
 mod run;
+mod verify;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -23,6 +24,8 @@ pub enum Command {
     Serve(Serve),
     /// Show what an artifact holds
     Inspect(inspect::Inspect),
+    /// Check each kernel on this device against the interpreter
+    Verify(verify::Verify),
 }
 
 #[derive(Args)]
@@ -45,6 +48,7 @@ impl Command {
         match self {
             Self::Run(command) => command.run(&locate(&command.artifact)?),
             Self::Serve(command) => command.run(&locate(&command.artifact)?),
+            Self::Verify(command) => command.run(&locate(&command.artifact)?),
             Self::Inspect(command) => command.run(&locate(&command.artifact)?),
         }
     }
@@ -76,5 +80,14 @@ pub fn report(result: Result<()>) -> ExitCode {
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
+    }
+}
+
+/// A count of bytes, for people.
+pub(crate) fn size(bytes: usize) -> String {
+    let units = [("GiB", 30), ("MiB", 20), ("KiB", 10)];
+    match units.into_iter().find(|(_, shift)| bytes >> shift > 0) {
+        Some((unit, shift)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64),
+        None => format!("{bytes} B"),
     }
 }

@@ -10,9 +10,13 @@ pub enum Rounding {
 }
 
 impl Rounding {
+    #[inline]
     pub fn to_integer(self, x: f64) -> f64 {
+        /// From here on an f64 has no fraction, so adding it rounds.
+        const WHOLE: f64 = (1u64 << 52) as f64;
         match self {
-            Self::NearestEven => x.round_ties_even(),
+            Self::NearestEven if x.abs() < WHOLE => (x.abs() + WHOLE - WHOLE).copysign(x),
+            Self::NearestEven => x,
             Self::NearestAway => x.round(),
             Self::TowardZero => x.trunc(),
             Self::Down => x.floor(),

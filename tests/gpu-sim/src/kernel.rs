@@ -148,18 +148,12 @@ impl Kernel {
             }
         }
 
-        let decode = |statement| {
-            isa::decode(statement, &mut names, target)
-                .map_err(|cause| SyntaxError { line: statement.line, cause })
-        };
-        let mut instructions: Vec<Instruction> =
-            entry.statements.iter().map(decode).collect::<Result<_, _>>()?;
-        mark_polls(&mut instructions);
+        let (instructions, registers) = decode(entry, &mut names, target)?;
         Ok(Self {
             name: entry.name.into(),
             params: param_ranges,
             instructions,
-            registers: names.into_presets(),
+            registers,
             static_shared_bytes,
             local_bytes: local.0,
             required_block,
@@ -207,6 +201,31 @@ impl Kernel {
         let source_line = words.collect::<Vec<_>>().join(" ").chars().take(160).collect();
         Fault { kind, kernel: self.name.clone(), line, source_line, place, detail }
     }
+}
+
+/// Instructions hold their slots, so they are decoded once to learn the registers' lives, and again.
+fn decode(
+    entry: &Entry,
+    names: &mut Names,
+    target: Target,
+) -> Result<(Vec<Instruction>, Vec<Preset>), SyntaxError> {
+    let decode_all = |names: &mut Names| -> Result<Vec<Instruction>, SyntaxError> {
+        let decode = |statement| {
+            isa::decode(statement, names, target).map_err(|cause| SyntaxError { line: statement.line, cause })
+        };
+        entry.statements.iter().map(decode).collect()
+    };
+    let mut drafts = decode_all(names)?;
+    mark_polls(&mut drafts);
+    let labels: Vec<usize> =
+        entry.scopes.iter().flat_map(|scope| &scope.labels).map(|&(_, index)| index).collect();
+    let (numbers, presets) = isa::share_slots(&drafts, names.presets(), &labels);
+    names.renumber(&numbers);
+    let instructions = decode_all(names)?
+        .into_iter()
+        .zip(drafts)
+        .map(|(new, draft)| Instruction { role: draft.role, ..new });
+    Ok((instructions.collect(), presets))
 }
 
 /// Finds strong reads that a loop repeats unchanged until their result lets it end. Knowing them

@@ -22,5 +22,5 @@ pub use arch::Arch;
 pub use fault::{Fault, FaultKind};
 pub use kernel::{Kernel, LoadError, Module};
 pub use machine::{Gpu, Launch};
-pub use memory::{Counters, Global};
+pub use memory::{Counters, Global, Traffic};
 pub use tensor_map::{TensorMap, TensorMapFields};

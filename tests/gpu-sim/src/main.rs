@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use gpu_sim::description::{Description, Outcome};
 use gpu_sim::driver::{ARCH_VARIABLE, COUNTERS_VARIABLE, SEED_VARIABLE};
-use gpu_sim::{Arch, Counters, Gpu};
+use gpu_sim::{Arch, Gpu, Traffic};
 
 const LIBRARY: &str = "libgpu_sim.so";
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
@@ -64,7 +64,7 @@ fn launch(file: &Path, arch: Option<Arch>, seed: u64) -> Result<()> {
     let description = Description::read(file)?;
     let arch = arch.map_or_else(|| description.arch(), Ok)?;
     let Outcome { numbers, max_error, counters } = description.run(&mut Gpu::new(arch, seed))?;
-    let Counters { distinct_bytes_read, distinct_bytes_written, total_bytes_loaded } = counters;
+    let Traffic { distinct_bytes_read, distinct_bytes_written, total_bytes_loaded } = counters.all;
     println!("ok: {numbers} numbers match on {arch}, off by at most {max_error}");
     println!(
         "global memory: {distinct_bytes_read} distinct bytes read, {distinct_bytes_written} written, {total_bytes_loaded} loaded in all"

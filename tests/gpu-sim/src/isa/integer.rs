@@ -18,7 +18,9 @@ fn integer_type(d: &mut Decoder) -> Decoded<Type> {
 
 pub fn arithmetic(d: &mut Decoder) -> Decoded {
     let (ty, result) = (integer_type(d)?, d.result()?);
-    let number = move |value| ty.integer(value);
+    let (extend, is_signed) = (ty.extender(), ty.is_signed());
+    let number = move |value| if is_signed { i128::from(extend(value) as i64) } else { extend(value).into() };
+    let floor = if ["min", "max"].contains(&d.mnemonic) && d.flag("relu") { 0 } else { i128::MIN };
     let saturates = ["add", "sub"].contains(&d.mnemonic) && d.flag("sat");
     match d.mnemonic {
         "add" if saturates => {
@@ -31,8 +33,8 @@ pub fn arithmetic(d: &mut Decoder) -> Decoded {
         "sub" => lanewise(result, d.sources(ty)?, |[a, b]| a.wrapping_sub(b)),
         "neg" => lanewise(result, d.sources(ty)?, |[a]| a.wrapping_neg()),
         "abs" => lanewise(result, d.sources(ty)?, move |[a]| number(a).unsigned_abs() as u64),
-        "min" => lanewise(result, d.sources(ty)?, move |[a, b]| number(a).min(number(b)) as u64),
-        "max" => lanewise(result, d.sources(ty)?, move |[a, b]| number(a).max(number(b)) as u64),
+        "min" => lanewise(result, d.sources(ty)?, move |[a, b]| number(a).min(number(b)).max(floor) as u64),
+        "max" => lanewise(result, d.sources(ty)?, move |[a, b]| number(a).max(number(b)).max(floor) as u64),
         // The ISA leaves division by zero to the machine; this is what NVIDIA's give.
         "div" => lanewise(result, d.sources(ty)?, move |[a, b]| {
             number(a).checked_div(number(b)).unwrap_or(-1) as u64
@@ -57,10 +59,10 @@ pub fn arithmetic(d: &mut Decoder) -> Decoded {
             } else {
                 d.source(Type::Bits(result.bits.max(ty.bits())))?
             };
-            let extend = ty.extender();
+            let bits = ty.bits();
             match is_high {
                 true => lanewise(result, [a, b, addend], move |[a, b, c]| {
-                    ((number(a).wrapping_mul(number(b)) >> ty.bits()) as u64).wrapping_add(c)
+                    ((number(a).wrapping_mul(number(b)) >> bits) as u64).wrapping_add(c)
                 }),
                 false => lanewise(result, [a, b, addend], move |[a, b, c]| {
                     extend(a).wrapping_mul(extend(b)).wrapping_add(c)

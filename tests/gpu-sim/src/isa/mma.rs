@@ -115,19 +115,25 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         let products = multiply(&a.gather(c, depth, scaling)?, &b.gather(c, depth, scaling)?, depth);
         let product =
             |lane: usize, index: usize| products[(lane / 4 + 8 * (index / 2)) * N + lane % 4 * 2 + index % 2];
-        let sum = |index: usize, lane: usize, old: u64| match (half, sum_type) {
-            (Some(mode), _) => (0..2).fold(0, |all, i| {
+        let sum = |index: usize, lane: usize, old: u64| match half {
+            Some(mode) => (0..2).fold(0, |all, i| {
                 all | mode.write(mode.read(old, i) + f64::from(product(lane, 2 * index + i as usize)), i)
             }),
-            (_, Type::F32) => (f32::from_bits(old as u32) + product(lane, index)).to_bits().into(),
+
             _ if saturates => sum_type.saturate(sum_type.integer(old) + product(lane, index) as i128),
             _ => old.wrapping_add(product(lane, index) as i64 as u64),
         };
-        let sums: Vec<_> = addends
-            .iter()
-            .enumerate()
-            .map(|(index, &old)| std::array::from_fn(|lane| sum(index, lane, c.get(old)[lane])))
-            .collect();
+        let mut sums = [[0; WARP]; 4];
+        for (index, (sums, &old)) in sums.iter_mut().zip(&addends).enumerate() {
+            let lanes = sums.iter_mut().zip(c.get(old)).enumerate();
+            if sum_type == Type::F32 {
+                lanes.for_each(|(lane, (new, &old))| {
+                    *new = (f32::from_bits(old as u32) + product(lane, index)).to_bits().into()
+                });
+            } else {
+                lanes.for_each(|(lane, (new, &old))| *new = sum(index, lane, old));
+            }
+        }
         results.iter().zip(&sums).for_each(|(&result, sums)| c.set(result, sums));
         Ok(Flow::Next)
     })

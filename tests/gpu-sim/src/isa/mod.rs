@@ -16,9 +16,12 @@ mod moves;
 mod names;
 mod product;
 mod real;
+mod slots;
 mod tcgen05;
 mod types;
 mod warp;
+
+use multiversion::multiversion;
 
 use crate::arch::{Target, WARP};
 use crate::fault::Checked;
@@ -26,6 +29,7 @@ use crate::machine::{Context, Flow, Lanes, Register};
 use crate::ptx::Statement;
 use decoder::Decoder;
 pub use names::{Names, Preset, Special, mentioned_names};
+pub use slots::share_slots;
 
 pub type Action = Box<dyn Fn(&mut Context) -> Checked<Flow> + Send + Sync>;
 /// The error says why a statement cannot be run.
@@ -134,11 +138,27 @@ fn lanewise<const N: usize>(
     f: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
 ) -> Decoded {
     action(move |c| {
-        let operands = operands.map(|register| c.get(register));
-        let values = std::array::from_fn(|lane| f(std::array::from_fn(|index| operands[index][lane])));
-        c.set(result, &values);
+        map_lanes(c, result, operands, &f);
         Ok(Flow::Next)
     })
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx2+fma", "x86_64+avx2+fma"))]
+fn map_lanes<const N: usize, F: Fn([u64; N]) -> u64>(
+    c: &mut Context,
+    result: Register,
+    operands: [Register; N],
+    f: &F,
+) {
+    let mut sources = [c.get(result); N];
+    sources.iter_mut().zip(operands).for_each(|(source, register)| *source = c.get(register));
+    let mut values = [0; WARP];
+    for (lane, value) in values.iter_mut().enumerate() {
+        let mut own = [0; N];
+        own.iter_mut().zip(&sources).for_each(|(own, source)| *own = source[lane]);
+        *value = f(own);
+    }
+    c.set(result, &values);
 }
 
 /// A known instruction that cannot change what a correct program computes.

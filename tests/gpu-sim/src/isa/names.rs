@@ -87,8 +87,15 @@ impl<'s> Names<'s> {
         self.variables.insert((scope, name.into()), (space, address));
     }
 
-    pub fn into_presets(self) -> Vec<Preset> {
-        self.presets
+    pub fn presets(&self) -> &[Preset] {
+        &self.presets
+    }
+
+    /// Moves every slot that has been given out.
+    pub fn renumber(&mut self, numbers: &[u32]) {
+        for register in self.registers.values_mut().chain(self.constants.values_mut()) {
+            register.slot = numbers[register.slot as usize];
+        }
     }
 
     fn outwards(&self, scope: usize) -> impl Iterator<Item = usize> + use<'s> {

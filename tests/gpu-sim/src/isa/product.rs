@@ -44,7 +44,7 @@ impl Element {
     }
 
     /// Fills `out` from codes that are packed with the first lowest.
-    #[inline]
+    #[inline(always)]
     pub fn unpack(self, codes: &[u8], out: &mut [f32]) {
         match self {
             Self::Table { bits: 4, values } => {
@@ -101,14 +101,17 @@ impl Scales {
 }
 
 /// `a bᵀ`, row by row, for rows of `depth` numbers. Both have a multiple of eight rows.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
 pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
     const HEIGHT: usize = 4;
     const WIDTH: usize = 8;
     let n = b.len() / depth;
     let mut out = vec![0.0; a.len() / depth * n];
+    let mut columns = vec![[0.0; WIDTH]; depth];
     for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
-        let columns: Vec<[f32; WIDTH]> =
-            (0..depth).map(|k| std::array::from_fn(|column| b[column * depth + k])).collect();
+        for (column, b) in b.chunks(depth).enumerate() {
+            columns.iter_mut().zip(b).for_each(|(columns, &number)| columns[column] = number);
+        }
         for (a, out) in a.chunks(HEIGHT * depth).zip(out.chunks_mut(HEIGHT * n)) {
             let (rows, mut sums): ([&[f32]; HEIGHT], _) =
                 (std::array::from_fn(|row| &a[row * depth..][..depth]), [[0.0; WIDTH]; HEIGHT]);

@@ -33,6 +33,11 @@ impl Mode {
         }
     }
 
+    fn is_plain(self, format: Float, count: u32) -> bool {
+        (self.format, self.count, self.rounding) == (format, count, Rounding::NearestEven)
+            && !(self.flushes || self.clamps || self.is_relu)
+    }
+
     fn width(self) -> u32 {
         self.format.bits().next_power_of_two()
     }
@@ -67,36 +72,53 @@ impl Mode {
         f: impl Fn([f64; N]) -> f64 + Send + Sync + 'static,
     ) -> Decoded {
         let (result, operands) = (d.result()?, d.sources(Type::Float(self.format, self.count))?);
-        let is_plain =
-            self.rounding == Rounding::NearestEven && !(self.flushes || self.clamps || self.is_relu);
-        if is_plain && (self.format, self.count) == (Float::F32, 1) {
-            return lanewise(result, operands, move |x| {
-                Float::F32.encode(f(x.map(|x| Float::F32.decode(x))), Rounding::NearestEven, false)
-            });
-        }
-        lanewise(result, operands, move |x| {
-            (0..self.count).fold(0, |all, index| all | self.write(f(x.map(|x| self.read(x, index))), index))
+
+        lanewise(result, operands, move |words: [u64; N]| {
+            (0..self.count).fold(0, |all, index| {
+                let mut numbers = [0.0; N];
+                numbers.iter_mut().zip(words).for_each(|(number, word)| *number = self.read(word, index));
+                all | self.write(f(numbers), index)
+            })
         })
     }
 }
 
+/// The commonest instructions, in the host's own f32.
+fn single<const N: usize>(d: &mut Decoder, f: impl Fn([f32; N]) -> f32 + Send + Sync + 'static) -> Decoded {
+    lanewise(d.result()?, d.sources(Type::F32)?, move |words: [u64; N]| {
+        let mut numbers = [0.0; N];
+        numbers.iter_mut().zip(words).for_each(|(number, word)| *number = f32::from_bits(word as u32));
+        let result = f(numbers);
+        if result.is_nan() { i32::MAX as u64 } else { result.to_bits().into() }
+    })
+}
+
 /// `a + b` rounded to odd, so that rounding it again to a narrower format is as rounding once.
+#[inline]
 fn sum_to_odd(a: f64, b: f64) -> f64 {
     let sum = a + b;
     let error = (a - (sum - (sum - a))) + (b - (sum - a));
-    match error.partial_cmp(&0.0) {
-        Some(ordering) if ordering.is_ne() && sum.to_bits() & 1 == 0 => {
-            if ordering.is_gt() {
-                sum.next_up()
-            } else {
-                sum.next_down()
-            }
-        }
-        _ => sum,
-    }
+    let is_inexact = error.abs() > 0.0;
+    let overshoots = is_inexact & (error.is_sign_negative() != sum.is_sign_negative());
+    f64::from_bits((sum.to_bits() - u64::from(overshoots)) | u64::from(is_inexact))
+}
+
+/// `fma.rn.bf16x2`, with which kernels decode weights. It goes through f32, again rounded to odd.
+#[inline(always)]
+fn fma_bf16x2([a, b, c]: [u64; 3]) -> u64 {
+    let half = |shift: u32| {
+        let number = |word: u64| f64::from(f32::from_bits(((word >> shift) << 16) as u32));
+        let exact = sum_to_odd(number(a) * number(b), number(c));
+        let near = exact as f32;
+        let odd = (near.to_bits() - u32::from(f64::from(near).abs() > exact.abs()))
+            | u32::from(f64::from(near) != exact);
+        u64::from(if exact.is_nan() { 0x7fff } else { (odd + 0x7fff + (odd >> 16 & 1)) >> 16 }) << shift
+    };
+    half(0) | half(16)
 }
 
 /// NaN loses unless `keeps_nan`, and -0 is less than +0.
+#[inline]
 pub fn extreme(a: f64, b: f64, is_max: bool, keeps_nan: bool) -> f64 {
     match (a.is_nan(), b.is_nan()) {
         (false, false) => {
@@ -151,7 +173,24 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     }
     let is_wide = format == Float::F64;
     let needs_care = !is_wide && (rounding != Rounding::NearestEven || format == Float::BF16);
+    let is_single = mode.is_plain(Float::F32, 1);
     match d.mnemonic {
+        "add" if is_single => single(d, |[a, b]| a + b),
+        "sub" if is_single => single(d, |[a, b]| a - b),
+        "mul" if is_single => single(d, |[a, b]| a * b),
+        "fma" | "mad" if is_single => single(d, |[a, b, c]| a.mul_add(b, c)),
+        "fma" if mode.is_plain(Float::BF16, 2) => lanewise(
+            d.result()?,
+            d.sources(ty)?,
+            #[inline(always)]
+            |[a, b, c]| fma_bf16x2([a, b, c]),
+        ),
+        "abs" if is_single => single(d, |[a]| a.abs()),
+        "neg" if is_single => single(d, |[a]| -a),
+        "setp" if is_single => set_predicates(d, ty, |comparison, a, b| {
+            let holds = comparison.holds(f32::from_bits(a as u32).partial_cmp(&f32::from_bits(b as u32)));
+            [holds, !holds]
+        }),
         "add" if needs_care => mode.apply(d, |[a, b]| sum_to_odd(a, b)),
         "sub" if needs_care => mode.apply(d, |[a, b]| sum_to_odd(a, -b)),
         "add" => mode.apply(d, |[a, b]| a + b),
@@ -165,6 +204,9 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         "min" | "max" => {
             let (is_max, keeps_nan) = (d.mnemonic == "max", d.flag("NaN"));
             let pick = move |a, b| extreme(a, b, is_max, keeps_nan);
+            if d.operands_left() < 4 && is_single {
+                return single(d, move |[a, b]| pick(a.into(), b.into()) as f32);
+            }
             if d.operands_left() < 4 {
                 return mode.apply(d, move |[a, b]| pick(a, b));
             }
@@ -179,6 +221,7 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         function => {
             d.one_of(&["approx", "full"]);
             match function {
+                "div" if is_single => single(d, |[a, b]| a / b),
                 "div" => mode.apply(d, |[a, b]| a / b),
                 "rcp" => mode.apply(d, |[a]| a.recip()),
                 "sqrt" => mode.apply(d, |[a]| a.sqrt()),
@@ -189,6 +232,27 @@ pub fn decode(d: &mut Decoder) -> Decoded {
                 "cos" => mode.apply(d, |[a]| a.cos()),
                 _ => mode.apply(d, |[a]| a.tanh()),
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn the_quick_bf16_fma_is_the_general_one() {
+        let (mode, mut random) = (Mode::plain(Float::BF16, 2), SmallRng::seed_from_u64(1));
+        for mask in [0xffff_ffff, 0xbfff_83ff, 0x8000_ff80].into_iter().cycle().take(300_000) {
+            let words = [0xffff_ffff, mask, mask].map(|mask| random.random::<u64>() & mask);
+            let general = |index| {
+                let [a, b, c] = words.map(|word| mode.read(word, index));
+                mode.write(sum_to_odd(a * b, c), index)
+            };
+            assert_eq!(fma_bf16x2(words), general(0) | general(1), "{words:x?}");
         }
     }
 }

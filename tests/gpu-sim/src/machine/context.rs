@@ -51,7 +51,7 @@ impl Context<'_, '_> {
     }
 
     /// Writes the active lanes.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, register: Register, values: &Lanes) {
         let (mask, lanes) = (u64::MAX >> (64 - register.bits), &mut self.registers[register.slot as usize]);
         if self.active == u32::MAX {

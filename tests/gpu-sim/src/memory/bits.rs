@@ -22,7 +22,16 @@ impl Bits {
     }
 
     pub fn set(&mut self, range: Range<usize>) {
+        self.set_noting(range, |_| {});
+    }
+
+    /// Tells `note` of each word that gets its first bit.
+    #[inline]
+    fn set_noting(&mut self, range: Range<usize>, mut note: impl FnMut(usize)) {
         for (word, mask) in spans(range) {
+            if self.words[word] == 0 {
+                note(word);
+            }
             self.count += (mask & !self.words[word]).count_ones() as usize;
             self.words[word] |= mask;
         }
@@ -43,5 +52,27 @@ impl Bits {
             (unset != 0).then(|| word * 64 + unset.trailing_zeros() as usize)
         };
         spans(range).find_map(gap)
+    }
+}
+
+/// Bits that are cleared in time proportional to how many were set.
+pub struct Marks {
+    pub bits: Bits,
+    used_words: Vec<usize>,
+}
+
+impl Marks {
+    pub fn new(len: usize) -> Self {
+        Self { bits: Bits::new(len), used_words: vec![] }
+    }
+
+    pub fn set(&mut self, range: Range<usize>) {
+        self.bits.set_noting(range, |word| self.used_words.push(word));
+    }
+
+    /// Returns how many were set.
+    pub fn clear(&mut self) -> usize {
+        self.used_words.drain(..).for_each(|word| self.bits.words[word] = 0);
+        std::mem::take(&mut self.bits.count)
     }
 }

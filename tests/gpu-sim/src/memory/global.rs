@@ -3,10 +3,12 @@
 //! Each allocation has a vast window of addresses to itself, which is never reused, so an overrun
 //! or a use after free cannot land in another. No address is a valid host pointer.
 
-use serde::Serialize;
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
 
 use super::Plain;
-use super::bits::Bits;
+use super::bits::Marks;
 use crate::fault::{Checked, FaultKind};
 
 const FIRST_ADDRESS: u64 = 1 << 62;
@@ -15,25 +17,42 @@ const WINDOW_BITS: u32 = 38;
 const START_IN_WINDOW: u64 = (1 << 32) - 256;
 
 /// The global memory that one launch moved.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
+    #[serde(flatten)]
+    pub all: Traffic,
+    /// The size of each allocation that it touched, and that one's share.
+    pub allocations: Vec<(usize, Traffic)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
     pub distinct_bytes_read: usize,
     pub distinct_bytes_written: usize,
     /// Every load by every thread and copy, repeats included.
     pub total_bytes_loaded: usize,
 }
 
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.distinct_bytes_read += other.distinct_bytes_read;
+        self.distinct_bytes_written += other.distinct_bytes_written;
+        self.total_bytes_loaded += other.total_bytes_loaded;
+    }
+}
+
 struct Allocation {
     memory: Plain,
     /// What the current launch has read and written.
-    touched: Option<[Bits; 2]>,
+    touched: [Marks; 2],
+    bytes_loaded: usize,
+    is_touched: bool,
 }
 
 pub struct Global {
     allocations: Vec<Option<Allocation>>,
     free_bytes: usize,
     touched: Vec<usize>,
-    total_bytes_loaded: usize,
 }
 
 fn split(address: u64) -> (usize, u64) {
@@ -43,7 +62,7 @@ fn split(address: u64) -> (usize, u64) {
 
 impl Global {
     pub(crate) fn new(bytes: usize) -> Self {
-        Self { allocations: vec![], free_bytes: bytes, touched: vec![], total_bytes_loaded: 0 }
+        Self { allocations: vec![], free_bytes: bytes, touched: vec![] }
     }
 
     pub fn free_bytes(&self) -> usize {
@@ -55,8 +74,12 @@ impl Global {
         let left = self.free_bytes.checked_sub(bytes)?;
         Vec::<u8>::new().try_reserve_exact(bytes).ok()?;
         self.free_bytes = left;
-        self.allocations
-            .push(Some(Allocation { memory: Plain::new("a global allocation", bytes), touched: None }));
+        self.allocations.push(Some(Allocation {
+            memory: Plain::new("a global allocation", bytes),
+            touched: [(); 2].map(|()| Marks::new(bytes)),
+            bytes_loaded: 0,
+            is_touched: false,
+        }));
         Some(FIRST_ADDRESS + ((self.allocations.len() as u64 - 1) << WINDOW_BITS) + START_IN_WINDOW)
     }
 
@@ -116,7 +139,6 @@ impl Global {
 
     /// A kernel's read.
     pub(crate) fn load(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
-        self.total_bytes_loaded += len;
         self.touch(address, len, 0).and_then(|(memory, offset)| memory.read(offset, len))
     }
 
@@ -126,35 +148,37 @@ impl Global {
     }
 
     fn touch(&mut self, address: u64, len: usize, direction: usize) -> Checked<(&mut Plain, u64)> {
-        if self.find(address)?.0.touched.is_none() {
+        if !std::mem::replace(&mut self.find(address)?.0.is_touched, true) {
             self.touched.push(split(address).0);
         }
-        let (Allocation { memory, touched }, offset) = self.find(address)?;
-        touched.get_or_insert_with(|| [(); 2].map(|()| Bits::new(memory.len())))[direction]
-            .set(memory.range(offset, len)?);
+        let (Allocation { memory, touched, bytes_loaded, .. }, offset) = self.find(address)?;
+        touched[direction].set(memory.range(offset, len)?);
+        *bytes_loaded += if direction == 0 { len } else { 0 };
         Ok((memory, offset))
     }
 
     pub(crate) fn was_stored_in_this_launch(&mut self, address: u64) -> bool {
-        let stored = |(allocation, offset): (&mut Allocation, u64)| {
-            allocation.touched.as_ref().is_some_and(|[_, written]| written.get(offset as usize))
-        };
-        self.find(address).is_ok_and(stored)
+        self.find(address).is_ok_and(|(allocation, offset)| allocation.touched[1].bits.get(offset as usize))
     }
 
     /// Ends a launch.
     pub(crate) fn take_counters(&mut self) -> Counters {
-        let mut counters = Counters {
-            total_bytes_loaded: std::mem::take(&mut self.total_bytes_loaded),
-            ..Counters::default()
-        };
+        self.touched.sort_unstable();
+        let mut counters = Counters::default();
         for index in self.touched.drain(..) {
-            if let Some([read, written]) =
-                self.allocations[index].as_mut().and_then(|allocation| allocation.touched.take())
-            {
-                counters.distinct_bytes_read += read.count;
-                counters.distinct_bytes_written += written.count;
-            }
+            let Some(Allocation { memory, touched, bytes_loaded, is_touched }) = &mut self.allocations[index]
+            else {
+                continue;
+            };
+            let [distinct_bytes_read, distinct_bytes_written] = touched.each_mut().map(Marks::clear);
+            let traffic = Traffic {
+                distinct_bytes_read,
+                distinct_bytes_written,
+                total_bytes_loaded: std::mem::take(bytes_loaded),
+            };
+            *is_touched = false;
+            counters.all += traffic;
+            counters.allocations.push((memory.len(), traffic));
         }
         counters
     }

@@ -7,7 +7,7 @@ mod plain;
 mod shared;
 mod tensor;
 
-pub use global::{Counters, Global};
+pub use global::{Counters, Global, Traffic};
 pub use history::Access;
 pub use plain::Plain;
 pub use shared::Shared;

@@ -9,6 +9,7 @@ use crate::fault::{Checked, require};
 use crate::machine::Stamp;
 
 const CHUNK: usize = 16;
+const PAGE_CHUNKS: usize = 128;
 
 /// Sixteen bytes have one history, until something accesses only some of them.
 #[derive(Clone)]
@@ -19,9 +20,14 @@ enum Chunk {
 
 impl Chunk {
     /// The histories of exactly these bytes.
+    #[inline]
     fn parts(&mut self, bytes: Range<usize>) -> &mut [History] {
+        if bytes.len() == CHUNK { self.all() } else { self.some_parts(bytes) }
+    }
+
+    fn some_parts(&mut self, bytes: Range<usize>) -> &mut [History] {
         let needed = 1 << (bytes.start | bytes.end | CHUNK).trailing_zeros();
-        if CHUNK / self.all().len() > needed {
+        if CHUNK > needed * self.all().len() {
             let old = self.all();
             *self = Self::Split(
                 (0..CHUNK).step_by(needed).map(|byte| old[byte * old.len() / CHUNK].clone()).collect(),
@@ -51,12 +57,13 @@ impl fmt::Display for Place {
 
 pub struct Shared {
     bytes: Vec<u8>,
-    chunks: Vec<Chunk>,
+    /// Pages of chunks, each made when it is first touched.
+    pages: Vec<Option<Box<[Chunk; PAGE_CHUNKS]>>>,
 }
 
 impl Shared {
     pub fn new(len: usize) -> Self {
-        Self { bytes: vec![0; len], chunks: vec![Chunk::Whole(History::default()); len.div_ceil(CHUNK)] }
+        Self { bytes: vec![0; len], pages: vec![None; len.div_ceil(CHUNK * PAGE_CHUNKS)] }
     }
 
     #[inline]
@@ -77,7 +84,7 @@ impl Shared {
         let range = self.range(address, len)?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            self.chunks[index]
+            chunk(&mut self.pages, index)
                 .parts(within)
                 .iter_mut()
                 .try_for_each(|history| history.read(access, place))?;
@@ -92,7 +99,7 @@ impl Shared {
         let repeats =
             |earlier: Stamp| earlier.agent == access.stamp.agent && self.bytes[range.clone()] == *data;
         for (index, within) in pieces(range.clone()) {
-            let (chunk, place) = (&mut self.chunks[index], Place(index * CHUNK + within.start));
+            let (chunk, place) = (chunk(&mut self.pages, index), Place(index * CHUNK + within.start));
             chunk
                 .parts(within.clone())
                 .iter_mut()
@@ -109,7 +116,7 @@ impl Shared {
         let range = self.range(address, data.len())?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            self.chunks[index]
+            chunk(&mut self.pages, index)
                 .parts(within)
                 .iter_mut()
                 .try_for_each(|history| history.write_strongly(access, place))?;
@@ -122,6 +129,15 @@ impl Shared {
     pub fn peek(&self, address: u64, len: usize) -> Checked<&[u8]> {
         self.range(address, len).map(|range| &self.bytes[range])
     }
+}
+
+#[inline]
+fn chunk(pages: &mut [Option<Box<[Chunk; PAGE_CHUNKS]>>], index: usize) -> &mut Chunk {
+    #[cold]
+    fn untouched() -> Box<[Chunk; PAGE_CHUNKS]> {
+        Box::new(std::array::from_fn(|_| Chunk::Whole(History::default())))
+    }
+    &mut pages[index / PAGE_CHUNKS].get_or_insert_with(untouched)[index % PAGE_CHUNKS]
 }
 
 /// Each chunk that `range` touches, with its bytes there.

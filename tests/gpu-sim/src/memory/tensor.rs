@@ -65,7 +65,7 @@ impl TensorMemory {
             FaultKind::Deadlock.because(format!("it waits for {count} columns that its own block holds"))
         })?;
         self.words.resize(TMEM_LANES * COLUMNS, 0);
-        self.histories.resize(TMEM_LANES / LANE_GROUP * COLUMNS, History::default());
+        self.histories.resize_with(TMEM_LANES / LANE_GROUP * COLUMNS, History::default);
         self.allocations.push(Allocation { columns: start..start + count, thread, line });
         self.last_size = Some(count);
         Ok(start)

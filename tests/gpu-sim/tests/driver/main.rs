@@ -61,6 +61,7 @@ fn a_captured_graph_replays_on_each_architecture() {
         let launch = json!({
             "kernel": "scale", "grid": [4, 1, 1], "block": [64, 1, 1],
             "distinct_bytes_read": 800, "distinct_bytes_written": 800, "total_bytes_loaded": 800,
+            "allocations": [[800, { "distinct_bytes_read": 800, "distinct_bytes_written": 800, "total_bytes_loaded": 800 }]],
         });
         assert_eq!(lines, vec![launch; 8]);
     }

@@ -1,6 +1,6 @@
 //! Asynchronous copies: boxes, swizzles, and what the counters make of them.
 
-use gpu_sim::{Counters, TensorMapFields};
+use gpu_sim::{TensorMapFields, Traffic};
 
 use crate::harness::{INIT, Test, WAIT};
 
@@ -102,8 +102,8 @@ fn counters_tell_distinct_bytes_from_all_loads() {
     );
     let (_, counters) = Test { blocks: 3, ..Test::new(64, &body) }.run(0).unwrap();
     assert_eq!(
-        counters,
-        Counters {
+        counters.all,
+        Traffic {
             distinct_bytes_read: 640 + 1,
             distinct_bytes_written: 128,
             total_bytes_loaded: 3 * (256 + 64 + 512)

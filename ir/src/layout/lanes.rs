@@ -1,0 +1,55 @@
+//! A CPU matmul's weights: strip after strip, so that a task reads one run of memory.
+//!
+//! A strip begins with an f32 factor for each column.
+//! - bf16 and FP8: then, for each input, the strip's 32 weights.
+//! - NVFP4: then groups of four blocks: their codes, then their scales. A block's codes are two
+//!   halves of eight inputs. A half has one 32-bit word for each column, with four inputs in the
+//!   low nibbles and four in the high, so nothing is summed across lanes.
+
+use super::{STRIP, Strips};
+use crate::Format;
+use crate::number::BLOCK;
+use crate::tensor::Tensor;
+
+pub const FACTOR_BYTES: usize = STRIP * size_of::<f32>();
+pub const HALF_BYTES: usize = STRIP * size_of::<u32>();
+pub const GROUP_BLOCKS: usize = 4;
+pub const GROUP_CODE_BYTES: usize = GROUP_BLOCKS * 2 * HALF_BYTES;
+pub const GROUP_BYTES: usize = GROUP_CODE_BYTES + GROUP_BLOCKS * STRIP;
+
+pub fn strip_bytes(strips: &Strips) -> usize {
+    FACTOR_BYTES
+        + match strips.format {
+            Format::Nvfp4 => (strips.depth / BLOCK).div_ceil(GROUP_BLOCKS) * GROUP_BYTES,
+            format => format.element_bytes(strips.depth * STRIP),
+        }
+}
+
+pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8> {
+    let mut packed = vec![0; strip_bytes(strips)];
+    let (factors, body) = packed.split_at_mut(FACTOR_BYTES);
+    for (column, tensor, elements) in strips.sources(strip, tensors) {
+        factors.as_chunks_mut().0[column] = tensor.scale().to_le_bytes();
+        let codes = tensor.codes(elements.clone());
+        if strips.format == Format::Nvfp4 {
+            pack_nvfp4_column(&codes, tensor.block_scales(elements), column, body);
+        } else {
+            let size = strips.format.element_bytes(1);
+            let places = body.chunks_mut(size).skip(column).step_by(STRIP);
+            places.zip(codes.chunks(size)).for_each(|(place, code)| place.copy_from_slice(code));
+        }
+    }
+    packed
+}
+
+fn pack_nvfp4_column(codes: &[u8], scales: &[u8], column: usize, groups: &mut [u8]) {
+    for (block, (codes, &scale)) in codes.chunks(BLOCK / 2).zip(scales).enumerate() {
+        let (group, within) = (&mut groups[block / GROUP_BLOCKS * GROUP_BYTES..], block % GROUP_BLOCKS);
+        group[GROUP_CODE_BYTES + within * STRIP + column] = scale;
+        for (half, codes) in codes.chunks(BLOCK / 4).enumerate() {
+            let code = |index: usize| codes[index / 2] >> (index % 2 * 4) & 0xf;
+            let word = [0, 1, 2, 3].map(|index| code(index) | code(index + 4) << 4);
+            group[(2 * within + half) * HALF_BYTES..].as_chunks_mut().0[column] = word;
+        }
+    }
+}

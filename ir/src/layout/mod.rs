@@ -1,0 +1,107 @@
+//! How weights are packed for the kernels that read them.
+//!
+//! Kernels and packers must agree, and a runner packs weights of its own to verify an artifact's
+//! kernels. So a released layout never changes: a new one gets a new variant.
+
+pub mod fragments;
+pub mod lanes;
+pub mod slabs;
+mod strips;
+
+use std::io::{self, Write};
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::tensor::{Tensor, WeightError, Weights};
+use crate::{Format, Op, Type};
+pub use strips::{STRIP, Strips};
+
+/// Packing runs in parallel over about this much before it is written.
+const BATCH_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WeightLayout {
+    /// f32, with the last dimension outermost: a vector, or a filter tap by tap.
+    Columns { rows: usize, columns: usize },
+    /// bf16, row by row.
+    Table { rows: usize, width: usize },
+    /// For a CPU's vector lanes.
+    Lanes(Strips),
+    /// For tcgen05.
+    Slabs(Strips),
+    /// For `mma.sync`.
+    Fragments(Strips),
+}
+
+/// Leaves that are packed together.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Packed {
+    pub layout: WeightLayout,
+    pub leaves: Vec<(Op, Type)>,
+}
+
+impl Packed {
+    pub fn tensors<'w>(&self, weights: &'w dyn Weights) -> Result<Vec<Tensor<'w>>, WeightError> {
+        self.leaves.iter().map(|(leaf, ty)| Tensor::of_leaf(leaf, ty, weights)).collect()
+    }
+}
+
+impl WeightLayout {
+    pub fn bytes(&self) -> usize {
+        match *self {
+            Self::Columns { rows, columns } => (rows * columns).next_multiple_of(STRIP) * size_of::<f32>(),
+            Self::Table { rows, width } => rows * Format::Bf16.element_bytes(width),
+            Self::Lanes(ref strips) => strips.count() * lanes::strip_bytes(strips),
+            Self::Slabs(ref strips) => slabs::Slabs::of_weights(strips).bytes(strips.count() * STRIP),
+            Self::Fragments(ref strips) => {
+                strips.factor_bytes() + strips.count() * fragments::strip_bytes(strips)
+            }
+        }
+    }
+
+    /// `tensors` are the weights that are packed together.
+    pub fn write(&self, tensors: &[Tensor], out: &mut dyn Write) -> io::Result<()> {
+        match *self {
+            Self::Columns { rows, columns } => {
+                let values = tensors[0].values(0..rows * columns);
+                let mut packed: Vec<f32> = (0..columns)
+                    .flat_map(|column| values[column..].iter().step_by(columns))
+                    .copied()
+                    .collect();
+                packed.resize(self.bytes() / size_of::<f32>(), 0.0);
+                out.write_all(bytemuck::cast_slice(&packed))
+            }
+            Self::Table { rows, width } => {
+                self.in_batches(rows, out, |row| tensors[0].codes(row * width..(row + 1) * width).into())
+            }
+            Self::Lanes(ref strips) => {
+                self.in_batches(strips.count(), out, |strip| lanes::pack(strips, strip, tensors))
+            }
+            Self::Slabs(ref strips) => {
+                out.write_all(bytemuck::cast_slice(&strips.factors(tensors)))?;
+                let tiles = (strips.count() * STRIP).div_ceil(slabs::WEIGHT_TILE_ROWS);
+                self.in_batches(tiles, out, |tile| slabs::pack(strips, tile, tensors))
+            }
+            Self::Fragments(ref strips) => {
+                out.write_all(bytemuck::cast_slice(&strips.factors(tensors)))?;
+                self.in_batches(strips.count(), out, |strip| fragments::pack(strips, strip, tensors))
+            }
+        }
+    }
+
+    fn in_batches(
+        &self,
+        parts: usize,
+        out: &mut dyn Write,
+        pack: impl Fn(usize) -> Vec<u8> + Sync,
+    ) -> io::Result<()> {
+        let size = BATCH_BYTES.div_ceil(self.bytes() / parts);
+        for first in (0..parts).step_by(size) {
+            let batch: Vec<Vec<u8>> = (first..parts.min(first + size)).into_par_iter().map(&pack).collect();
+            batch.iter().try_for_each(|bytes| out.write_all(bytes))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! How a matmul's weights are merged.
+//!
+//! The merged columns are cut into strips of two blocks. Each weight starts a new strip, except
+//! that SwiGLU pairs a block of gate with the same block of up. An epilogue therefore needs only
+//! one strip of one row, on any target.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::number::BLOCK;
+use crate::tensor::Tensor;
+use crate::{Epilogue, Format, Matmul, Op, Signature};
+
+pub const STRIP: usize = 2 * BLOCK;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Strips {
+    /// The outputs of each weight.
+    widths: Vec<usize>,
+    pub swiglu: bool,
+    /// The inputs of every weight.
+    pub depth: usize,
+    pub format: Format,
+}
+
+impl Strips {
+    /// The op and the strips of a `linear` or `matmul`.
+    pub fn of(signature: &Signature) -> Option<(Matmul, Self)> {
+        let op = match signature.op {
+            Op::Linear => Matmul { epilogue: Epilogue::Split, to: Format::F32 },
+            Op::Matmul(op) => op,
+            _ => return None,
+        };
+        let weights = &signature.inputs[1..signature.inputs.len() - usize::from(op.to.has_tensor_scale())];
+        let widths = weights.iter().map(|weight| weight.shape()[0]).collect();
+        let swiglu = op.epilogue == Epilogue::Swiglu;
+        Some((op, Self { widths, swiglu, depth: weights[0].width(), format: weights[0].format() }))
+    }
+
+    /// Which of the op's inputs are the weights.
+    pub fn inputs(&self) -> Range<usize> {
+        1..1 + self.widths.len()
+    }
+
+    /// The strips that make each of the op's results.
+    pub fn results(&self) -> Vec<Range<usize>> {
+        let counts = if self.swiglu {
+            vec![self.widths[0].div_ceil(BLOCK)]
+        } else {
+            self.widths.iter().map(|width| width.div_ceil(STRIP)).collect()
+        };
+        counts
+            .into_iter()
+            .scan(0, |start, count| Some(std::mem::replace(start, *start + count)..*start))
+            .collect()
+    }
+
+    pub fn count(&self) -> usize {
+        self.results().last().map_or(0, |strips| strips.end)
+    }
+
+    /// Each column of `strip` that is not padding, with its weight and its elements there.
+    pub(super) fn sources<'t>(
+        &self,
+        strip: usize,
+        tensors: &'t [Tensor],
+    ) -> impl Iterator<Item = (usize, &'t Tensor<'t>, Range<usize>)> {
+        let result = self.results().into_iter().enumerate().find(|(_, strips)| strips.contains(&strip));
+        (0..STRIP).filter_map(move |column| {
+            let (result, strips) = result.as_ref()?;
+            let (weight, row) = if self.swiglu {
+                (column / BLOCK, strip * BLOCK + column % BLOCK)
+            } else {
+                (*result, (strip - strips.start) * STRIP + column)
+            };
+            (row < self.widths[weight])
+                .then(|| (column, &tensors[weight], row * self.depth..(row + 1) * self.depth))
+        })
+    }
+
+    /// The size of [`Strips::factors`], with which the GPU layouts begin.
+    pub fn factor_bytes(&self) -> usize {
+        self.count() * STRIP * size_of::<f32>()
+    }
+
+    /// Each column's tensor scale.
+    pub(super) fn factors(&self, tensors: &[Tensor]) -> Vec<f32> {
+        let mut factors = vec![0.0; self.count() * STRIP];
+        for (strip, factors) in factors.chunks_mut(STRIP).enumerate() {
+            self.sources(strip, tensors).for_each(|(column, tensor, _)| factors[column] = tensor.scale());
+        }
+        factors
+    }
+}

@@ -1,0 +1,249 @@
+//! Attention over the paged cache, in two stages: partial softmaxes, and their merging.
+//!
+//! A task takes the queries of one KV head, for many rows and all their heads, through a share of
+//! the keys. Prefill has one share. With few rows, a row's keys are cut by its own position alone:
+//! the last 64 are its window, and the rest are dealt out to splits in blocks. A tree's rows differ
+//! only within their windows, which are gathered row by row. So they share every other read, and
+//! still sum exactly what plain decoding would, in the same order.
+
+mod softmax;
+
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::MAX_TREE_ROWS;
+use eitri_ir::{FusedAttention, Op, Signature};
+
+use super::frame::Frame;
+use super::kv::Pages;
+use super::pipeline::Pipeline;
+use super::ptx::{self, VECTOR_BYTES, WARP};
+use super::{Bucket, Stage, Stages};
+use crate::Checked;
+use crate::elementwise::{check_slice, source_column};
+use crate::emit::{Int, Ptr};
+use crate::math::sigmoid;
+use softmax::{KEYS, Softmax, WARP_QUERIES};
+
+const QUERIES: usize = 0;
+const CACHE: usize = 1;
+const GATE: usize = 2;
+
+const WINDOW: usize = MAX_TREE_ROWS;
+const MAX_WARPS: usize = 8;
+const MIN_WARPS: usize = 4;
+/// A larger head's sums would not fit a thread's registers.
+const MAX_DIM: usize = 256;
+
+pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
+    let gate = if let Op::FusedAttention(FusedAttention { gate, .. }) = signature.op { gate } else { None };
+    gate.map_or(Ok(()), check_slice)?;
+    let tiling =
+        Tiling::new(Pages::of(&signature.inputs[CACHE])?, signature.inputs[QUERIES].width(), bucket)?;
+
+    let max_tasks = (bucket.max_rows * tiling.group).div_ceil(tiling.queries()) * tiling.splits
+        + tiling.windows * bucket.max_rows;
+    let partial = Stage::new(max_tasks * tiling.pages.heads, tiling.warps * WARP, move |f| tiling.attend(f))
+        .with_shared(tiling.shared_bytes(bucket))
+        .on_tensor_cores(bucket.family.mma_sync_teraflops());
+
+    let blocks = tiling.heads() * tiling.pages.dim / BLOCK;
+    let merge = Stage::of_items(bucket.max_rows * blocks, move |f| {
+        f.each_item(f.rows * blocks, |item| {
+            let (row, column) = (item / blocks, item % blocks * BLOCK);
+            let partial = |share| tiling.partial(f, row, column / tiling.pages.dim, share);
+            let mixed = softmax::merge(f, tiling.pages, tiling.shares(), column % tiling.pages.dim, partial);
+            let gate = gate.map(|slice| sigmoid(f.input(GATE).load(row, source_column(slice, column))));
+            f.output(0).store(row, column, gate.map_or(mixed, |gate| mixed * gate));
+        });
+    });
+    let partials = bucket.max_rows * tiling.heads() * tiling.shares();
+    Ok((vec![partial, merge.named("merge")], partials * softmax::partial_bytes(tiling.pages)))
+}
+
+#[derive(Clone, Copy)]
+struct Tiling {
+    pages: Pages,
+    /// The query heads of one KV head.
+    group: usize,
+    warps: usize,
+    splits: usize,
+    /// 1 if rows have windows, or else 0.
+    windows: usize,
+}
+
+/// Some queries of one KV head, counted row by row, and the slots that they go through.
+#[derive(Clone, Copy)]
+struct Task<'k> {
+    head: Int<'k>,
+    first_query: Int<'k>,
+    queries: Int<'k>,
+    share: Int<'k>,
+    /// Blocks of keys start at this slot, which may be negative, and then `stride` apart.
+    start: Int<'k>,
+    stride: Int<'k>,
+    end: Int<'k>,
+    /// A query sees slots up to this many before its own.
+    lag: Int<'k>,
+}
+
+impl Tiling {
+    fn new(pages: Pages, query_width: usize, bucket: Bucket) -> Checked<Self> {
+        let group = query_width / (pages.heads * pages.dim);
+        let (splits, windows) = if bucket.is_prefill() {
+            (1, 0)
+        } else {
+            (bucket.family.nominal_sm_count().div_ceil(pages.heads), 1)
+        };
+        let wanted = (bucket.max_rows * group).div_ceil(WARP_QUERIES).clamp(MIN_WARPS, MAX_WARPS);
+        let tilings = (MIN_WARPS..=wanted).map(|warps| Self { pages, group, warps, splits, windows });
+        let fits = |tiling: &Self| tiling.shared_bytes(bucket) <= bucket.family.shared_bytes();
+        let tiling =
+            tilings.rev().find(fits).filter(|_| pages.dim <= MAX_DIM && group <= MIN_WARPS * WARP_QUERIES);
+        tiling.ok_or_else(|| {
+            format!(
+                "heads have at most {MAX_DIM} columns, and at most {} share a KV head",
+                MIN_WARPS * WARP_QUERIES
+            )
+        })
+    }
+
+    fn heads(self) -> usize {
+        self.pages.heads * self.group
+    }
+
+    fn queries(self) -> usize {
+        self.warps * WARP_QUERIES
+    }
+
+    fn shares(self) -> usize {
+        self.splits + self.windows
+    }
+
+    /// Shared memory holds the task's queries, then the ring of keys and values.
+    fn query_bytes(self) -> usize {
+        self.queries() * softmax::query_stride(self.pages)
+    }
+
+    fn pipeline(self, bucket: Bucket) -> Pipeline {
+        let room = bucket.family.shared_bytes().saturating_sub(self.query_bytes());
+        Pipeline::within(room, KEYS * softmax::entry_stride(self.pages))
+    }
+
+    fn shared_bytes(self, bucket: Bucket) -> usize {
+        self.query_bytes() + self.pipeline(bucket).bytes()
+    }
+
+    fn partial<'k>(self, f: &Frame<'k>, row: Int<'k>, head: Int<'k>, share: Int<'k>) -> Ptr<'k> {
+        f.temporary()
+            .nth((row * self.heads() + head) * self.shares() + share, softmax::partial_bytes(self.pages))
+    }
+
+    /// The splits come first, then the windows, which are short.
+    fn task<'k>(self, f: &Frame<'k>, index: Int<'k>, split_tasks: Int<'k>) -> Task<'k> {
+        let (k, head, index) = (f.k, index % self.pages.heads, index / self.pages.heads);
+        let (first_query, share) = (index / self.splits * self.queries(), index % self.splits);
+        let queries = (f.rows * self.group - first_query).min(self.queries());
+        let (last_row, lag) = ((first_query + queries - 1) / self.group, k.index(self.windows * WINDOW));
+        // No row lies deeper in a tree than its index.
+        let end = f.step.next_kv_slot + last_row + 1 - lag;
+        let split = Task {
+            head,
+            first_query,
+            queries,
+            share,
+            start: share * KEYS,
+            stride: k.index(self.splits * KEYS),
+            end,
+            lag,
+        };
+        if self.windows == 0 {
+            return split;
+        }
+        let (is_window, row) = (index.ge(split_tasks), (index - split_tasks).max(0));
+        let end = f.step.first_kv_slot + f.step.position(row) + 1;
+        Task {
+            head,
+            first_query: is_window.select(row * self.group, split.first_query),
+            queries: is_window.select(k.index(self.group), split.queries),
+            share: is_window.select(k.index(self.splits), split.share),
+            start: is_window.select(end - WINDOW, split.start),
+            stride: is_window.select(k.index(KEYS), split.stride),
+            end: is_window.select(end, split.end),
+            lag: is_window.select(k.index(0), split.lag),
+        }
+    }
+
+    /// The row and the head of a task's query. Spare queries repeat the last.
+    fn locate<'k>(self, task: Task<'k>, query: Int<'k>) -> (Int<'k>, Int<'k>) {
+        let query = task.first_query + query.min(task.queries - 1);
+        (query / self.group, task.head * self.group + query % self.group)
+    }
+
+    fn attend(self, f: &Frame) {
+        let (k, dim) = (f.k, self.pages.dim);
+        let split_tasks = (f.rows * self.group).div_ceil(self.queries()) * self.splits;
+        f.each_task((split_tasks + f.rows * self.windows) * self.pages.heads, |index| {
+            let task = self.task(f, index, split_tasks);
+            f.spread(task.queries.div_ceil(WARP_QUERIES) * (WARP_QUERIES * dim / BLOCK), |item| {
+                let (query, column) = (item / (dim / BLOCK), item % (dim / BLOCK) * BLOCK);
+                let (row, head) = self.locate(task, query);
+                softmax::stage_query(
+                    self.pages,
+                    f.shared,
+                    query,
+                    column,
+                    f.input(QUERIES).load(row, head * dim + column),
+                );
+            });
+
+            let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
+            let ends = own.map(|query| {
+                f.step.first_kv_slot + f.step.position(self.locate(task, query).0) + 1 - task.lag
+            });
+            let softmax =
+                Softmax { f, pages: self.pages, queries: f.shared, visible: (f.step.first_kv_slot, ends) };
+            let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);
+            let first_slot = |round| task.start + task.stride * round;
+            let state = self.pipeline(f.bucket).run(
+                f,
+                (f.shared + self.query_bytes(), (task.end - task.start).max(0).div_ceil(task.stride)),
+                &softmax.start(),
+                |round, stage| self.gather(f, task, first_slot(round), stage),
+                |round, stage, state| {
+                    k.update_when(has_queries, state, || softmax.absorb(state, first_slot(round), stage))
+                },
+            );
+            softmax.store(
+                &state,
+                own.map(|query| {
+                    let (row, head) = self.locate(task, query);
+                    (query.lt(task.queries), self.partial(f, row, head, task.share))
+                }),
+            );
+        });
+    }
+
+    /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.
+    /// Each lane of a warp finds one entry, and tells the lanes that copy it.
+    fn gather<'k>(self, f: &Frame<'k>, task: Task<'k>, first_slot: Int<'k>, stage: Ptr<'k>) {
+        let (k, step, entry_bytes) = (f.k, f.step, self.pages.entry_bytes());
+        let is_valid =
+            |key: Int<'k>| (first_slot + key).ge(step.first_kv_slot) & (first_slot + key).lt(task.end);
+        let mut slot = is_valid(f.lane).select(first_slot + f.lane, step.first_kv_slot);
+        if self.windows > 0 {
+            let (row, depth) = (task.first_query / self.group, slot - step.next_kv_slot);
+            slot = k.update_when(step.is_tree & depth.ge(0), &[slot], || {
+                vec![step.next_kv_slot + step.ancestor(row, depth)]
+            })[0];
+        }
+        let found = self.pages.entry_number(f, task.head, slot);
+        f.spread(KEYS * entry_bytes / VECTOR_BYTES, |vector| {
+            let (key, offset) = (vector * VECTOR_BYTES / entry_bytes, vector * VECTOR_BYTES % entry_bytes);
+            let from = f.pointer(CACHE).nth(ptx::of_lane(found, key), entry_bytes) + offset;
+            ptx::copy_async(
+                stage + (key * softmax::entry_stride(self.pages) + offset),
+                from,
+                Some(is_valid(key)),
+            );
+        });
+    }
+}

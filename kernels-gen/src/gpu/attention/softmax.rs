@@ -1,0 +1,188 @@
+//! One warp's online softmax on tensor cores: 16 queries, over blocks of 32 keys, in f16.
+//!
+//! FP8 stays FP8 until it is in registers. Widening a word yields its even and its odd columns, so
+//! queries are staged, and results are read back, in that order.
+
+use std::f32::consts::LOG2_E;
+
+use eitri_ir::Format;
+use eitri_ir::number::BLOCK;
+
+use crate::emit::{Float, Int, Ptr};
+use crate::gpu::frame::Frame;
+use crate::gpu::kv::Pages;
+use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
+
+pub const WARP_QUERIES: usize = 16;
+pub const KEYS: usize = WARP;
+const KEY_TILES: usize = KEYS / 8;
+/// The weights and values of one `mma`.
+const STEP_KEYS: usize = 16;
+
+/// Finite, so that a block with no visible key changes nothing.
+const NO_SCORE: f32 = -1e30;
+
+/// Rows in shared memory are padded, so that `ldmatrix` finds eight of them in different banks.
+pub fn query_stride(pages: Pages) -> usize {
+    Format::F16.element_bytes(pages.dim) + VECTOR_BYTES
+}
+
+pub fn entry_stride(pages: Pages) -> usize {
+    pages.entry_bytes() + VECTOR_BYTES
+}
+
+/// A partial result is the weighted sum of values, then the greatest score and the sum of weights.
+pub fn partial_bytes(pages: Pages) -> usize {
+    pages.dim * size_of::<f32>() + VECTOR_BYTES
+}
+
+/// Which column of a block the tensor cores see as their `index`-th.
+fn column_of(pages: Pages, index: usize) -> usize {
+    if pages.format == Format::E4m3 { index % 8 * 2 + index / 8 } else { index }
+}
+
+/// What the tensor cores' keys and values must be multiplied by.
+fn reduction(f: &Frame, pages: Pages) -> f32 {
+    if pages.format == Format::E4m3 { ptx::e4m3_reduction(f.bucket.family) } else { 1.0 }
+}
+
+pub fn stage_query<'k>(pages: Pages, queries: Ptr<'k>, query: Int<'k>, column: Int<'k>, block: Float<'k>) {
+    let words = Half::F16.pack_all(block.shuffle((0..BLOCK).map(|index| column_of(pages, index))));
+    (queries + (query * query_stride(pages) + column * 2)).store(words);
+}
+
+/// A lane's state is the greatest scores of its two queries, its share of their sums of weights,
+/// and then its tiles of weighted values.
+pub struct Softmax<'f, 'k> {
+    pub f: &'f Frame<'k>,
+    pub pages: Pages,
+    pub queries: Ptr<'k>,
+    /// The first slot, and for each of the lane's queries the end of those that it sees.
+    pub visible: (Int<'k>, [Int<'k>; 2]),
+}
+
+impl<'k> Softmax<'_, 'k> {
+    pub fn start(&self) -> Vec<Float<'k>> {
+        let k = self.f.k;
+        [vec![k.float(NO_SCORE); 2], vec![k.float(0.0); 2 + self.pages.dim / 2]].concat()
+    }
+
+    pub fn absorb(&self, state: &[Float<'k>], first_slot: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
+        let (maxima, totals, mixed) = (&state[..2], &state[2..4], &state[4..]);
+        let scores = self.scores(first_slot, entries);
+        let of_query = |tiles: &[Tile<'k>], query: usize| -> Vec<Float<'k>> {
+            tiles.iter().flat_map(|tile| &tile[2 * query..][..2]).copied().collect()
+        };
+
+        let greatest = [0, 1].map(|query| {
+            ptx::across_quad(of_query(&scores, query).into_iter().fold(maxima[query], Float::max), Float::max)
+        });
+        let fading = [0, 1].map(|query| ptx::exp2(maxima[query] - greatest[query]));
+        let weights =
+            scores.map(|tile| std::array::from_fn(|index| ptx::exp2(tile[index] - greatest[index / 2])));
+        let totals = [0, 1].map(|query| {
+            of_query(&weights, query)
+                .into_iter()
+                .fold(totals[query] * fading[query], |sum, weight| sum + weight)
+        });
+
+        let weights: Vec<[Int; 4]> = weights.chunks(2).map(ptx::as_operand).collect();
+        // Once the greatest scores have settled, there is nothing to fade.
+        let faded = self.f.k.update_when(fading[0].min(fading[1]).lt(1.0), mixed, || {
+            mixed.iter().enumerate().map(|(index, &sum)| sum * fading[index / 2 % 2]).collect()
+        });
+        let mixed = weights.into_iter().enumerate().fold(faded, |mixed, (step, a)| {
+            let tiles = self.values(entries, step * STEP_KEYS).zip(mixed.as_chunks().0);
+            tiles.flat_map(|(b, &tile)| ptx::mma(Half::F16, a, b, tile)).collect()
+        });
+        [&greatest, &totals, &mixed[..]].concat()
+    }
+
+    /// Scaled for `exp2`, and minus infinity where the key is not visible.
+    fn scores(&self, first_slot: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
+        let Self { f, pages, visible: (start, ends), .. } = *self;
+        let row = f.warp * WARP_QUERIES + f.lane % WARP_QUERIES;
+        let queries = self.queries + (row * query_stride(pages) + f.lane / WARP_QUERIES * VECTOR_BYTES);
+        let products =
+            (0..pages.dim).step_by(BLOCK).fold([[f.k.float(0.0); 4]; KEY_TILES], |tiles, column| {
+                let (a, keys) = (ptx::load_matrices(queries, column * 2, false), self.keys(entries, column));
+                std::array::from_fn(|tile| ptx::mma(Half::F16, a, keys[tile], tiles[tile]))
+            });
+        let scale = LOG2_E * reduction(f, pages) / (pages.dim as f32).sqrt();
+        std::array::from_fn(|tile| {
+            std::array::from_fn(|index| {
+                let slot = first_slot + f.lane % 4 * 2 + (8 * tile + index % 2);
+                (slot.ge(start) & slot.lt(ends[index / 2]))
+                    .select(products[tile][index] * scale, f32::NEG_INFINITY)
+            })
+        })
+    }
+
+    /// The block at `column` of each eight keys.
+    fn keys(&self, entries: Ptr<'k>, column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
+        let (lane, stride, offset) =
+            (self.f.lane, entry_stride(self.pages), self.pages.format.element_bytes(column));
+        if self.pages.format == Format::E4m3 {
+            return ptx::load_matrices(entries + lane * stride, offset, false)
+                .map(|codes| ptx::widen_e4m3(self.f.bucket.family, codes));
+        }
+        let row = entries + ((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * VECTOR_BYTES);
+        let words = [0, 16].map(|first| ptx::load_matrices(row, offset + first * stride, false));
+        std::array::from_fn(|tile| words.as_flattened().as_chunks().0[tile])
+    }
+
+    /// Each eight columns of the 16 values from `first`. They are loaded as they are taken.
+    fn values(&self, entries: Ptr<'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
+        let (lane, stride, bytes) = (self.f.lane, entry_stride(self.pages), self.pages.entry_bytes() / 2);
+        (0..bytes).step_by(2 * VECTOR_BYTES).flat_map(move |offset| {
+            let vectors = (bytes - offset).min(2 * VECTOR_BYTES) / VECTOR_BYTES;
+            let row = entries + (lane % STEP_KEYS * stride + lane / STEP_KEYS % vectors * VECTOR_BYTES);
+            let words = ptx::load_matrices(row, first * stride + bytes + offset, true);
+            let pairs = words.as_chunks::<2>().0[..vectors].iter().copied();
+            if self.pages.format != Format::E4m3 {
+                return pairs.collect::<Vec<_>>();
+            }
+            let widened = pairs.map(|pair| pair.map(|codes| ptx::widen_e4m3(self.f.bucket.family, codes)));
+            widened.flat_map(|[low, high]| [0, 1].map(|parity| [low[parity], high[parity]])).collect()
+        })
+    }
+
+    /// `partials` says for each of the lane's queries whether it exists, and where its result goes.
+    pub fn store(&self, state: &[Float<'k>], partials: [(Int<'k>, Ptr<'k>); 2]) {
+        let f = self.f;
+        for (query, (exists, partial)) in partials.into_iter().enumerate() {
+            let total = ptx::across_quad(state[2 + query], |a, b| a + b);
+            f.k.when(exists, || {
+                for (index, tile) in state[4..].chunks(4).enumerate() {
+                    partial
+                        .words(f.lane % 4 * 2)
+                        .words(8 * index)
+                        .store(Float::of_lanes([tile[2 * query], tile[2 * query + 1]]));
+                }
+                f.k.when((f.lane % 4).eq(0), || {
+                    partial.words(self.pages.dim).store(Float::of_lanes([state[query], total]))
+                });
+            });
+        }
+    }
+}
+
+/// The block at `column` of a head's result, from its partial results in order.
+pub fn merge<'k>(
+    f: &Frame<'k>,
+    pages: Pages,
+    shares: usize,
+    column: Int<'k>,
+    partial: impl Fn(Int<'k>) -> Ptr<'k>,
+) -> Float<'k> {
+    let (k, summary) = (f.k, |share| partial(share).words(pages.dim).floats(2));
+    let greatest =
+        k.fold(0..shares, 1, &[k.float(NO_SCORE)], |share, max| vec![summary(share).lane(0).max(max[0])])[0];
+    let sums = k.fold(0..shares, 1, &[k.zeros(BLOCK), k.float(0.0)], |share, sums| {
+        let weight = ptx::exp2(summary(share).lane(0) - greatest);
+        let terms = [partial(share).words(column).floats(BLOCK), summary(share).lane(1)];
+        terms.into_iter().zip(sums).map(|(term, &sum)| term.mul_add(weight, sum)).collect()
+    });
+    let stored_at = |column| (0..BLOCK).find(|&index| column_of(pages, index) == column);
+    (sums[0] * (k.float(reduction(f, pages)) / sums[1])).shuffle((0..BLOCK).filter_map(stored_at))
+}

@@ -1,0 +1,174 @@
+//! Prefill's second stage: a block takes one head's state through the chunks, on tensor cores.
+//!
+//! The state is summed in f32 and read as f16. Everything is transposed, so that each product's
+//! result is already the next one's first operand: a lane has columns g and g + 8 of its panel, for
+//! rows 2t and 2t + 1 of each half of the chunk.
+
+use eitri_ir::number::BLOCK;
+
+use super::mixer::{Mixer, STATE, Z};
+use super::prepare::{self, CHUNK, Halves, HeadPart, Record};
+use super::state::{Panel, tiles};
+use crate::emit::{Float, Int, Ptr};
+use crate::gpu::activations::Floats;
+use crate::gpu::frame::Frame;
+use crate::gpu::pipeline::{Pipeline, copy_run};
+use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
+use crate::gpu::{Bucket, Stage, Stages};
+use crate::math::exp;
+
+/// Leaves room for a second block on every GPU.
+const PIPELINE_BYTES: usize = 72 << 10;
+
+/// A lane's share of a panel's columns for a chunk's rows.
+type Chunk<'k> = [Tile<'k>; 2];
+
+pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
+    let (record, Mixer { shape, .. }) = (Record(mixer), mixer);
+    // A stage holds the head's share of a record, then its gates. The results wait before the ring.
+    let stride = shape.value_dim * size_of::<f32>() + VECTOR_BYTES;
+    let record_bytes = record.key_part_bytes() + record.head_part_bytes();
+    let pipeline = Pipeline::within(PIPELINE_BYTES, record_bytes + CHUNK * stride);
+
+    let scan = Stage::new(shape.heads, shape.panels() * WARP, move |f| {
+        f.each_item(mixer.window.channels / BLOCK, |block| mixer.window.of_op(f).advance(block * BLOCK));
+        ptx::sync_warp(f.k);
+        f.each_task(shape.heads, |head| {
+            let (panel, out) =
+                (shape.panel(f, STATE, head * shape.panels() + f.warp), Floats { base: f.shared, stride });
+            let gates = |stage| Floats { base: stage + record_bytes, stride };
+            let state = pipeline.run(
+                f,
+                (f.shared + CHUNK * stride, f.rows.div_ceil(CHUNK)),
+                &panel.load(),
+                |chunk, stage| fill(f, record, [chunk, head], stage, gates(stage)),
+                |chunk, stage, state| {
+                    let state = Scan::new(panel, record, stage).run(chunk, state, out);
+                    f.sync();
+                    mixer.value_teams.each(f, (f.rows - chunk * CHUNK).min(CHUNK), |index, member| {
+                        let blocks = [out, gates(stage)].map(|x| x.load(index, member.column));
+                        mixer.finish(f, member, [chunk * CHUNK + index, head], blocks);
+                    });
+                    state
+                },
+            );
+            panel.store(f.step.state_slot, tiles(&state));
+        });
+    });
+    let scan = scan
+        .with_shared(CHUNK * stride + pipeline.bytes())
+        .on_tensor_cores(bucket.family.mma_sync_teraflops());
+    (
+        vec![prepare::stage(record, bucket), scan],
+        bucket.max_rows.div_ceil(CHUNK) * mixer.key_heads * record.bytes(),
+    )
+}
+
+fn fill<'k>(f: &Frame<'k>, record: Record, [chunk, head]: [Int<'k>; 2], stage: Ptr<'k>, gates: Floats<'k>) {
+    let (Mixer { shape, group, .. }, keys, own) =
+        (record.0, record.key_part_bytes(), record.head_part_bytes());
+    let from = record.place(f, chunk, head / group);
+    copy_run(f, stage, from, keys);
+    copy_run(f, stage + keys, from + keys + head % group * own, own);
+    let vectors = shape.value_dim / 4;
+    f.spread((f.rows - chunk * CHUNK).min(CHUNK) * vectors, |item| {
+        let (index, column) = (item / vectors, item % vectors * 4);
+        let from = f.input(Z).floats.at(chunk * CHUNK + index, head * shape.value_dim + column);
+        ptx::copy_async(gates.at(index, column), from, None);
+    });
+}
+
+/// One warp's view of one chunk.
+struct Scan<'f, 'k> {
+    panel: Panel<'f, 'k>,
+    lane: Int<'k>,
+    queries: Halves<'k>,
+    keys: Halves<'k>,
+    part: HeadPart<'k>,
+}
+
+impl<'f, 'k> Scan<'f, 'k> {
+    fn new(panel: Panel<'f, 'k>, record: Record, stage: Ptr<'k>) -> Self {
+        let [queries, keys] = record.key_part(stage);
+        Self { panel, lane: panel.f.lane, queries, keys, part: record.head_part(stage, stage.k.index(0)) }
+    }
+
+    /// Writes the chunk's results to `out`, and returns the state after it.
+    fn run(&self, chunk: Int<'k>, state: &[Float<'k>], out: Floats<'k>) -> Vec<Float<'k>> {
+        let (k, step) = (self.lane.k, self.panel.f.step);
+        let (decays, [recalled, read]) =
+            (each(|half, index| exp(self.log_decay(half, index))), self.read(state));
+        let values =
+            self.part.v.starting_at(k.index(0), self.panel.first_column).quarters(self.lane, 0, true);
+        let surprise = each(|half, index| {
+            let value = values[half + index / 2 * 2].as_ints(16).as_floats().lane(index % 2).convert(32);
+            value - recalled[half][index] * decays[half][index]
+        });
+        let corrections = self.times(surprise, self.part.t, [[k.float(0.0); 4]; 2]);
+        let results =
+            self.times(corrections, self.part.m, each(|half, index| read[half][index] * decays[half][index]));
+
+        let scale = (self.panel.shape.key_dim as f32).sqrt().recip();
+        each(|half, index| {
+            out.at(self.row(half, index), self.panel.columns()[index / 2]).store(results[half][index] * scale)
+        });
+        step.each_snapshot(|row, slot| {
+            k.when((row / CHUNK).eq(chunk), || {
+                self.panel.store(slot, self.state_after(row % CHUNK, state, corrections))
+            });
+        });
+        self.state_after(k.index(CHUNK - 1), state, corrections).flatten().collect()
+    }
+
+    fn row(&self, half: usize, index: usize) -> Int<'k> {
+        self.lane % 4 * 2 + (8 * half + index % 2)
+    }
+
+    fn log_decay(&self, half: usize, index: usize) -> Float<'k> {
+        self.part.log_decays.words(self.row(half, index)).floats(1)
+    }
+
+    /// `K S` and `Q S`.
+    fn read(&self, state: &[Float<'k>]) -> [Chunk<'k>; 2] {
+        let k = self.lane.k;
+        state.as_chunks().0.chunks(2).enumerate().fold([[[k.float(0.0); 4]; 2]; 2], |sums, (step, tiles)| {
+            let a = ptx::as_operand(tiles);
+            [(self.keys, sums[0]), (self.queries, sums[1])].map(|(x, sums)| {
+                let b = x.quarters(self.lane, step * CHUNK, false);
+                [0, 1].map(|half| ptx::mma(Half::F16, a, [b[half], b[half + 2]], sums[half]))
+            })
+        })
+    }
+
+    /// `sums + square x`, given the transpose of `square`.
+    fn times(&self, x: Chunk<'k>, square: Halves<'k>, sums: Chunk<'k>) -> Chunk<'k> {
+        let (a, b) = (ptx::as_operand(&x), square.quarters(self.lane, 0, true));
+        [0, 1].map(|half| ptx::mma(Half::F16, a, [b[2 * half], b[2 * half + 1]], sums[half]))
+    }
+
+    /// `γ[last] S + Σ γ[last] / γ[s] k[s] Δ[s]ᵀ` over s up to `last`. Each tile is made when it is taken.
+    fn state_after(
+        &self,
+        last: Int<'k>,
+        state: &[Float<'k>],
+        corrections: Chunk<'k>,
+    ) -> impl Iterator<Item = Tile<'k>> {
+        let log_decay = self.part.log_decays.words(last).floats(1);
+        let faded = each(|half, index| {
+            let term = corrections[half][index] * exp(log_decay - self.log_decay(half, index));
+            last.ge(self.row(half, index)).select(term, 0.0)
+        });
+        let (a, decay) = (ptx::as_operand(&faded), exp(log_decay));
+        state.as_chunks::<4>().0.chunks(2).enumerate().flat_map(move |(step, tiles)| {
+            let b = self.keys.quarters(self.lane, step * CHUNK, true);
+            [0, 1].map(|half| {
+                ptx::mma(Half::F16, a, [b[2 * half], b[2 * half + 1]], tiles[half].map(|x| x * decay))
+            })
+        })
+    }
+}
+
+/// Visits a lane's numbers of a chunk, by the half of the rows and the index in that tile.
+fn each<T>(number: impl Fn(usize, usize) -> T) -> [[T; 4]; 2] {
+    [0, 1].map(|half| std::array::from_fn(|index| number(half, index)))
+}

@@ -1,0 +1,23 @@
+//! The gated delta rule, and the DeltaNet mixer that is fused around it.
+//!
+//! With few rows the rule runs row by row, so that a tree repeats plain decoding's arithmetic.
+//! Prefill takes 16 rows at a time on tensor cores. Both keep a head's matrix in registers.
+
+mod chunks;
+mod mixer;
+mod prepare;
+mod rows;
+mod state;
+
+use eitri_ir::{GatedDelta, Signature};
+
+use super::{Bucket, Stages};
+use crate::Checked;
+use mixer::Mixer;
+pub use rows::{commit_stage, stage};
+pub use state::Matrices;
+
+pub fn gated_stages(signature: &Signature, op: GatedDelta, bucket: Bucket) -> Checked<Stages> {
+    let mixer = Mixer::of(signature, op)?;
+    Ok(if bucket.is_prefill() { chunks::stages(mixer, bucket) } else { rows::gated_stages(mixer, bucket) })
+}

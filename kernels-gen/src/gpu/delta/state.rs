@@ -1,0 +1,113 @@
+//! The recurrent state, in memory and in registers.
+//!
+//! A matrix's columns evolve on their own, so a warp holds a panel of 16 of them. It holds the
+//! transpose, as tiles of an `mma`'s sums: lane `4g + t` has columns g and g + 8, and of each eight
+//! keys' dimensions 2t and 2t + 1. Memory holds the tiles as the lanes do.
+
+use eitri_ir::Type;
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::step::MAX_TREE_ROWS;
+
+use crate::emit::{Float, Int, Ptr};
+use crate::gpu::frame::Frame;
+use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
+use crate::{Checked, whole_blocks};
+
+pub const PANEL: usize = 16;
+/// The key dimensions of one tile.
+pub const TILE_KEYS: usize = 8;
+/// A larger head would not fit the registers.
+const MAX_DIM: usize = 128;
+
+#[derive(Clone, Copy)]
+pub struct Matrices {
+    pub heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+}
+
+impl Matrices {
+    pub fn of(ty: &Type) -> Checked<Self> {
+        let Type::Recurrent { heads, key_dim, value_dim } = *ty else {
+            unreachable!("{ty} is not recurrent")
+        };
+        whole_blocks("each head size", &[key_dim, value_dim])?;
+        if key_dim.max(value_dim) > MAX_DIM {
+            return Err(format!("a head of the delta rule has at most {MAX_DIM} columns"));
+        }
+        Ok(Self { heads, key_dim, value_dim })
+    }
+
+    pub fn layout(self) -> StateLayout {
+        let log_bytes = self.heads * MAX_TREE_ROWS * self.update_bytes();
+        StateLayout::Slotted {
+            log_bytes,
+            slot_bytes: self.heads * self.key_dim * self.value_dim * size_of::<f32>(),
+        }
+    }
+
+    /// The panels of one head.
+    pub fn panels(self) -> usize {
+        self.value_dim / PANEL
+    }
+
+    /// A tree logs each row's update: the key, the correction, and the decay.
+    fn update_bytes(self) -> usize {
+        (self.key_dim + self.value_dim) * size_of::<f32>() + VECTOR_BYTES
+    }
+
+    /// The `index`-th panel of all heads, in the state at argument `arg`.
+    pub fn panel<'f, 'k>(self, f: &'f Frame<'k>, arg: usize, index: Int<'k>) -> Panel<'f, 'k> {
+        Panel {
+            f,
+            shape: self,
+            arg,
+            index,
+            head: index / self.panels(),
+            first_column: index % self.panels() * PANEL,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Panel<'f, 'k> {
+    pub f: &'f Frame<'k>,
+    pub shape: Matrices,
+    pub head: Int<'k>,
+    pub first_column: Int<'k>,
+    arg: usize,
+    index: Int<'k>,
+}
+
+impl<'k> Panel<'_, 'k> {
+    /// The lane's two columns of its head.
+    pub fn columns(self) -> [Int<'k>; 2] {
+        [0, 8].map(|half| self.first_column + self.f.lane / 4 + half)
+    }
+
+    fn places(self, slot: Int<'k>) -> impl Iterator<Item = Ptr<'k>> {
+        let (tiles, tile_bytes) = (self.shape.key_dim / TILE_KEYS, WARP * VECTOR_BYTES);
+        let first = self.f.slot(self.arg, self.shape.layout(), slot)
+            + (self.index * (tiles * tile_bytes) + self.f.lane * VECTOR_BYTES);
+        (0..tiles).map(move |tile| first + tile * tile_bytes)
+    }
+
+    /// The lane's numbers of the committed state, tile after tile.
+    pub fn load(self) -> Vec<Float<'k>> {
+        self.places(self.f.step.state_slot).flat_map(|place| place.floats(4).each_lane()).collect()
+    }
+
+    pub fn store(self, slot: Int<'k>, tiles: impl IntoIterator<Item = Tile<'k>>) {
+        self.places(slot).zip(tiles).for_each(|(place, tile)| place.store(Float::of_lanes(tile)));
+    }
+
+    /// Where a row's key, corrections and decay are logged.
+    pub fn logged(self, row: Int<'k>) -> [Ptr<'k>; 3] {
+        let key = self.f.pointer(self.arg) + (self.head * MAX_TREE_ROWS + row) * self.shape.update_bytes();
+        [key, key.words(self.shape.key_dim), key.words(self.shape.key_dim + self.shape.value_dim)]
+    }
+}
+
+pub fn tiles<'a, 'k>(numbers: &'a [Float<'k>]) -> impl Iterator<Item = Tile<'k>> + 'a {
+    numbers.as_chunks().0.iter().copied()
+}

@@ -1,0 +1,126 @@
+//! What a running thread can see: its arguments, its place in the grid, and the step.
+
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::{Extent, Signature};
+use inkwell::AddressSpace;
+use inkwell::context::Context;
+use inkwell::types::FunctionType;
+
+use super::Bucket;
+use super::activations::Rows;
+use super::ptx::{self, WARP};
+use crate::emit::{Emitter, Int, Integer, Operand, Ptr};
+use crate::step::StepView;
+
+const GLOBAL_MEMORY: u16 = 1;
+
+pub struct Frame<'k> {
+    pub k: Emitter<'k>,
+    pub bucket: Bucket,
+    pub step: StepView<'k>,
+    /// The step's rows.
+    pub rows: Int<'k>,
+    pub threads: usize,
+    pub thread: Int<'k>,
+    pub warp: Int<'k>,
+    pub lane: Int<'k>,
+    pub block: Int<'k>,
+    pub blocks: Int<'k>,
+    pub shared: Ptr<'k>,
+    signature: Signature,
+}
+
+impl<'k> Frame<'k> {
+    /// A kernel takes the descriptor, and then its op's arguments.
+    pub fn params(signature: &Signature, has_temporary: bool) -> usize {
+        1 + signature.inputs.len() + signature.activation_results() + usize::from(has_temporary)
+    }
+
+    pub fn function_type(context: &Context, params: usize) -> FunctionType<'_> {
+        let pointer = context.ptr_type(AddressSpace::from(GLOBAL_MEMORY));
+        context.void_type().fn_type(&vec![pointer.into(); params], false)
+    }
+
+    pub fn enter(k: Emitter<'k>, signature: &Signature, bucket: Bucket, threads: usize) -> Self {
+        let [thread, block, blocks] =
+            ["tid.x", "ctaid.x", "nctaid.x"].map(|name| ptx::special_register(k, name));
+        let step = StepView::read(k.param(0));
+        let frame = Self {
+            k,
+            bucket,
+            step,
+            rows: step.count(Extent::Rows),
+            threads,
+            thread,
+            warp: thread / WARP,
+            lane: thread % WARP,
+            block,
+            blocks,
+            shared: ptx::shared_memory(k),
+            signature: signature.clone(),
+        };
+        for result in (0..signature.outputs.len())
+            .filter(|&result| signature.outputs[result].format().has_tensor_scale())
+        {
+            k.when((thread | block).eq(0), || frame.output(result).write_header());
+        }
+        frame
+    }
+
+    /// Shares tasks among the grid's blocks.
+    pub fn each_task(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
+        self.k.each_by(self.block..count.like(self.block), self.blocks, body);
+    }
+
+    /// Shares items among the grid's threads.
+    pub fn each_item(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
+        let first = self.block * self.threads + self.thread;
+        self.k.each_by(first..count.like(first), self.blocks * self.threads, body);
+    }
+
+    /// Shares items among the block's threads.
+    pub fn spread(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
+        self.k.each_by(self.thread..count.like(self.thread), self.threads, body);
+    }
+
+    /// Shares items among the block's warps.
+    pub fn spread_warps(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
+        self.k.each_by(self.warp..count.like(self.warp), self.threads / WARP, body);
+    }
+
+    pub fn sync(&self) {
+        ptx::sync_block(self.k);
+    }
+
+    pub fn pointer(&self, arg: usize) -> Ptr<'k> {
+        self.k.param(1 + arg as u32)
+    }
+
+    pub fn input(&self, index: usize) -> Rows<'k> {
+        let (base, ty) = (self.pointer(index), &self.signature.inputs[index]);
+        Rows::new(base, ty, self.bucket, base)
+    }
+
+    /// Activations among the results come before states, so `index` counts both alike.
+    pub fn output(&self, index: usize) -> Rows<'k> {
+        let inputs = self.signature.inputs.len();
+        Rows::new(
+            self.pointer(inputs + index),
+            &self.signature.outputs[index],
+            self.bucket,
+            self.pointer(inputs - 1),
+        )
+    }
+
+    pub fn temporary(&self) -> Ptr<'k> {
+        self.pointer(self.signature.inputs.len() + self.signature.activation_results())
+    }
+
+    /// One copy of a slotted state. The state's log lies at its argument.
+    pub fn slot(&self, arg: usize, layout: StateLayout, slot: Int<'k>) -> Ptr<'k> {
+        let StateLayout::Slotted { log_bytes, slot_bytes } = layout else {
+            unreachable!("pages have no slots")
+        };
+        (self.pointer(arg) + log_bytes).nth(slot, slot_bytes)
+    }
+}

@@ -1,0 +1,91 @@
+//! The paged KV cache: its layout, appending to it, and committing a path of a tree.
+//!
+//! A page holds, for each head and then each slot, an entry: the key and then the value.
+
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::PAGE_TOKENS;
+use eitri_ir::{Format, Type};
+
+use super::frame::Frame;
+use super::ptx::{self, Half, VECTOR_BYTES};
+use super::{Bucket, Stage};
+use crate::emit::{Float, Int, Ptr};
+use crate::{Checked, whole_blocks};
+
+#[derive(Clone, Copy)]
+pub struct Pages {
+    pub format: Format,
+    pub heads: usize,
+    pub dim: usize,
+}
+
+impl Pages {
+    pub fn of(ty: &Type) -> Checked<Self> {
+        let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
+            return Err("a KV cache must be f16 or e4m3".into());
+        };
+        whole_blocks("the head size", &[dim])?;
+        Ok(Self { format, heads, dim })
+    }
+
+    pub fn layout(self) -> StateLayout {
+        StateLayout::Paged { page_bytes: self.heads * PAGE_TOKENS * self.entry_bytes() }
+    }
+
+    pub fn entry_bytes(self) -> usize {
+        self.format.element_bytes(2 * self.dim)
+    }
+
+    /// One head's entry in one of the sequence's slots, in the pool at argument `arg`.
+    pub fn entry<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, slot: Int<'k>) -> Ptr<'k> {
+        f.pointer(arg).nth(self.entry_number(f, head, slot), self.entry_bytes())
+    }
+
+    pub fn entry_number<'k>(self, f: &Frame<'k>, head: Int<'k>, slot: Int<'k>) -> Int<'k> {
+        (f.step.page(slot / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + slot % PAGE_TOKENS
+    }
+
+    /// Rounds and stores a block of an entry, whose value's columns follow its key's.
+    pub fn write<'k>(self, f: &Frame<'k>, entry: Ptr<'k>, column: Int<'k>, block: Float<'k>) {
+        let codes = match self.format {
+            Format::E4m3 => ptx::pack_e4m3(f.bucket.family, block),
+            _ => Half::F16.pack_all(block),
+        };
+        (entry + column * self.format.element_bytes(1)).store(codes);
+    }
+}
+
+pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
+    let pages = Pages::of(cache)?;
+    let blocks = pages.heads * pages.dim / BLOCK;
+    Ok(Stage::of_items(bucket.max_rows * blocks, move |f| {
+        f.each_item(f.rows * blocks, |item| {
+            let (row, column) = (item / blocks, item % blocks * BLOCK);
+            let entry = pages.entry(f, 0, column / pages.dim, f.step.next_kv_slot + row);
+            for half in 0..2 {
+                pages.write(
+                    f,
+                    entry,
+                    column % pages.dim + half * pages.dim,
+                    f.input(1 + half).load(row, column),
+                );
+            }
+        });
+    }))
+}
+
+/// Entries only move towards the front, in order, so none is overwritten before it is read.
+pub fn commit_stage(cache: &Type) -> Checked<Stage> {
+    let pages = Pages::of(cache)?;
+    let vectors = pages.entry_bytes() / VECTOR_BYTES;
+    Ok(Stage::of_items(pages.heads * vectors, move |f| {
+        f.each_item(pages.heads * vectors, |item| {
+            let vector = |slot| pages.entry(f, 0, item / vectors, slot) + item % vectors * VECTOR_BYTES;
+            f.k.each_bit(f.step.lineage(f.step.accepted()), |row| {
+                let (from, to) = (f.step.next_kv_slot + row, f.step.first_kv_slot + f.step.position(row));
+                f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
+            });
+        });
+    }))
+}

@@ -1,0 +1,231 @@
+//! The matmul on `mma.sync`: weights are decoded in registers, exactly, and meet bf16 activations.
+//!
+//! A warp takes one strip through a tile of rows. With few rows there would be too few warps to
+//! keep memory busy, so four share a strip, each taking every fourth fragment.
+
+use eitri_ir::layout::STRIP;
+use eitri_ir::layout::fragments::{DEPTH, PIECE, code_bytes, fragment_bytes, strip_bytes};
+use eitri_ir::layout::slabs::CHUNK;
+use eitri_ir::number::BLOCK;
+use eitri_ir::step::MAX_TREE_ROWS;
+use eitri_ir::{Extent, Format, Type};
+use half::bf16;
+
+use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, staged};
+use crate::emit::{Float, Int, Ptr};
+use crate::gpu::frame::Frame;
+use crate::gpu::pipeline::Pipeline;
+use crate::gpu::ptx::{self, Half, Tile, WARP};
+use crate::gpu::{Bucket, Stage};
+
+const WARPS: usize = 8;
+const FEW_ROW_PARTS: usize = 4;
+/// The rows of one `mma`, and the sums that a lane has for them.
+const GROUP_ROWS: usize = 8;
+const GROUP_SUMS: usize = STRIP * GROUP_ROWS / WARP;
+/// The chunks of a row of activations that meet one fragment.
+const FRAGMENT_CHUNKS: usize = DEPTH * size_of::<bf16>() / CHUNK;
+/// Leaves room for a second block on every GPU.
+const PIPELINE_BYTES: usize = 72 << 10;
+/// Decoded NVFP4 weights are this much too small, which keeps their scales within bf16's range.
+const NVFP4_REDUCTION: f32 = 256.0;
+
+pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
+    let max_rows = bucket.rows(x.extent());
+    let parts = if max_rows > MAX_TREE_ROWS { 1 } else { FEW_ROW_PARTS };
+    let mut tiling = Tiling { finish, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
+    while tiling.pipeline().bytes() > bucket.family.shared_bytes() {
+        tiling.rows /= 2;
+    }
+    let shared_bytes = tiling.pipeline().bytes().max(WARPS * tiling.rows * STAGED_ROW_BYTES);
+    let max_tiles = tiling.column_tiles() * max_rows.div_ceil(tiling.rows);
+    let stage = Stage::new(max_tiles, WARPS * WARP, move |f| tiling.run(f));
+    stage.with_shared(shared_bytes).on_tensor_cores(bucket.family.mma_sync_teraflops())
+}
+
+/// A stage holds a fragment for each warp, then the activations of each part, chunk by chunk.
+struct Tiling {
+    finish: Finish,
+    extent: Extent,
+    /// The warps that share a strip.
+    parts: usize,
+    rows: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place<'k> {
+    first_strip: Int<'k>,
+    first_row: Int<'k>,
+    rows: Int<'k>,
+}
+
+impl Tiling {
+    fn format(&self) -> Format {
+        self.finish.strips.format
+    }
+
+    fn tile_strips(&self) -> usize {
+        WARPS / self.parts
+    }
+
+    fn column_tiles(&self) -> usize {
+        self.finish.strips.count().div_ceil(self.tile_strips())
+    }
+
+    fn fragments(&self) -> usize {
+        self.finish.strips.depth / DEPTH
+    }
+
+    /// A spare row puts the chunks that a quad reads in different banks.
+    fn chunk_stride(&self) -> usize {
+        (self.rows + 1) * CHUNK
+    }
+
+    fn pipeline(&self) -> Pipeline {
+        let x_bytes = self.parts * FRAGMENT_CHUNKS * self.chunk_stride();
+        Pipeline::within(PIPELINE_BYTES, WARPS * fragment_bytes(self.format()) + x_bytes)
+    }
+
+    fn staged_x<'k>(&self, stage: Ptr<'k>, chunk: Int<'k>, row: Int<'k>) -> Ptr<'k> {
+        stage + (chunk * self.chunk_stride() + row * CHUNK + WARPS * fragment_bytes(self.format()))
+    }
+
+    /// This warp's strip and fragment in a round, and whether they exist.
+    fn share<'k>(&self, f: &Frame<'k>, place: Place<'k>, round: Int<'k>) -> [Int<'k>; 3] {
+        let (strip, fragment) =
+            (place.first_strip + f.warp / self.parts, round * self.parts + f.warp % self.parts);
+        [strip, fragment, strip.lt(self.finish.strips.count()) & fragment.lt(self.fragments())]
+    }
+
+    fn run(&self, f: &Frame) {
+        let (k, rows) = (f.k, f.step.count(self.extent));
+        let row_tiles = rows.div_ceil(self.rows);
+        f.each_task(row_tiles * self.column_tiles(), |task| {
+            let (first_strip, first_row) =
+                (task / row_tiles * self.tile_strips(), task % row_tiles * self.rows);
+            let place = Place { first_strip, first_row, rows: (rows - first_row).min(self.rows) };
+            let sums = self.pipeline().run(
+                f,
+                (f.shared, k.index(self.fragments().div_ceil(self.parts))),
+                &vec![k.float(0.0); self.rows / GROUP_ROWS * GROUP_SUMS],
+                |round, stage| self.fill(f, place, round, stage),
+                |round, stage, sums| {
+                    let [.., exists] = self.share(f, place, round);
+                    k.update_when(exists, sums, || self.multiply(f, place, stage, sums))
+                },
+            );
+            self.finish(f, place, &sums);
+        });
+    }
+
+    fn fill<'k>(&self, f: &Frame<'k>, place: Place<'k>, round: Int<'k>, stage: Ptr<'k>) {
+        let (strips, bytes) = (&self.finish.strips, fragment_bytes(self.format()));
+        let [strip, fragment, exists] = self.share(f, place, round);
+        let from =
+            (f.pointer(WEIGHTS) + strips.factor_bytes()).nth(strip, strip_bytes(strips)) + fragment * bytes;
+        for first in (0..bytes).step_by(WARP * PIECE) {
+            let offset = f.lane * PIECE + first;
+            f.k.when(exists & offset.lt(bytes), || {
+                ptx::copy_async(stage + f.warp * bytes + offset, from + offset, None)
+            });
+        }
+
+        let chunks = self.parts * FRAGMENT_CHUNKS;
+        for first in (0..chunks * self.rows).step_by(f.threads) {
+            let (chunk, row) = ((f.thread + first) / self.rows, f.thread % self.rows);
+            let source = round * chunks + chunk;
+            let is_read = row.lt(place.rows.div_ceil(GROUP_ROWS) * GROUP_ROWS)
+                & source.lt(self.fragments() * FRAGMENT_CHUNKS);
+            f.k.when(is_read, || {
+                let from = f.input(X).byte(place.first_row + row, source * CHUNK);
+                ptx::copy_async(self.staged_x(stage, chunk, row), from, Some(row.lt(place.rows)));
+            });
+        }
+    }
+
+    /// Lane `4g + t` brings block t of both operands. An `mma` pairs inputs by lane and register,
+    /// so their order does not matter as long as it is the same on both sides.
+    fn multiply<'k>(
+        &self,
+        f: &Frame<'k>,
+        place: Place<'k>,
+        stage: Ptr<'k>,
+        sums: &[Float<'k>],
+    ) -> Vec<Float<'k>> {
+        let weights = decode(self.format(), stage + f.warp * fragment_bytes(self.format()), f.lane);
+        let first_chunk = f.warp % self.parts * FRAGMENT_CHUNKS + f.lane % 4 * 2;
+        let multiply_group = |(group, sums): (usize, &[Float<'k>])| {
+            f.k.update_when(place.rows.gt(group * GROUP_ROWS), sums, || {
+                let chunk = |half| {
+                    self.staged_x(stage, first_chunk + half, f.lane / 4 + group * GROUP_ROWS).ints(32, 4)
+                };
+                let x: Vec<Int> = (0..2).flat_map(|half: usize| chunk(half).each_lane()).collect();
+                let tiles = sums.as_chunks().0.iter().zip(weights.chunks(2));
+                let multiply_tile = |(&tile, columns): (&Tile<'k>, &[Vec<Int<'k>>])| {
+                    (0..x.len()).step_by(2).fold(tile, |tile, pair| {
+                        let a =
+                            [columns[0][pair], columns[1][pair], columns[0][pair + 1], columns[1][pair + 1]];
+                        ptx::mma(Half::Bf16, a, [x[pair], x[pair + 1]], tile)
+                    })
+                };
+                tiles.flat_map(multiply_tile).collect()
+            })
+        };
+        sums.chunks(GROUP_SUMS).enumerate().flat_map(multiply_group).collect()
+    }
+
+    /// The sums go through the idle ring, where a thread finds a row of a strip and adds its parts.
+    fn finish<'k>(&self, f: &Frame<'k>, place: Place<'k>, sums: &[Float<'k>]) {
+        let of_warp = |warp: Int<'k>| staged(f.shared + warp * (self.rows * STAGED_ROW_BYTES));
+        for (index, &sum) in sums.iter().enumerate() {
+            let row = f.lane % 4 * 2 + (index / GROUP_SUMS * GROUP_ROWS + index % 2);
+            of_warp(f.warp).at(row, f.lane / 4 + index % GROUP_SUMS / 2 * 8).store(sum);
+        }
+        f.sync();
+        let factor =
+            f.input(X).tensor_scale() * if self.format() == Format::Nvfp4 { NVFP4_REDUCTION } else { 1.0 };
+        f.spread(self.tile_strips() * self.rows, |item| {
+            let (within, row) = (item / self.rows, item % self.rows);
+            let strip = place.first_strip + within;
+            f.k.when(row.lt(place.rows) & strip.lt(self.finish.strips.count()), || {
+                let part = |part: usize, half: usize| of_warp(within * self.parts + part).load(row, half);
+                let sums = [0, BLOCK]
+                    .map(|half| (1..self.parts).fold(part(0, half), |sum, next| sum + part(next, half)));
+                self.finish.run(f, strip, place.first_row + row, factor, sums);
+            });
+        });
+    }
+}
+
+/// A lane's block of each of its four columns, as eight pairs of bf16.
+///
+/// A code's bits are laid over a bf16's sign and the low end of its exponent. That gives the right
+/// number times a power of two, subnormals included, and one multiplication mends it.
+fn decode<'k>(format: Format, fragment: Ptr<'k>, lane: Int<'k>) -> Vec<Vec<Int<'k>>> {
+    let k = lane.k;
+    let pieces = (0..code_bytes(format))
+        .step_by(WARP * PIECE)
+        .map(|first| (fragment + lane * PIECE + first).ints(32, 4));
+    let words: Vec<Int> = pieces.flat_map(Int::each_lane).collect();
+
+    let power_of_two =
+        |exponent: i32| k.index(usize::from(bf16::from_f32(2f32.powi(exponent)).to_bits()) * 0x1_0001);
+    let overlay = |top: Int<'k>, shift: usize, magnitude: usize| {
+        top & 0x8000_8000 | top >> shift & (magnitude * 0x1_0001)
+    };
+    let e4m3 = |top: Int<'k>| ptx::multiply_bf16(overlay(top, 4, 0x07f0), power_of_two(120));
+    let decode_column = |(column, words): (usize, &[Int<'k>])| match format {
+        Format::Nvfp4 => {
+            let code = (fragment + code_bytes(format)).words(lane).ints(32, 1) >> (8 * column) & 0xff;
+            let scale = ptx::multiply_bf16(
+                e4m3(code * 0x0100_0100),
+                power_of_two(126 - NVFP4_REDUCTION.log2() as i32),
+            );
+            let tops = words.iter().flat_map(|&word| [12, 8, 4, 0].map(|shift| word << shift));
+            tops.map(|top| ptx::multiply_bf16(overlay(top, 6, 0x01c0), scale)).collect()
+        }
+        Format::Fp8 => words.iter().flat_map(|&word| [word << 8, word].map(e4m3)).collect(),
+        _ => words.to_vec(),
+    };
+    words.chunks(words.len() / 4).enumerate().map(decode_column).collect()
+}

@@ -1,0 +1,82 @@
+//! Matrix multiplication: the choice of skeleton, and the epilogue that both share.
+//!
+//! Weights are always the A operand, whose M is fixed, and the step's rows are B, so few rows cost
+//! little. A row's sum has the same order in every bucket up to 64 rows.
+
+mod fragments;
+mod slabs;
+
+use eitri_ir::layout::{STRIP, Strips, WeightLayout};
+use eitri_ir::number::BLOCK;
+use eitri_ir::{Epilogue, Format, Signature};
+
+use super::activations::Floats;
+use super::frame::Frame;
+use super::top_k::Summaries;
+use super::{Bucket, Family, Stages};
+use crate::emit::{Float, Int, Ptr};
+use crate::{Checked, epilogue};
+
+const X: usize = 0;
+const WEIGHTS: usize = 1;
+/// A strip's sums are turned in shared memory, in rows that start in different banks.
+const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
+
+/// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16.
+pub fn weight_layout(signature: &Signature, family: Family, strips: Strips) -> Checked<WeightLayout> {
+    let x = signature.inputs[X].format();
+    let is_known = |format| matches!(format, Format::Nvfp4 | Format::Fp8 | Format::Bf16);
+    match family.storage(x) {
+        _ if !is_known(x) || !is_known(strips.format) => {
+            Err("its operands must be nvfp4, fp8 or bf16".into())
+        }
+        stored if family == Family::Thor && stored == strips.format => Ok(WeightLayout::Slabs(strips)),
+        Format::Bf16 => Ok(WeightLayout::Fragments(strips)),
+        _ => Err(format!("{x} activations need {x} weights")),
+    }
+}
+
+pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
+    let (op, strips) = Strips::of(signature).expect("the op is a matmul");
+    let top = match op.epilogue {
+        Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
+        _ => None,
+    };
+    let finish = Finish { strips: strips.clone(), summaries: top.map(|(summaries, _)| summaries) };
+    let product = match weight_layout(signature, bucket.family, strips)? {
+        WeightLayout::Slabs(_) => slabs::stage(finish, &signature.inputs[X], bucket),
+        _ => fragments::stage(finish, &signature.inputs[X], bucket),
+    };
+    Ok(match top {
+        Some((summaries, k)) => {
+            (vec![product, summaries.select_stage(k, true, bucket)], summaries.bytes(bucket))
+        }
+        None => (vec![product], 0),
+    })
+}
+
+/// The epilogue: tensor scales, then SwiGLU, rounding and the first stage of top-k as the op asks.
+struct Finish {
+    strips: Strips,
+    summaries: Option<Summaries>,
+}
+
+impl Finish {
+    /// One thread finishes one row of one strip.
+    fn run<'k>(&self, f: &Frame<'k>, strip: Int<'k>, row: Int<'k>, factor: Float<'k>, sums: [Float<'k>; 2]) {
+        let sums = [0, 1].map(|half| {
+            let weight_scales = f.pointer(WEIGHTS).words(strip * STRIP + half * BLOCK).floats(BLOCK);
+            sums[half] * (weight_scales * factor)
+        });
+        epilogue::finish(&self.strips, strip, sums, |result, column, block| {
+            f.output(result).store(row, column, block)
+        });
+        if let Some(summaries) = self.summaries {
+            summaries.record(f, row, strip, sums);
+        }
+    }
+}
+
+fn staged(base: Ptr<'_>) -> Floats<'_> {
+    Floats { base, stride: STAGED_ROW_BYTES }
+}

@@ -1,0 +1,158 @@
+//! The GPU targets: PTX for Thor, and for any GPU from sm_80 on.
+//!
+//! Every kernel loops over its tasks, so a launch may have any number of blocks, and the runner
+//! gives it as many as the device holds at once. No result depends on that number.
+//!
+//! Steps of up to 64 rows share their arithmetic, with each sum ordered by logical position, so a
+//! row of a tree has the bits that plain decoding would give it. Longer steps are prefill, which
+//! may round differently.
+
+mod activations;
+mod attention;
+mod conv;
+mod delta;
+mod family;
+mod frame;
+mod kv;
+mod matmul;
+mod pipeline;
+pub(crate) mod ptx;
+mod rope;
+mod rowwise;
+mod team;
+mod top_k;
+
+use eitri_ir::artifact::{Schedule, StateLayout};
+use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
+use eitri_ir::{Extent, Op, Signature, Type};
+
+use crate::{Checked, Code, KernelError, Lowering, packing};
+pub(crate) use activations::{buffer_bytes, row_bytes};
+pub use family::Family;
+use frame::Frame;
+
+/// The most rows of each plan: the usual tree, the largest, and prefill.
+pub(crate) const BUCKETS: [usize; 3] = [16, MAX_TREE_ROWS, MAX_ROWS];
+
+/// What a kernel is specialised to besides its op.
+#[derive(Clone, Copy)]
+struct Bucket {
+    family: Family,
+    max_rows: usize,
+}
+
+impl Bucket {
+    fn rows(self, extent: Extent) -> usize {
+        extent.most_rows(self.max_rows)
+    }
+
+    fn is_prefill(self) -> bool {
+        self.max_rows > MAX_TREE_ROWS
+    }
+}
+
+/// A kernel that has not been compiled yet.
+struct Stage {
+    suffix: &'static str,
+    /// The most blocks that can have work.
+    max_blocks: usize,
+    threads: usize,
+    shared_bytes: usize,
+    tensor_teraflops: Option<u32>,
+    body: Box<dyn Fn(&Frame) + Send + Sync>,
+}
+
+/// An op's stages, and the bytes of its temporary.
+type Stages = (Vec<Stage>, usize);
+
+impl Stage {
+    fn new(max_blocks: usize, threads: usize, body: impl Fn(&Frame) + Send + Sync + 'static) -> Self {
+        Self {
+            suffix: "",
+            max_blocks,
+            threads,
+            shared_bytes: 0,
+            tensor_teraflops: None,
+            body: Box::new(body),
+        }
+    }
+
+    /// A kernel in which each thread takes items of its own.
+    fn of_items(max_items: usize, body: impl Fn(&Frame) + Send + Sync + 'static) -> Self {
+        const THREADS: usize = 128;
+        Self::new(max_items.div_ceil(THREADS), THREADS, body)
+    }
+
+    fn with_shared(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    fn on_tensor_cores(self, teraflops: u32) -> Self {
+        Self { tensor_teraflops: Some(teraflops), ..self }
+    }
+
+    fn named(self, suffix: &'static str) -> Self {
+        Self { suffix, ..self }
+    }
+
+    fn finish(self, signature: &Signature, bucket: Bucket, has_temporary: bool) -> Checked<crate::Stage> {
+        let Self { suffix, max_blocks, threads, shared_bytes, tensor_teraflops, body } = self;
+        let limit = bucket.family.shared_bytes();
+        if shared_bytes > limit {
+            return Err(format!(
+                "its sizes need {shared_bytes} bytes of shared memory, and a block has {limit}"
+            ));
+        }
+        let (signature, name) = (signature.clone(), crate::kernel_name(signature, suffix));
+        let symbol = eitri_ir::artifact::symbol(&name);
+        let generate = move || {
+            let (params, threads_text) = (Frame::params(&signature, has_temporary), threads.to_string());
+            let attributes = [("nvvm.reqntid", &threads_text[..]), ("nvvm.minctasm", "1")];
+            let mut bytes = bucket.family.machine(&attributes).compile(
+                &symbol,
+                |context| Frame::function_type(context, params),
+                |k| body(&Frame::enter(k, &signature, bucket, threads)),
+            )?;
+            bytes.retain(|&byte| byte != 0);
+            Ok::<_, KernelError>(Code { bytes, entry_offset: 0 })
+        };
+        let schedule = Schedule::Gpu { max_blocks, threads, shared_bytes, tensor_teraflops };
+        Ok(crate::Stage { name, schedule, generate: Box::new(generate) })
+    }
+}
+
+pub(crate) fn lower(signature: &Signature, family: Family, max_rows: usize) -> Checked<Lowering> {
+    let bucket = Bucket { family, max_rows };
+    signature.inputs.iter().chain(&signature.outputs).try_for_each(activations::check)?;
+    let (stages, temporary_bytes) = stages(signature, bucket)?;
+    let stages = stages.into_iter().map(|stage| stage.finish(signature, bucket, temporary_bytes > 0));
+    let packings = packing::of(signature, |strips| matmul::weight_layout(signature, family, strips))?;
+    Ok(Lowering { stages: stages.collect::<Checked<_>>()?, temporary_bytes, packings })
+}
+
+fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
+    let stage = match (&signature.op, &signature.inputs[..]) {
+        (Op::Linear | Op::Matmul(_), _) => return matmul::stages(signature, bucket),
+        (Op::Attention | Op::FusedAttention(_), _) => return attention::stages(signature, bucket),
+        (Op::GatedDelta(op), _) => return delta::gated_stages(signature, *op, bucket),
+        (Op::TopK { k }, [logits]) => return Ok(top_k::stages(logits.width(), *k, bucket)),
+        (Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_), _) => rowwise::norm_stage(signature, bucket),
+        (Op::Rope(_) | Op::RopeAppend(_), _) => rope::stage(signature, bucket),
+        (Op::KvAppend, [cache, ..]) => kv::append_stage(cache, bucket),
+        (Op::Conv, [.., history]) => conv::stage(history),
+        (Op::DeltaRule, _) => delta::stage(signature),
+        (Op::Commit, [cache @ Type::Kv { .. }]) => kv::commit_stage(cache),
+        (Op::Commit, [history @ Type::Conv { .. }]) => conv::commit_stage(history),
+        (Op::Commit, [state]) => delta::commit_stage(state),
+        _ => rowwise::elementwise_stage(signature, bucket),
+    };
+    Ok((vec![stage?], 0))
+}
+
+pub(crate) fn state_layout(state: &Type) -> Checked<StateLayout> {
+    match state {
+        Type::Kv { .. } => kv::Pages::of(state).map(kv::Pages::layout),
+        Type::Conv { .. } => conv::Window::of(state).map(conv::Window::layout),
+        _ => delta::Matrices::of(state).map(delta::Matrices::layout),
+    }
+}

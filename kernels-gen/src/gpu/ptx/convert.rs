@@ -1,0 +1,89 @@
+//! Conversions to and from the narrow formats. The first number always lies lowest in a word.
+
+use half::f16;
+
+use super::{Input, compute, word};
+use crate::emit::{Float, Int};
+use crate::gpu::Family;
+use crate::rounding::{E4M3_OVER_F16, encode_e4m3};
+
+#[derive(Clone, Copy)]
+pub enum Half {
+    F16,
+    Bf16,
+}
+
+impl Half {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    pub fn pack<'k>(self, low: Float<'k>, high: Float<'k>) -> Int<'k> {
+        compute(low.k, &format!("cvt.rn.{}x2.f32 $0, $2, $1;", self.name()), 1, &[word(low), word(high)])[0]
+    }
+
+    /// A word for each two lanes. f16 saturates.
+    pub fn pack_all(self, x: Float<'_>) -> Int<'_> {
+        let x = match self {
+            Self::F16 => x.max(f16::MIN.to_f32()).min(f16::MAX.to_f32()),
+            Self::Bf16 => x,
+        };
+        Int::of_lanes((0..x.lanes()).step_by(2).map(|lane| self.pack(x.lane(lane), x.lane(lane + 1))))
+    }
+}
+
+/// The products of two pairs of bf16.
+pub fn multiply_bf16<'k>(a: Int<'k>, b: Int<'k>) -> Int<'k> {
+    const MINUS_ZEROS: usize = 0x8000_8000;
+    compute(a.k, "fma.rn.bf16x2 $0, $1, $2, $3;", 1, &[word(a), word(b), word(a.k.index(MINUS_ZEROS))])[0]
+}
+
+/// Rounds `x` to words of `pairs` pairs of a type that Thor converts to.
+fn pack_narrow<'k>(x: Float<'k>, ty: &str, pairs: usize) -> Int<'k> {
+    let convert =
+        |pair: usize| format!("cvt.rn.satfinite.{ty}x2.f32 p{pair}, ${}, ${}; ", 2 * pair + 2, 2 * pair + 1);
+    let parts: Vec<String> = (0..pairs).map(|pair| format!("p{pair}")).collect();
+    let text = format!(
+        "{{ .reg .b{} p<{pairs}>; {}mov.b32 $0, {{{}}}; }}",
+        32 / pairs,
+        (0..pairs).map(convert).collect::<String>(),
+        parts.join(", ")
+    );
+    Int::of_lanes((0..x.lanes()).step_by(2 * pairs).map(|first| {
+        let inputs: Vec<Input> = (first..first + 2 * pairs).map(|lane| word(x.lane(lane))).collect();
+        compute(x.k, &text, 1, &inputs)[0]
+    }))
+}
+
+/// A word for each eight lanes. Only Thor has it.
+pub fn pack_e2m1(x: Float<'_>) -> Int<'_> {
+    pack_narrow(x, "e2m1", 4)
+}
+
+/// A word for each four lanes.
+pub fn pack_e4m3(family: Family, x: Float<'_>) -> Int<'_> {
+    match family {
+        Family::Thor => pack_narrow(x, "e4m3", 2),
+        Family::Sm80 => encode_e4m3(x).as_ints(32),
+    }
+}
+
+/// Four E4M3 codes as two pairs of f16, the even ones and the odd ones, divided by [`e4m3_reduction`].
+pub fn widen_e4m3(family: Family, codes: Int<'_>) -> [Int<'_>; 2] {
+    match family {
+        Family::Thor => {
+            let text = "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; \
+                mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }";
+            let pairs = compute(codes.k, text, 2, &[word(codes)]);
+            [pairs[0], pairs[1]]
+        }
+        Family::Sm80 => [codes << 8, codes].map(|high| high & 0x8000_8000 | high >> 1 & 0x3f80_3f80),
+    }
+}
+
+pub fn e4m3_reduction(family: Family) -> f32 {
+    if family == Family::Thor { 1.0 } else { E4M3_OVER_F16 }
+}

@@ -1,0 +1,162 @@
+//! Typed wrappers around PTX instructions. All inline PTX lives in this module.
+
+mod convert;
+pub mod tcgen05;
+
+use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
+pub use convert::*;
+
+pub const WARP: usize = 32;
+/// The widest access of one thread, and a row of the matrices that `ldmatrix` loads.
+pub const VECTOR_BYTES: usize = 16;
+const SHARED_MEMORY: u16 = 3;
+
+/// A constraint and its value.
+type Input<'k> = (&'static str, Raw<'k>);
+
+/// Runs an instruction that has `outputs` 32-bit results, which take the first operand numbers.
+fn assemble<'k>(
+    k: Emitter<'k>,
+    text: &str,
+    outputs: usize,
+    inputs: &[Input<'k>],
+    clobber: Option<&str>,
+) -> Vec<Int<'k>> {
+    let constraints =
+        std::iter::repeat_n("=r", outputs).chain(inputs.iter().map(|input| input.0)).chain(clobber);
+    let args: Vec<Raw> = inputs.iter().map(|input| input.1).collect();
+    k.assembly(text, &constraints.collect::<Vec<_>>().join(","), &args, outputs)
+}
+
+fn compute<'k>(k: Emitter<'k>, text: &str, outputs: usize, inputs: &[Input<'k>]) -> Vec<Int<'k>> {
+    assemble(k, text, outputs, inputs, None)
+}
+
+/// For an instruction that LLVM must not move memory accesses across.
+fn access<'k>(k: Emitter<'k>, text: &str, outputs: usize, inputs: &[Input<'k>]) -> Vec<Int<'k>> {
+    assemble(k, text, outputs, inputs, Some("~{memory}"))
+}
+
+fn run<'k>(k: Emitter<'k>, text: &str, inputs: &[Input<'k>]) {
+    access(k, text, 0, inputs);
+}
+
+fn word<K>(value: Value<'_, K>) -> Input<'_> {
+    ("r", value.as_ints(32).raw)
+}
+
+fn shared(place: Ptr<'_>) -> Input<'_> {
+    word(place.address().truncate(32))
+}
+
+fn global(place: Ptr<'_>) -> Input<'_> {
+    ("l", place.address().raw)
+}
+
+pub fn special_register<'k>(k: Emitter<'k>, name: &str) -> Int<'k> {
+    k.intrinsic::<Integer>(&format!("llvm.nvvm.read.ptx.sreg.{name}"), &[], &[])
+}
+
+pub fn shared_memory(k: Emitter<'_>) -> Ptr<'_> {
+    k.external_memory("shared_memory", SHARED_MEMORY, 128)
+}
+
+pub fn sync_block(k: Emitter<'_>) {
+    run(k, "bar.sync 0;", &[]);
+}
+
+pub fn sync_warp(k: Emitter<'_>) {
+    run(k, "bar.warp.sync -1;", &[]);
+}
+
+/// Combines a word over each aligned group of `lanes` lanes, all of which get the same bits. Other
+/// groups of the warp need not take part.
+pub fn across<'k>(
+    lane: Int<'k>,
+    lanes: usize,
+    x: Float<'k>,
+    combine: fn(Float<'k>, Float<'k>) -> Float<'k>,
+) -> Float<'k> {
+    let members = lane.k.index(u32::MAX as usize >> (WARP - lanes)) << (lane & (WARP - lanes));
+    (0..lanes.ilog2()).fold(x, |x, bit| combine(x, exchange(x.as_ints(32), 1 << bit, members).as_floats()))
+}
+
+/// The same over the four lanes that share a row of an `mma`, in a warp that runs as one.
+pub fn across_quad<'k>(x: Float<'k>, combine: fn(Float<'k>, Float<'k>) -> Float<'k>) -> Float<'k> {
+    [1, 2]
+        .into_iter()
+        .fold(x, |x, distance| combine(x, exchange(x.as_ints(32), distance, x.k.int(32, -1)).as_floats()))
+}
+
+/// The word of the lane whose number differs from ours in the bits of `distance`.
+pub fn exchange<'k>(x: Int<'k>, distance: usize, members: Int<'k>) -> Int<'k> {
+    compute(x.k, &format!("shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;"), 1, &[word(x), word(members)])[0]
+}
+
+/// Exactly 1 at 0, and 0 far below.
+pub fn exp2(x: Float<'_>) -> Float<'_> {
+    compute(x.k, "ex2.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
+}
+
+/// Within one unit in the last place.
+pub fn reciprocal(x: Float<'_>) -> Float<'_> {
+    compute(x.k, "rcp.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
+}
+
+/// The word of lane `source`, in a warp that runs as one.
+pub fn of_lane<'k>(x: Int<'k>, source: Int<'k>) -> Int<'k> {
+    compute(x.k, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", 1, &[word(x), word(source)])[0]
+}
+
+/// Starts to copy 16 bytes to shared memory, or to write zeros there unless `is_valid`.
+pub fn copy_async<'k>(to: Ptr<'k>, from: Ptr<'k>, is_valid: Option<Int<'k>>) {
+    let all = to.k.index(VECTOR_BYTES);
+    let bytes = is_valid.map_or(all, |is_valid| is_valid.select(all, 0));
+    run(to.k, "cp.async.cg.shared.global [$0], [$1], 16, $2;", &[shared(to), global(from), word(bytes)]);
+}
+
+pub fn commit_copies(k: Emitter<'_>) {
+    run(k, "cp.async.commit_group;", &[]);
+}
+
+/// Waits until at most `pending` of this thread's groups of copies are not done.
+pub fn wait_for_copies(k: Emitter<'_>, pending: usize) {
+    run(k, &format!("cp.async.wait_group {pending};"), &[]);
+}
+
+/// Loads four 8 x 8 matrices of 16-bit numbers, whose rows the lanes name in turn. Lane `4g + t`
+/// gets numbers 2t and 2t + 1 of row g of each, or of column g if `transposes`.
+///
+/// `offset` is added in the instruction, so that unrolled loads share one register.
+pub fn load_matrices(row: Ptr<'_>, offset: usize, transposes: bool) -> [Int<'_>; 4] {
+    let modifier = if transposes { ".trans" } else { "" };
+    let text =
+        format!("ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{$0, $1, $2, $3}}, [$4+{offset}];");
+    let words = access(row.k, &text, 4, &[shared(row)]);
+    std::array::from_fn(|index| words[index])
+}
+
+/// A lane's share of a 16 x 8 tile: columns 2t and 2t + 1 of row g, then of row g + 8.
+pub type Tile<'k> = [Float<'k>; 4];
+
+/// `sums + a bᵀ`, for 16 rows of `a` and 8 of `b`, each of 16 numbers of type `ty`.
+///
+/// A word holds inputs 2t and 2t + 1, or 2t + 8 and 2t + 9. `a` has the former for rows g and
+/// g + 8 and then the latter; `b` has both for row g.
+pub fn mma<'k>(ty: Half, a: [Int<'k>; 4], b: [Int<'k>; 2], sums: Tile<'k>) -> Tile<'k> {
+    let ty = ty.name();
+    let text = format!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.{ty}.{ty}.f32 {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"
+    );
+    let inputs: Vec<Input> = a.into_iter().chain(b).map(word).chain(sums.map(word)).collect();
+    let words = compute(a[0].k, &text, 4, &inputs);
+    std::array::from_fn(|index| words[index].as_floats())
+}
+
+/// Two neighbouring tiles as the `a` of a further product.
+pub fn as_operand<'k>(tiles: &[Tile<'k>]) -> [Int<'k>; 4] {
+    std::array::from_fn(|index| {
+        let pair = &tiles[index / 2][index % 2 * 2..];
+        Half::F16.pack(pair[0], pair[1])
+    })
+}

@@ -1,0 +1,108 @@
+//! Rotary positions: alone, or between the q/k norms and the append to the cache.
+//!
+//! A block takes a row. It tabulates the position's sines and cosines once, and a team turns each head.
+
+use eitri_ir::number::BLOCK;
+use eitri_ir::{Op, RmsNorm, Rope, RopeAppend, Signature};
+
+use super::frame::Frame;
+use super::kv::Pages;
+use super::team::{Member, Teams};
+use super::{Bucket, Stage};
+use crate::elementwise::source_column;
+use crate::emit::{Float, Int, Ptr};
+use crate::math::sin_cos;
+use crate::{Checked, even_part, shapes};
+
+const THREADS: usize = 256;
+
+pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
+    let rope = shapes::rotation(signature)?;
+    let (teams, heads) = (Teams::of_head(rope.dim)?, signature.outputs[0].width() / rope.dim);
+    let fused = match signature.op {
+        Op::RopeAppend(op) => Some((op, Pages::of(&signature.inputs[3])?)),
+        _ => None,
+    };
+    let stage = Stage::new(bucket.max_rows, THREADS, move |f| {
+        f.each_task(f.rows, |row| {
+            let turn = Turn::tabulate(f, rope, f.step.position(row));
+            f.sync();
+            teams.each(f, heads, |head, member| {
+                let (start, op) = (head * rope.dim, fused.map(|(op, _)| op));
+                let source = op.and_then(|op| op.query).map_or(start, |slice| source_column(slice, start));
+                let norm = op.and_then(|op| op.norm).map(|norm| (norm, f.pointer(4)));
+                let query = turn.apply(member, f.input(0).floats.at(row, source), norm);
+                member.write(|| f.output(0).store(row, start + member.column, query));
+            });
+            if let Some((op, pages)) = fused {
+                teams.each(f, pages.heads, |head, member| append(f, (op, pages), turn, [row, head], member));
+            }
+            f.sync();
+        });
+    });
+    Ok(stage.with_shared(2 * rope.dim * size_of::<f32>()))
+}
+
+fn append<'k>(
+    f: &Frame<'k>,
+    (op, pages): (RopeAppend, Pages),
+    turn: Turn<'k>,
+    [row, head]: [Int<'k>; 2],
+    member: Member<'_, 'k>,
+) {
+    let value = f.input(2).load(row, head * pages.dim + member.column);
+    let key = turn.apply(
+        member,
+        f.input(1).floats.at(row, head * pages.dim),
+        op.norm.map(|norm| (norm, f.pointer(5))),
+    );
+    let entry = pages.entry(f, 3, head, f.step.next_kv_slot + row);
+    member.write(|| {
+        pages.write(f, entry, member.column, key);
+        pages.write(f, entry, member.column + pages.dim, value);
+    });
+}
+
+/// For each column of a head, what it and its partner are multiplied by.
+#[derive(Clone, Copy)]
+struct Turn<'k> {
+    rope: Rope,
+    cosines: Ptr<'k>,
+    sines: Ptr<'k>,
+}
+
+impl<'k> Turn<'k> {
+    fn tabulate(f: &Frame<'k>, rope: Rope, position: Int<'k>) -> Self {
+        let (k, half) = (f.k, rope.rotary / 2);
+        let turn = Self { rope, cosines: f.shared, sines: f.shared.words(rope.dim) };
+        f.spread(rope.dim, |column| {
+            // Columns that do not turn get the angle 0.
+            let pair = column.lt(half).select(column, column - half);
+            let choose = |others, (index, &frequency)| pair.eq(index).select(k.float(frequency), others);
+            let frequency = rope.frequencies().iter().enumerate().fold(k.float(0.0), choose);
+            let (sin, cos) = sin_cos(frequency * position.to_float());
+            turn.cosines.words(column).store(cos);
+            turn.sines.words(column).store(column.lt(half).select(-sin, sin));
+        });
+        turn
+    }
+
+    /// A member's block of `head`, normalised if there is a norm, and turned.
+    fn apply(self, member: Member<'_, 'k>, head: Ptr<'k>, norm: Option<(RmsNorm, Ptr<'k>)>) -> Float<'k> {
+        let (half, lanes) = (self.rope.rotary / 2, even_part(self.rope.rotary / 2, BLOCK));
+        let own = |values: Ptr<'k>| values.words(member.column).floats(BLOCK);
+        let partners = |values: Ptr<'k>| {
+            Float::of_lanes((0..BLOCK).step_by(lanes).flat_map(|offset| {
+                let column = member.column + offset;
+                values.words(column.lt(half).select(column + half, column - half)).floats(lanes).each_lane()
+            }))
+        };
+        let [mut x, mut partner] = [own(head), partners(head)];
+        if let Some((norm, weight)) = norm {
+            let (factor, offset) = (member.rms_factor(x, norm), norm.offset.0 as f32);
+            [x, partner] =
+                [x * factor * (own(weight) + offset), partner * factor * (partners(weight) + offset)];
+        }
+        x.mul_add(own(self.cosines), partner * own(self.sines))
+    }
+}

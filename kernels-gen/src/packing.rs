@@ -1,0 +1,46 @@
+//! Which layout each of an op's weights is packed in.
+
+use std::ops::Range;
+
+use eitri_ir::layout::{Strips, WeightLayout};
+use eitri_ir::{Format, Op, Signature, Type};
+
+use crate::{Checked, whole_blocks};
+
+/// Inputs of an op that are packed together. Each of their arguments points to the whole.
+pub struct Packing {
+    pub inputs: Range<usize>,
+    pub layout: WeightLayout,
+}
+
+/// Only a matmul's layout depends on the target.
+pub fn of(
+    signature: &Signature,
+    matmul_layout: impl FnOnce(Strips) -> Checked<WeightLayout>,
+) -> Checked<Vec<Packing>> {
+    let merged = Strips::of(signature).map(|(_, strips)| strips);
+    let mut packings = vec![];
+    for (index, ty) in signature.inputs.iter().enumerate() {
+        let Type::Weight { format, shape } = ty else { continue };
+        let layout = match (&signature.op, format, &merged) {
+            (_, _, Some(strips)) if strips.inputs().contains(&index) && *format == strips.format => continue,
+            (_, _, Some(strips)) if strips.inputs().contains(&index) => {
+                return Err("merged weights must share a format".into());
+            }
+            (Op::Embed, Format::Bf16, _) => {
+                whole_blocks("the embedding's width", &shape[1..])?;
+                WeightLayout::Table { rows: shape[0], width: shape[1] }
+            }
+            (Op::Embed, ..) => return Err("the embedding must be bf16".into()),
+            (_, Format::F32, _) => {
+                WeightLayout::Columns { rows: shape[0], columns: shape[1..].iter().product() }
+            }
+            _ => return Err(format!("the weight {ty} must be f32")),
+        };
+        packings.push(Packing { inputs: index..index + 1, layout });
+    }
+    if let Some(strips) = merged {
+        packings.push(Packing { inputs: strips.inputs(), layout: matmul_layout(strips)? });
+    }
+    Ok(packings)
+}

@@ -1,0 +1,51 @@
+//! What every target asks of an op's sizes.
+
+use eitri_ir::number::BLOCK;
+use eitri_ir::{GatedDelta, Op, Rope, Signature};
+
+use crate::Checked;
+use crate::elementwise::check_slice;
+
+pub fn whole_blocks(what: &str, sizes: &[usize]) -> Checked<()> {
+    match sizes.iter().find(|size| !size.is_multiple_of(BLOCK)) {
+        Some(size) => Err(format!("{what} must be a multiple of {BLOCK}, and is {size}")),
+        None => Ok(()),
+    }
+}
+
+/// The largest power of two up to `limit`, itself a power of two, that divides `size`.
+pub fn even_part(size: usize, limit: usize) -> usize {
+    1 << (size | limit).trailing_zeros()
+}
+
+/// The rotation of a `rope` or a `rope-append`.
+pub fn rotation(signature: &Signature) -> Checked<Rope> {
+    let rope = match signature.op {
+        Op::Rope(rope) => rope,
+        Op::RopeAppend(op) => {
+            op.query.map_or(Ok(()), check_slice)?;
+            if signature.inputs[3..].iter().any(|ty| ty.width() != op.rope.dim)
+                || op.query.is_some_and(|query| !query.len.is_multiple_of(op.rope.dim))
+            {
+                return Err(
+                    "the slice, the norms, the rotation and the cache must agree on the head size".into()
+                );
+            }
+            op.rope
+        }
+        _ => unreachable!("`{}` does not rotate", signature.op.name()),
+    };
+    whole_blocks("the head size", &[rope.dim])?;
+    if rope.rotary.is_multiple_of(4) { Ok(rope) } else { Err("`rotary` must be a multiple of 4".into()) }
+}
+
+/// The key heads of a `gated-delta`.
+pub fn delta_key_heads(signature: &Signature, op: GatedDelta) -> Checked<usize> {
+    let [qkv, .., state, z, norm_weight] = &signature.inputs[..10] else {
+        unreachable!("it has ten operands")
+    };
+    if state.shape()[1..] != [op.l2.dim, norm_weight.width()] {
+        return Err("each norm must span one head".into());
+    }
+    Ok(GatedDelta::columns(qkv.width(), z.width())[0].len / op.l2.dim)
+}

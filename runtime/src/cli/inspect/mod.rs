@@ -1,0 +1,133 @@
+//! `inspect`: what an artifact holds, for people or as JSON.
+
+mod report;
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use eitri_ir::artifact::{Artifact, Schedule};
+
+use super::size;
+use report::{KernelReport, PlanReport, Report};
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The artifact to describe
+    pub artifact: PathBuf,
+    /// Print JSON, with every launch of every plan
+    #[arg(long)]
+    json: bool,
+    /// Write the model's IR, and each kernel's IR and PTX, into this folder
+    #[arg(long, value_name = "DIR")]
+    emit: Option<PathBuf>,
+    /// The tokens before a step, for its bytes and its modelled time
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    context: u32,
+}
+
+impl Inspect {
+    pub fn run(&self, path: &Path) -> Result<()> {
+        let artifact = Artifact::open(path)?;
+        if let Some(folder) = &self.emit {
+            emit(&artifact, folder).with_context(|| format!("cannot write into {}", folder.display()))?;
+        }
+        let (report, out) = (Report::of(&artifact, self.context as usize)?, &mut io::stdout().lock());
+        if self.json {
+            writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?
+        } else {
+            print(&report, out)?
+        }
+        Ok(())
+    }
+}
+
+fn emit(artifact: &Artifact, folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join("model.ir"), artifact.bytes(artifact.manifest.ir))?;
+    for (index, kernel) in artifact.manifest.kernels.iter().enumerate() {
+        let path = |extension: &str| folder.join(format!("{index:03}-{}.{extension}", kernel.name));
+        fs::write(path("ir"), &kernel.ir)?;
+        if let Schedule::Gpu { .. } = kernel.schedule {
+            fs::write(path("ptx"), artifact.bytes(kernel.code))?;
+        }
+    }
+    Ok(())
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    let revision = report.revision.as_ref().map(|commit| format!(" at {commit}")).unwrap_or_default();
+    let needs = [&[report.architecture.clone()][..], &report.features].concat().join(" ");
+    let weights = if report.has_weights { "" } else { ", without weights" };
+    writeln!(out, "model    {}{revision}", report.model)?;
+    writeln!(out, "limits   {} token ids, {} positions", report.vocabulary, report.max_context)?;
+    writeln!(out, "formats  {}", report.formats)?;
+    writeln!(out, "target   {}: {needs}", report.target)?;
+    writeln!(out, "file     {} by {}{weights}, checksum verified", size(report.file_bytes), report.compiler)?;
+    if let Some(roofline) = &report.roofline {
+        let (device, rate) = (&roofline.device, roofline.gigabytes_per_second);
+        writeln!(out, "times    modelled, not measured: {device} at {rate} GB/s and its tensor rates")?;
+        match &report.kernels[0].cubins[..] {
+            [] => writeln!(out, "cubins   none, and so no register counts: no ptxas was found")?,
+            cubins => {
+                let architectures: Vec<&str> = cubins.iter().map(|cubin| &cubin.architecture[..]).collect();
+                writeln!(out, "cubins   {}", architectures.join(" "))?
+            }
+        }
+    }
+    for entry in &report.entries {
+        let (kv, recurrent) = (size(entry.kv_bytes_per_token), size(entry.recurrent_bytes));
+        writeln!(out, "\n@{}: {kv} of KV a token, {recurrent} of recurrent state", entry.name)?;
+        entry.plans.iter().try_for_each(|plan| print_plan(report, plan, out))?;
+    }
+    Ok(())
+}
+
+fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::Result<()> {
+    let PlanReport { max_rows, arena_bytes, bytes_moved, modelled_ms, launches } = plan;
+    let modelled = modelled_ms.map(|time| format!(", in {time:.2} ms (modelled)")).unwrap_or_default();
+    writeln!(
+        out,
+        "\n  up to {max_rows} rows: {} launches, {} of activations",
+        launches.len(),
+        size(*arena_bytes)
+    )?;
+    writeln!(out, "  {max_rows} rows after {} tokens move {}{modelled}", report.context, size(*bytes_moved))?;
+    let mut line = |name: &str,
+                    [launches, weights, moved]: [&str; 3],
+                    [time, registers, shared]: [&str; 3],
+                    rest: &str| {
+        let on_gpu =
+            modelled_ms.map(|_| format!(" {time:>11} {registers:>9} {shared:>10}")).unwrap_or_default();
+        writeln!(out, "  {name:<26} {launches:>8} {weights:>10} {moved:>10}{on_gpu}  {rest}")
+    };
+    line(
+        "kernel",
+        ["launches", "weights", "moved"],
+        ["modelled ms", "registers", "shared"],
+        "results (fusions)",
+    )?;
+
+    let mut seen = HashSet::new();
+    for index in launches.iter().map(|launch| launch.kernel).filter(|&kernel| seen.insert(kernel)) {
+        let own = || launches.iter().filter(|launch| launch.kernel == index);
+        let KernelReport { name, results, fusions, shared_bytes, cubins, .. } = &report.kernels[index];
+        let [weights, moved] =
+            [own().map(|launch| launch.weight_bytes).sum(), own().map(|launch| launch.bytes_moved).sum()]
+                .map(size);
+        let time = format!("{:.3}", own().filter_map(|launch| launch.modelled_ms).sum::<f64>());
+        let registers =
+            cubins.iter().map(|cubin| cubin.registers).max().map_or("-".into(), |most| most.to_string());
+        let fusions = if fusions.is_empty() { String::new() } else { format!(" ({})", fusions.join(", ")) };
+        line(
+            &format!("{index:03} {name}"),
+            [&own().count().to_string(), &weights, &moved],
+            [&time, &registers, &size(shared_bytes.unwrap_or(0))],
+            &(results.join(", ") + &fusions),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! The facts that `inspect` shows. Scripts read them as JSON, so fields may only be added.
+
+use anyhow::Result;
+use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Plan, Roofline, Schedule, StateLayout};
+use eitri_ir::step::{MAX_TREE_ROWS, PAGE_TOKENS};
+use serde::Serialize;
+
+use crate::cost::{Costed, Load};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub model: String,
+    pub revision: Option<String>,
+    pub compiler: String,
+    pub target: String,
+    pub architecture: String,
+    pub features: Vec<String>,
+    pub formats: String,
+    pub file_bytes: usize,
+    pub has_weights: bool,
+    pub vocabulary: usize,
+    pub max_context: usize,
+    /// The tokens before the steps that are costed.
+    pub context: usize,
+    pub roofline: Option<Roofline>,
+    pub kernels: Vec<KernelReport>,
+    pub entries: Vec<EntryReport>,
+}
+
+#[derive(Serialize)]
+pub struct KernelReport {
+    pub name: String,
+    pub results: Vec<String>,
+    pub fusions: Vec<String>,
+    pub code_bytes: usize,
+    pub threads: Option<usize>,
+    pub shared_bytes: Option<usize>,
+    pub cubins: Vec<CubinReport>,
+}
+
+#[derive(Serialize)]
+pub struct CubinReport {
+    pub architecture: String,
+    pub registers: usize,
+    pub spill_bytes: usize,
+}
+
+#[derive(Serialize)]
+pub struct EntryReport {
+    pub name: String,
+    pub kv_bytes_per_token: usize,
+    pub recurrent_bytes: usize,
+    pub plans: Vec<PlanReport>,
+}
+
+#[derive(Serialize)]
+pub struct PlanReport {
+    pub max_rows: usize,
+    pub arena_bytes: usize,
+    pub bytes_moved: usize,
+    pub modelled_ms: Option<f64>,
+    pub launches: Vec<LaunchReport>,
+}
+
+#[derive(Serialize)]
+pub struct LaunchReport {
+    pub kernel: usize,
+    pub weight_bytes: usize,
+    pub bytes_moved: usize,
+    pub modelled_ms: Option<f64>,
+}
+
+impl Report {
+    pub fn of(artifact: &Artifact, context: usize) -> Result<Self> {
+        let (manifest, kernels) = (artifact.manifest.clone(), Costed::all(&artifact.manifest.kernels)?);
+        let costing = Costing { kernels: &kernels, roofline: artifact.manifest.roofline.as_ref(), context };
+        Ok(Self {
+            kernels: kernels.iter().map(KernelReport::of).collect(),
+            entries: manifest.entries.iter().map(|entry| costing.entry(entry)).collect(),
+            model: manifest.model.name,
+            revision: manifest.model.revision,
+            compiler: manifest.compiler,
+            target: manifest.device.target,
+            architecture: manifest.device.architecture,
+            features: manifest.device.features,
+            formats: manifest.formats,
+            file_bytes: artifact.file_bytes(),
+            has_weights: manifest.weights.is_some(),
+            vocabulary: manifest.model.vocabulary,
+            max_context: manifest.model.max_context,
+            context,
+            roofline: manifest.roofline,
+        })
+    }
+}
+
+impl KernelReport {
+    fn of(Costed { kernel, signature }: &Costed) -> Self {
+        let (threads, shared_bytes) = match kernel.schedule {
+            Schedule::Gpu { threads, shared_bytes, .. } => (Some(threads), Some(shared_bytes)),
+            Schedule::Cpu { .. } => (None, None),
+        };
+        let cubins = kernel.cubins.iter().map(|cubin| CubinReport {
+            architecture: cubin.architecture.clone(),
+            registers: cubin.registers,
+            spill_bytes: cubin.spill_bytes,
+        });
+        Self {
+            name: kernel.name.clone(),
+            results: signature.outputs.iter().map(ToString::to_string).collect(),
+            fusions: kernel.fusions.clone(),
+            code_bytes: kernel.code.len,
+            threads,
+            shared_bytes,
+            cubins: cubins.collect(),
+        }
+    }
+}
+
+struct Costing<'a> {
+    kernels: &'a [Costed<'a>],
+    roofline: Option<&'a Roofline>,
+    context: usize,
+}
+
+impl Costing<'_> {
+    fn entry(&self, entry: &Entry) -> EntryReport {
+        let (mut kv_bytes_per_token, mut recurrent_bytes) = (0, 0);
+        for state in &entry.states {
+            match state {
+                StateLayout::Paged { page_bytes } => kv_bytes_per_token += page_bytes / PAGE_TOKENS,
+                StateLayout::Slotted { slot_bytes, .. } => recurrent_bytes += slot_bytes,
+            }
+        }
+        let plans = entry.plans.iter().map(|plan| self.plan(plan)).collect();
+        EntryReport { name: entry.name.clone(), kv_bytes_per_token, recurrent_bytes, plans }
+    }
+
+    /// A full plan: a tree whose rows all ask for logits, or else a prefill chunk whose last does.
+    fn plan(&self, plan: &Plan) -> PlanReport {
+        let (rows, is_tree) = (plan.max_rows, plan.max_rows <= MAX_TREE_ROWS);
+        let load = Load { rows, picked: if is_tree { rows } else { 1 }, committed: self.context, is_tree };
+        let launches: Vec<LaunchReport> =
+            plan.launches.iter().map(|launch| self.launch(launch, load)).collect();
+        PlanReport {
+            max_rows: rows,
+            arena_bytes: plan.arena_bytes,
+            bytes_moved: launches.iter().map(|launch| launch.bytes_moved).sum(),
+            modelled_ms: self.roofline.map(|_| launches.iter().filter_map(|launch| launch.modelled_ms).sum()),
+            launches,
+        }
+    }
+
+    fn launch(&self, launch: &Launch, load: Load) -> LaunchReport {
+        let kernel = &self.kernels[launch.kernel];
+        let mut spans: Vec<_> = launch
+            .args
+            .iter()
+            .filter_map(|arg| if let Arg::Weights(span) = arg { Some(span) } else { None })
+            .collect();
+        // Merged weights are named once for each part.
+        spans.dedup();
+        LaunchReport {
+            kernel: launch.kernel,
+            weight_bytes: if kernel.is_main_stage() { spans.iter().map(|span| span.len).sum() } else { 0 },
+            bytes_moved: kernel.bytes(load),
+            modelled_ms: self.roofline.map(|roofline| kernel.modelled_seconds(load, roofline) * 1e3),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! One entry point on the CPU: its memory, and its launches with every address resolved.
+
+use std::ops::Range;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use eitri_ir::Extent;
+use eitri_ir::artifact::{Arg, Entry, Grid, Launch, Schedule};
+use eitri_ir::step::Descriptor;
+
+use super::Cpu;
+use super::native::{Address, Memory};
+use crate::device::{Executor, Sizes, Weights};
+
+struct Bound {
+    kernel: usize,
+    grid: Grid,
+    args: Vec<Address>,
+}
+
+pub struct CpuExecutor {
+    cpu: Arc<Cpu>,
+    weights: Arc<Weights>,
+    descriptor: Memory,
+    arena: Memory,
+    states: Vec<Memory>,
+    plans: Vec<Vec<Bound>>,
+    commit: Vec<Bound>,
+}
+
+impl CpuExecutor {
+    pub(super) fn new(cpu: Arc<Cpu>, entry: &Entry, sizes: &Sizes, weights: Arc<Weights>) -> Result<Self> {
+        let allocate = |&bytes: &usize| {
+            Memory::zeroed(bytes).with_context(|| format!("cannot reserve {bytes} bytes; lower --context"))
+        };
+        let mut executor = Self {
+            cpu,
+            weights,
+            descriptor: allocate(&sizes.descriptor)?,
+            arena: allocate(&sizes.arena)?,
+            states: sizes.states.iter().map(allocate).collect::<Result<_>>()?,
+            plans: vec![],
+            commit: vec![],
+        };
+        executor.plans =
+            entry.plans.iter().map(|plan| executor.bind(&plan.launches)).collect::<Result<_>>()?;
+        executor.commit = executor.bind(&entry.commit)?;
+        Ok(executor)
+    }
+
+    fn bind(&self, launches: &[Launch]) -> Result<Vec<Bound>> {
+        let address = |arg: &Arg| match *arg {
+            Arg::Descriptor => self.descriptor.address(0),
+            Arg::Weights(span) => Address(self.weights.address as usize + span.offset),
+            Arg::Arena(offset) => self.arena.address(offset),
+            Arg::State(index) => self.states[index].address(0),
+        };
+        let bind = |&Launch { kernel, ref args }: &Launch| match self.cpu.artifact.manifest.kernels[kernel]
+            .schedule
+        {
+            Schedule::Cpu { grid, .. } => {
+                Ok(Bound { kernel, grid, args: args.iter().map(address).collect() })
+            }
+            Schedule::Gpu { .. } => bail!("the artifact mixes targets; compile it again"),
+        };
+        launches.iter().map(bind).collect()
+    }
+
+    fn launch(&self, launches: &[Bound]) {
+        let descriptor: &Descriptor =
+            bytemuck::from_bytes(&self.descriptor.bytes()[..size_of::<Descriptor>()]);
+        let (kernels, step) = (&self.cpu.kernels, self.descriptor.address(0));
+        let mut pool = self.cpu.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        for launch in launches {
+            let rows = if launch.grid.extent == Extent::Picked {
+                descriptor.picked_count
+            } else {
+                descriptor.row_count
+            };
+            // SAFETY: the device checked the CPU, `bind` resolved the arguments into memory that
+            // we own, the program checked the step, and the pool gives out threads and tasks once.
+            pool.run(launch.grid.tasks(rows as usize), &|thread, task| unsafe {
+                kernels.call(launch.kernel, &launch.args, step, thread, task)
+            });
+        }
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn descriptor(&mut self) -> &mut [u8] {
+        self.descriptor.bytes_mut()
+    }
+
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.arena.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn run(&mut self, plan: usize, _: &[Range<usize>]) -> Result<()> {
+        self.launch(&self.plans[plan]);
+        Ok(())
+    }
+
+    fn result(&self, _: usize, range: Range<usize>) -> &[u8] {
+        &self.arena.bytes()[range]
+    }
+
+    fn commit(&mut self, accepted: u32) -> Result<()> {
+        bytemuck::from_bytes_mut::<Descriptor>(&mut self.descriptor.bytes_mut()[..size_of::<Descriptor>()])
+            .accepted = accepted;
+        self.launch(&self.commit);
+        Ok(())
+    }
+
+    fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()> {
+        let bytes = self.states[state].bytes_mut();
+        match source {
+            Some(source) => bytes.copy_within(source..source + range.len(), range.start),
+            None => bytes[range].fill(0),
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration> {
+        let (bound, started) = (self.bind(std::slice::from_ref(launch))?, Instant::now());
+        (0..repeats).for_each(|_| self.launch(&bound));
+        Ok(started.elapsed())
+    }
+}

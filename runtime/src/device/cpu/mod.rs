@@ -1,0 +1,68 @@
+//! The CPU device: runs an artifact's generated code on a pool of threads.
+
+mod executor;
+mod host;
+mod native;
+mod pool;
+
+use std::num::NonZero;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use eitri_ir::artifact::{Artifact, Entry};
+
+use super::{Backend, Executor, Sizes, WeightBytes, Weights};
+use executor::CpuExecutor;
+pub use host::check_host;
+use native::Kernels;
+use pool::Pool;
+
+pub struct Cpu {
+    artifact: Arc<Artifact>,
+    threads: usize,
+    kernels: Kernels,
+    pool: Mutex<Pool>,
+}
+
+impl Cpu {
+    pub fn open(artifact: Arc<Artifact>, threads: Option<NonZero<usize>>) -> Result<Self> {
+        check_host(&artifact.manifest.device)?;
+        let threads = threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
+        let kernels =
+            Kernels::load(&artifact, threads).context("cannot map the artifact's code for execution")?;
+        let pool =
+            Pool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
+        Ok(Self { artifact, threads, kernels, pool: Mutex::new(pool) })
+    }
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        format!("{} CPU, {} threads", std::env::consts::ARCH, self.threads)
+    }
+
+    fn cache_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// Weights are read in place, and other memory takes room only once it is touched.
+    fn check_room(&self, _: usize, _: &Sizes) -> Result<()> {
+        Ok(())
+    }
+
+    fn place(&self, bytes: WeightBytes) -> Result<Weights> {
+        Ok(Weights {
+            address: (*bytes).as_ref().as_ptr().expose_provenance() as u64,
+            _memory: Box::new(bytes),
+        })
+    }
+
+    fn executor(
+        self: Arc<Self>,
+        entry: &Entry,
+        sizes: &Sizes,
+        weights: Arc<Weights>,
+    ) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(CpuExecutor::new(self, entry, sizes, weights)?))
+    }
+}

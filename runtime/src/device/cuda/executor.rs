@@ -1,0 +1,140 @@
+//! One entry point on a GPU: a graph for each plan and one for `commit`, over fixed addresses.
+//!
+//! A step starts its graph and the copies of its results, and then waits once. Nothing else waits.
+
+use std::mem::offset_of;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use eitri_ir::artifact::{Arg, Entry, Launch, Plan};
+use eitri_ir::step::Descriptor;
+
+use super::Cuda;
+use super::driver::{Buffer, Graph, Pinned};
+use crate::device::{Executor, Sizes, Weights};
+
+const FAILED: &str =
+    "the GPU failed; restart, and run `eitri-runner verify` on the artifact to find the kernel";
+
+pub struct CudaExecutor {
+    // The graphs come first, so that they are dropped before the memory that they use.
+    plans: Vec<Graph>,
+    commit: Option<Graph>,
+    host_descriptor: Pinned,
+    host_results: Vec<Pinned>,
+    descriptor: Buffer,
+    arena: Buffer,
+    states: Vec<Buffer>,
+    weights: Arc<Weights>,
+    cuda: Arc<Cuda>,
+}
+
+impl CudaExecutor {
+    pub(super) fn new(cuda: Arc<Cuda>, entry: &Entry, sizes: &Sizes, weights: Arc<Weights>) -> Result<Self> {
+        let zeroed =
+            |&bytes: &usize| cuda.allocate(bytes).and_then(|buffer| buffer.zero(0, bytes).map(|()| buffer));
+        let pinned = |bytes: usize| {
+            Pinned::zeroed(&cuda.gpu, bytes).context("cannot lock host memory; stop other programs")
+        };
+        let result_bytes = |index: usize| {
+            let in_plan = |plan: &Plan| {
+                plan.outputs[index].extent.most_rows(plan.max_rows) * plan.outputs[index].row_bytes
+            };
+            entry.plans.iter().map(in_plan).max().unwrap_or(0)
+        };
+        let results = entry.plans.first().map_or(0, |plan| plan.outputs.len());
+        let mut executor = Self {
+            plans: vec![],
+            commit: None,
+            host_descriptor: pinned(sizes.descriptor)?,
+            host_results: (0..results).map(result_bytes).map(pinned).collect::<Result<_>>()?,
+            descriptor: zeroed(&sizes.descriptor)?,
+            arena: zeroed(&sizes.arena)?,
+            states: sizes.states.iter().map(zeroed).collect::<Result<_>>()?,
+            weights,
+            cuda: cuda.clone(),
+        };
+        executor.plans =
+            entry.plans.iter().map(|plan| executor.capture(&plan.launches)).collect::<Result<_>>()?;
+        executor.commit = (!entry.commit.is_empty()).then(|| executor.capture(&entry.commit)).transpose()?;
+        Ok(executor)
+    }
+
+    fn capture(&self, launches: &[Launch]) -> Result<Graph> {
+        let address = |arg: &Arg| match *arg {
+            Arg::Descriptor => self.descriptor.address(0, 0),
+            Arg::Weights(span) => self.weights.address + span.offset as u64,
+            Arg::Arena(offset) => self.arena.address(offset, 0),
+            Arg::State(index) => self.states[index].address(0, 0),
+        };
+        let kernels: Vec<_> =
+            launches.iter().map(|launch| self.cuda.kernel(launch.kernel)).collect::<Result<_>>()?;
+        let record = || {
+            launches.iter().zip(&kernels).try_for_each(|(launch, kernel)| {
+                let args = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address).collect();
+                // SAFETY: these are the launch's arguments, in memory that we own and sized as the
+                // entry asks. The program checks each step before the graph is started.
+                unsafe { kernel.function.start(kernel.blocks, args) }
+            })
+        };
+        self.cuda.gpu.capture(record).context("cannot build a CUDA graph")
+    }
+
+    /// Sends the descriptor, has `body` start work, and waits for all of it even if that fails.
+    fn described(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        // SAFETY: we wait before we return.
+        let started = unsafe { self.descriptor.upload(&self.host_descriptor) }.and_then(|()| body(self));
+        self.cuda.gpu.wait().and(started).context(FAILED)
+    }
+}
+
+impl Executor for CudaExecutor {
+    fn descriptor(&mut self) -> &mut [u8] {
+        self.host_descriptor.bytes_mut()
+    }
+
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if bytes.is_empty() { Ok(()) } else { self.arena.write(offset, bytes).context(FAILED) }
+    }
+
+    fn run(&mut self, plan: usize, results: &[Range<usize>]) -> Result<()> {
+        self.described(|this| {
+            this.plans[plan].start()?;
+            let mut wanted =
+                results.iter().zip(&mut this.host_results).filter(|(range, _)| !range.is_empty());
+            // SAFETY: `described` waits.
+            wanted
+                .try_for_each(|(range, host)| unsafe { this.arena.download(range.start, range.len(), host) })
+        })
+    }
+
+    fn result(&self, index: usize, range: Range<usize>) -> &[u8] {
+        &self.host_results[index].bytes()[..range.len()]
+    }
+
+    fn commit(&mut self, accepted: u32) -> Result<()> {
+        let Some(graph) = &self.commit else { return Ok(()) };
+        self.descriptor
+            .set_word(offset_of!(Descriptor, accepted), accepted)
+            .and_then(|()| graph.start())
+            .context(FAILED)
+    }
+
+    fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()> {
+        let filled = match source {
+            Some(source) => self.states[state].copy_within(source, range.start, range.len()),
+            None => self.states[state].zero(range.start, range.len()),
+        };
+        filled.context(FAILED)
+    }
+
+    fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration> {
+        let graph = self.capture(&vec![launch.clone(); repeats as usize])?;
+        self.described(|_| graph.prepare())?;
+        let started = Instant::now();
+        graph.start().and_then(|()| self.cuda.gpu.wait()).context(FAILED)?;
+        Ok(started.elapsed())
+    }
+}

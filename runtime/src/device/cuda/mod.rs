@@ -1,0 +1,168 @@
+//! The CUDA device: checks that the GPU suits the artifact, and loads its kernels and weights.
+
+mod driver;
+mod executor;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::sys::CUdevice_attribute_enum::*;
+use eitri_ir::artifact::{Artifact, Entry, Schedule, symbol};
+
+use super::{Backend, Executor, Sizes, WeightBytes, Weights};
+use crate::cli::size;
+use driver::{Buffer, Function, Gpu};
+use executor::CudaExecutor;
+
+const THOR: usize = 110;
+const OLDEST: usize = 80;
+/// CUDA 13.0 reads Thor's PTX, and 11.4 has the graph calls.
+const THOR_DRIVER: i32 = 13_000;
+const OLDEST_DRIVER: i32 = 11_040;
+/// The driver stages an upload, so a large one goes in pieces.
+const UPLOAD_BYTES: usize = 64 << 20;
+
+pub struct Cuda {
+    artifact: Arc<Artifact>,
+    gpu: Arc<Gpu>,
+    name: String,
+    /// Ten times the major compute capability, plus the minor.
+    sm: usize,
+    sm_count: usize,
+    /// Each is loaded when a program first needs it.
+    kernels: Mutex<HashMap<usize, Arc<Kernel>>>,
+}
+
+struct Kernel {
+    function: Function,
+    blocks: usize,
+}
+
+impl Cuda {
+    pub fn open(artifact: Arc<Artifact>) -> Result<Self> {
+        let is_for_thor = artifact.manifest.device.target == "thor";
+        let gpu = Gpu::open(OLDEST_DRIVER)?;
+        let (major, minor) = (
+            gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        let (name, sm) = (gpu.name()?, 10 * major + minor);
+        ensure!(
+            sm >= OLDEST,
+            "the GPU is {name} (sm_{sm}), and Eitri needs sm_{OLDEST} or later; compile with --target cpu"
+        );
+        if is_for_thor {
+            ensure!(
+                sm == THOR,
+                "the artifact is for Jetson Thor (sm_{THOR}), and the GPU is {name} (sm_{sm}); compile with --target sm80"
+            );
+            driver::check_version(THOR_DRIVER)?;
+        }
+        let sm_count = gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(Self { artifact, gpu, name, sm, sm_count, kernels: Mutex::default() })
+    }
+
+    fn kernel(&self, index: usize) -> Result<Arc<Kernel>> {
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kernel) = kernels.get(&index) {
+            return Ok(kernel.clone());
+        }
+        let kernel = &self.artifact.manifest.kernels[index];
+        let Schedule::Gpu { max_blocks, threads, shared_bytes, .. } = kernel.schedule else {
+            bail!("the artifact mixes targets; compile it again");
+        };
+        let load = |image| {
+            Function::load(
+                &self.gpu,
+                self.artifact.bytes(image),
+                &symbol(&kernel.name),
+                threads,
+                shared_bytes,
+            )
+        };
+        let own = format!("sm_{}", self.sm);
+        let cubin = kernel.cubins.iter().find(|cubin| cubin.architecture.trim_end_matches('a') == own);
+        // A driver that is older than the cubin can still compile the PTX.
+        let function = cubin.and_then(|cubin| load(cubin.code).ok()).map_or_else(|| load(kernel.code), Ok);
+        let function = function
+            .with_context(|| format!("the driver cannot load the kernel `{}`; upgrade it", kernel.name))?;
+        let blocks = max_blocks.min(self.sm_count * function.blocks_per_sm()?).max(1);
+        Ok(kernels.entry(index).or_insert(Arc::new(Kernel { function, blocks })).clone())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Buffer::new(&self.gpu, bytes)
+            .with_context(|| format!("cannot get {} of GPU memory; {MEMORY_REMEDY}", size(bytes)))
+    }
+}
+
+const MEMORY_REMEDY: &str = "stop other programs, lower --context, or compile with --kv fp8";
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        format!("{}, sm_{}, {} SMs", self.name, self.sm, self.sm_count)
+    }
+
+    fn cache_bytes(&self) -> Option<usize> {
+        self.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).ok()
+    }
+
+    fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()> {
+        let is_integrated = self.gpu.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+        let meminfo = is_integrated.then(|| std::fs::read_to_string("/proc/meminfo").ok()).flatten();
+        let free = available(self.gpu.free_bytes()?, meminfo.as_deref());
+        let state = sizes.states.iter().fold(0, |sum: usize, &bytes| sum.saturating_add(bytes));
+        let [weights, cache, activations] = [weight_bytes, state, sizes.arena].map(size);
+        ensure!(
+            state.saturating_add(weight_bytes + sizes.arena) <= free,
+            "the model needs {weights} for weights, {cache} for its cache and {activations} for activations, and {} has {} free; {MEMORY_REMEDY}",
+            self.name,
+            size(free)
+        );
+        Ok(())
+    }
+
+    fn place(&self, bytes: WeightBytes) -> Result<Weights> {
+        let bytes = (*bytes).as_ref();
+        let buffer = self.allocate(bytes.len())?;
+        for (index, piece) in bytes.chunks(UPLOAD_BYTES).enumerate() {
+            buffer
+                .write(index * UPLOAD_BYTES, piece)
+                .and_then(|()| self.gpu.wait())
+                .context("cannot copy the weights to the GPU")?;
+        }
+        Ok(Weights { address: buffer.address(0, 0), _memory: Box::new(buffer) })
+    }
+
+    fn executor(
+        self: Arc<Self>,
+        entry: &Entry,
+        sizes: &Sizes,
+        weights: Arc<Weights>,
+    ) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(CudaExecutor::new(self, entry, sizes, weights)?))
+    }
+}
+
+/// Where the GPU shares the host's memory, the driver counts the page cache as used. Linux knows
+/// how much of that it can give back.
+fn available(free: usize, meminfo: Option<&str>) -> usize {
+    let line = meminfo.and_then(|text| text.lines().find_map(|line| line.strip_prefix("MemAvailable:")));
+    let kibibytes = line.and_then(|line| line.trim_end_matches("kB").trim().parse::<usize>().ok());
+    free.max(kibibytes.unwrap_or(0) << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::available;
+
+    #[test]
+    fn reclaimable_page_cache_counts_as_free() {
+        let meminfo =
+            "MemTotal:       128000000 kB\nMemFree:         2000000 kB\nMemAvailable:   90000000 kB\n";
+        assert_eq!(available(2 << 30, Some(meminfo)), 90_000_000 * 1024);
+        assert_eq!(available(2 << 30, Some("MemTotal: 1 kB")), 2 << 30);
+        assert_eq!(available(2 << 30, None), 2 << 30);
+    }
+}

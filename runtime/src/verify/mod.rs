@@ -1,0 +1,129 @@
+//! Runs an artifact's checks on a device and in the interpreter, with the same random numbers.
+
+mod compare;
+mod script;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use eitri_ir::artifact::{Check, Launch};
+use eitri_ir::interp::{Interpreter, Rows};
+use eitri_ir::step::{PAGE_TOKENS, Step};
+use eitri_ir::tensor::RandomWeights;
+use eitri_ir::{Function, Module, Op, Type};
+use memmap2::MmapMut;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use crate::cost::{Costed, Load};
+use crate::device::{Capacity, Device, Program, Sequence};
+pub use compare::Difference;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub prefill_rows: usize,
+    pub seed: u64,
+    pub takes_times: bool,
+}
+
+/// What became of one kernel.
+pub struct Finding {
+    pub kernel: usize,
+    /// The rows of the first step that ran it, and the bytes that its op moves in that step.
+    pub rows: usize,
+    pub bytes: usize,
+    /// The worst in any step that ran it. Kernels that share a state are judged together.
+    pub difference: Difference,
+    pub time: Option<Duration>,
+}
+
+/// Gives a finding for each kernel of the check.
+pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Finding>> {
+    let manifest = &device.artifact.manifest;
+    let (kernels, weights) = (Costed::all(&manifest.kernels)?, RandomWeights(options.seed));
+    let module: Module = check.ir.parse()?;
+    module.verify()?;
+    let function = module.functions.first().context("a check has no function")?;
+    let mut random = StdRng::seed_from_u64(options.seed);
+    let steps =
+        script::steps(&check.entry.plans, options.prefill_rows, manifest.model.vocabulary, &mut random);
+
+    // Reversed pages and the second slot show whether kernels follow the descriptor.
+    let positions: usize = steps.iter().map(|step| step.rows.len()).sum();
+    let pages: Vec<u32> = (0..positions.div_ceil(PAGE_TOKENS) as u32).rev().collect();
+    let (sequence, capacity) =
+        (Sequence { pages: &pages, slot: 1 }, Capacity { pages: pages.len(), slots: 2 });
+    let mut program = device.program_with(&check.entry, Box::new(pack(check, &weights)?), capacity)?;
+    let mut interpreter = Interpreter::new(&module, function, &weights)?;
+
+    let mut seen: BTreeMap<usize, (&Step, Launch, Difference)> = BTreeMap::new();
+    let mut awaiting_proof: Option<&Step> = None;
+    for step in &steps {
+        let inputs = script::inputs(function, step, &mut random);
+        let difference = compare_step(function, (&mut program, sequence), &mut interpreter, step, &inputs)?;
+        // A commit shows in the step after it.
+        let commits = awaiting_proof
+            .take()
+            .into_iter()
+            .flat_map(|tree| check.entry.commit.iter().map(move |launch| (tree, launch)));
+        for (step, launch) in program.plan().launches.iter().map(|launch| (step, launch)).chain(commits) {
+            let (.., worst) = seen.entry(launch.kernel).or_insert((step, launch.clone(), difference));
+            *worst = worst.max(difference);
+        }
+        if step.is_tree {
+            program.commit(step.rows.len() - 1)?;
+            interpreter.commit(step, step.rows.len() - 1);
+            awaiting_proof = Some(step);
+        }
+    }
+    let finding = |(kernel, (step, launch, difference)): (usize, (&Step, Launch, Difference))| {
+        let time = options.takes_times.then(|| program.time(sequence, step, &launch)).transpose()?;
+        Ok(Finding {
+            kernel,
+            rows: step.rows.len(),
+            bytes: kernels[kernel].bytes(Load::of(step)),
+            difference,
+            time,
+        })
+    };
+    seen.into_iter().map(finding).collect()
+}
+
+fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
+    let len = check.weights.iter().map(|(span, _)| span.offset + span.len).max().unwrap_or(1);
+    let mut bytes = MmapMut::map_anon(len).context("there is too little memory for the check's weights")?;
+    for (span, packed) in &check.weights {
+        packed.layout.write(&packed.tensors(weights)?, &mut &mut bytes[span.offset..][..span.len])?;
+    }
+    Ok(bytes)
+}
+
+fn compare_step(
+    function: &Function,
+    (program, sequence): (&mut Program, Sequence),
+    interpreter: &mut Interpreter,
+    step: &Step,
+    inputs: &[Rows],
+) -> Result<Difference> {
+    let flat: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
+    program.step(sequence, step, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    let (mut worst, tolerance) = (Difference::default(), compare::tolerance(function));
+    for (index, expected) in interpreter.step(step, inputs).iter().enumerate() {
+        let ty = unwidened(function, index);
+        worst = worst.max(Difference::between(
+            &program.output(index).collect::<Vec<_>>(),
+            expected,
+            ty,
+            tolerance,
+        ));
+    }
+    Ok(worst)
+}
+
+/// The type that a result had when the kernel under test made it.
+fn unwidened(function: &Function, result: usize) -> &Type {
+    let value = function.results[result];
+    let widen = function.nodes.iter().find(|node| node.op == Op::Widen && node.results == [value]);
+    function.ty(widen.map_or(value, |node| node.inputs[0]))
+}

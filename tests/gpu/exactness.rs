@@ -1,0 +1,95 @@
+//! A row of a tree has the bits that plain decoding gives it.
+
+use eitri_ir::STEP;
+use eitri_ir::interp::Rows;
+use eitri_ir::step::Step;
+use eitri_tests::compare::assert_same_bits;
+use eitri_tests::fixtures::{self, Case, W4A4};
+use eitri_tests::random;
+use eitri_tests::regions::{Attention, DeltaNet, region};
+use eitri_tests::runners::{Compiled, LOGITS, Runner};
+
+use crate::{Bench, W4A16};
+
+const SPARE_SLOT: usize = 0;
+
+/// After the same prefill, one runner takes trees. The other decodes two paths of each, row by
+/// row: one that it then forgets, and the accepted one.
+fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usize, trees: &[usize]) {
+    let ([mut drafted, mut plain], mut source) = (runners, random::seeded("trees"));
+    let inputs = |source: &mut _, rows| -> Vec<Rows> {
+        widths.iter().map(|&width| random::rows(source, rows, width)).collect()
+    };
+    let (prefill, given) = (Step::chain(0, prompt, false), inputs(&mut source, prompt.len()));
+    [&mut drafted, &mut plain].into_iter().for_each(|runner| _ = runner.step(&prefill, &given));
+
+    let mut committed = prompt.len();
+    for &rows in trees {
+        let mut tree = random::step(&mut source, committed, rows, true, 50);
+        tree.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        let given = inputs(&mut source, rows);
+        let together = drafted.step(&tree, &given).swap_remove(result);
+        let deepest = (0..rows).max_by_key(|&row| tree.lineage(row).count()).unwrap();
+
+        plain.program.set_slot(SPARE_SLOT, Some(Compiled::SLOT)).unwrap();
+        for leaf in [rows * 2 / 3, deepest] {
+            plain.program.set_slot(Compiled::SLOT, Some(SPARE_SLOT)).unwrap();
+            for (depth, row) in tree.lineage(leaf).collect::<Vec<_>>().into_iter().rev().enumerate() {
+                let own: Vec<Rows> = given.iter().map(|all| vec![all[row].clone()]).collect();
+                let alone = plain
+                    .step(&Step::chain(committed + depth, &[tree.rows[row].token], true), &own)
+                    .swap_remove(result);
+                assert_same_bits(
+                    &vec![together[row].clone()],
+                    &alone,
+                    &format!("row {row} of {rows} after {committed}"),
+                );
+            }
+        }
+        drafted.commit(&tree, deepest);
+        committed += tree.lineage(deepest).count();
+    }
+}
+
+pub fn a_tree_gives_the_logits_of_plain_decoding(bench: Bench) {
+    for (precision, trees) in [(W4A4, &[16, 64, 5][..]), (W4A16, &[23])] {
+        let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(precision));
+        let runners = [(); 2].map(|()| Compiled::load(&artifact, STEP, 1));
+        compare(runners, &Case::named("unicode_tools").ids[..90], &[], LOGITS, trees);
+    }
+}
+
+/// The context is long enough for every split of the keys to go round again.
+pub fn trees_match_decoding_with_the_27b_heads(bench: Bench) {
+    let delta_net =
+        DeltaNet { key_heads: 1, heads: 3, key_dim: 128, value_dim: 128, taps: 4, ..DeltaNet::SMALL };
+    let regions = [
+        (region(|b| vec![Attention::qwen(24, 4, 256).build(b)]), 470),
+        (region(|b| vec![delta_net.build(b)[0]]), 70),
+    ];
+    for (definition, context) in regions {
+        let options = bench.options(W4A4);
+        let module = eitri::optimise(&definition, options).unwrap();
+        let entry = module.function(STEP).unwrap();
+        let widths: Vec<usize> =
+            entry.types(&entry.params).iter().filter(|ty| !ty.is_state()).map(|ty| ty.width()).collect();
+        compare(
+            [(); 2].map(|()| Compiled::of_module(&module, options.target)),
+            &vec![0; context],
+            &widths,
+            0,
+            &[16, 50],
+        );
+    }
+}
+
+pub fn prefill_does_not_depend_on_what_memory_held(bench: Bench) {
+    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let (mut runner, tokens) = (Compiled::load(&artifact, STEP, 1), &Case::named("unicode_tools").ids[..90]);
+    let mut logits = |tokens: &[u32]| {
+        runner.program.set_slot(Compiled::SLOT, None).unwrap();
+        runner.prefill(tokens, &[83], &[5, 82, 89]).1
+    };
+    let [first, _, again] = [tokens, &[7; 150], tokens].map(&mut logits);
+    assert_same_bits(&again, &first, "logits over used memory");
+}

@@ -1,0 +1,116 @@
+//! The GPU targets in the simulator. For each test, this binary runs itself again under
+//! `gpu-sim exec`, so the runtime goes through cudarc as it does on hardware.
+
+mod exactness;
+mod kernels;
+mod models;
+mod traffic;
+
+use std::env;
+use std::process::Command;
+
+use eitri::Options;
+use eitri::quantize::Precision;
+use eitri_ir::Format;
+use eitri_kernels_gen::Target;
+use eitri_kernels_gen::gpu::Family;
+use eitri_tests::binaries::simulated;
+use eitri_tests::fixtures;
+use libtest_mimic::{Arguments, Trial};
+use tempfile::NamedTempFile;
+
+const TEST_VARIABLE: &str = "EITRI_SIMULATED_TEST";
+
+pub const W4A16: Precision = Precision { activations: Format::Bf16, ..fixtures::W4A16 };
+pub const W8A16: Precision = Precision { weights: Format::Fp8, ..W4A16 };
+pub const SIXTEEN: Precision = Precision { weights: Format::Bf16, ..W4A16 };
+
+/// A target on a simulated device, under one schedule.
+#[derive(Clone, Copy)]
+pub struct Bench {
+    pub family: Family,
+    arch: &'static str,
+    pub seed: u64,
+}
+
+impl Bench {
+    pub fn options(self, precision: Precision) -> Options {
+        Options { target: Target::Gpu(self.family), ..fixtures::options(precision) }
+    }
+}
+
+const THOR: Bench = Bench { family: Family::Thor, arch: "sm_110", seed: 1 };
+const ORIN: Bench = Bench { family: Family::Sm80, arch: "sm_87", seed: 2 };
+const BOTH: &[Bench] = &[THOR, ORIN];
+const SCHEDULES: &[Bench] = &[
+    THOR,
+    ORIN,
+    Bench { seed: 3, ..THOR },
+    Bench { seed: 4, ..THOR },
+    Bench { arch: "sm_90", seed: 5, ..ORIN },
+    Bench { arch: "sm_110", seed: 6, ..ORIN },
+    Bench { arch: "sm_120", seed: 7, ..ORIN },
+];
+
+type Test = (&'static str, fn(Bench), &'static [Bench]);
+
+macro_rules! tests {
+    ($($module:ident::$name:ident on $benches:expr,)*) => {
+        &[$((concat!(stringify!($module), "::", stringify!($name)), $module::$name, $benches)),*]
+    };
+}
+
+/// The longest come first.
+const TESTS: &[Test] = tests! {
+    kernels::at_the_27b_dimensions on BOTH,
+    models::sixteen_bits_match_the_goldens on BOTH,
+    models::w4a4_is_as_close_as_modelopt on BOTH,
+    models::every_format_follows_the_interpreter on BOTH,
+    traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
+    kernels::in_every_format on BOTH,
+    kernels::under_each_schedule on SCHEDULES,
+    kernels::unfused on BOTH,
+    kernels::attention_and_delta_net_in_ragged_chains_and_trees on BOTH,
+    kernels::snapshots_are_taken_inside_a_chain on BOTH,
+    kernels::nvfp4_rounding_matches_modelopt on BOTH,
+    kernels::top_k_breaks_ties_by_id_and_survives_nan on &[THOR],
+    kernels::a_block_goes_through_many_tiles on BOTH,
+    exactness::a_tree_gives_the_logits_of_plain_decoding on BOTH,
+    exactness::trees_match_decoding_with_the_27b_heads on BOTH,
+    exactness::prefill_does_not_depend_on_what_memory_held on &[THOR],
+    models::too_little_memory_is_refused on &[THOR],
+};
+
+fn main() {
+    let all = TESTS.iter().flat_map(|&(name, test, benches)| {
+        benches.iter().map(move |&bench| {
+            (format!("{name}::{}_on_{}_seed_{}", bench.family.name(), bench.arch, bench.seed), test, bench)
+        })
+    });
+    if let Ok(chosen) = env::var(TEST_VARIABLE) {
+        let (_, test, bench) = all.into_iter().find(|(name, ..)| *name == chosen).unwrap();
+        return test(bench);
+    }
+    let arguments = Arguments::from_args();
+    let trial = |(name, _, bench): (String, _, Bench)| {
+        Trial::test(name.clone(), move || {
+            let counters = NamedTempFile::new()?;
+            let flags = ["--seed", &bench.seed.to_string(), "--counters", counters.path().to_str().unwrap()];
+            let output = simulated(bench.arch, &flags, &Command::new(env::current_exe()?))
+                .env(TEST_VARIABLE, &name)
+                .output()?;
+            let [printed, complaints] =
+                [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            if arguments.nocapture {
+                print!("{name}:\n{printed}");
+            }
+            // The simulator also reports faults in work that nothing waited for.
+            if output.status.success() && complaints.is_empty() {
+                Ok(())
+            } else {
+                Err((printed + &complaints).into())
+            }
+        })
+    };
+    libtest_mimic::run(&arguments, all.map(trial).collect()).exit();
+}

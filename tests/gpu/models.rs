@@ -1,0 +1,77 @@
+//! tiny-hybrid as a whole, against transformers and the interpreter.
+
+use eitri::quantize::quantize;
+use eitri_ir::artifact::Artifact;
+use eitri_ir::interp::{Interpreter, Rows};
+use eitri_ir::step::MAX_ROWS;
+use eitri_ir::{Format, STEP};
+use eitri_runtime::device::{Capacity, Device};
+use eitri_tests::compare::{errors, mean_divergence};
+use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
+use eitri_tests::properties::matches_the_goldens;
+use eitri_tests::runners::{Compiled, Runner};
+
+use crate::{Bench, SIXTEEN, W4A16, W8A16};
+
+pub fn sixteen_bits_match_the_goldens(bench: Bench) {
+    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(SIXTEEN));
+    matches_the_goldens(&Case::all(), |entry| Compiled::load(&artifact, entry, 1), 0.15);
+}
+
+pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
+    let (artifact, golden) =
+        (fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4)), Golden::open("logits"));
+    let (mut ours, mut modelopt, mut unquantized): (Rows, Rows, Rows) = Default::default();
+    for case in Case::all() {
+        ours.extend(
+            Compiled::load(&artifact, STEP, 1)
+                .prefill(&case.sequence(), &[MAX_ROWS], &case.logit_positions)
+                .1,
+        );
+        modelopt.extend(golden.rows(&format!("{}.logits.nvfp4_w4a4_kv8", case.name)));
+        unquantized.extend(golden.rows(&format!("{}.logits.bf16", case.name)));
+    }
+    let [ours, modelopt] = [ours, modelopt].map(|logits| mean_divergence(&unquantized, &logits));
+    println!("mean KL from bf16: {ours}, and ModelOpt's is {modelopt}");
+    assert!(ours <= 1.5 * modelopt);
+}
+
+/// Narrow activations turn any small error into flipped roundings, after which two runs are as far
+/// from each other as from the truth. So those need only be as close to transformers as the
+/// interpreter is. The chunks meet every bucket.
+pub fn every_format_follows_the_interpreter(bench: Bench) {
+    let (folder, case) = (fixtures::path("tiny-hybrid"), Case::named("len63"));
+    let ((definition, checkpoint), unquantized) =
+        (fixtures::definition(&folder), Golden::open("logits").rows("len63.logits.bf16"));
+    let logits =
+        |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[3, 70, 1, 37], &case.logit_positions).1;
+    let mean = |errors: Vec<f32>| errors.iter().sum::<f32>() / errors.len() as f32;
+    for precision in [W4A16, W8A16, W8A8, W4A4] {
+        let module = quantize(&definition, precision);
+        let expected =
+            logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
+        let actual =
+            logits(&mut Compiled::load(&fixtures::compile(&folder, bench.options(precision)), STEP, 1));
+        let (ours, formats) = (mean(errors(&actual, &expected)), mean(errors(&expected, &unquantized)));
+        let truth = mean(errors(&actual, &unquantized));
+        println!(
+            "{precision}: {ours} from the interpreter and {truth} from transformers; those are {formats} apart"
+        );
+        assert!(
+            truth < 1.1 * formats
+                && ours < formats * if precision.activations == Format::Bf16 { 0.1 } else { 1.0 }
+        );
+    }
+}
+
+pub fn too_little_memory_is_refused(bench: Bench) {
+    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let device = Device::open(Artifact::open(&artifact).unwrap(), None).unwrap();
+    let refusal = device.program(STEP, Capacity { pages: 1 << 30, slots: 2 }).err().unwrap().to_string();
+    assert!(
+        ["16384.0 GiB for its cache", "Jetson AGX Thor has", "lower --context"]
+            .iter()
+            .all(|words| refusal.contains(words)),
+        "{refusal}"
+    );
+}

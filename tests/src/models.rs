@@ -1,0 +1,48 @@
+//! Models that have a config and no checkpoint.
+
+use eitri::{Numbers, Options, Source};
+use eitri_ir::Module;
+use eitri_models::Config;
+use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempDir, TempPath};
+
+/// Qwen3.6-27B's config.json with one layer of each kind, and a small vocabulary.
+pub fn slice_of_the_27b() -> Value {
+    json!({
+        "model_type": "qwen3_5", "num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 4100,
+        "max_position_embeddings": 262_144, "rms_norm_eps": 1e-6, "hidden_size": 5120, "intermediate_size": 17408,
+        "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "rope_theta": 1e7,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    })
+}
+
+/// No size is a power of two, or fills a tile.
+pub fn odd_hybrid() -> Value {
+    json!({
+        "model_type": "qwen3_5", "num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 301, "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "hidden_size": 576, "intermediate_size": 320,
+        "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 48, "partial_rotary_factor": 0.25, "rope_theta": 1e4,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 4, "linear_key_head_dim": 96, "linear_value_head_dim": 48,
+        "linear_conv_kernel_dim": 3,
+    })
+}
+
+pub fn odd_llama() -> Value {
+    json!({
+        "model_type": "llama", "num_hidden_layers": 2, "vocab_size": 50, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
+        "hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 20, "num_key_value_heads": 1, "head_dim": 80,
+        "tie_word_embeddings": true,
+    })
+}
+
+pub fn compile(config: &Value, numbers: Numbers, options: Options) -> TempPath {
+    let (folder, artifact) = (TempDir::new().unwrap(), NamedTempFile::new().unwrap().into_temp_path());
+    std::fs::write(folder.path().join(Config::FILE), config.to_string()).unwrap();
+    eitri::compile(&Source::find(folder.path(), numbers).unwrap(), options, &artifact).unwrap();
+    artifact
+}
+
+pub fn the_27b() -> Module {
+    eitri_models::define_without_checkpoint(&Config::built_in("qwen3.6-27b").unwrap()).unwrap().module
+}

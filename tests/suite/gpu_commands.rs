@@ -1,0 +1,116 @@
+//! The GPU targets from the command line, with the simulator as the driver.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use eitri_ir::artifact::{Artifact, ArtifactWriter};
+use eitri_tests::binaries::{Server, assert_refused, cuda_tool, eitri, runner, simulated, succeed};
+use eitri_tests::fixtures::{self, Case};
+use eitri_tests::models::odd_llama;
+use serde_json::json;
+use tempfile::TempDir;
+
+fn compile(folder: &TempDir, model: &Path, flags: &str) -> PathBuf {
+    let path = folder.path().join("model.eitri");
+    succeed(eitri().env("PTXAS", "").arg("compile").arg(model).args(flags.split(' ')).arg("-o").arg(&path));
+    path
+}
+
+#[test]
+fn the_runner_serves_the_golden_reply_on_both_targets() {
+    let (folder, case) = (TempDir::new().unwrap(), Case::named("short"));
+    for (target, arch) in [("thor", "sm_110"), ("sm80", "sm_90")] {
+        let artifact =
+            compile(&folder, &fixtures::path("tiny-hybrid"), &format!("--target {target} --weights bf16"));
+        let server = Server::start_with(simulated(arch, &[], &runner()), &artifact, &["--context", "256"]);
+        let reply = |prompt: &[u32], temperature: f32| {
+            let request = json!({ "prompt": prompt, "max_tokens": 4, "temperature": temperature, "return_token_ids": true });
+            let reply = server.post("/v1/completions", &request);
+            (
+                reply["choices"][0]["token_ids"].clone(),
+                reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone(),
+            )
+        };
+        let (golden, sequence) = (&case.greedy.bf16.ids, case.sequence());
+        assert_eq!(reply(&case.ids, 0.0), (json!(golden[..4]), json!(0)));
+        // This goes back to the snapshot, and samples from logits that the device must send.
+        assert_eq!(
+            reply(&sequence[..case.ids.len() + 1], 1e-3),
+            (json!(golden[1..5]), json!(case.ids.len()))
+        );
+    }
+}
+
+#[test]
+fn an_artifact_that_cannot_run_here_is_refused_with_the_remedy() {
+    let (folder, model) = (TempDir::new().unwrap(), fixtures::path("tiny-hybrid"));
+    let mut run = runner();
+    run.arg("run").arg(compile(&folder, &model, "--target thor")).args(["-p", "Hello."]);
+    assert_refused(&mut simulated("sm_87", &[], &run), &["for Jetson Thor", "Orin (sm_87)", "--target sm80"]);
+    // With no visible GPU, a machine that has a driver fails too.
+    assert_refused(run.env("CUDA_VISIBLE_DEVICES", "-1"), &["CUDA driver"]);
+
+    compile(&folder, &model, "--target thor --no-weights");
+    assert_refused(&mut simulated("sm_110", &[], &run), &["--no-weights", "compile it from a checkpoint"]);
+}
+
+#[test]
+fn flags_that_do_not_go_together_are_refused() {
+    let refused = |words: &str, phrases| assert_refused(eitri().args(words.split(' ')), phrases);
+    refused("compile qwen3.6-27b --target thor", &["without weights", "--no-weights"]);
+    refused("inspect qwen3.6-27b", &["without weights"]);
+    refused("compile qwen3.6-27b --no-weights --random-weights 1", &["cannot be used with"]);
+    refused("compile qwen3.6-27b --no-weights --target thor --activations int8", &["for the CPU"]);
+    refused("compile qwen3.6-27b --no-weights --target sm80 --cpu avx2", &["--target cpu"]);
+    refused("compile qwen3.6-27b --no-weights --weights fp8 --activations nvfp4", &["--weights nvfp4"]);
+    let folder = TempDir::new().unwrap();
+    let mut config = odd_llama();
+    config["hidden_size"] = json!(80);
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let mut compile = eitri();
+    compile.current_dir(&folder).args(["compile", ".", "--no-weights", "--target", "thor"]);
+    assert_refused(compile.env("PTXAS", ""), &["thor target cannot run", "multiples of 64"]);
+    assert_refused(compile.env("PTXAS", "/no/such/ptxas"), &["cannot run /no/such/ptxas"]);
+}
+
+#[test]
+fn verify_passes_right_kernels_and_names_a_wrong_one() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("config.json"), odd_llama().to_string()).unwrap();
+    let path = folder.path().join("model.eitri");
+    let flags = ["--target", "thor", "--random-weights", "7", "--activations", "nvfp4", "-o"];
+    succeed(
+        eitri().env("PTXAS", cuda_tool("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&path),
+    );
+    let verify =
+        || simulated("sm_110", &[], runner().arg("verify").arg(&path).args(["--prefill-rows", "65"]));
+    let (table, _) = succeed(&mut verify());
+    assert!(
+        ["Simulated Jetson AGX Thor", "GB/s", "kernels match the interpreter"]
+            .iter()
+            .all(|words| table.contains(words)),
+        "{table}"
+    );
+
+    // Swaps the signs of the sines in one kernel.
+    const FIRST_BLOB: usize = 64;
+    let (manifest, mut bytes) = (Artifact::open(&path).unwrap().manifest, fs::read(&path).unwrap());
+    let code = manifest.kernels.iter().find(|kernel| kernel.name == "rope-append").unwrap().code;
+    let ptx = &mut bytes[code.offset..][..code.len];
+    let broken = String::from_utf8_lossy(ptx).replace("neg.f32", "mov.f32");
+    ptx.copy_from_slice(broken.as_bytes());
+    let mut writer = ArtifactWriter::create(&path).unwrap();
+    writer.blob(&bytes[FIRST_BLOB..]).unwrap();
+    writer.finish(&manifest).unwrap();
+    let output = verify().output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    let verdicts = |name: &str| {
+        table
+            .lines()
+            .filter(|line| line.contains(name))
+            .map(|line| line.contains("WRONG"))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!((verdicts(" rope-append "), verdicts(" embed ")), (vec![true; 3], vec![false; 3]), "{table}");
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("do not serve"));
+}

@@ -1,0 +1,177 @@
+//! The built-in Qwen3.6-27B, compiled without weights: what ptxas makes of it, and snapshots.
+
+use std::fmt::Write;
+use std::fs;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use eitri_ir::artifact::{Artifact, Kernel, Schedule};
+use eitri_ir::{Function, Module};
+use eitri_tests::binaries::{cuda_tool, eitri, runner, succeed};
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir, TempPath};
+
+/// The file is gone once it is mapped, so statics leave nothing behind.
+static THOR: LazyLock<Artifact> = LazyLock::new(|| Artifact::open(&compile("--target thor")).unwrap());
+
+fn compile(flags: &str) -> TempPath {
+    let path = NamedTempFile::new().unwrap().into_temp_path();
+    let mut command = eitri();
+    command.env("PTXAS", cuda_tool("ptxas")).args(["compile", "qwen3.6-27b", "--no-weights"]);
+    succeed(command.args(flags.split(' ')).arg("-o").arg(&path));
+    path
+}
+
+fn assert_no_spills(artifact: &Artifact, architectures: &[&str]) {
+    for Kernel { name, cubins, ir, .. } in &artifact.manifest.kernels {
+        assert_eq!(cubins.iter().map(|cubin| &cubin.architecture).collect::<Vec<_>>(), architectures);
+        assert!(
+            cubins.iter().all(|cubin| cubin.spill_bytes == 0 && cubin.registers > 0),
+            "{name} has {cubins:?} for {ir}"
+        );
+    }
+}
+
+#[test]
+fn ptxas_13_assembles_every_kernel_without_spills() {
+    assert!(succeed(Command::new(cuda_tool("ptxas")).arg("--version")).0.contains("release 13.0"));
+    assert_no_spills(&THOR, &["sm_110a"]);
+    let open = |flags| Artifact::open(&compile(flags)).unwrap();
+    assert_no_spills(&open("--target sm80"), &["sm_87", "sm_90", "sm_121"]);
+    for flags in ["--target thor --activations 16 --kv 16", "--target thor --weights fp8 --activations fp8"] {
+        assert_no_spills(&open(flags), &["sm_110a"]);
+    }
+}
+
+#[test]
+fn the_matmuls_use_the_block_scaled_tensor_cores() {
+    let matmuls =
+        THOR.manifest.kernels.iter().filter(|kernel| ["matmul", "linear"].contains(&kernel.name.as_str()));
+    let disassemble = |kernel: &Kernel| {
+        let cubin = NamedTempFile::new().unwrap();
+        fs::write(&cubin, THOR.bytes(kernel.cubins[0].code)).unwrap();
+        succeed(Command::new(cuda_tool("nvdisasm")).arg(cubin.path())).0
+    };
+    let all: Vec<String> = matmuls.map(disassemble).collect();
+    assert_eq!(all.len(), 6 * 3 + 2);
+    assert!(all.iter().all(|sass| sass.contains("UTCOMMA") && sass.contains("UBLKCP")));
+}
+
+#[test]
+fn inspect_gives_fusions_resources_and_a_modelled_time() {
+    let (path, folder) = (compile("--target thor"), TempDir::new().unwrap());
+    assert!(
+        fs::read(&path).unwrap().len() == THOR.file_bytes()
+            && Artifact::open(&path).unwrap().manifest == THOR.manifest
+    );
+    let inspect =
+        |flags: &[&str]| succeed(runner().current_dir(&folder).arg("inspect").arg(&path).args(flags)).0;
+    let text = inspect(&["--emit", "."]);
+    assert!(
+        ["modelled, not measured", "(swiglu, matmul-quantize)", "registers"]
+            .iter()
+            .all(|words| text.contains(words)),
+        "{text}"
+    );
+    assert!(fs::read_to_string(folder.path().join("006-matmul.ptx")).unwrap().contains(".target sm_110a"));
+
+    // 14.4 GB of weights take 55 ms, and each further token of context adds 32 KiB.
+    let plan = |context| {
+        serde_json::from_str::<Value>(&inspect(&["--json", "--context", context])).unwrap()["entries"][0]["plans"][0].take()
+    };
+    let [short, long] = ["0", "1000"].map(plan);
+    assert_eq!(long["bytes_moved"].as_u64().unwrap() - short["bytes_moved"].as_u64().unwrap(), 1000 << 15);
+    assert!((55.0..62.0).contains(&short["modelled_ms"].as_f64().unwrap()));
+}
+
+#[test]
+fn fused_ir() {
+    let module: Module = THOR.text(THOR.manifest.ir).parse().unwrap();
+    let functions =
+        ["delta_layer", "attention_layer", "head", "draft"].map(|name| module.function(name).unwrap());
+    insta::assert_snapshot!(functions.map(Function::to_string).join("\n"));
+}
+
+/// Layers repeat, so each kernel is listed once, where it first runs, with how often it does.
+#[test]
+fn launches() {
+    let mut text = String::new();
+    for entry in &THOR.manifest.entries {
+        let plans = entry.plans.iter().map(|plan| (format!("up to {} rows", plan.max_rows), &plan.launches));
+        for (title, launches) in plans.chain([("commit".into(), &entry.commit)]) {
+            writeln!(text, "@{}, {title}: {} launches", entry.name, launches.len()).unwrap();
+            for (index, launch) in launches.iter().enumerate() {
+                let uses = |launches: &[eitri_ir::artifact::Launch]| {
+                    launches.iter().filter(|other| other.kernel == launch.kernel).count()
+                };
+                let Kernel { name, schedule, .. } = &THOR.manifest.kernels[launch.kernel];
+                if let (0, Schedule::Gpu { max_blocks, threads, shared_bytes, .. }) =
+                    (uses(&launches[..index]), schedule)
+                {
+                    writeln!(text, "  {:>3} x {name:<22} {max_blocks:>6} tasks of {threads} threads, {shared_bytes} bytes shared", uses(launches)).unwrap();
+                }
+            }
+        }
+    }
+    insta::assert_snapshot!(text);
+}
+
+/// A kernel's PTX without its arithmetic: for each basic block, the instructions that move data,
+/// wait or use tensor cores, in order of first appearance and with their counts.
+fn outline(ptx: &str) -> String {
+    const KEPT: [&str; 14] = [
+        "ld.global",
+        "ld.shared",
+        "ld.local",
+        "st.",
+        "cp.",
+        "ldmatrix",
+        "mma",
+        "tcgen05",
+        "mbarrier",
+        "bar.",
+        "fence",
+        "shfl",
+        "cvt.rn.satfinite",
+        "cvt.rn.f16x2.e4m3x2",
+    ];
+    let mut text = String::new();
+    for block in ptx.split("\n$L__BB").flat_map(|block| block.split("\n// %bb")) {
+        let mut counts: Vec<(&str, usize)> = vec![];
+        let words =
+            block.split([' ', '\t', '\n', ';']).filter(|word| KEPT.iter().any(|kept| word.starts_with(kept)));
+        for word in words {
+            match counts.iter_mut().find(|(known, _)| *known == word) {
+                Some((_, count)) => *count += 1,
+                None => counts.push((word, 1)),
+            }
+        }
+        for (index, (word, count)) in counts.into_iter().enumerate() {
+            writeln!(text, "{} {count:>3} {word}", if index == 0 { '-' } else { ' ' }).unwrap();
+        }
+    }
+    text
+}
+
+#[test]
+fn lowered_ptx() {
+    let step = &THOR.manifest.entries[0];
+    for (plan, name, marker) in [
+        (0, "matmul", "swiglu"),
+        (0, "fused-norm", "add=true"),
+        (0, "rope-append", ""),
+        (0, "fused-attention", ""),
+        (0, "gated-delta", ""),
+        (2, "linear", "17408"),
+        (2, "gated-delta.prepare", ""),
+        (2, "gated-delta", ""),
+    ] {
+        let mut kernels =
+            step.plans[plan].launches.iter().map(|launch| &THOR.manifest.kernels[launch.kernel]);
+        let kernel = kernels.find(|kernel| kernel.name == name && kernel.ir.contains(marker)).unwrap();
+        insta::assert_snapshot!(
+            format!("ptx_{name}_{}_rows", step.plans[plan].max_rows),
+            outline(&THOR.text(kernel.code))
+        );
+    }
+}
