@@ -2,13 +2,15 @@
 //!
 //! This library is internal to Eitri. The stable interfaces are the commands and the HTTP routes.
 
+pub mod cache;
 pub mod chat;
 pub mod cli;
 mod cost;
 pub mod device;
-mod engine;
-mod model;
-mod sampling;
+pub mod draft;
+pub mod engine;
+pub mod model;
+pub mod sampling;
 mod server;
 pub mod text;
 pub mod verify;

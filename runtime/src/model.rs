@@ -6,26 +6,33 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
+use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, ModelInfo};
+use eitri_ir::step::PAGE_TOKENS;
+use serde_json::Value;
 
+use crate::cache::Prices;
 use crate::chat::{ChatTemplate, Message};
 use crate::device::{Device, weights_of};
-use crate::engine::Engine;
+use crate::draft::DraftOptions;
+use crate::engine::{Engine, Prompt};
 use crate::text::Tokenizer;
 
 const DEFAULT_CONTEXT: usize = 32_768;
 
 #[derive(Args)]
 pub struct ModelOptions {
-    /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768]
+    /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768 and what --cache-memory holds]
     #[arg(long, value_name = "N")]
     context: Option<NonZero<usize>>,
     /// Threads that run kernels on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// How tokens are drafted ahead; there is no drafter yet, so both decode plainly
-    #[arg(long, value_enum, default_value_t)]
-    draft: Draft,
+    #[command(flatten)]
+    drafts: DraftOptions,
+    /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and 16 snapshots]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    cache_memory: Option<usize>,
     /// Compute every prompt from its start
     #[arg(long)]
     no_prefix_cache: bool,
@@ -37,11 +44,17 @@ pub struct ModelOptions {
     chat_template: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum Draft {
-    #[default]
-    Auto,
-    Off,
+/// Bytes, with a unit that counts in 1024s however it is spelt.
+fn parse_size(text: &str) -> Result<usize, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|&known| known == unit.trim_end_matches('b').trim_end_matches('i'));
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number @ 0.0..), Some(power)) => Ok((number * 1024f64.powi(power as i32)) as usize),
+        _ => Err("expected a size such as 512M or 4G".into()),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -65,12 +78,21 @@ impl Model {
         weights_of(&artifact)?;
         let mut info = artifact.manifest.model.clone();
         let limit = info.max_context;
-        let context = options.context.map_or(limit.min(DEFAULT_CONTEXT), NonZero::get);
+        let entries = &artifact.manifest.entries;
+        let strategy = options.drafts.strategy(entries.iter().any(|entry| entry.name == DRAFT))?;
+        let prices = Prices::of(entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp));
+        let usual = limit.min(DEFAULT_CONTEXT);
+        let affordable = options
+            .cache_memory
+            .map_or(usual, |budget| prices.longest_context(budget).max(PAGE_TOKENS).min(usual));
+        let context = options.context.map_or(affordable, NonZero::get);
         ensure!(
             context <= limit,
             "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
         );
 
+        let budgeted = prices.capacity(context, options.cache_memory)?;
+        let capacity = if options.no_prefix_cache { Prices::least(context) } else { budgeted };
         let tokenizer = info
             .tokenizer
             .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?;
@@ -93,7 +115,7 @@ impl Model {
         let device =
             Device::open(artifact, threads).with_context(|| format!("cannot run {}", path.display()))?;
         let model = Arc::new(Self { info, context, tokenizer, template });
-        Ok((model.clone(), Engine::new(model, &device, !options.no_prefix_cache)?))
+        Ok((model.clone(), Engine::new(model, device, capacity, strategy, !options.no_prefix_cache)?))
     }
 
     pub fn has_template(&self) -> bool {
@@ -104,8 +126,8 @@ impl Model {
         self.template.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
-    pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.tokenizer.encode(&self.template()?.render(messages)?, false)
+    pub fn chat_prompt(&self, messages: &[Message], tools: &[Value]) -> Result<Prompt> {
+        self.template()?.prompt(&self.tokenizer, messages, tools)
     }
 
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), PromptError> {
@@ -126,7 +148,7 @@ pub enum PromptError {
     #[error("the prompt is empty; it needs at least one token")]
     Empty,
     #[error(
-        "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it or raise --context"
+        "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it, or raise --context and any --cache-memory"
     )]
     TooLong { tokens: usize, context: usize },
     #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]

@@ -1,5 +1,7 @@
 //! Draws a token from logits.
 
+use std::collections::HashMap;
+
 use eitri_ir::artifact::SamplingDefaults;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -10,6 +12,13 @@ pub struct Sampling {
     /// Zero keeps every token.
     pub top_k: usize,
     pub top_p: f32,
+    /// Drops tokens that are less likely than this share of the likeliest.
+    pub min_p: f32,
+    /// Taken from the logit of a token that the reply has, once and for each time.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// Shrinks the logit of a token that the prompt or the reply has.
+    pub repetition_penalty: f32,
     pub seed: u64,
 }
 
@@ -20,20 +29,37 @@ impl Sampling {
             temperature: defaults.temperature.unwrap_or(temperature),
             top_k: defaults.top_k.unwrap_or(0),
             top_p: defaults.top_p.unwrap_or(1.0),
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
             seed: rand::random(),
         }
     }
 
-    pub fn is_greedy(&self) -> bool {
-        self.temperature == 0.0
+    fn has_penalties(&self) -> bool {
+        [self.presence_penalty, self.frequency_penalty, self.repetition_penalty] != [0.0, 0.0, 1.0]
+    }
+
+    /// Whether the best token is not enough to draw from.
+    pub fn needs_logits(&self) -> bool {
+        self.temperature > 0.0 || self.has_penalties()
     }
 
     pub fn check(&self) -> Result<(), String> {
         if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
             return Err(format!("`temperature` is {}, and must be 0 or more", self.temperature));
         }
-        if !(0.0..=1.0).contains(&self.top_p) {
-            return Err(format!("`top_p` is {}, and must be between 0 and 1", self.top_p));
+        for (name, value, least, most) in [
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("presence_penalty", self.presence_penalty, -2.0, 2.0),
+            ("frequency_penalty", self.frequency_penalty, -2.0, 2.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+        ] {
+            if !(least..=most).contains(&value) {
+                return Err(format!("`{name}` is {value}, and must be between {least} and {most}"));
+            }
         }
         Ok(())
     }
@@ -44,24 +70,49 @@ pub struct Sampler {
     random: StdRng,
     /// Each token with its unnormalised probability; kept so that drawing does not allocate.
     candidates: Vec<(u32, f32)>,
+    /// If there are penalties, each token of the prompt and the reply, with its count in the reply.
+    seen: HashMap<u32, u32>,
 }
 
 impl Sampler {
-    pub fn new(settings: Sampling) -> Self {
-        Self { settings, random: StdRng::seed_from_u64(settings.seed), candidates: vec![] }
+    pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
+        let seen = prompt.iter().take_while(|_| settings.has_penalties()).map(|&token| (token, 0)).collect();
+        Self { settings, random: StdRng::seed_from_u64(settings.seed), candidates: vec![], seen }
     }
 
-    /// `best` is the token with the greatest logit.
-    pub fn draw(&mut self, logits: &[f32], best: u32) -> u32 {
-        let Sampling { temperature, top_k, top_p, .. } = self.settings;
-        if self.settings.is_greedy() {
+    /// `best` is the token with the greatest logit. Each draw takes at most one random number, so a
+    /// seed gives the same tokens however the logits were reached.
+    pub fn draw(&mut self, logits: &[f32], mut best: u32) -> u32 {
+        if !self.settings.needs_logits() {
             return best;
         }
-        let (candidates, max) = (&mut self.candidates, logits[best as usize]);
-        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        candidates.clear();
-        candidates
-            .extend((0..).zip(logits).map(|(token, logit)| (token, ((logit - max) / temperature).exp())));
+        self.candidates.clear();
+        self.candidates.extend((0..).zip(logits.iter().copied()));
+        if self.settings.has_penalties() {
+            self.penalise();
+            best = self.candidates.iter().copied().min_by(likelier).map_or(best, |(token, _)| token);
+        }
+        let token = if self.settings.temperature == 0.0 { best } else { self.sample(best) };
+        if self.settings.has_penalties() {
+            *self.seen.entry(token).or_default() += 1;
+        }
+        token
+    }
+
+    fn penalise(&mut self) {
+        let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.settings;
+        for (&token, &count) in &self.seen {
+            let (_, logit) = &mut self.candidates[token as usize];
+            *logit = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
+            *logit -= count.min(1) as f32 * presence_penalty + count as f32 * frequency_penalty;
+        }
+    }
+
+    /// Temperature, top-k, top-p and min-p, in transformers' order. The candidates come as logits.
+    fn sample(&mut self, best: u32) -> u32 {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let (max, candidates) = (self.candidates[best as usize].1, &mut self.candidates);
+        candidates.iter_mut().for_each(|(_, logit)| *logit = ((*logit - max) / temperature).exp());
         if (1..candidates.len()).contains(&top_k) {
             candidates.select_nth_unstable_by(top_k, likelier);
             candidates.truncate(top_k);
@@ -75,9 +126,14 @@ impl Sampler {
             candidates.sort_unstable_by(likelier);
             candidates.truncate(reach(candidates, whole * f64::from(top_p)) + 1);
         }
+        candidates.retain(|&(_, weight)| weight >= min_p);
         let point = (1.0 - self.random.random::<f64>()) * total(candidates);
         candidates[reach(candidates, point)].0
     }
+}
+
+fn likelier(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
 fn total(candidates: &[(u32, f32)]) -> f64 {
@@ -98,10 +154,18 @@ fn reach(candidates: &[(u32, f32)], target: f64) -> usize {
 mod tests {
     use super::*;
 
+    fn plain(temperature: f32) -> Sampling {
+        Sampling { seed: 7, ..Sampling::recommended(SamplingDefaults::default(), temperature) }
+    }
+
     fn assert_frequencies(temperature: f32, top_k: usize, top_p: f32, weights: [f32; 4]) {
+        assert_shape(Sampling { top_k, top_p, ..plain(temperature) }, weights);
+    }
+
+    fn assert_shape(settings: Sampling, weights: [f32; 4]) {
         const DRAWS: usize = 20_000;
         let logits = [0.1f32, 0.4, 0.3, 0.2].map(f32::ln);
-        let mut sampler = Sampler::new(Sampling { temperature, top_k, top_p, seed: 7 });
+        let mut sampler = Sampler::new(settings, &[]);
         let mut counts = [0; 4];
         (0..DRAWS).for_each(|_| counts[sampler.draw(&logits, 1) as usize] += 1);
         for (count, weight) in counts.into_iter().zip(weights) {
@@ -120,5 +184,17 @@ mod tests {
         assert_frequencies(1.0, 3, 0.75, [0.0, 4.0, 3.0, 0.0]);
         assert_frequencies(1.0, 0, 0.0, [0.0, 1.0, 0.0, 0.0]);
         assert_frequencies(0.0, 0, 1.0, [0.0, 1.0, 0.0, 0.0]);
+        assert_shape(Sampling { min_p: 0.6, ..plain(1.0) }, [0.0, 4.0, 3.0, 0.0]);
+    }
+
+    #[test]
+    fn penalties_follow_their_definitions() {
+        let draws = |settings, prompt: &[u32]| {
+            let mut sampler = Sampler::new(settings, prompt);
+            [(); 5].map(|()| sampler.draw(&[1.0, 3.0, 2.2, -1.0], 1))
+        };
+        assert_eq!(draws(Sampling { presence_penalty: 1.0, ..plain(0.0) }, &[1]), [1, 2, 1, 1, 1]);
+        assert_eq!(draws(Sampling { frequency_penalty: 1.1, ..plain(0.0) }, &[1]), [1, 2, 1, 2, 0]);
+        assert_eq!(draws(Sampling { repetition_penalty: 4.0, ..plain(0.0) }, &[1]), [2, 0, 1, 1, 1]);
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that need files from outside the repository. Without them they are reported as ignored.
 
+mod mlperf;
 mod qwen36;
 mod smollm2;
 
@@ -17,18 +18,24 @@ fn main() {
             .map(|source| source.folder.unwrap())
             .map_err(|error| format!("{error:#}"))
     };
-    let test_data = || {
-        let folder = env::var_os("EITRI_TEST_DATA").map(|root| Path::new(&root).join("qwen36"));
-        folder.filter(|folder| folder.is_dir()).ok_or("EITRI_TEST_DATA names no folder with qwen36/".into())
-    };
+    let (qwen36_files, dataset) = (|| test_data("qwen36"), || test_data("mlperf"));
     let trials = vec![
         trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
         trial("smollm2_answers_on_thor", hub_model, smollm2::answers_on_thor),
-        trial("qwen36_is_built_in", test_data, qwen36::the_built_in_definitions_are_the_published_ones),
-        trial("qwen36_fuses_to_eight_ops_a_layer", test_data, qwen36::fuses_to_eight_ops_a_layer),
-        trial("qwen36_templates_render_a_plain_chat", test_data, qwen36::templates_render_a_plain_chat),
+        trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
+        trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
+        trial("qwen36_templates_render_a_plain_chat", qwen36_files, qwen36::templates_render_a_plain_chat),
+        trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
+        trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
+        trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal),
+        trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+fn test_data(name: &str) -> Result<PathBuf, String> {
+    let folder = env::var_os("EITRI_TEST_DATA").map(|root| Path::new(&root).join(name));
+    folder.filter(|folder| folder.is_dir()).ok_or(format!("EITRI_TEST_DATA names no folder with {name}/"))
 }
 
 fn trial(name: &str, find: fn() -> Result<PathBuf, String>, test: Test) -> Trial {

@@ -57,7 +57,7 @@ pub fn templates_render_a_plain_chat(folder: &Path) {
         };
         let messages = [Message::new("system", "Be brief."), Message::new("user", " Hello. ")];
         assert_eq!(
-            ChatTemplate::new(&chat, Some(false)).unwrap().render(&messages).unwrap(),
+            ChatTemplate::new(&chat, Some(false)).unwrap().render(&messages, &[]).unwrap(),
             "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
         );
     }

@@ -2,7 +2,9 @@
 
 pub mod binaries;
 pub mod compare;
+pub mod engines;
 pub mod fixtures;
+pub mod histories;
 pub mod models;
 pub mod properties;
 pub mod random;

@@ -36,7 +36,7 @@ fn the_runner_serves_the_golden_reply_on_both_targets() {
         // This goes back to the snapshot, and samples from logits that the device must send.
         assert_eq!(
             reply(&sequence[..case.ids.len() + 1], 1e-3),
-            (json!(golden[1..5]), json!(case.ids.len()))
+            (json!(golden[1..5]), json!(case.ids.len() - 1))
         );
     }
 }

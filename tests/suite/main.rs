@@ -10,6 +10,7 @@ mod gpu_commands;
 mod hub;
 mod kernels;
 mod qwen27b;
+mod reuse;
 mod rules;
 mod server;
 mod snapshots;

@@ -127,10 +127,10 @@ fn a_reused_prefix_never_changes_the_reply() {
     let reply = check(&ids[..100], 0);
     let followed_up = [&ids[..100], &reply, &ids[..30]].concat();
     check(&followed_up, 119);
-    check(&[&followed_up[..], &[1, 2, 3]].concat(), 150);
+    check(&[&followed_up[..], &[1, 2, 3]].concat(), 149);
     // Recurrent state cannot be cut back to before the snapshot.
     check(&ids[..90], 0);
-    check(&ids[..400], 90);
+    check(&ids[..400], 99);
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
         refused(COMPLETIONS, with(greedy("def", 1), change).to_string(), phrase);
     }
     refused(CHAT, json!({ "messages": [] }).to_string(), "`messages`");
-    refused(CHAT, with(chat("hi"), json!({ "tools": [{}] })).to_string(), "`tools`");
+    refused(CHAT, with(chat("hi"), json!({ "functions": [{}] })).to_string(), "`functions`");
     refused(CHAT, chat(json!([{ "type": "image_url" }])).to_string(), "image_url");
     refused(CHAT, json!({ "messages": [{ "role": "wizard", "content": "hi" }] }).to_string(), "wizard");
     assert_eq!([server.get("/v2").0, server.get(CHAT).0], [404, 405]);

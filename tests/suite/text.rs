@@ -42,7 +42,7 @@ fn plain_chats_render_as_transformers_renders_them() {
         let template =
             ChatTemplate::new(&files.chat, request["options"]["enable_thinking"].as_bool()).unwrap();
         let text = template
-            .render(&[Message::new("user", request["messages"][0]["content"].as_str().unwrap())])
+            .render(&[Message::new("user", request["messages"][0]["content"].as_str().unwrap())], &[])
             .unwrap();
         assert_eq!(text, case.text);
         assert_eq!(tokenizer.encode(&text, false).unwrap(), case.ids);

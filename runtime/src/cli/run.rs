@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::log;
 use crate::chat::Message;
-use crate::engine::{Engine, Listener, Request};
+use crate::engine::{Engine, Listener, Prompt, Request, Token};
 use crate::model::{Model, ModelOptions};
 use crate::sampling::Sampling;
 
@@ -36,9 +36,9 @@ impl Run {
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
         let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
         let prompt = if model.has_template() {
-            model.chat_prompt(&[Message::new("user", text)])
+            model.chat_prompt(&[Message::new("user", text)], &[])
         } else {
-            model.tokenizer.encode(text, true)
+            model.tokenizer.encode(text, true).map(Prompt::raw)
         };
         self.answer(&model, &mut engine, prompt?).map(drop)
     }
@@ -61,8 +61,8 @@ impl Run {
                 continue;
             }
             messages.push(Message::new("user", &line));
-            let prompt = model.chat_prompt(&messages)?;
-            match model.check_prompt(&prompt) {
+            let prompt = model.chat_prompt(&messages, &[])?;
+            match model.check_prompt(&prompt.tokens) {
                 Err(error) if is_interactive => {
                     log(format_args!("error: {error}"));
                     messages.pop();
@@ -72,7 +72,7 @@ impl Run {
         }
     }
 
-    fn answer(&self, model: &Model, engine: &mut Engine, prompt: Vec<u32>) -> Result<String> {
+    fn answer(&self, model: &Model, engine: &mut Engine, prompt: Prompt) -> Result<String> {
         let max_tokens = self.max_tokens.map(NonZero::get);
         let request =
             Request { prompt, max_tokens, sampling: self.sampling(model), stop: vec![], ignore_eos: false };
@@ -96,7 +96,7 @@ struct Printer {
 }
 
 impl Listener for Printer {
-    fn token(&mut self, _: u32, text: String) {
+    fn token(&mut self, Token { text, .. }: Token) {
         self.written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
         self.reply += &text;
     }

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 mod program;
+mod relay;
 
 use std::num::NonZero;
 use std::ops::Range;
@@ -14,6 +15,8 @@ use eitri_ir::artifact::{Artifact, Entry, Launch, Span};
 
 pub use cpu::check_host;
 pub use program::{Capacity, Program, Sequence};
+use relay::Transfer;
+pub use relay::{Links, Relay};
 
 /// Packed weights in the host's memory.
 pub(crate) type WeightBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
@@ -38,6 +41,9 @@ trait Backend: Send + Sync {
     /// Refuses, before any is taken, more memory than there is.
     fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()>;
     fn place(&self, bytes: WeightBytes) -> Result<Weights>;
+    fn relay(&self, bytes: usize) -> Result<Relay>;
+    /// How often the host has waited for a GPU.
+    fn waits(&self) -> u64;
     fn executor(
         self: Arc<Self>,
         entry: &Entry,
@@ -50,8 +56,15 @@ trait Backend: Send + Sync {
 trait Executor: Send {
     fn descriptor(&mut self) -> &mut [u8];
     fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
-    /// Runs a plan and waits for it. Each result that is wanted has a range of the arena.
-    fn run(&mut self, plan: usize, results: &[Range<usize>]) -> Result<()>;
+    /// Runs a plan between its transfers. Each result that is wanted has a range of the arena. It
+    /// waits unless something goes out to the relay; the descriptor then has the tokens that came in.
+    fn run(
+        &mut self,
+        plan: usize,
+        results: &[Range<usize>],
+        relay: Option<&mut Relay>,
+        transfers: &[Transfer],
+    ) -> Result<()>;
     /// The bytes of a result, given the range that it was run with.
     fn result(&self, index: usize, range: Range<usize>) -> &[u8];
     fn commit(&mut self, accepted: u32) -> Result<()>;
@@ -88,6 +101,14 @@ impl Device {
 
     pub fn cache_bytes(&self) -> Option<usize> {
         self.backend.cache_bytes()
+    }
+
+    pub fn waits(&self) -> u64 {
+        self.backend.waits()
+    }
+
+    pub fn relay(&self, bytes: usize) -> Result<Relay> {
+        self.backend.relay(bytes)
     }
 
     /// Loads one of the model's entry points.

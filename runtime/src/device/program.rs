@@ -1,5 +1,6 @@
 //! One entry point, loaded on any device. It checks each step before a kernel can see it.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use eitri_ir::Extent;
 use eitri_ir::artifact::{Entry, Launch, Plan, Port, StateLayout};
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
 
+use super::relay::{Direction, Links, Transfer};
 use super::{Executor, Sizes};
 
 const SEGMENT_OFFSET: usize = size_of::<Descriptor>();
@@ -56,6 +58,7 @@ pub struct Program {
     pending_rows: usize,
     /// An input on its way to the arena.
     staged: Vec<u8>,
+    transfers: Vec<Transfer>,
 }
 
 impl Program {
@@ -76,6 +79,7 @@ impl Program {
             results: vec![0..0; results],
             pending_rows: 0,
             staged: vec![],
+            transfers: vec![],
         }
     }
 
@@ -94,12 +98,25 @@ impl Program {
 
     /// Runs a step. Each of `inputs` is an activation parameter, row after row.
     pub fn step(&mut self, sequence: Sequence, step: &Step, inputs: &[&[f32]]) -> Result<()> {
+        self.linked_step(sequence, step, inputs, None)
+    }
+
+    pub fn linked_step(
+        &mut self,
+        sequence: Sequence,
+        step: &Step,
+        inputs: &[&[f32]],
+        links: Option<Links>,
+    ) -> Result<()> {
         self.describe(sequence, step)?;
+        let (tokens, relayed_input, kept) =
+            links.as_ref().map_or((&[][..], None, &[][..]), |links| (links.tokens, links.input, links.kept));
         let (plan, picked) = (&self.entry.plans[self.last_plan], step.picked().count());
         let rows = |port: &Port| if port.extent == Extent::Picked { picked } else { step.rows.len() };
         let fits = |(port, input): (&Port, &&[f32])| input.len() == rows(port) * port.words;
         ensure!(
-            plan.inputs.len() == inputs.len() && plan.inputs.iter().zip(inputs).all(fits),
+            plan.inputs.len() == inputs.len() + relayed_input.iter().len()
+                && plan.inputs.iter().zip(inputs).all(fits),
             "the inputs do not fit the entry point"
         );
         for (port, input) in plan.inputs.iter().zip(inputs) {
@@ -111,9 +128,29 @@ impl Program {
             self.executor.write_arena(port.offset, &self.staged)?;
         }
         for ((range, port), &is_wanted) in self.results.iter_mut().zip(&plan.outputs).zip(&self.wanted) {
-            *range = port.offset..port.offset + if is_wanted { rows(port) * port.row_bytes } else { 0 };
+            *range = port.offset
+                ..port.offset + if is_wanted && kept.is_empty() { rows(port) * port.row_bytes } else { 0 };
         }
-        self.executor.run(self.last_plan, &self.results)?;
+        let token = |&(row, relayed): &(usize, usize)| {
+            let own = offset_of!(Descriptor, tokens) + row * size_of::<u32>();
+            Transfer { kind: Direction::IntoDescriptor, relayed, own, len: size_of::<u32>() }
+        };
+        let last_row = |kind, port: &Port, relayed| Transfer {
+            kind,
+            relayed,
+            own: port.offset + (rows(port) - 1) * port.row_bytes,
+            len: port.words * size_of::<f32>(),
+        };
+        self.transfers.clear();
+        self.transfers.extend(tokens.iter().map(token));
+        self.transfers.extend(
+            relayed_input.map(|relayed| last_row(Direction::IntoArena, &plan.inputs[inputs.len()], relayed)),
+        );
+        self.transfers.extend(
+            kept.iter()
+                .map(|&(result, relayed)| last_row(Direction::OutOfArena, &plan.outputs[result], relayed)),
+        );
+        self.executor.run(self.last_plan, &self.results, links.map(|links| links.relay), &self.transfers)?;
         self.pending_rows = if step.is_tree { step.rows.len() } else { 0 };
         Ok(())
     }
@@ -132,6 +169,17 @@ impl Program {
         rows.map(|row| &bytemuck::cast_slice(row)[..port.words])
     }
 
+    /// One of those rows, which is empty if the result was not wanted.
+    pub fn row(&self, index: usize, row: usize) -> &[f32] {
+        self.output(index).nth(row).unwrap_or(&[])
+    }
+
+    /// The last step's tokens, with those that came from a relay.
+    pub fn tokens(&mut self) -> &[u32] {
+        let descriptor: &Descriptor = bytemuck::from_bytes(&self.executor.descriptor()[..SEGMENT_OFFSET]);
+        &descriptor.tokens[..descriptor.row_count as usize]
+    }
+
     /// The plan that the last step took.
     pub fn plan(&self) -> &Plan {
         &self.entry.plans[self.last_plan]
@@ -145,10 +193,23 @@ impl Program {
     /// Fills a slot from another, or with the state of an empty sequence.
     pub fn set_slot(&mut self, slot: usize, source: Option<usize>) -> Result<()> {
         self.check_slot(slot.max(source.unwrap_or(0)))?;
+        if source == Some(slot) {
+            return Ok(());
+        }
         for (state, layout) in self.entry.states.iter().enumerate() {
             let StateLayout::Slotted { log_bytes, slot_bytes } = *layout else { continue };
             let start = |slot: usize| log_bytes + slot * slot_bytes;
             self.executor.fill_state(state, start(slot)..start(slot + 1), source.map(start))?;
+        }
+        Ok(())
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        ensure!((from.max(to) as usize) < self.capacity.pages, "there is no page {}", from.max(to));
+        for (state, layout) in self.entry.states.iter().enumerate() {
+            let StateLayout::Paged { page_bytes } = *layout else { continue };
+            let start = |page: u32| page as usize * page_bytes;
+            self.executor.fill_state(state, start(to)..start(to) + page_bytes, Some(start(from)))?;
         }
         Ok(())
     }

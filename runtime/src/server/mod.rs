@@ -93,7 +93,7 @@ async fn complete(
         Ok::<_, ApiError>((body.request(route, &model)?, body))
     };
     let (request, body) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
-    let reply = Reply::new(route, &server.model.info.name, &body, &request.prompt);
+    let reply = Reply::new(route, &server.model.info.name, &body, &request.prompt.tokens);
     let events = server.worker.submit(request)?;
     if body.stream == Some(true) { Ok(reply.streamed(events)) } else { reply.whole(events).await }
 }

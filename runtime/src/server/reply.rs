@@ -130,6 +130,9 @@ fn usage(outcome: &Outcome) -> Value {
         "completion_tokens": outcome.reply_tokens,
         "total_tokens": outcome.prompt_tokens + outcome.reply_tokens,
         "prompt_tokens_details": { "cached_tokens": outcome.cached_tokens },
-        "completion_tokens_details": { "accepted_prediction_tokens": 0 },
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": outcome.accepted_tokens,
+            "rejected_prediction_tokens": outcome.drafted_tokens - outcome.accepted_tokens,
+        },
     })
 }

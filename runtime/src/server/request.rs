@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Route;
 use super::error::ApiError;
 use crate::chat::Message;
-use crate::engine::Request;
+use crate::engine::{self, Request};
 use crate::model::Model;
 use crate::sampling::Sampling;
 
@@ -22,12 +22,17 @@ const COMPLETION_MAX_TOKENS: usize = 16;
 pub struct Body {
     prompt: Option<Prompt>,
     messages: Option<Vec<WireMessage>>,
+    tools: Option<Vec<Value>>,
     max_tokens: Option<NonZero<usize>>,
     max_completion_tokens: Option<NonZero<usize>>,
     temperature: Option<f32>,
     top_p: Option<f32>,
     /// Clients turn it off with 0 or -1.
     top_k: Option<i64>,
+    min_p: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
     seed: Option<i128>,
     stop: Option<Stop>,
     ignore_eos: Option<bool>,
@@ -62,6 +67,7 @@ struct WireMessage {
     content: Option<Content>,
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -78,7 +84,7 @@ struct Part {
 }
 
 /// Each unsupported option, with the values that ask nothing of it.
-fn unsupported_options() -> [(&'static str, Vec<Value>); 16] {
+fn unsupported_options() -> [(&'static str, Vec<Value>); 11] {
     let number = |neutral: u8| vec![json!(neutral), json!(f64::from(neutral))];
     [
         ("n", number(1)),
@@ -88,11 +94,6 @@ fn unsupported_options() -> [(&'static str, Vec<Value>); 16] {
         ("logprobs", vec![json!(false)]),
         ("top_logprobs", number(0)),
         ("logit_bias", vec![json!({})]),
-        ("presence_penalty", number(0)),
-        ("frequency_penalty", number(0)),
-        ("repetition_penalty", number(1)),
-        ("min_p", number(0)),
-        ("tools", vec![json!([])]),
         ("functions", vec![json!([])]),
         ("tool_choice", vec![json!("none"), json!("auto")]),
         ("response_format", vec![json!({ "type": "text" })]),
@@ -117,23 +118,28 @@ impl Body {
 
     pub fn request(&self, route: Route, model: &Model) -> Result<Request, ApiError> {
         let prompt = match (route, &self.prompt, self.messages.as_deref()) {
-            (Route::Completion, Some(prompt), _) => prompt.tokens(model),
+            (Route::Completion, Some(prompt), _) => prompt.tokens(model).map(engine::Prompt::raw),
             (Route::Completion, None, _) => return Err(ApiError::invalid("the request needs `prompt`")),
-            (Route::Chat, _, Some(messages @ [_, ..])) => {
-                model.chat_prompt(&messages.iter().map(WireMessage::plain).collect::<Result<Vec<_>, _>>()?)
-            }
+            (Route::Chat, _, Some(messages @ [_, ..])) => model.chat_prompt(
+                &messages.iter().map(WireMessage::plain).collect::<Result<Vec<_>, _>>()?,
+                self.tools.as_deref().unwrap_or_default(),
+            ),
             (Route::Chat, ..) => {
                 return Err(ApiError::invalid("the request needs `messages`, with at least one"));
             }
         };
         let prompt = prompt.map_err(ApiError::invalid)?;
-        model.check_prompt(&prompt)?;
+        model.check_prompt(&prompt.tokens)?;
 
         let recommended = Sampling::recommended(model.info.sampling, TEMPERATURE);
         let sampling = Sampling {
             temperature: self.temperature.unwrap_or(recommended.temperature),
             top_k: self.top_k.map_or(recommended.top_k, |k| k.max(0) as usize),
             top_p: self.top_p.unwrap_or(recommended.top_p),
+            min_p: self.min_p.unwrap_or(recommended.min_p),
+            presence_penalty: self.presence_penalty.unwrap_or(recommended.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(recommended.frequency_penalty),
+            repetition_penalty: self.repetition_penalty.unwrap_or(recommended.repetition_penalty),
             seed: self.seed.map_or(recommended.seed, |seed| seed as u64),
         };
         sampling.check().map_err(ApiError::invalid)?;
@@ -162,15 +168,12 @@ impl Prompt {
 
 impl WireMessage {
     fn plain(&self) -> Result<Message, ApiError> {
-        if self.tool_calls.as_ref().is_some_and(|calls| !calls.is_empty()) {
-            return Err(ApiError::invalid("`tool_calls` is not supported; send plain messages"));
-        }
         let role = match self.role.as_str() {
             "developer" => "system",
-            role @ ("system" | "user" | "assistant") => role,
+            role @ ("system" | "user" | "assistant" | "tool") => role,
             other => {
                 return Err(ApiError::invalid(format!(
-                    "the role `{other}` is not supported; use system, user or assistant"
+                    "the role `{other}` is not supported; use system, user, assistant or tool"
                 )));
             }
         };
@@ -186,6 +189,33 @@ impl WireMessage {
             None if role == "assistant" => String::new(),
             None => return Err(ApiError::invalid(format!("a {role} message needs `content`"))),
         };
-        Ok(Message { role: role.into(), content, reasoning_content: self.reasoning_content.clone() })
+        Ok(Message {
+            role: role.into(),
+            content,
+            reasoning_content: self.reasoning_content.clone(),
+            tool_calls: self
+                .tool_calls
+                .iter()
+                .flatten()
+                .map(with_parsed_arguments)
+                .collect::<Result<_, _>>()?,
+            tool_call_id: self.tool_call_id.clone(),
+        })
     }
+}
+
+fn with_parsed_arguments(call: &Value) -> Result<Value, ApiError> {
+    let mut call = call.clone();
+    if let Some(arguments) = call.pointer_mut("/function/arguments")
+        && let Some(text) = arguments.as_str()
+    {
+        let refusal = |error| {
+            ApiError::invalid(format!(
+                "the `arguments` of one of `tool_calls` must be a JSON object: {error}"
+            ))
+        };
+        *arguments =
+            Value::Object(serde_json::from_str(if text.is_empty() { "{}" } else { text }).map_err(refusal)?);
+    }
+    Ok(call)
 }

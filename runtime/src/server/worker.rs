@@ -6,7 +6,7 @@ use std::{io, thread};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::error::ApiError;
-use crate::engine::{Engine, Listener, Outcome, Request};
+use crate::engine::{Engine, Listener, Outcome, Request, Token};
 
 pub const ENGINE_GONE: &str = "the engine has stopped; restart the server";
 
@@ -19,9 +19,9 @@ pub enum Event {
 pub type Events = UnboundedReceiver<Event>;
 
 impl Listener for UnboundedSender<Event> {
-    fn token(&mut self, token: u32, text: String) {
+    fn token(&mut self, token: Token) {
         // A failed send shows in `has_left`.
-        _ = self.send(Event::Token(token, text));
+        _ = self.send(Event::Token(token.id, token.text));
     }
 
     fn has_left(&self) -> bool {

@@ -11,6 +11,7 @@ use eitri_ir::step::Descriptor;
 
 use super::Cpu;
 use super::native::{Address, Memory};
+use crate::device::relay::{self, Direction, Relay, Transfer};
 use crate::device::{Executor, Sizes, Weights};
 
 struct Bound {
@@ -97,8 +98,27 @@ impl Executor for CpuExecutor {
         Ok(())
     }
 
-    fn run(&mut self, plan: usize, _: &[Range<usize>]) -> Result<()> {
+    fn run(
+        &mut self,
+        plan: usize,
+        _: &[Range<usize>],
+        relay: Option<&mut Relay>,
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        let relay: &mut [u8] =
+            if let Some(Relay(relay::Memory::Host(bytes))) = relay { bytes } else { &mut [] };
+        for &Transfer { kind, relayed, own, len } in
+            transfers.iter().filter(|transfer| transfer.kind != Direction::OutOfArena)
+        {
+            let memory = if kind == Direction::IntoArena { &mut self.arena } else { &mut self.descriptor };
+            memory.bytes_mut()[own..][..len].copy_from_slice(&relay[relayed..][..len]);
+        }
         self.launch(&self.plans[plan]);
+        for &Transfer { relayed, own, len, .. } in
+            transfers.iter().filter(|transfer| transfer.kind == Direction::OutOfArena)
+        {
+            relay[relayed..][..len].copy_from_slice(&self.arena.bytes()[own..][..len]);
+        }
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{Artifact, Entry};
 
-use super::{Backend, Executor, Sizes, WeightBytes, Weights};
+use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
 use executor::CpuExecutor;
 pub use host::check_host;
 use native::Kernels;
@@ -55,6 +55,14 @@ impl Backend for Cpu {
             address: (*bytes).as_ref().as_ptr().expose_provenance() as u64,
             _memory: Box::new(bytes),
         })
+    }
+
+    fn relay(&self, bytes: usize) -> Result<Relay> {
+        Ok(Relay(relay::Memory::Host(vec![0; bytes])))
+    }
+
+    fn waits(&self) -> u64 {
+        0
     }
 
     fn executor(

@@ -5,6 +5,7 @@
 
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cudarc::driver::result::{self, DriverError};
@@ -47,6 +48,7 @@ pub struct Gpu {
     device: sys::CUdevice,
     context: Handle,
     stream: Handle,
+    waits: AtomicU64,
 }
 
 impl Gpu {
@@ -70,7 +72,12 @@ impl Gpu {
             let context = unsafe { result::primary_ctx::retain(device) }?;
             unsafe { result::ctx::set_current(context) }?;
             let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
-            Ok(Arc::new(Self { device, context: Handle::of(context), stream: Handle::of(stream) }))
+            Ok(Arc::new(Self {
+                device,
+                context: Handle::of(context),
+                stream: Handle::of(stream),
+                waits: AtomicU64::new(0),
+            }))
         };
         start().map_err(|error| {
             named(error).context("cannot start CUDA; check that no other program holds the GPU")
@@ -100,7 +107,13 @@ impl Gpu {
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is ours.
-        self.call(|stream| unsafe { result::stream::synchronize(stream) })
+        let waited = self.call(|stream| unsafe { result::stream::synchronize(stream) });
+        self.waits.fetch_add(1, Ordering::Relaxed);
+        waited
+    }
+
+    pub fn waits(&self) -> u64 {
+        self.waits.load(Ordering::Relaxed)
     }
 
     /// Records the work that `body` starts, without running it.
@@ -185,10 +198,10 @@ impl Buffer {
         })
     }
 
-    pub fn copy_within(&self, from: usize, to: usize, len: usize) -> Result<()> {
+    pub fn copy(&self, to: usize, source: &Self, from: usize, len: usize) -> Result<()> {
         // SAFETY: the ranges are checked.
         self.gpu.call(|stream| unsafe {
-            result::memcpy_dtod_async(self.address(to, len), self.address(from, len), len, stream)
+            result::memcpy_dtod_async(self.address(to, len), source.address(from, len), len, stream)
         })
     }
 

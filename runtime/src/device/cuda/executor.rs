@@ -1,6 +1,7 @@
 //! One entry point on a GPU: a graph for each plan and one for `commit`, over fixed addresses.
 //!
-//! A step starts its graph and the copies of its results, and then waits once. Nothing else waits.
+//! A step starts its graph and the copies of its results, and then waits once, unless its results go
+//! to a relay. Nothing else waits.
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -13,6 +14,7 @@ use eitri_ir::step::Descriptor;
 
 use super::Cuda;
 use super::driver::{Buffer, Graph, Pinned};
+use crate::device::relay::{self, Direction, Relay, Transfer};
 use crate::device::{Executor, Sizes, Weights};
 
 const FAILED: &str =
@@ -23,6 +25,8 @@ pub struct CudaExecutor {
     plans: Vec<Graph>,
     commit: Option<Graph>,
     host_descriptor: Pinned,
+    /// Copies of it for steps that have not been waited for, and the count of waits at each one's start.
+    in_flight: Vec<(Pinned, u64)>,
     host_results: Vec<Pinned>,
     descriptor: Buffer,
     arena: Buffer,
@@ -49,6 +53,7 @@ impl CudaExecutor {
             plans: vec![],
             commit: None,
             host_descriptor: pinned(sizes.descriptor)?,
+            in_flight: vec![],
             host_results: (0..results).map(result_bytes).map(pinned).collect::<Result<_>>()?,
             descriptor: zeroed(&sizes.descriptor)?,
             arena: zeroed(&sizes.arena)?,
@@ -82,6 +87,19 @@ impl CudaExecutor {
         self.cuda.gpu.capture(record).context("cannot build a CUDA graph")
     }
 
+    fn describe_without_waiting(&mut self) -> Result<()> {
+        let (waits, bytes) = (self.cuda.gpu.waits(), self.host_descriptor.bytes());
+        let index = self.in_flight.iter().position(|&(_, sent)| sent < waits).unwrap_or(self.in_flight.len());
+        if index == self.in_flight.len() {
+            self.in_flight.push((Pinned::zeroed(&self.cuda.gpu, bytes.len())?, waits));
+        }
+        let (copy, sent) = &mut self.in_flight[index];
+        copy.bytes_mut().copy_from_slice(bytes);
+        *sent = waits;
+        // SAFETY: the copy is not written again until the count of waits has grown.
+        unsafe { self.descriptor.upload(copy) }
+    }
+
     /// Sends the descriptor, has `body` start work, and waits for all of it even if that fails.
     fn described(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         // SAFETY: we wait before we return.
@@ -99,9 +117,38 @@ impl Executor for CudaExecutor {
         if bytes.is_empty() { Ok(()) } else { self.arena.write(offset, bytes).context(FAILED) }
     }
 
-    fn run(&mut self, plan: usize, results: &[Range<usize>]) -> Result<()> {
+    fn run(
+        &mut self,
+        plan: usize,
+        results: &[Range<usize>],
+        relay: Option<&mut Relay>,
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        let relay = if let Some(Relay(relay::Memory::Gpu(buffer))) = relay { Some(&*buffer) } else { None };
+        let has = |kind| transfers.iter().any(|transfer| transfer.kind == kind);
+        let start = |this: &Self| {
+            let transfer = |goes_out: bool| {
+                let mut due =
+                    transfers.iter().filter(|transfer| (transfer.kind == Direction::OutOfArena) == goes_out);
+                due.try_for_each(|&Transfer { kind, relayed, own, len }| {
+                    match (kind, relay.context("the relay is another device's")?) {
+                        (Direction::IntoDescriptor, relay) => this.descriptor.copy(own, relay, relayed, len),
+                        (Direction::IntoArena, relay) => this.arena.copy(own, relay, relayed, len),
+                        (Direction::OutOfArena, relay) => relay.copy(relayed, &this.arena, own, len),
+                    }
+                })
+            };
+            transfer(false).and_then(|()| this.plans[plan].start()).and_then(|()| transfer(true))
+        };
+        if has(Direction::OutOfArena) {
+            return self.describe_without_waiting().and_then(|()| start(self)).context(FAILED);
+        }
         self.described(|this| {
-            this.plans[plan].start()?;
+            start(this)?;
+            if has(Direction::IntoDescriptor) {
+                // SAFETY: `described` waits, and the stream has sent the descriptor by now.
+                unsafe { this.descriptor.download(0, size_of::<Descriptor>(), &mut this.host_descriptor) }?;
+            }
             let mut wanted =
                 results.iter().zip(&mut this.host_results).filter(|(range, _)| !range.is_empty());
             // SAFETY: `described` waits.
@@ -124,7 +171,7 @@ impl Executor for CudaExecutor {
 
     fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()> {
         let filled = match source {
-            Some(source) => self.states[state].copy_within(source, range.start, range.len()),
+            Some(source) => self.states[state].copy(range.start, &self.states[state], source, range.len()),
             None => self.states[state].zero(range.start, range.len()),
         };
         filled.context(FAILED)

@@ -10,9 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
 use eitri_ir::artifact::{Artifact, Entry, Schedule, symbol};
 
-use super::{Backend, Executor, Sizes, WeightBytes, Weights};
+use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
 use crate::cli::size;
-use driver::{Buffer, Function, Gpu};
+pub use driver::Buffer;
+use driver::{Function, Gpu};
 use executor::CudaExecutor;
 
 const THOR: usize = 110;
@@ -97,7 +98,8 @@ impl Cuda {
     }
 }
 
-const MEMORY_REMEDY: &str = "stop other programs, lower --context, or compile with --kv fp8";
+const MEMORY_REMEDY: &str =
+    "stop other programs, lower --context or --cache-memory, or compile with --kv fp8";
 
 impl Backend for Cuda {
     fn name(&self) -> String {
@@ -133,6 +135,14 @@ impl Backend for Cuda {
                 .context("cannot copy the weights to the GPU")?;
         }
         Ok(Weights { address: buffer.address(0, 0), _memory: Box::new(buffer) })
+    }
+
+    fn relay(&self, bytes: usize) -> Result<Relay> {
+        Ok(Relay(relay::Memory::Gpu(self.allocate(bytes)?)))
+    }
+
+    fn waits(&self) -> u64 {
+        self.gpu.waits()
     }
 
     fn executor(

@@ -1,0 +1,174 @@
+//! The tokens that the drafters have guessed for one round, and the choice among them.
+
+use eitri_ir::step::{Row, Step};
+
+use super::lookup::{Continuation, Lookup, MAX_MATCH};
+use super::odds::{Evidence, Guess, Odds};
+
+pub const ROOT: usize = 0;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    Mtp,
+    Lookup,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Node {
+    pub token: u32,
+    pub parent: Option<usize>,
+    pub depth: usize,
+    evidence: Evidence,
+    /// That it comes next if its parent does.
+    chance: f32,
+    /// That the whole path to it comes. It is set when the node is offered for choice.
+    pub reach: f32,
+    is_looked_up: bool,
+    /// Where the MTP head's hidden vector for it is kept, once the head has guessed its children.
+    pub hidden: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub nodes: usize,
+    pub depth: usize,
+    /// The most children that one drafter gives a node.
+    pub branches: usize,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    pub nodes: Vec<Node>,
+    /// Those to verify, each after its parent.
+    pub chosen: Vec<usize>,
+    pub odds: Odds,
+    offered: Vec<usize>,
+    recent: Vec<u32>,
+    found: Vec<Continuation>,
+}
+
+impl Tree {
+    pub fn reset(&mut self, root: u32) {
+        self.nodes.clear();
+        self.nodes.push(Node { token: root, chance: 1.0, reach: 1.0, ..Node::default() });
+    }
+
+    fn children(&self, parent: usize) -> impl Iterator<Item = usize> {
+        (parent..self.nodes.len()).filter(move |&index| self.nodes[index].parent == Some(parent))
+    }
+
+    /// `node` and its ancestors, nearest first.
+    pub fn lineage(&self, node: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(node), |&node| self.nodes[node].parent)
+    }
+
+    /// Gives a node all the children that one drafter guesses for it.
+    pub fn add(&mut self, parent: usize, source: Source, guesses: impl Iterator<Item = (u32, Guess)>) {
+        for (token, guess) in guesses {
+            let known = self.children(parent).find(|&child| self.nodes[child].token == token);
+            let child = known.unwrap_or_else(|| {
+                self.nodes.push(Node {
+                    token,
+                    parent: Some(parent),
+                    depth: self.nodes[parent].depth + 1,
+                    ..Node::default()
+                });
+                self.nodes.len() - 1
+            });
+            self.nodes[child].evidence.guesses[source as usize] = Some(guess);
+        }
+        let head_has_run = self.nodes[parent].hidden.is_some();
+        for child in self.nodes[parent..].iter_mut().filter(|node| node.parent == Some(parent)) {
+            child.evidence.head_has_run = head_has_run;
+            child.chance = self.odds.of(child.evidence);
+        }
+    }
+
+    /// The chance of a node's likeliest child.
+    pub fn best_chance(&self, parent: usize) -> f32 {
+        self.children(parent).map(|child| self.nodes[child].chance).fold(0.0, f32::max)
+    }
+
+    /// Takes the likeliest nodes, for as long as each raises the tokens expected for the time: a
+    /// step, `spent` steps of drafting, and `row_cost` for each further row. It returns that rate.
+    pub fn choose(
+        &mut self,
+        mut lookup: Option<(&mut Lookup, &[u32])>,
+        limits: Limits,
+        spent: f32,
+        row_cost: f32,
+    ) -> f32 {
+        self.chosen.clear();
+        self.offered.clear();
+        let (mut next, mut tokens, mut time) = (ROOT, 1.0, 1.0 + spent);
+        loop {
+            self.chosen.push(next);
+            if let Some((lookup, history)) = &mut lookup {
+                self.look_up(lookup, history, next, limits.branches);
+            }
+            if self.nodes[next].depth < limits.depth {
+                self.offer_children(next);
+            }
+            let reach = |&index: &usize| self.nodes[self.offered[index]].reach;
+            let best = (0..self.offered.len()).max_by(|a, b| reach(a).total_cmp(&reach(b)));
+            match best
+                .filter(|best| self.chosen.len() < limits.nodes && reach(best) > row_cost * tokens / time)
+            {
+                Some(best) => next = self.offered.swap_remove(best),
+                None => return tokens / time,
+            }
+            (tokens, time) = (tokens + self.nodes[next].reach, time + row_cost);
+        }
+    }
+
+    fn offer_children(&mut self, parent: usize) {
+        let total: f32 = self.children(parent).map(|child| self.nodes[child].chance).sum();
+        let scale = self.nodes[parent].reach / total.max(1.0);
+        for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.parent == Some(parent))
+        {
+            node.reach = node.chance * scale;
+            self.offered.push(index);
+        }
+    }
+
+    /// `history` ends with the root.
+    fn look_up(&mut self, lookup: &mut Lookup, history: &[u32], node: usize, branches: usize) {
+        if std::mem::replace(&mut self.nodes[node].is_looked_up, true) {
+            return;
+        }
+        let (mut recent, mut found) = (std::mem::take(&mut self.recent), std::mem::take(&mut self.found));
+        recent.clear();
+        let drafted = self.lineage(node).map(|node| self.nodes[node].token);
+        recent.extend(drafted.chain(history.iter().rev().skip(1).copied()).take(MAX_MATCH));
+        lookup.continuations(&recent, &mut found);
+        self.add(
+            node,
+            Source::Lookup,
+            found.iter().take(branches).map(|&one| (one.token, Guess::by_lookup(one))),
+        );
+        (self.recent, self.found) = (recent, found);
+    }
+
+    /// Makes `nodes` the rows of a step. A node whose parent is not among them follows the sequence.
+    pub fn fill(&self, nodes: &[usize], step: &mut Step) {
+        step.rows.clear();
+        step.rows.extend(nodes.iter().map(|&node| {
+            let Node { token, parent, .. } = self.nodes[node];
+            Row { token, parent: nodes.iter().position(|&other| Some(other) == parent), wants_logits: true }
+        }));
+    }
+
+    /// Learns from the tokens that really followed the root, for guesses that were not verified too.
+    pub fn learn(&mut self, tokens: &[u32]) {
+        let mut parent = ROOT;
+        for &token in tokens {
+            for node in self.nodes.iter().filter(|node| node.parent == Some(parent)) {
+                self.odds.record(node.evidence, node.token == token);
+            }
+            let Some(child) = self.children(parent).find(|&child| self.nodes[child].token == token) else {
+                return;
+            };
+            parent = child;
+        }
+    }
+}

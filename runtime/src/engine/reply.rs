@@ -1,0 +1,62 @@
+//! One reply on its way out: each token's drawing, its text, and whether it is the last.
+
+use anyhow::{Result, ensure};
+use eitri_ir::step::Top;
+
+use super::{Finish, LOGITS, Listener, Request, TOP, Token};
+use crate::device::Program;
+use crate::model::Model;
+use crate::sampling::Sampler;
+use crate::text::{Decoder, StopStrings};
+
+pub struct Reply<'a> {
+    stop_tokens: &'a [u32],
+    sampler: Sampler,
+    decoder: Decoder<'a>,
+    stops: StopStrings<'a>,
+    /// How many more tokens it may have.
+    pub wanted: usize,
+    pub finish: Option<Finish>,
+}
+
+impl<'a> Reply<'a> {
+    pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
+        let prompt = &request.prompt.tokens;
+        Ok(Self {
+            stop_tokens: if request.ignore_eos { &[] } else { &model.info.stop_tokens },
+            sampler: Sampler::new(request.sampling, prompt),
+            decoder: Decoder::new(&model.tokenizer, prompt)?,
+            stops: StopStrings::new(&request.stop),
+            wanted: request.max_tokens.unwrap_or(usize::MAX).min(model.context - prompt.len()),
+            finish: None,
+        })
+    }
+
+    /// Draws the token after one of the last step's picked rows, and tells the listener.
+    pub fn draw(&mut self, program: &Program, row: usize, listener: &mut dyn Listener) -> Result<u32> {
+        let (top, logits) = (Top::from_words(program.row(TOP, row)), program.row(LOGITS, row));
+        ensure!(
+            top.log_sum_exp.is_finite(),
+            "the model's logits are not finite; check the checkpoint's weights"
+        );
+        let id = self.sampler.draw(logits, top.tokens[0]);
+        let log_probability = logits.get(id as usize).unwrap_or(&top.logits[0]) - top.log_sum_exp;
+
+        self.wanted -= 1;
+        let is_eos = self.stop_tokens.contains(&id);
+        let is_last = is_eos || self.wanted == 0;
+        let mut text = if is_eos { String::new() } else { self.decoder.push(id)? };
+        if is_last {
+            text += &self.decoder.held_back()?;
+        }
+        let (text, is_stopped) = self.stops.push(&text);
+        listener.token(Token {
+            id,
+            text: if is_last { text + &self.stops.held_back } else { text },
+            log_probability,
+        });
+        self.finish =
+            if is_eos || is_stopped { Some(Finish::Stop) } else { is_last.then_some(Finish::Length) };
+        Ok(id)
+    }
+}

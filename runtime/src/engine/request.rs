@@ -1,0 +1,91 @@
+//! What the engine is asked, and what it tells.
+
+use std::time::Duration;
+
+use crate::cache::Mark;
+use crate::sampling::Sampling;
+
+#[derive(Clone)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub marks: Vec<Mark>,
+}
+
+impl Prompt {
+    /// One that no template made. A later prompt that repeats or extends it needs only its last
+    /// token again, which more text may also merge with.
+    pub fn raw(tokens: Vec<u32>) -> Self {
+        Self { marks: vec![Mark { len: tokens.len().saturating_sub(1), is_shared: false }], tokens }
+    }
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// The reply also ends where the context does.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+}
+
+pub struct Token {
+    pub id: u32,
+    /// The text that is ready by now, which may be none.
+    pub text: String,
+    /// The model's own, before any sampling option.
+    pub log_probability: f32,
+}
+
+/// Receives a reply as it is made.
+pub trait Listener {
+    fn token(&mut self, token: Token);
+    /// Asked between steps.
+    fn has_left(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Finish {
+    Stop,
+    Length,
+    #[default]
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub reply_tokens: usize,
+    /// The guesses that the model verified, and those of them that it kept.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
+    /// The passes over the model's weights.
+    pub prefill_steps: usize,
+    pub decode_steps: usize,
+    pub prefill: Duration,
+    pub decode: Duration,
+}
+
+impl Outcome {
+    /// Counts and speeds, for people.
+    pub fn summary(&self) -> String {
+        let Self { prompt_tokens, cached_tokens, reply_tokens, drafted_tokens, accepted_tokens, .. } = *self;
+        let rate = |tokens: usize, time: Duration| match tokens {
+            0 => String::new(),
+            _ => format!(" at {:.1} tokens/s", tokens as f64 / time.as_secs_f64()),
+        };
+        // The first token of a reply comes from the prompt's last step.
+        let decode = rate(reply_tokens.saturating_sub(1), self.decode);
+        let prefill = rate(if reply_tokens > 0 { prompt_tokens - cached_tokens } else { 0 }, self.prefill);
+        let drafts = if drafted_tokens > 0 {
+            format!(" ({accepted_tokens} of {drafted_tokens} drafted were accepted)")
+        } else {
+            String::new()
+        };
+        format!(
+            "prompt: {prompt_tokens} tokens ({cached_tokens} cached){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
+        )
+    }
+}

@@ -1,0 +1,204 @@
+//! MLPerf's recorded agent conversations, through tiny-hybrid.
+//!
+//! The engine takes the first turns of a few. With `EITRI_FULL_REPLAY` set it takes all, which is
+//! where the figures in `docs/performance.md` come from.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{env, fs};
+
+use eitri_runtime::cache::common_prefix;
+use eitri_runtime::chat::Message;
+use eitri_runtime::draft::lookup::Lookup;
+use eitri_runtime::draft::tree::{Limits, ROOT, Tree};
+use eitri_runtime::engine::Prompt;
+use eitri_tests::engines::{MLPERF_TREE, Served, greedy};
+use eitri_tests::fixtures::{self, DEFAULT};
+use serde_json::Value;
+
+const FLAGS: &str = "--reasoning off --context 65536";
+const HELD_OUT: [&str; 4] =
+    ["django__django-11133", "psf__requests-1142", "pytest-dev__pytest-10081", "sympy__sympy-18763"];
+const PREFILL_ROWS: usize = 256;
+
+struct Conversation {
+    id: String,
+    tools: Vec<Value>,
+    messages: Vec<Message>,
+}
+
+impl Conversation {
+    fn all(folder: &Path) -> Vec<Self> {
+        let mut all: Vec<Self> = vec![];
+        for line in fs::read_to_string(folder.join("agentic_coding_2.5h.jsonl")).unwrap().lines() {
+            let row: Value = serde_json::from_str(line).unwrap();
+            let (text, list) = (
+                |value: &Value| value.as_str().unwrap().to_string(),
+                |key: &str| row[key].as_array().cloned().unwrap_or_default(),
+            );
+            if row["role"] == "user" {
+                let messages = vec![
+                    Message::new("system", &text(&row["system"])),
+                    Message::new("user", &text(&row["content"])),
+                ];
+                all.push(Self { id: text(&row["conversation_id"]), tools: list("tools"), messages });
+            }
+            let messages = &mut all.last_mut().unwrap().messages;
+            messages.extend(
+                list("tool_results").iter().map(|result| Message::new("tool", &text(&result["content"]))),
+            );
+            if row["role"] == "assistant" {
+                let mut tool_calls = list("tool_calls");
+                for arguments in tool_calls.iter_mut().map(|call| &mut call["function"]["arguments"]) {
+                    *arguments = text(arguments).parse().unwrap();
+                }
+                messages.push(Message {
+                    reasoning_content: Some(text(&row["reasoning_content"])),
+                    tool_calls,
+                    ..Message::new("assistant", "")
+                });
+            }
+        }
+        all
+    }
+
+    /// Where each recorded reply lies among the messages.
+    fn turns(&self) -> impl Iterator<Item = usize> {
+        (0..self.messages.len()).filter(|&index| self.messages[index].role == "assistant")
+    }
+
+    fn prompt(&self, served: &Served, turn: usize) -> Prompt {
+        served.model.chat_prompt(&self.messages[..turn], &self.tools).unwrap()
+    }
+}
+
+/// `some`, unless all are asked for.
+fn at_most(some: usize) -> usize {
+    if env::var_os("EITRI_FULL_REPLAY").is_some() { usize::MAX } else { some }
+}
+
+fn serve(flags: &str) -> Served {
+    Served::load(
+        &fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(DEFAULT)),
+        &format!("{FLAGS} {flags}"),
+    )
+}
+
+/// Takes the conversations `together` at a time, turn by turn. The ideal is the longest prefix of
+/// the conversation's last prompt, or at its start of another's first.
+fn replay(folder: &Path, together: usize) {
+    let (mut served, mut conversations) = (serve(""), Conversation::all(folder));
+    conversations.truncate(at_most(4));
+    let (mut firsts, mut turns, mut tokens, mut cached, mut ideal) = (Vec::<Vec<u32>>::new(), 0, 0, 0, 0);
+    for group in conversations.chunks(together) {
+        let mut previous: Vec<Vec<u32>> = vec![vec![]; group.len()];
+        for round in 0..group.iter().map(|one| one.turns().count()).max().unwrap().min(at_most(6)) {
+            for (conversation, previous) in group.iter().zip(&mut previous) {
+                let Some(turn) = conversation.turns().nth(round) else { continue };
+                let prompt = conversation.prompt(&served, turn);
+                let outcome = served.ask(&greedy(prompt.clone(), 8)).1;
+                assert!(
+                    outcome.cached_tokens + 8 >= previous.len(),
+                    "turn {round} of {}: {outcome:?}",
+                    conversation.id
+                );
+                assert_eq!(
+                    outcome.prefill_steps,
+                    (outcome.prompt_tokens - outcome.cached_tokens).div_ceil(PREFILL_ROWS)
+                );
+                ideal += firsts
+                    .iter()
+                    .chain([&*previous])
+                    .map(|other| common_prefix(other, &prompt.tokens))
+                    .max()
+                    .unwrap();
+                (turns, tokens, cached) =
+                    (turns + 1, tokens + outcome.prompt_tokens, cached + outcome.cached_tokens);
+                firsts.extend((round == 0).then(|| prompt.tokens.clone()));
+                *previous = prompt.tokens;
+            }
+        }
+    }
+    let [cached, ideal] = [cached, ideal].map(|count| 100.0 * count as f64 / tokens as f64);
+    println!(
+        "{turns} turns, {together} conversations at a time: {cached:.3}% of {tokens} tokens cached, and {ideal:.3}% is ideal"
+    );
+    assert!(cached >= ideal - 0.2 && (turns < 1007 || cached >= 96.0));
+}
+
+pub fn the_cache_is_near_the_ideal(folder: &Path) {
+    replay(folder, 1);
+}
+
+pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
+    replay(folder, 2);
+}
+
+/// Every third turn, as in the fixture's own figures.
+pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
+    let mut conversations = Conversation::all(folder);
+    conversations.retain(|conversation| HELD_OUT.contains(&conversation.id.as_str()));
+    let rates =
+        ["--draft-steps 3 --draft-top-k 1", MLPERF_TREE, "--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"].map(|flags| {
+            let (mut served, mut replies, mut time) = (serve(flags), vec![], Duration::ZERO);
+let (mut tokens, mut steps, mut rows) = (0, 0, 0);
+            for conversation in &conversations {
+                for turn in conversation.turns().step_by(3).take(at_most(2)) {
+                    let (drawn, outcome) = served.ask(&greedy(conversation.prompt(&served, turn), 256));
+                    (tokens, steps, rows) = (
+                        tokens + drawn.len() - 1,
+                        steps + outcome.decode_steps,
+                        rows + outcome.drafted_tokens,
+                    );
+                    time += outcome.decode; replies.push(drawn);
+                }
+            }
+            let [rate, drafted] = [tokens, rows].map(|count| count as f64 / steps as f64);
+            let (speed, turns) = (tokens as f64 / time.as_secs_f64(), replies.len());
+println!("{flags}: {rate:.2} tokens a step, of {drafted:.1} drafted; {speed:.0} a second over {turns} turns");
+            (rate, replies)
+        });
+    assert!(
+        rates[1].0 >= 3.0
+            && rates[1].0 > rates[0].0
+            && rates.iter().all(|(_, replies)| *replies == rates[0].1)
+    );
+}
+
+/// No model runs: the recorded call stands in for its reply.
+pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
+    const LIMITS: Limits = Limits { nodes: 16, depth: 24, branches: 8 };
+    let (served, mut lookup, mut tree) = (serve("--draft off"), Lookup::default(), Tree::default());
+    let (template, tokenizer, mut tokens, mut steps) =
+        (served.model.template().unwrap(), &served.model.tokenizer, 0, 0);
+    for conversation in &Conversation::all(folder) {
+        for turn in conversation.turns() {
+            let text = template.render(&conversation.messages[..=turn], &conversation.tools).unwrap();
+            let text = &text[..text.rfind("<|im_end|>").unwrap() + "<|im_end|>".len()];
+            let call = tokenizer
+                .encode(&text[text.rfind("</think>\n\n").unwrap() + "</think>\n\n".len()..], false)
+                .unwrap();
+            let mut history = conversation.prompt(&served, turn).tokens;
+            lookup.add_prompt(&history);
+            let (start, mut gained) = (history.len(), &call[..1]);
+            loop {
+                history.extend(gained);
+                gained.iter().for_each(|&token| lookup.push(token));
+                let rest @ [_, ..] = &call[history.len() - start..] else { break };
+                tree.reset(history[history.len() - 1]);
+                tree.choose(Some((&mut lookup, &history)), LIMITS, 0.0, 0.0);
+                let follow = |node: &mut usize, &token: &u32| {
+                    let is_next = |&child: &usize| {
+                        (tree.nodes[child].parent, tree.nodes[child].token) == (Some(*node), token)
+                    };
+                    tree.chosen.iter().copied().find(is_next).map(|child| *node = child)
+                };
+                gained = &rest[..rest.len().min(1 + rest.iter().scan(ROOT, follow).count())];
+                tree.learn(gained);
+                (tokens, steps) = (tokens + gained.len(), steps + 1);
+            }
+        }
+    }
+    println!("lookup: {:.2} tokens a step over {tokens} tokens", tokens as f64 / f64::from(steps));
+    assert!(tokens as f64 / f64::from(steps) >= 4.5);
+}
