@@ -88,7 +88,7 @@ impl TextFiles {
         Ok(Self {
             tokenizer: (needs_tokenizer || tokenizer.exists()).then(|| read_text(&tokenizer)).transpose()?,
             chat: ChatInfo {
-                tool_calls: template.as_deref().and_then(dialect),
+                tool_calls: template.as_deref().and_then(ToolCallDialect::of),
                 template,
                 bos_token,
                 eos_token,
@@ -97,11 +97,6 @@ impl TextFiles {
             sampling: generation.sampling,
         })
     }
-}
-
-fn dialect(template: &str) -> Option<ToolCallDialect> {
-    let markers = [("<function=", ToolCallDialect::QwenXml), ("<tool_call>", ToolCallDialect::HermesJson)];
-    markers.into_iter().find_map(|(marker, dialect)| template.contains(marker).then_some(dialect))
 }
 
 fn optional<T>(path: &Path, read: fn(&Path) -> Result<T, ModelError>) -> Result<Option<T>, ModelError> {

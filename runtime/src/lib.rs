@@ -5,12 +5,15 @@
 pub mod cache;
 pub mod chat;
 pub mod cli;
+pub mod constraint;
 mod cost;
 pub mod device;
 pub mod draft;
 pub mod engine;
 pub mod model;
+pub mod output;
 pub mod sampling;
-mod server;
+pub mod server;
 pub mod text;
+pub mod tools;
 pub mod verify;

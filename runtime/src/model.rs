@@ -2,20 +2,21 @@
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, ModelInfo};
 use eitri_ir::step::PAGE_TOKENS;
-use serde_json::Value;
 
 use crate::cache::Prices;
-use crate::chat::{ChatTemplate, Message};
+use crate::chat::{Chat, Prompter};
+use crate::constraint::Grammars;
 use crate::device::{Device, weights_of};
 use crate::draft::DraftOptions;
 use crate::engine::{Engine, Prompt};
+use crate::output::Reasoning;
 use crate::text::Tokenizer;
 
 const DEFAULT_CONTEXT: usize = 32_768;
@@ -69,7 +70,8 @@ pub struct Model {
     pub context: usize,
     pub tokenizer: Tokenizer,
     /// A model without a usable template still completes raw text.
-    template: Result<ChatTemplate>,
+    prompter: Result<Prompter>,
+    grammars: OnceLock<Result<Grammars>>,
 }
 
 impl Model {
@@ -105,29 +107,43 @@ impl Model {
                 .with_context(|| format!("cannot read the chat template {}", file.display()))?;
             chat.template = Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
         }
-        let template = match ChatTemplate::new(&chat, options.reasoning.map(|switch| switch == Switch::On)) {
-            Err(error) if options.chat_template.is_some() => return Err(error),
-            template => template,
-        };
+        let prompter =
+            match Prompter::new(&chat, options.reasoning.map(|switch| switch == Switch::On), &tokenizer) {
+                Err(error) if options.chat_template.is_some() => return Err(error),
+                prompter => prompter,
+            };
 
         let threads = options.threads.and_then(|threads| NonZero::new(threads.into()));
 
         let device =
             Device::open(artifact, threads).with_context(|| format!("cannot run {}", path.display()))?;
-        let model = Arc::new(Self { info, context, tokenizer, template });
+        let model = Arc::new(Self { info, context, tokenizer, prompter, grammars: OnceLock::new() });
         Ok((model.clone(), Engine::new(model, device, capacity, strategy, !options.no_prefix_cache)?))
     }
 
-    pub fn has_template(&self) -> bool {
-        self.template.is_ok()
+    pub fn prompter(&self) -> Result<&Prompter> {
+        self.prompter.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
-    pub fn template(&self) -> Result<&ChatTemplate> {
-        self.template.as_ref().map_err(|error| anyhow!("{error:#}"))
+    /// They are set up when they are first needed, which takes a moment for a large vocabulary.
+    pub fn grammars(&self) -> Result<&Grammars> {
+        let build = || Grammars::new(&self.tokenizer, self.info.vocabulary, &self.info.stop_tokens);
+        self.grammars
+            .get_or_init(build)
+            .as_ref()
+            .map_err(|error| anyhow!("this model's replies cannot be constrained: {error:#}"))
     }
 
-    pub fn chat_prompt(&self, messages: &[Message], tools: &[Value]) -> Result<Prompt> {
-        self.template()?.prompt(&self.tokenizer, messages, tools)
+    pub fn chat_prompt(&self, chat: Chat) -> Result<(Prompt, Reasoning)> {
+        self.prompter()?.prompt(&self.tokenizer, chat, self.context)
+    }
+
+    pub fn text_prompt(&self, text: &str) -> Result<Prompt> {
+        ensure!(
+            !self.tokenizer.exceeds(text, 2 * self.context)?,
+            PromptError::FarTooLong { context: self.context }
+        );
+        self.tokenizer.encode(text, true).map(Prompt::raw)
     }
 
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), PromptError> {
@@ -151,6 +167,10 @@ pub enum PromptError {
         "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it, or raise --context and any --cache-memory"
     )]
     TooLong { tokens: usize, context: usize },
+    #[error(
+        "the prompt is far longer than the context of {context} tokens; shorten it, or raise --context and any --cache-memory"
+    )]
+    FarTooLong { context: usize },
     #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]
     UnknownToken { token: u32, vocabulary: usize },
 }

@@ -26,13 +26,17 @@ impl Sampling {
     /// What the checkpoint recommends, with a fresh seed. `temperature` holds if it names none.
     pub fn recommended(defaults: SamplingDefaults, temperature: f32) -> Self {
         Self {
-            temperature: defaults.temperature.unwrap_or(temperature),
+            temperature: if defaults.do_sample == Some(false) {
+                0.0
+            } else {
+                defaults.temperature.unwrap_or(temperature)
+            },
             top_k: defaults.top_k.unwrap_or(0),
             top_p: defaults.top_p.unwrap_or(1.0),
-            min_p: 0.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            repetition_penalty: 1.0,
+            min_p: defaults.min_p.unwrap_or(0.0),
+            presence_penalty: defaults.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: defaults.frequency_penalty.unwrap_or(0.0),
+            repetition_penalty: defaults.repetition_penalty.unwrap_or(1.0),
             seed: rand::random(),
         }
     }
@@ -82,16 +86,17 @@ impl Sampler {
 
     /// `best` is the token with the greatest logit. Each draw takes at most one random number, so a
     /// seed gives the same tokens however the logits were reached.
-    pub fn draw(&mut self, logits: &[f32], mut best: u32) -> u32 {
-        if !self.settings.needs_logits() {
-            return best;
-        }
+    pub fn draw(&mut self, logits: &[f32], best: u32) -> u32 {
+        if self.settings.needs_logits() { self.draw_among(logits, |_| true) } else { best }
+    }
+
+    /// Some token must be allowed.
+    pub fn draw_among(&mut self, logits: &[f32], is_allowed: impl Fn(u32) -> bool) -> u32 {
         self.candidates.clear();
-        self.candidates.extend((0..).zip(logits.iter().copied()));
-        if self.settings.has_penalties() {
-            self.penalise();
-            best = self.candidates.iter().copied().min_by(likelier).map_or(best, |(token, _)| token);
-        }
+        let masked = |(token, &logit)| (token, if is_allowed(token) { logit } else { f32::NEG_INFINITY });
+        self.candidates.extend((0..).zip(logits).map(masked));
+        self.penalise();
+        let best = self.candidates.iter().copied().min_by(likelier).map_or(0, |(token, _)| token);
         let token = if self.settings.temperature == 0.0 { best } else { self.sample(best) };
         if self.settings.has_penalties() {
             *self.seen.entry(token).or_default() += 1;
@@ -130,6 +135,18 @@ impl Sampler {
         let point = (1.0 - self.random.random::<f64>()) * total(candidates);
         candidates[reach(candidates, point)].0
     }
+}
+
+/// The `count` greatest logits with their tokens, greatest first.
+pub fn likeliest(logits: &[f32], count: usize) -> impl Iterator<Item = (u32, f32)> {
+    let mut best = vec![];
+    for candidate in (0..).zip(logits.iter().copied()).take_while(|_| count > 0) {
+        if best.get(count - 1).is_none_or(|last| likelier(&candidate, last).is_lt()) {
+            best.insert(best.partition_point(|other| likelier(other, &candidate).is_lt()), candidate);
+            best.truncate(count);
+        }
+    }
+    best.into_iter()
 }
 
 fn likelier(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {

@@ -8,13 +8,14 @@ use std::time::Duration;
 use std::{env, fs};
 
 use eitri_runtime::cache::common_prefix;
-use eitri_runtime::chat::Message;
+use eitri_runtime::chat::{Chat, Message};
 use eitri_runtime::draft::lookup::Lookup;
 use eitri_runtime::draft::tree::{Limits, ROOT, Tree};
 use eitri_runtime::engine::Prompt;
+use eitri_tests::api;
 use eitri_tests::engines::{MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const FLAGS: &str = "--reasoning off --context 65536";
 const HELD_OUT: [&str; 4] =
@@ -67,8 +68,12 @@ impl Conversation {
         (0..self.messages.len()).filter(|&index| self.messages[index].role == "assistant")
     }
 
+    fn chat(&self, len: usize) -> Chat {
+        Chat { tools: self.tools.clone(), ..Chat::of(&self.messages[..len]) }
+    }
+
     fn prompt(&self, served: &Served, turn: usize) -> Prompt {
-        served.model.chat_prompt(&self.messages[..turn], &self.tools).unwrap()
+        served.model.chat_prompt(self.chat(turn)).unwrap().0
     }
 }
 
@@ -170,10 +175,10 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
     const LIMITS: Limits = Limits { nodes: 16, depth: 24, branches: 8 };
     let (served, mut lookup, mut tree) = (serve("--draft off"), Lookup::default(), Tree::default());
     let (template, tokenizer, mut tokens, mut steps) =
-        (served.model.template().unwrap(), &served.model.tokenizer, 0, 0);
+        (&served.model.prompter().unwrap().template, &served.model.tokenizer, 0, 0);
     for conversation in &Conversation::all(folder) {
         for turn in conversation.turns() {
-            let text = template.render(&conversation.messages[..=turn], &conversation.tools).unwrap();
+            let text = template.render(&conversation.chat(turn + 1)).unwrap();
             let text = &text[..text.rfind("<|im_end|>").unwrap() + "<|im_end|>".len()];
             let call = tokenizer
                 .encode(&text[text.rfind("</think>\n\n").unwrap() + "</think>\n\n".len()..], false)
@@ -201,4 +206,26 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
     }
     println!("lookup: {:.2} tokens a step over {tokens} tokens", tokens as f64 / f64::from(steps));
     assert!(tokens as f64 / f64::from(steps) >= 4.5);
+}
+
+/// As they are, and with a call required, which must then be valid if the model finishes it.
+pub fn every_bfcl_request_is_served(folder: &Path) {
+    let (server, mut served, mut calls) = (api::serve(DEFAULT, &["--reasoning", "off"]), 0, 0);
+    for line in fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap().lines() {
+        let request = api::with(line.parse().unwrap(), json!({ "temperature": 0, "max_tokens": 64 }));
+        server.post(api::CHAT, &request);
+        served += 1;
+        let Some(tools @ [_, ..]) = request["tools"].as_array().map(Vec::as_slice) else { continue };
+        let demanding = api::with(request.clone(), json!({ "tool_choice": "required" }));
+        for call in api::said(&server.post(api::CHAT, &demanding))["calls"].as_array().unwrap() {
+            let tool =
+                &tools.iter().find(|tool| tool["function"]["name"] == call["name"]).unwrap()["function"];
+            let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap();
+            let mut required = tool["parameters"]["required"].as_array().into_iter().flatten();
+            assert!(required.all(|key| arguments.get(key.as_str().unwrap()).is_some()), "{call} for {tool}");
+            calls += 1;
+        }
+    }
+    println!("{served} requests served, and {calls} required calls finished");
+    assert!(served == 364 && calls > 50);
 }

@@ -1,13 +1,12 @@
 //! The published files of Qwen3.6-27B, which come without its weights.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::Path;
 
-use eitri_ir::artifact::{Artifact, ChatInfo};
+use eitri_ir::artifact::Artifact;
 use eitri_ir::{DRAFT, Op, STEP};
 use eitri_models::Config;
-use eitri_runtime::chat::{ChatTemplate, Message};
+use eitri_tests::api::compare_with_transformers;
 use eitri_tests::binaries::{eitri, succeed};
 use eitri_tests::fixtures::{self, W4A4};
 use tempfile::NamedTempFile;
@@ -49,16 +48,8 @@ pub fn the_built_in_definitions_are_the_published_ones(folder: &Path) {
     assert!(ours.kernels == theirs.kernels && ours.entries == theirs.entries);
 }
 
-pub fn templates_render_a_plain_chat(folder: &Path) {
+pub fn templates_render_as_transformers_renders_them(folder: &Path) {
     for file in ["chat_template.jinja", "chat_template_v2.jinja"] {
-        let chat = ChatInfo {
-            template: Some(fs::read_to_string(folder.join(file)).unwrap()),
-            ..ChatInfo::default()
-        };
-        let messages = [Message::new("system", "Be brief."), Message::new("user", " Hello. ")];
-        assert_eq!(
-            ChatTemplate::new(&chat, Some(false)).unwrap().render(&messages, &[]).unwrap(),
-            "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-        );
+        compare_with_transformers(&folder.join(file));
     }
 }

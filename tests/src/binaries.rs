@@ -3,7 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, mpsc};
+use std::thread;
 
 use serde_json::Value;
 
@@ -50,6 +51,14 @@ pub fn cuda_tool(name: &str) -> PathBuf {
     path
 }
 
+/// One of `tests/clients`, with the packages that `scripts/setup` installed.
+pub fn client(script: &str) -> Command {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut command = Command::new(tests.join("../.venv/bin/python"));
+    command.arg(tests.join("clients").join(script)).env("HF_HUB_OFFLINE", "1").env("no_proxy", "127.0.0.1");
+    command
+}
+
 /// Stdout and stderr of a command that must succeed.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> (String, String) {
@@ -76,7 +85,9 @@ pub fn assert_refused(command: &mut Command, phrases: &[&str]) {
 pub struct Server {
     pub process: Child,
     pub url: String,
-    agent: ureq::Agent,
+    /// The lines of its log after the first.
+    pub log: std::sync::Mutex<mpsc::Receiver<String>>,
+    pub agent: ureq::Agent,
 }
 
 impl Server {
@@ -87,10 +98,13 @@ impl Server {
     pub fn start_with(mut command: Command, artifact: &Path, flags: &[&str]) -> Self {
         command.arg("serve").arg(artifact).args(["--port", "0"]).args(flags);
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(process.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        let (lines, (sender, log)) =
+            (BufReader::new(process.stderr.take().unwrap()).lines(), mpsc::channel());
+        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        let line = log.recv().unwrap();
         let url = line[line.find("http://").expect(&line)..].into();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        Self { process, url, agent }
+        Self { process, url, log: log.into(), agent }
     }
 
     pub fn get(&self, route: &str) -> (u16, Value) {

@@ -1,5 +1,6 @@
 //! The engine in this process, where a test sees each token's probability and the cache's books.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -33,8 +34,9 @@ struct Recorder {
 }
 
 impl Listener for Recorder {
-    fn token(&mut self, token: Token) {
+    fn token(&mut self, token: Token) -> ControlFlow<()> {
         self.drawn.push((token.id, token.log_probability));
+        ControlFlow::Continue(())
     }
 
     fn has_left(&self) -> bool {
@@ -65,7 +67,7 @@ impl Served {
 
 pub fn greedy(prompt: Prompt, max_tokens: usize) -> Request {
     let sampling = Sampling { seed: 0, ..Sampling::recommended(SamplingDefaults::default(), 0.0) };
-    Request { prompt, max_tokens: Some(max_tokens), sampling, stop: vec![], ignore_eos: false }
+    Request::new(prompt, Some(max_tokens), sampling)
 }
 
 pub fn ids(drawn: &Drawn) -> Vec<u32> {

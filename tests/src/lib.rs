@@ -1,11 +1,14 @@
 //! What the end-to-end tests share.
 
+pub mod api;
 pub mod binaries;
 pub mod compare;
 pub mod engines;
 pub mod fixtures;
 pub mod histories;
 pub mod models;
+pub mod mutation;
+pub mod outputs;
 pub mod properties;
 pub mod random;
 pub mod regions;

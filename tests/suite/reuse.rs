@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use eitri::Numbers;
-use eitri_runtime::chat::Message;
+use eitri_runtime::chat::{Chat, Message};
 use eitri_runtime::engine::{Finish, Prompt};
 use eitri_tests::binaries::{assert_refused, runner};
 use eitri_tests::engines::{COLD, MLPERF_TREE, Served, greedy, ids};
@@ -104,7 +104,7 @@ fn chats_resume_where_the_template_lets_them() {
     let mut served = Served::load(&hybrid(), "--reasoning off");
     let system = Message::new("system", &"Answer with one shell command, and nothing else. ".repeat(6));
     let mut turn = |messages: &[Message]| {
-        let prompt = served.model.chat_prompt(messages, &[]).unwrap();
+        let prompt = served.model.chat_prompt(Chat::of(messages)).unwrap().0;
         let outcome = served.ask(&greedy(prompt.clone(), 12)).1;
         assert_eq!(outcome.prefill_steps, 1);
         [..outcome.cached_tokens, ..prompt.tokens.len()]

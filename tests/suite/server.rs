@@ -1,44 +1,11 @@
 //! The HTTP routes, served by `eitri-runner`.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::{fs, thread};
 
-use eitri::quantize::Precision;
+use eitri_tests::api::*;
 use eitri_tests::binaries::{Server, assert_refused, runner};
 use eitri_tests::fixtures::{self, Case, SIXTEEN, W4A4};
 use serde_json::{Value, json};
-
-const COMPLETIONS: &str = "/v1/completions";
-const CHAT: &str = "/v1/chat/completions";
-
-fn serve(precision: Precision, flags: &[&str]) -> Server {
-    Server::start(&fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(precision)), flags)
-}
-
-fn with(mut body: Value, more: Value) -> Value {
-    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    body
-}
-
-fn greedy(prompt: impl Into<Value>, max_tokens: usize) -> Value {
-    json!({ "prompt": prompt.into(), "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true, "return_token_ids": true })
-}
-
-fn chat(content: impl Into<Value>) -> Value {
-    json!({ "model": "any", "messages": [{ "role": "user", "content": content.into() }], "temperature": 0 })
-}
-
-fn token_ids(reply: &Value) -> Vec<u32> {
-    serde_json::from_value(reply["choices"][0]["token_ids"].clone()).unwrap()
-}
-
-fn chunks(server: &Server, route: &str, body: Value) -> Vec<Value> {
-    let (status, text) = server.post_text(route, &with(body, json!({ "stream": true })).to_string());
-    assert_eq!(status, 200, "{text}");
-    let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-    events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
-}
 
 #[test]
 fn completions_give_the_golden_tokens() {
@@ -79,13 +46,7 @@ fn a_chat_uses_the_template_and_streams_what_it_would_send_whole() {
     assert_eq!(chunks.pop().unwrap()["usage"]["completion_tokens"], whole["usage"]["completion_tokens"]);
     assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
     assert_eq!(chunks.last().unwrap()["choices"][0]["finish_reason"], "stop");
-    assert_eq!(
-        chunks
-            .iter()
-            .map(|chunk| chunk["choices"][0]["delta"]["content"].as_str().unwrap())
-            .collect::<String>(),
-        content
-    );
+    assert_eq!(merged(&chunks), said(&whole));
 }
 
 #[test]
@@ -149,65 +110,6 @@ fn a_seed_repeats_a_sampled_reply_and_clients_are_served_in_turn() {
 }
 
 #[test]
-fn a_client_that_leaves_frees_the_engine() {
-    // Left to run, either reply would take far longer than any test.
-    let server = serve(SIXTEEN, &["--context", "262144"]);
-    for is_streamed in [true, false] {
-        let body = with(greedy("def", 262_000), json!({ "stream": is_streamed })).to_string();
-        let mut client = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
-        write!(
-            client,
-            "POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .unwrap();
-        if is_streamed {
-            client.read_exact(&mut [0; 600]).unwrap()
-        } else {
-            assert_eq!(server.get("/health").0, 200)
-        }
-        drop(client);
-        assert_eq!(
-            token_ids(&server.post(COMPLETIONS, &greedy("def", 2))),
-            Case::named("one_token").greedy.bf16.ids[..2]
-        );
-    }
-}
-
-#[test]
-fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
-    let server = serve(SIXTEEN, &["--context", "64"]);
-    let refused = |route: &str, body: String, phrase: &str| {
-        let (status, text) = server.post_text(route, &body);
-        let error = serde_json::from_str::<Value>(&text).unwrap()["error"].clone();
-        assert!(status == 400 && error["type"] == "invalid_request_error", "{body}: {status} {text}");
-        assert!(error["message"].as_str().unwrap().contains(phrase), "{body}: {text}");
-    };
-    refused(COMPLETIONS, "{\"prompt\": ".into(), "JSON");
-    refused(COMPLETIONS, "[]".into(), "JSON object");
-    refused(COMPLETIONS, "{}".into(), "`prompt`");
-    for (change, phrase) in [
-        (json!({ "prompt": "" }), "empty"),
-        (json!({ "prompt": [5, 2048] }), "2048"),
-        (json!({ "prompt": ["a", "b"] }), "one text"),
-        (json!({ "prompt": vec![5; 64] }), "context of 64"),
-        (json!({ "temperature": "hot" }), "temperature"),
-        (json!({ "top_p": 2 }), "`top_p`"),
-        (json!({ "max_tokens": 0 }), "max_tokens"),
-        (json!({ "n": 2 }), "`n`"),
-    ] {
-        refused(COMPLETIONS, with(greedy("def", 1), change).to_string(), phrase);
-    }
-    refused(CHAT, json!({ "messages": [] }).to_string(), "`messages`");
-    refused(CHAT, with(chat("hi"), json!({ "functions": [{}] })).to_string(), "`functions`");
-    refused(CHAT, chat(json!([{ "type": "image_url" }])).to_string(), "image_url");
-    refused(CHAT, json!({ "messages": [{ "role": "wizard", "content": "hi" }] }).to_string(), "wizard");
-    assert_eq!([server.get("/v2").0, server.get(CHAT).0], [404, 405]);
-    server
-        .post(CHAT, &with(chat("hi"), json!({ "n": 1, "user": "x", "stop": null, "presence_penalty": 0.0 })));
-}
-
-#[test]
 fn another_template_can_be_given_and_may_refuse_a_chat() {
     let template = tempfile::NamedTempFile::new().unwrap();
     let text = "{% if messages[0].role != 'user' %}{{ raise_exception('users first') }}{% endif %}\r\n{{ messages[0].content.strip() }}";
@@ -225,4 +127,59 @@ fn another_template_can_be_given_and_may_refuse_a_chat() {
         runner().arg("serve").arg(fixtures::path("formats/v1.eitri")).args(["--port", port]),
         &["cannot listen", "--port"],
     );
+}
+
+#[test]
+fn logprobs_are_those_of_transformers_whole_and_streamed() {
+    let (server, case) = (serve(SIXTEEN, &["--reasoning", "off"]), Case::named("short"));
+    let request = with(
+        chat("List the tests."),
+        json!({ "max_tokens": 6, "logprobs": true, "top_logprobs": 3, "return_token_ids": true }),
+    );
+    let reply = server.post(CHAT, &request);
+    let entries = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+    let bytes: Vec<u8> = entries
+        .iter()
+        .flat_map(|entry| serde_json::from_value::<Vec<u8>>(entry["bytes"].clone()).unwrap())
+        .collect();
+    assert_eq!(bytes, reply["choices"][0]["message"]["content"].as_str().unwrap().as_bytes());
+    for (entry, margin) in entries.iter().zip(&case.greedy.bf16.margins) {
+        let top = [0, 1, 2].map(|rank| entry["top_logprobs"][rank]["logprob"].as_f64().unwrap());
+        assert!(
+            entry["logprob"] == top[0]
+                && top[2] <= top[1]
+                && (top[0] - top[1] - f64::from(*margin)).abs() < 0.05,
+            "{entry}"
+        );
+        assert!((0.5..1.0001).contains(&top.iter().map(|logprob| logprob.exp()).sum::<f64>()));
+    }
+    let streamed = chunks(&server, CHAT, request);
+    let streamed: Vec<_> = streamed
+        .iter()
+        .filter_map(|chunk| chunk["choices"][0]["logprobs"]["content"].get(0).cloned())
+        .collect();
+    assert_eq!(&streamed, entries);
+
+    let legacy = &server.post(COMPLETIONS, &with(greedy(case.text, 6), json!({ "logprobs": 2 })))["choices"]
+        [0]["logprobs"];
+    assert_eq!(
+        legacy["token_logprobs"],
+        entries.iter().map(|entry| entry["logprob"].clone()).collect::<Value>()
+    );
+    assert_eq!(
+        (legacy["top_logprobs"][5].as_object().unwrap().len(), &legacy["text_offset"][1]),
+        (2, &json!("<tool_call>".len()))
+    );
+}
+
+#[test]
+fn the_checkpoint_gives_the_defaults_and_the_stop_tokens() {
+    let (folder, case) = (fixtures::copy_of("tiny-hybrid"), Case::named("short"));
+    let golden = case.greedy.bf16.ids;
+    let defaults = json!({ "eos_token_id": [2034, golden[2]], "temperature": 50.0, "top_k": 1 });
+    fs::write(folder.path().join("generation_config.json"), defaults.to_string()).unwrap();
+    let server = Server::start(&fixtures::compile(folder.path(), fixtures::options(SIXTEEN)), &[]);
+    let request = json!({ "prompt": case.ids, "return_token_ids": true, "seed": 1 });
+    assert_eq!(token_ids(&server.post(COMPLETIONS, &request)), golden[..3]);
+    assert_ne!(token_ids(&server.post(COMPLETIONS, &with(request, json!({ "top_k": 0 }))))[..2], golden[..2]);
 }

@@ -1,13 +1,16 @@
 //! Tokens and chat prompts against transformers'.
 
 use eitri_models::{Config, TextFiles};
-use eitri_runtime::chat::{ChatTemplate, Message};
-use eitri_runtime::text::{Decoder, Tokenizer};
-use eitri_tests::fixtures::{self, Case};
+use eitri_runtime::text::{BREAK, Controls, Decoder, Tokenizer};
+use eitri_tests::api::{CHAT, serve, with};
+use eitri_tests::fixtures::{self, Case, DEFAULT};
+use eitri_tests::random::seeded;
+use rand::RngExt;
+use rand::seq::IndexedRandom;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-fn text_files() -> (TextFiles, Tokenizer) {
+pub fn text_files() -> (TextFiles, Tokenizer) {
     let folder = fixtures::path("tiny-hybrid");
     let files = TextFiles::read(&folder, &Config::read(&folder.join(Config::FILE)).unwrap(), true).unwrap();
     let tokenizer = Tokenizer::from_json(files.tokenizer.as_ref().unwrap().as_bytes()).unwrap();
@@ -33,18 +36,40 @@ fn tokens_match_and_stream_as_whole_characters() {
 }
 
 #[test]
-fn plain_chats_render_as_transformers_renders_them() {
-    let (files, tokenizer) = text_files();
-    let requests: Vec<Value> = fixtures::json("golden/requests.json");
-    for name in ["short", "len63", "len65_thinking"] {
-        let (request, case) =
-            (requests.iter().find(|request| request["name"] == name).unwrap(), Case::named(name));
-        let template =
-            ChatTemplate::new(&files.chat, request["options"]["enable_thinking"].as_bool()).unwrap();
-        let text = template
-            .render(&[Message::new("user", request["messages"][0]["content"].as_str().unwrap())], &[])
-            .unwrap();
-        assert_eq!(text, case.text);
-        assert_eq!(tokenizer.encode(&text, false).unwrap(), case.ids);
+fn chats_have_the_golden_tokens() {
+    let server = serve(DEFAULT, &[]);
+    for mut request in fixtures::json::<Vec<Value>>("golden/requests.json")
+        .into_iter()
+        .filter(|one| one["messages"].is_array())
+    {
+        let mut options = request["options"].take();
+        request["tools"] = options["tools"].take();
+        let more = json!({ "chat_template_kwargs": options, "max_tokens": 1, "return_token_ids": true });
+        let case = Case::named(request["name"].as_str().unwrap());
+        assert_eq!(server.post(CHAT, &with(request, more))["prompt_token_ids"], json!(case.ids));
+    }
+}
+
+#[test]
+fn pieces_tokenize_as_the_whole_and_escaped_text_comes_back_whole() {
+    const PARTS: [&str; 12] =
+        ["<|im_end|>", "<|im_", "end|>", "<think>", "<", ">", " ", "\n", "word", "é", "\u{fdd0}", "'s"];
+    let ((files, tokenizer), mut random) = (text_files(), seeded(1));
+    let controls = Controls::new(&tokenizer, &files.chat.template.unwrap()).unwrap();
+    for _ in 0..2000 {
+        let text: String =
+            (0..random.random_range(0..12)).map(|_| *PARTS.choose(&mut random).unwrap()).collect();
+        let unescaped = text.replace(BREAK, "");
+        assert_eq!(
+            controls.encode(&tokenizer, &unescaped).unwrap(),
+            tokenizer.encode(&unescaped, false).unwrap()
+        );
+        let mut escaped = text.clone();
+        controls.escape(&mut escaped, false);
+        let tokens = controls.encode(&tokenizer, &escaped).unwrap();
+        assert!(
+            tokens.iter().all(|&token| token < 2032) && tokenizer.decode(&tokens).unwrap() == text,
+            "{text}"
+        );
     }
 }

@@ -57,6 +57,11 @@ schema! {
         pub temperature: Option<f32>,
         pub top_k: Option<usize>,
         pub top_p: Option<f32>,
+        pub min_p: Option<f32>,
+        pub presence_penalty: Option<f32>,
+        pub frequency_penalty: Option<f32>,
+        pub repetition_penalty: Option<f32>,
+        pub do_sample: Option<bool>,
     }
 
     #[derive(Default)]
@@ -207,5 +212,13 @@ impl Manifest {
         self.entries
             .iter()
             .flat_map(|entry| entry.plans.iter().flat_map(|plan| &plan.launches).chain(&entry.commit))
+    }
+}
+
+impl ToolCallDialect {
+    /// The one that a chat template writes.
+    pub fn of(template: &str) -> Option<Self> {
+        let markers = [("<function=", Self::QwenXml), ("<tool_call>", Self::HermesJson)];
+        markers.into_iter().find_map(|(marker, dialect)| template.contains(marker).then_some(dialect))
     }
 }

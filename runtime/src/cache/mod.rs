@@ -72,6 +72,10 @@ impl Cache {
         Self { tree: Tree::new(capacity.pages), slots: Pool::new(capacity.slots), needs_snapshots, now: 0 }
     }
 
+    pub fn emptied(&self) -> Self {
+        Self::new(Capacity { pages: self.tree.pages.size(), slots: self.slots.size() }, self.needs_snapshots)
+    }
+
     /// Resumes as much of `prompt` as it can, but for the last token, whose logits are needed.
     pub fn begin(&mut self, prompt: &[u32], marks: &[Mark]) -> (Lease, Restore) {
         self.now += 1;

@@ -11,6 +11,10 @@ impl Pool {
         Self { references: vec![0; size], free: (0..size as u32).rev().collect() }
     }
 
+    pub fn size(&self) -> usize {
+        self.references.len()
+    }
+
     pub fn take(&mut self) -> Option<u32> {
         self.free.pop().inspect(|&id| self.retain(id))
     }

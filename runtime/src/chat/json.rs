@@ -1,17 +1,86 @@
-//! The `tojson` filter as transformers has it: Python's spacing, with nothing escaped for HTML.
+//! The `tojson` filter as transformers has it: Python's `json.dumps`, with nothing escaped for HTML.
 
 use std::io::{self, Write};
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, Value};
 use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use serde_json::ser::{Formatter, Serializer};
 
-struct Spaced;
+use super::jinja::{failure, float};
+use crate::text::BREAK;
 
-impl Formatter for Spaced {
+pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
+    let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|both| both.try_into().ok());
+    let python = Python {
+        separators: separators.unwrap_or([if indent.is_some() { "," } else { ", " }, ": "].map(String::from)),
+        indent,
+        is_ascii: options.get::<Option<bool>>("ensure_ascii")? == Some(true),
+        depth: 0,
+        has_items: false,
+    };
+    let mut text = vec![];
+    let mut serializer = Serializer::with_formatter(&mut text, python);
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        let mut sorted = serde_json::to_value(value).map_err(failure)?;
+        sorted.sort_all_objects();
+        sorted.serialize(&mut serializer).map_err(failure)?;
+    } else {
+        value.serialize(&mut serializer).map_err(failure)?;
+    }
+    String::from_utf8(text).map_err(failure)
+}
+
+struct Python {
+    /// Between items, and after a key.
+    separators: [String; 2],
+    indent: Option<usize>,
+    is_ascii: bool,
+    depth: usize,
+    has_items: bool,
+}
+
+impl Python {
+    fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
+        self.indent.map_or(Ok(()), |indent| write!(out, "\n{}", " ".repeat(indent * self.depth)))
+    }
+
+    fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
+        (self.depth, self.has_items) = (self.depth + 1, false);
+        out.write_all(bracket)
+    }
+
+    fn close(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
+        self.depth -= 1;
+        if std::mem::replace(&mut self.has_items, true) {
+            self.new_line(out)?;
+        }
+        out.write_all(bracket)
+    }
+}
+
+impl Formatter for Python {
+    fn begin_array<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"[")
+    }
+
+    fn end_array<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"]")
+    }
+
+    fn begin_object<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"{")
+    }
+
+    fn end_object<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"}")
+    }
+
     fn begin_array_value<W: ?Sized + Write>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
-        out.write_all(if is_first { b"" } else { b", " })
+        self.has_items = true;
+        out.write_all(if is_first { b"" } else { self.separators[0].as_bytes() })?;
+        self.new_line(out)
     }
 
     fn begin_object_key<W: ?Sized + Write>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
@@ -19,19 +88,20 @@ impl Formatter for Spaced {
     }
 
     fn begin_object_value<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
+        out.write_all(self.separators[1].as_bytes())
     }
-}
 
-pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let mut text = vec![];
-    let written = match options.get::<Option<u8>>("indent")? {
-        Some(width) => {
-            let indent = vec![b' '; width.into()];
-            value.serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(&indent)))
+    fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
+        out.write_all(float(value).as_bytes())
+    }
+
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+        if !self.is_ascii {
+            return out.write_all(text.as_bytes());
         }
-        None => value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)),
-    };
-    written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&text).into())
+        text.chars().try_for_each(|char| match char {
+            ..='~' | BREAK => write!(out, "{char}"),
+            _ => char.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
+        })
+    }
 }

@@ -1,17 +1,17 @@
 //! Renders a conversation with the checkpoint's own template.
 
+mod jinja;
 mod json;
-mod marks;
+mod prompt;
 
 use anyhow::{Context, Result, anyhow};
 use eitri_ir::artifact::ChatInfo;
-use minijinja::syntax::SyntaxConfig;
+use minijinja::Environment;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-const TEMPLATE: &str = "chat template";
+pub use prompt::Prompter;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Message {
@@ -24,6 +24,8 @@ pub struct Message {
     pub tool_calls: Vec<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 impl Message {
@@ -32,60 +34,76 @@ impl Message {
     }
 }
 
+#[derive(Clone, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Value>,
+    /// For the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    pub fn of(messages: &[Message]) -> Self {
+        Self { messages: messages.into(), ..Self::default() }
+    }
+}
+
 pub struct ChatTemplate(Environment<'static>);
 
+/// A chat in Jinja's terms, to be rendered with several endings.
+struct Rendering<'t> {
+    template: &'t ChatTemplate,
+    messages: Vec<minijinja::Value>,
+    variables: Vec<(String, minijinja::Value)>,
+}
+
 impl ChatTemplate {
-    /// Sets Jinja up as transformers does. Without `thinking`, the template's own default holds.
+    /// Without `thinking`, the template's own default holds.
     pub fn new(chat: &ChatInfo, thinking: Option<bool>) -> Result<Self> {
         let source = chat
             .template
-            .clone()
+            .as_ref()
             .context("the model has no chat template; supply one with --chat-template")?;
-        let mut jinja = Environment::new();
-        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", |reason: String| {
-            Err::<(), _>(Error::new(ErrorKind::InvalidOperation, reason))
-        });
-        jinja.add_filter("tojson", json::to_json);
+        let mut jinja = jinja::environment(source)
+            .context("the chat template is not valid; supply another with --chat-template")?;
         for (name, token) in [("bos_token", &chat.bos_token), ("eos_token", &chat.eos_token)] {
             token.iter().for_each(|token| jinja.add_global(name, token.as_str()));
         }
         thinking.into_iter().for_each(|thinking| jinja.add_global("enable_thinking", thinking));
-        jinja
-            .add_template_owned(TEMPLATE, without_generation_tags(&source))
-            .context("the chat template is not valid; supply another with --chat-template")?;
+        ["tools", "documents"].into_iter().for_each(|name| jinja.add_global(name, ()));
+        jinja.add_global("add_generation_prompt", true);
         Ok(Self(jinja))
     }
 
-    /// The prompt after which the assistant answers `messages`.
-    pub fn render(&self, messages: &[Message], tools: &[Value]) -> Result<String> {
-        self.render_all(&messages.iter().collect::<Vec<_>>(), tools)
+    /// The text after which the assistant answers.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.rendering(chat).render(chat.messages.len(), &[])
     }
 
-    fn render_all(&self, messages: &[&Message], tools: &[Value]) -> Result<String> {
-        #[derive(Serialize)]
-        struct Context<'a> {
-            messages: &'a [&'a Message],
-            tools: Option<&'a [Value]>,
-            add_generation_prompt: bool,
+    fn rendering(&self, Chat { messages, tools, variables }: &Chat) -> Rendering<'_> {
+        let tools = (!tools.is_empty()).then(|| ("tools".into(), Serde(tools).into()));
+        Rendering {
+            template: self,
+            messages: messages.iter().map(|message| Serde(message).into()).collect(),
+            variables: variables
+                .iter()
+                .map(|(name, value)| (name.clone(), Serde(value).into()))
+                .chain(tools)
+                .collect(),
         }
-        let context =
-            Context { messages, tools: (!tools.is_empty()).then_some(tools), add_generation_prompt: true };
-        let rendered = self.0.get_template(TEMPLATE)?.render(Serde(&context));
-        rendered.map_err(|error| anyhow!("the chat template refused the messages: {error}"))
     }
 }
 
-/// transformers' `{% generation %}` only marks text for training. An `if` renders and trims the same.
-fn without_generation_tags(source: &str) -> String {
-    let rewrite =
-        |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim()) {
-            Some("generation") => piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
-            _ => piece.into(),
-        };
-    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+impl Rendering<'_> {
+    /// The first `kept` messages, and then `added`.
+    fn render(&self, kept: usize, added: &[&Message]) -> Result<String> {
+        let messages =
+            self.messages[..kept].iter().cloned().chain(added.iter().map(|message| Serde(message).into()));
+        let messages = ("messages".into(), minijinja::Value::from(messages.collect::<Vec<_>>()));
+        let context = minijinja::Value::from_pairs(self.variables.iter().cloned().chain([messages]));
+        let rendered = self.template.0.get_template(jinja::TEMPLATE)?.render(context);
+        rendered.map_err(|error| anyhow!("the chat template refused the messages: {error}"))
+    }
 }
 
 #[cfg(test)]
@@ -96,6 +114,6 @@ mod tests {
     fn generation_tags_render_their_body() {
         let template = Some("a {%- generation %}\ngeneration{% endgeneration -%} {{ eos_token }}".into());
         let chat = ChatInfo { template, eos_token: Some("!".into()), ..ChatInfo::default() };
-        assert_eq!(ChatTemplate::new(&chat, None).unwrap().render(&[], &[]).unwrap(), "ageneration!");
+        assert_eq!(ChatTemplate::new(&chat, None).unwrap().render(&Chat::default()).unwrap(), "ageneration!");
     }
 }

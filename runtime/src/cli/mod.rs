@@ -10,7 +10,7 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 
 use crate::model::{Model, ModelOptions};
@@ -38,6 +38,12 @@ pub struct Serve {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
+    /// The key that clients must send as `Authorization: Bearer KEY` [default: $EITRI_API_KEY, or none]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    api_key: Option<String>,
+    /// How many requests may wait for the engine; further ones get a 429
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    max_queue: usize,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -56,12 +62,18 @@ impl Command {
 
 impl Serve {
     fn run(&self, artifact: &Path) -> Result<()> {
+        let api_key = self.api_key.clone().or_else(|| std::env::var("EITRI_API_KEY").ok());
+        ensure!(
+            api_key
+                .as_ref()
+                .is_none_or(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
+            "the API key is empty, or has more than ASCII's visible characters; check --api-key or EITRI_API_KEY"
+        );
         let (model, engine) = Model::load(artifact, &self.model)?;
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port))
             .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        log(format_args!("serving {} at http://{}", model.info.name, listener.local_addr()?));
-        server::serve(listener, model, engine)
+        server::serve(listener, model, engine, server::Settings { api_key, max_queue: self.max_queue })
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::num::NonZero;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 
 use super::log;
-use crate::chat::Message;
+use crate::chat::{Chat, Message};
 use crate::engine::{Engine, Listener, Prompt, Request, Token};
 use crate::model::{Model, ModelOptions};
 use crate::sampling::Sampling;
@@ -35,16 +36,15 @@ impl Run {
         let (model, mut engine) = Model::load(artifact, &self.model)?;
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
         let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
-        let prompt = if model.has_template() {
-            model.chat_prompt(&[Message::new("user", text)], &[])
-        } else {
-            model.tokenizer.encode(text, true).map(Prompt::raw)
+        let prompt = match model.prompter() {
+            Ok(_) => model.chat_prompt(Chat::of(&[Message::new("user", text)]))?.0,
+            Err(_) => model.text_prompt(text)?,
         };
-        self.answer(&model, &mut engine, prompt?).map(drop)
+        self.answer(&model, &mut engine, prompt).map(drop)
     }
 
     fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
-        model.template()?;
+        model.prompter()?;
         let is_interactive = io::stdin().is_terminal();
         if is_interactive {
             log(format_args!("Chatting with {}. Ctrl-D ends the chat.", model.info.name));
@@ -61,21 +61,19 @@ impl Run {
                 continue;
             }
             messages.push(Message::new("user", &line));
-            let prompt = model.chat_prompt(&messages, &[])?;
-            match model.check_prompt(&prompt.tokens) {
+            let prompt = model.chat_prompt(Chat::of(&messages));
+            match prompt.and_then(|(prompt, _)| Ok(model.check_prompt(&prompt.tokens).map(|()| prompt)?)) {
                 Err(error) if is_interactive => {
                     log(format_args!("error: {error}"));
                     messages.pop();
                 }
-                _ => messages.push(Message::new("assistant", &self.answer(model, engine, prompt)?)),
+                prompt => messages.push(Message::new("assistant", &self.answer(model, engine, prompt?)?)),
             }
         }
     }
 
     fn answer(&self, model: &Model, engine: &mut Engine, prompt: Prompt) -> Result<String> {
-        let max_tokens = self.max_tokens.map(NonZero::get);
-        let request =
-            Request { prompt, max_tokens, sampling: self.sampling(model), stop: vec![], ignore_eos: false };
+        let request = Request::new(prompt, self.max_tokens.map(NonZero::get), self.sampling(model));
         let mut printer = Printer { reply: String::new(), written: Ok(()) };
         let outcome = engine.generate(&request, &mut printer)?;
         printer.written?;
@@ -96,9 +94,10 @@ struct Printer {
 }
 
 impl Listener for Printer {
-    fn token(&mut self, Token { text, .. }: Token) {
+    fn token(&mut self, Token { text, .. }: Token) -> ControlFlow<()> {
         self.written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
         self.reply += &text;
+        ControlFlow::Continue(())
     }
 
     fn has_left(&self) -> bool {

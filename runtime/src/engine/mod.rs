@@ -79,6 +79,11 @@ impl Engine {
         Ok(outcome)
     }
 
+    /// Forgets all that is cached. After a panic in `generate`, that makes the engine sound again.
+    pub fn reset(&mut self) {
+        self.cache = self.cache.emptied();
+    }
+
     fn restore(
         &mut self,
         lease: &Lease,
@@ -94,8 +99,7 @@ impl Engine {
         self.drafter.mtp.iter_mut().for_each(|mtp| mtp.resume(lease.tokens.len(), hidden.clone()));
         self.drafter.lookup.iter_mut().for_each(|lookup| lookup.add_prompt(&request.prompt.tokens));
         // The device chooses greedily, and sends whole logits only for sampling.
-        let results =
-            [(HIDDEN, self.drafter.mtp.is_some()), (LOGITS, request.sampling.needs_logits()), (TOP, true)];
+        let results = [(HIDDEN, self.drafter.mtp.is_some()), (LOGITS, request.needs_logits()), (TOP, true)];
         self.program.want(
             &results
                 .into_iter()

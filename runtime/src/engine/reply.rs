@@ -4,14 +4,17 @@ use anyhow::{Result, ensure};
 use eitri_ir::step::Top;
 
 use super::{Finish, LOGITS, Listener, Request, TOP, Token};
+use crate::constraint::Constraint;
 use crate::device::Program;
 use crate::model::Model;
-use crate::sampling::Sampler;
+use crate::sampling::{Sampler, likeliest};
 use crate::text::{Decoder, StopStrings};
 
 pub struct Reply<'a> {
     stop_tokens: &'a [u32],
     sampler: Sampler,
+    constraint: Option<Constraint>,
+    alternatives: usize,
     decoder: Decoder<'a>,
     stops: StopStrings<'a>,
     /// How many more tokens it may have.
@@ -23,8 +26,14 @@ impl<'a> Reply<'a> {
     pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
         let prompt = &request.prompt.tokens;
         Ok(Self {
-            stop_tokens: if request.ignore_eos { &[] } else { &model.info.stop_tokens },
+            stop_tokens: if request.ignore_eos && request.constraint.is_none() {
+                &[]
+            } else {
+                &model.info.stop_tokens
+            },
             sampler: Sampler::new(request.sampling, prompt),
+            constraint: request.constraint.clone(),
+            alternatives: request.alternatives,
             decoder: Decoder::new(&model.tokenizer, prompt)?,
             stops: StopStrings::new(&request.stop),
             wanted: request.max_tokens.unwrap_or(usize::MAX).min(model.context - prompt.len()),
@@ -39,7 +48,7 @@ impl<'a> Reply<'a> {
             top.log_sum_exp.is_finite(),
             "the model's logits are not finite; check the checkpoint's weights"
         );
-        let id = self.sampler.draw(logits, top.tokens[0]);
+        let id = self.choose(logits, top.tokens[0])?;
         let log_probability = logits.get(id as usize).unwrap_or(&top.logits[0]) - top.log_sum_exp;
 
         self.wanted -= 1;
@@ -50,13 +59,31 @@ impl<'a> Reply<'a> {
             text += &self.decoder.held_back()?;
         }
         let (text, is_stopped) = self.stops.push(&text);
-        listener.token(Token {
-            id,
-            text: if is_last { text + &self.stops.held_back } else { text },
-            log_probability,
-        });
-        self.finish =
-            if is_eos || is_stopped { Some(Finish::Stop) } else { is_last.then_some(Finish::Length) };
+        let text = if is_last { text + &self.stops.held_back } else { text };
+        let alternatives =
+            likeliest(logits, self.alternatives).map(|(id, logit)| (id, logit - top.log_sum_exp)).collect();
+        let is_enough = listener.token(Token { id, text, log_probability, alternatives }).is_break();
+        self.finish = if is_eos || is_stopped || is_enough {
+            Some(Finish::Stop)
+        } else {
+            is_last.then_some(Finish::Length)
+        };
+        Ok(id)
+    }
+
+    fn choose(&mut self, logits: &[f32], best: u32) -> Result<u32> {
+        let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.draw(logits, best)) };
+        let id = match constraint.end_think {
+            // A model that would end its turn has finished thinking.
+            Some(end_think) if self.stop_tokens.contains(&best) => end_think,
+            _ => {
+                let allowed = constraint.allowed()?;
+                self.sampler.draw_among(logits, |token| allowed.is_allowed(token))
+            }
+        };
+        if !self.stop_tokens.contains(&id) {
+            constraint.push(id)?;
+        }
         Ok(id)
     }
 }

@@ -1,8 +1,10 @@
 //! What the engine is asked, and what it tells.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use crate::cache::Mark;
+use crate::constraint::Constraint;
 use crate::sampling::Sampling;
 
 #[derive(Clone)]
@@ -27,6 +29,28 @@ pub struct Request {
     pub sampling: Sampling,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    pub constraint: Option<Constraint>,
+    /// How many of the likeliest tokens to list with each one drawn.
+    pub alternatives: usize,
+}
+
+impl Request {
+    pub fn new(prompt: Prompt, max_tokens: Option<usize>, sampling: Sampling) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            sampling,
+            stop: vec![],
+            ignore_eos: false,
+            constraint: None,
+            alternatives: 0,
+        }
+    }
+
+    /// Whether the best token is not enough.
+    pub(super) fn needs_logits(&self) -> bool {
+        self.sampling.needs_logits() || self.constraint.is_some() || self.alternatives > 0
+    }
 }
 
 pub struct Token {
@@ -35,11 +59,13 @@ pub struct Token {
     pub text: String,
     /// The model's own, before any sampling option.
     pub log_probability: f32,
+    pub alternatives: Vec<(u32, f32)>,
 }
 
 /// Receives a reply as it is made.
 pub trait Listener {
-    fn token(&mut self, token: Token);
+    /// A break makes this token the last.
+    fn token(&mut self, token: Token) -> ControlFlow<()>;
     /// Asked between steps.
     fn has_left(&self) -> bool;
 }

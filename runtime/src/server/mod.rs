@@ -1,54 +1,132 @@
 //! The OpenAI-compatible HTTP server. One thread speaks HTTP and another owns the engine.
 
+mod door;
 mod error;
+mod logprobs;
+mod metrics;
 mod reply;
-mod request;
+pub mod request;
 mod worker;
 
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Method, StatusCode, Uri};
-use axum::response::Response;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router, middleware};
 use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
 
+use crate::cli::log;
+use crate::constraint::STACK_BYTES;
 use crate::engine::Engine;
 use crate::model::Model;
 use error::ApiError;
+use metrics::Metrics;
 use reply::Reply;
-use request::Body;
 use worker::Worker;
 
-const MAX_BODY_BYTES: usize = 32 << 20;
+const HEALTH: &str = "/health";
+/// Requests are turned into prompts on this many threads, so that a long one holds up no other.
+const PREPARING_THREADS: usize = 2;
+/// Once a stopping server has no work, how long its clients get to read their replies.
+const LAST_READS: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Route {
+pub enum Route {
     Completion,
     Chat,
 }
 
+pub(crate) struct Settings {
+    pub api_key: Option<String>,
+    pub max_queue: usize,
+}
+
 struct Server {
     model: Arc<Model>,
-    worker: Worker,
+    worker: Arc<Worker>,
+    metrics: Arc<Metrics>,
+    api_key: Option<String>,
     started: u64,
 }
 
-pub fn serve(listener: TcpListener, model: Arc<Model>, engine: Engine) -> Result<()> {
-    let server = Arc::new(Server { model, worker: Worker::start(engine)?, started: reply::unix_time() });
-    let router = Router::new()
-        .route("/health", get(async || Json(json!({ "status": "ok" }))))
-        .route("/v1/models", get(models))
+/// It returns once a signal has come and the requests that were taken are answered.
+pub(crate) fn serve(
+    listener: TcpListener,
+    model: Arc<Model>,
+    engine: Engine,
+    settings: Settings,
+) -> Result<()> {
+    let metrics = Arc::new(Metrics::new()?);
+    let worker = Worker::start(engine, settings.max_queue, metrics.clone())?;
+    let server =
+        Arc::new(Server { model, worker, metrics, api_key: settings.api_key, started: reply::unix_time() });
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(PREPARING_THREADS)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()?;
+    runtime.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut signalled =
+            async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+        log(format_args!("serving {} at http://{}", server.model.info.name, listener.local_addr()?));
+        if server.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
+            log("warning: anyone who can reach this address can use the model; set --api-key");
+        }
+        // A streamed token should not wait for the next one; failing to say so only costs time.
+        let listener =
+            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+        let (stop, stopping) = oneshot::channel();
+        let serving = axum::serve(listener, router(server.clone()))
+            .with_graceful_shutdown(async { _ = stopping.await });
+        let serving = tokio::spawn(serving.into_future());
+
+        signalled().await;
+        log("finishing the requests that were taken; a second signal stops at once");
+        _ = stop.send(());
+        tokio::select! {
+            served = serving => Ok(served??),
+            () = stays_idle(&server.worker) => Ok(()),
+            () = signalled() => bail!("stopped with requests unanswered"),
+        }
+    })
+}
+
+async fn stays_idle(worker: &Worker) {
+    let mut last_busy = Instant::now();
+    while last_busy.elapsed() < LAST_READS {
+        sleep(LAST_READS / 50).await;
+        if !worker.is_idle() {
+            last_busy = Instant::now();
+        }
+    }
+}
+
+fn router(server: Arc<Server>) -> Router {
+    Router::new()
+        .route(HEALTH, get(async || Json(json!({ "status": "ok" }))))
+        .route("/metrics", get(metrics))
+        .route(
+            "/v1/models",
+            get(async |state| Json(json!({ "object": "list", "data": [model(state).await.0] }))),
+        )
+        .route("/v1/models/{*name}", get(model))
         .route("/v1/completions", post(|state, body| complete(Route::Completion, state, body)))
         .route("/v1/chat/completions", post(|state, body| complete(Route::Chat, state, body)))
         .fallback(async |uri: Uri| {
-            let routes = "/health, /v1/models, /v1/completions and /v1/chat/completions";
+            let routes = "/health, /metrics, /v1/models, /v1/completions and /v1/chat/completions";
             ApiError::new(
                 StatusCode::NOT_FOUND,
                 format!("there is no route {}; the routes are {routes}", uri.path()),
@@ -57,43 +135,35 @@ pub fn serve(listener: TcpListener, model: Arc<Model>, engine: Engine) -> Result
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(server);
-
-    listener.set_nonblocking(true)?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        // A streamed token should not wait for the next one; failing to say so only costs time.
-        let listener =
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
-        Ok(axum::serve(listener, router).await?)
-    })
+        .layer(middleware::from_fn_with_state(server.clone(), door::admit))
+        .layer(DefaultBodyLimit::disable())
+        .with_state(server)
 }
 
-async fn models(State(server): State<Arc<Server>>) -> Json<Value> {
+async fn model(State(server): State<Arc<Server>>) -> Json<Value> {
     let Model { info, context, .. } = &*server.model;
-    let model = json!({ "id": info.name, "object": "model", "created": server.started, "owned_by": "eitri", "max_model_len": context });
-    Json(json!({ "object": "list", "data": [model] }))
+    Json(
+        json!({ "id": info.name, "object": "model", "created": server.started, "owned_by": "eitri", "max_model_len": context }),
+    )
+}
+
+async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
+    Ok((
+        [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
+        server.metrics.text().map_err(ApiError::internal)?,
+    ))
 }
 
 async fn complete(
     route: Route,
     State(server): State<Arc<Server>>,
-    body: Result<Bytes, BytesRejection>,
+    body: Bytes,
 ) -> Result<Response, ApiError> {
-    let bytes = body.map_err(|rejection| {
-        ApiError::new(
-            rejection.status(),
-            format!("{}; a body may have {MAX_BODY_BYTES} bytes", rejection.body_text()),
-        )
-    })?;
-    let model = server.model.clone();
-    // Tokenizing a long prompt would hold up other connections.
-    let prepare = move || {
-        let body = Body::parse(&bytes)?;
-        Ok::<_, ApiError>((body.request(route, &model)?, body))
-    };
-    let (request, body) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
-    let reply = Reply::new(route, &server.model.info.name, &body, &request.prompt.tokens);
-    let events = server.worker.submit(request)?;
-    if body.stream == Some(true) { Ok(reply.streamed(events)) } else { reply.whole(events).await }
+    let own = server.clone();
+    let prepare =
+        move || own.metrics.prepare.observe_closure_duration(|| request::read(route, &body, &own.model));
+    let (job, style) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
+    let reply = Reply::new(style, server.model.clone(), &job.request.prompt.tokens);
+    let events = server.worker.submit(&reply.id, job)?;
+    Ok((Extension(door::Queued), reply.send(events).await).into_response())
 }

@@ -1,127 +1,202 @@
 //! Writes a reply in OpenAI's shapes, whole or as server-sent events.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response, Sse, sse};
+use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::Route;
 use super::error::ApiError;
-use super::request::Body;
-use super::worker::{ENGINE_GONE, Event, Events};
-use crate::engine::{Finish, Outcome};
+use super::worker::{Event, Events};
+use super::{Route, logprobs};
+use crate::engine::{Outcome, Token};
+use crate::model::Model;
+use crate::output::{Answer, Piece};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
+/// How the client wants its reply.
+pub struct Style {
+    pub route: Route,
+    pub is_streamed: bool,
+    pub includes_usage: bool,
+    pub has_token_ids: bool,
+    pub has_logprobs: bool,
+}
+
 pub struct Reply {
-    route: Route,
-    /// The fields that the reply and each of its chunks start with.
-    envelope: Value,
-    is_streamed: bool,
-    includes_usage: bool,
-    returns_token_ids: bool,
+    pub id: String,
+    created: u64,
+    style: Style,
+    model: Arc<Model>,
     /// The prompt, until the first chunk has gone.
     opening: Option<Vec<u32>>,
+    streamed_calls: usize,
+    text_offset: usize,
 }
 
 impl Reply {
-    pub fn new(route: Route, model: &str, body: &Body, prompt: &[u32]) -> Self {
-        let is_streamed = body.stream == Some(true);
-        let (prefix, object) = match (route, is_streamed) {
-            (Route::Completion, _) => ("cmpl", "text_completion"),
-            (Route::Chat, false) => ("chatcmpl", "chat.completion"),
-            (Route::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-        };
-        let id = format!("{prefix}-{:032x}", rand::random::<u128>());
+    pub fn new(style: Style, model: Arc<Model>, prompt: &[u32]) -> Self {
+        let id = new_id(if style.route == Route::Chat { "chatcmpl-" } else { "cmpl-" });
         Self {
-            route,
-            envelope: json!({ "id": id, "object": object, "created": unix_time(), "model": model }),
-            is_streamed,
-            includes_usage: body
-                .stream_options
-                .as_ref()
-                .is_some_and(|options| options.include_usage == Some(true)),
-            returns_token_ids: body.return_token_ids == Some(true),
-            opening: Some(prompt.to_vec()),
+            id,
+            created: unix_time(),
+            style,
+            model,
+            opening: Some(prompt.into()),
+            streamed_calls: 0,
+            text_offset: 0,
         }
     }
 
-    pub async fn whole(mut self, mut events: Events) -> Result<Response, ApiError> {
-        let (mut tokens, mut text) = (vec![], String::new());
+    pub async fn send(mut self, mut events: Events) -> Response {
+        if !self.style.is_streamed {
+            return self.whole(events).await.into_response();
+        }
+        // A client that leaves drops the stream and with it `events`, which cancels the request.
+        let events = stream::poll_fn(move |context| events.poll_recv(context));
+        let chunks = events.flat_map(move |event| stream::iter(self.chunks(event)));
+        let events = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+        let events = events.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)));
+        Sse::new(events).keep_alive(sse::KeepAlive::new()).into_response()
+    }
+
+    async fn whole(mut self, mut events: Events) -> Result<Json<Value>, ApiError> {
+        let (mut tokens, mut pieces) = (vec![], vec![]);
         loop {
-            match events.recv().await.ok_or_else(|| ApiError::internal(ENGINE_GONE))? {
-                Event::Token(token, piece) => {
+            match events
+                .recv()
+                .await
+                .ok_or_else(|| ApiError::internal("the engine has stopped; restart the server"))?
+            {
+                Event::Token(token, more) => {
                     tokens.push(token);
-                    text += &piece;
+                    pieces.extend(more);
                 }
-                Event::Done(outcome) => {
-                    let outcome = outcome.map_err(ApiError::internal)?;
-                    let mut reply = self.part(&text, &tokens, Some(outcome.finish));
+                Event::Done(outcome, last, reason) => {
+                    pieces.extend(last);
+                    let mut reply = self.part(&tokens, pieces, Some(reason));
                     reply["usage"] = usage(&outcome);
-                    return Ok(Json(reply).into_response());
+                    return Ok(Json(reply));
                 }
+                Event::Failed(error) => return Err(error),
             }
         }
-    }
-
-    pub fn streamed(mut self, mut events: Events) -> Response {
-        const END: &str = "[DONE]";
-        let (sender, chunks) = tokio::sync::mpsc::unbounded_channel();
-        // A client that leaves closes `chunks`, which drops `events` and so cancels the request.
-        tokio::spawn(async move {
-            while let Some(event) =
-                tokio::select! { event = events.recv() => event, () = sender.closed() => None }
-            {
-                self.chunks(event).iter().for_each(|chunk| _ = sender.send(chunk.to_string()));
-            }
-            _ = sender.send(END.into());
-        });
-        let stream = UnboundedReceiverStream::new(chunks)
-            .map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)));
-        Sse::new(stream).into_response()
     }
 
     fn chunks(&mut self, event: Event) -> Vec<Value> {
         match event {
-            Event::Token(_, text) if text.is_empty() && !self.returns_token_ids => vec![],
-            Event::Token(token, text) => vec![self.part(&text, &[token], None)],
-            Event::Done(Err(error)) => vec![ApiError::internal(error).body()],
-            Event::Done(Ok(outcome)) => {
-                let mut totals = self.envelope.clone();
-                (totals["choices"], totals["usage"]) = (json!([]), usage(&outcome));
-                let last = self.part("", &[], Some(outcome.finish));
-                if self.includes_usage { vec![last, totals] } else { vec![last] }
+            Event::Token(token, pieces) => self.progress(&[token], pieces),
+            Event::Failed(error) => vec![error.body()],
+            Event::Done(outcome, pieces, reason) => {
+                // Some clients read no text from the chunk that has the reason.
+                let mut chunks = self.progress(&[], pieces);
+                chunks.push(self.part(&[], vec![], Some(reason)));
+                let mut totals = self.envelope(json!([]));
+                totals["usage"] = usage(&outcome);
+                chunks.extend(self.style.includes_usage.then_some(totals));
+                chunks
             }
         }
     }
 
-    /// The whole reply, or one chunk of it.
-    fn part(&mut self, text: &str, tokens: &[u32], finish: Option<Finish>) -> Value {
-        let opening = self.opening.take();
-        let reason = finish.map(|finish| if finish == Finish::Length { "length" } else { "stop" });
-        let mut choice = json!({ "index": 0, "logprobs": null, "finish_reason": reason });
-        match self.route {
-            Route::Completion => choice["text"] = text.into(),
-            Route::Chat if opening.is_none() => choice["delta"] = json!({ "content": text }),
-            Route::Chat => {
-                choice[if self.is_streamed { "delta" } else { "message" }] =
-                    json!({ "role": "assistant", "content": text })
-            }
+    /// A call's opening ends its chunk, as OpenAI's does. MLPerf's client parses the arguments after it.
+    fn progress(&mut self, tokens: &[Token], mut pieces: Vec<Piece>) -> Vec<Value> {
+        let mut chunks = vec![];
+        pieces.retain(|piece| *piece != Piece::CallComplete);
+        while let Some(index) = pieces.iter().position(|piece| matches!(piece, Piece::Call(_))) {
+            chunks.push(self.part(&[], pieces.drain(..=index).collect(), None));
         }
-        let mut part = self.envelope.clone();
-        if self.returns_token_ids {
-            choice["token_ids"] = tokens.into();
+        if !pieces.is_empty() || !tokens.is_empty() && (self.style.has_token_ids || self.style.has_logprobs) {
+            chunks.push(self.part(tokens, pieces, None));
+        }
+        chunks
+    }
+
+    fn envelope(&self, choices: Value) -> Value {
+        let object = match self.style.route {
+            Route::Completion => "text_completion",
+            Route::Chat if self.style.is_streamed => "chat.completion.chunk",
+            Route::Chat => "chat.completion",
+        };
+        json!({ "id": self.id, "object": object, "created": self.created, "model": self.model.info.name, "choices": choices })
+    }
+
+    /// The whole reply, or one chunk of it.
+    fn part(&mut self, tokens: &[Token], pieces: Vec<Piece>, reason: Option<&str>) -> Value {
+        let (key, said) = match self.style.route {
+            Route::Completion => ("text", Answer::from_iter(pieces).content.into()),
+            Route::Chat if self.style.is_streamed => ("delta", self.delta(pieces)),
+            Route::Chat => ("message", message(Answer::from_iter(pieces))),
+        };
+        let logprobs = (self.style.has_logprobs && !tokens.is_empty()).then(|| match self.style.route {
+            Route::Completion => {
+                logprobs::of_completion(tokens, &self.model.tokenizer, &mut self.text_offset)
+            }
+            Route::Chat => logprobs::of_chat(tokens, &self.model.tokenizer),
+        });
+        let mut part =
+            self.envelope(json!([{ "index": 0, key: said, "logprobs": logprobs, "finish_reason": reason }]));
+        let opening = self.opening.take();
+        if self.style.has_token_ids {
+            part["choices"][0]["token_ids"] = tokens.iter().map(|token| token.id).collect();
             opening.into_iter().for_each(|prompt| part["prompt_token_ids"] = prompt.into());
         }
-        part["choices"] = json!([choice]);
         part
     }
+
+    fn delta(&mut self, pieces: Vec<Piece>) -> Value {
+        let mut delta = if self.opening.is_some() { json!({ "role": "assistant" }) } else { json!({}) };
+        let append =
+            |text: &mut Value, more: &str| *text = [text.as_str().unwrap_or_default(), more].concat().into();
+        let mut calls: Vec<Value> = vec![];
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => append(&mut delta["reasoning_content"], &text),
+                Piece::Content(text) => append(&mut delta["content"], &text),
+                Piece::Call(name) => {
+                    let mut call = call((name, String::new()));
+                    call["index"] = self.streamed_calls.into();
+                    self.streamed_calls += 1;
+                    calls.push(call);
+                }
+                Piece::Arguments(text) => match calls.last_mut() {
+                    Some(call) => append(&mut call["function"]["arguments"], &text),
+                    None => calls
+                        .push(json!({ "index": self.streamed_calls - 1, "function": { "arguments": text } })),
+                },
+                Piece::CallComplete => {}
+            }
+        }
+        if !calls.is_empty() {
+            delta["tool_calls"] = calls.into();
+        }
+        delta
+    }
+}
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
+}
+
+fn call((name, arguments): (String, String)) -> Value {
+    json!({ "id": new_id("call_"), "type": "function", "function": { "name": name, "arguments": arguments } })
+}
+
+fn message(Answer { reasoning, content, calls }: Answer) -> Value {
+    let mut message = json!({ "role": "assistant", "content": (calls.is_empty() || !content.is_empty()).then_some(content) });
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into_iter().map(call).collect();
+    }
+    message
 }
 
 fn usage(outcome: &Outcome) -> Value {

@@ -1,58 +1,169 @@
-//! The engine's thread, which takes requests in order.
+//! The engine's thread, and the bounded queue of requests that it takes in order.
 
-use std::sync::mpsc;
+use std::collections::VecDeque;
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 use std::{io, thread};
 
+use anyhow::anyhow;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::error::ApiError;
-use crate::engine::{Engine, Listener, Outcome, Request, Token};
-
-pub const ENGINE_GONE: &str = "the engine has stopped; restart the server";
+use super::metrics::Metrics;
+use crate::cli::log;
+use crate::constraint::STACK_BYTES;
+use crate::engine::{Engine, Finish, Listener, Outcome, Request, Token};
+use crate::output::{Parser, Piece};
 
 pub enum Event {
-    Token(u32, String),
-    Done(anyhow::Result<Outcome>),
+    Token(Token, Vec<Piece>),
+    /// With the last pieces and the finish reason.
+    Done(Outcome, Vec<Piece>, &'static str),
+    Failed(ApiError),
 }
 
 /// Dropping it cancels the request.
 pub type Events = UnboundedReceiver<Event>;
 
-impl Listener for UnboundedSender<Event> {
-    fn token(&mut self, token: Token) {
+pub struct Job {
+    pub request: Request,
+    pub parser: Parser,
+    pub ends_at_a_call: bool,
+}
+
+/// Parses a reply on its way to the client.
+struct Relay {
+    parser: Parser,
+    ends_at_a_call: bool,
+    has_call: bool,
+    events: UnboundedSender<Event>,
+}
+
+impl Listener for Relay {
+    fn token(&mut self, token: Token) -> ControlFlow<()> {
+        let pieces = self.parser.push(&token.text);
+        self.has_call |= pieces.contains(&Piece::CallComplete);
         // A failed send shows in `has_left`.
-        _ = self.send(Event::Token(token.id, token.text));
+        _ = self.events.send(Event::Token(token, pieces));
+        if self.has_call && self.ends_at_a_call { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     fn has_left(&self) -> bool {
-        self.is_closed()
+        self.events.is_closed()
     }
 }
 
-pub struct Worker(mpsc::Sender<(Request, UnboundedSender<Event>)>);
+struct Waiting {
+    id: String,
+    job: Job,
+    events: UnboundedSender<Event>,
+    since: Instant,
+}
+
+pub struct Worker {
+    queue: Mutex<VecDeque<Waiting>>,
+    has_work: Condvar,
+    max_waiting: usize,
+    metrics: Arc<Metrics>,
+}
 
 impl Worker {
-    pub fn start(mut engine: Engine) -> io::Result<Self> {
-        let (sender, queue) = mpsc::channel::<(Request, UnboundedSender<Event>)>();
-        thread::Builder::new().name("engine".into()).spawn(move || {
-            // A request whose client left while it waited must not disturb the cache.
-            for (request, mut events) in queue.into_iter().filter(|(_, events)| !events.has_left()) {
-                let outcome = engine.generate(&request, &mut events);
-                match &outcome {
-                    Ok(outcome) => {
-                        crate::cli::log(format_args!("{} ({:?})", outcome.summary(), outcome.finish))
-                    }
-                    Err(error) => crate::cli::log(format_args!("a request failed: {error:#}")),
-                }
-                _ = events.send(Event::Done(outcome));
+    pub fn start(mut engine: Engine, max_waiting: usize, metrics: Arc<Metrics>) -> io::Result<Arc<Self>> {
+        let worker =
+            Arc::new(Self { queue: Mutex::default(), has_work: Condvar::new(), max_waiting, metrics });
+        let own = worker.clone();
+        thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES).spawn(move || {
+            loop {
+                own.serve(&mut engine, own.next());
             }
         })?;
-        Ok(Self(sender))
+        Ok(worker)
     }
 
-    pub fn submit(&self, request: Request) -> Result<Events, ApiError> {
-        let (sender, events) = unbounded_channel();
-        self.0.send((request, sender)).map_err(|_| ApiError::internal(ENGINE_GONE))?;
-        Ok(events)
+    pub fn submit(&self, id: &str, job: Job) -> Result<Events, ApiError> {
+        let mut queue = self.queue();
+        if queue.len() + self.metrics.running.get() as usize > self.max_waiting {
+            return Err(ApiError::busy(self.metrics.seconds_per_request().clamp(1.0, 60.0).ceil() as u64));
+        }
+        let (events, receiver) = unbounded_channel();
+        queue.push_back(Waiting { id: id.into(), job, events, since: Instant::now() });
+        self.metrics.waiting.inc();
+        self.has_work.notify_one();
+        Ok(receiver)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let queue = self.queue();
+        queue.is_empty() && self.metrics.running.get() == 0
+    }
+
+    /// Without those whose clients have left, which must neither hold a place nor disturb the cache.
+    fn queue(&self) -> MutexGuard<'_, VecDeque<Waiting>> {
+        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        while let Some(left) =
+            queue.iter().position(|one| one.events.is_closed()).and_then(|index| queue.remove(index))
+        {
+            self.metrics.waiting.dec();
+            self.metrics.count("cancelled");
+            log(format_args!("{} cancelled in the queue", left.id));
+        }
+        queue
+    }
+
+    fn next(&self) -> Waiting {
+        loop {
+            let mut queue = self.queue();
+            if let Some(next) = queue.pop_front() {
+                self.metrics.waiting.dec();
+                self.metrics.running.inc();
+                return next;
+            }
+            drop(self.has_work.wait(queue));
+        }
+    }
+
+    fn serve(&self, engine: &mut Engine, Waiting { id, job, events, since }: Waiting) {
+        let waited = since.elapsed().as_secs_f64();
+        self.metrics.queue.observe(waited);
+        let Job { request, parser, ends_at_a_call } = job;
+        let mut relay = Relay { parser, ends_at_a_call, has_call: false, events: events.clone() };
+        let generate = AssertUnwindSafe(|| {
+            let outcome = engine.generate(&request, &mut relay)?;
+            let pieces = relay.parser.finish(outcome.finish != Finish::Stop);
+            let reason = match outcome.finish {
+                Finish::Stop if relay.has_call || pieces.contains(&Piece::CallComplete) => "tool_calls",
+                Finish::Stop => "stop",
+                Finish::Length => "length",
+                Finish::Cancelled => "cancelled",
+            };
+            Ok((outcome, pieces, reason))
+        });
+        let result = catch_unwind(generate).unwrap_or_else(|_| {
+            engine.reset();
+            Err(anyhow!("the engine hit a bug, and has cleared its cache; please report the server's log"))
+        });
+        let last = match result {
+            Ok((outcome, pieces, reason)) => {
+                self.metrics.add(&outcome);
+                self.metrics.count(reason);
+                log(format_args!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary()));
+                Event::Done(outcome, pieces, reason)
+            }
+            Err(cause) => {
+                let (told, error) = (format!("{cause:#}"), ApiError::of_engine(cause));
+                self.metrics.count(error.status.as_str());
+                // A schema's fault may quote the request.
+                log(format_args!(
+                    "{id} failed: {}",
+                    if error.status.is_server_error() { &told } else { "its schema" }
+                ));
+                Event::Failed(error)
+            }
+        };
+        // The place is free before the client hears, so its next request finds it.
+        self.metrics.running.dec();
+        _ = events.send(last);
     }
 }

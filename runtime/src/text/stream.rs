@@ -1,37 +1,8 @@
-//! Between text and tokens.
+//! A reply's text as its tokens come.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
-pub struct Tokenizer(tokenizers::Tokenizer);
-
-impl Tokenizer {
-    pub fn from_json(json: &[u8]) -> Result<Self> {
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(|error| anyhow!(error))?;
-        // Some files keep the settings of a training run, which would cut or pad prompts in silence.
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-        Ok(Self(tokenizer))
-    }
-
-    /// `framed` adds what the model expects around raw text, such as a BOS token. A chat template
-    /// writes those itself.
-    pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
-        Ok(self
-            .0
-            .encode_fast(text, framed)
-            .map_err(|error| anyhow!("cannot tokenize: {error}"))?
-            .get_ids()
-            .to_vec())
-    }
-
-    /// The text of `tokens`, without control tokens.
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
-    }
-
-    pub fn id_of(&self, token: &str) -> Option<u32> {
-        self.0.token_to_id(token)
-    }
-}
+use super::Tokenizer;
 
 /// Decodes a reply token by token, giving out only whole characters.
 pub struct Decoder<'t> {

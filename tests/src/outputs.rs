@@ -1,0 +1,47 @@
+//! Replies as models write them, for the parser of reasoning and tool calls.
+
+use eitri_ir::artifact::ToolCallDialect;
+use eitri_runtime::output::{Answer, Parser, Piece, Reasoning};
+use eitri_runtime::tools::Tool;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::fixtures;
+
+#[derive(Clone, Deserialize)]
+pub struct Output {
+    pub id: String,
+    pub format: ToolCallDialect,
+    pub thinking_open: bool,
+    pub tools: Vec<Value>,
+    pub output: String,
+    pub expect: Value,
+}
+
+impl Output {
+    pub fn all() -> Vec<Self> {
+        fixtures::json("tool_calls.json")
+    }
+
+    pub fn named(id: &str) -> Self {
+        Self::all().into_iter().find(|case| case.id == id).unwrap()
+    }
+
+    pub fn tools(&self) -> Vec<Tool> {
+        self.tools.iter().filter_map(|tool| Tool::new(&tool["function"])).collect()
+    }
+
+    pub fn parser(&self) -> Parser {
+        Parser::new(
+            if self.thinking_open { Reasoning::Open } else { Reasoning::Possible },
+            Some(self.format),
+            self.tools(),
+        )
+    }
+
+    pub fn parse(&self, parts: impl IntoIterator<Item = impl AsRef<str>>) -> Answer {
+        let mut parser = self.parser();
+        let pieces: Vec<Piece> = parts.into_iter().flat_map(|part| parser.push(part.as_ref())).collect();
+        pieces.into_iter().chain(parser.finish(self.id.starts_with("truncated"))).collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! The parsers of requests and of replies, on mutations of good input.
+
+use eitri_runtime::output::Piece;
+use eitri_runtime::server::{Route, request};
+use eitri_tests::api::{bash, chat, greedy, tool, with};
+use eitri_tests::engines::{COLD, Served};
+use eitri_tests::fixtures::{self, DEFAULT};
+use eitri_tests::mutation::{fuzz, members, mutate_bytes, mutate_json};
+use eitri_tests::outputs::Output;
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use serde_json::{Value, json};
+
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", "\n</parameter>", "</parameter>", "<think>", "</think>",
+    "<|im_end|>", "<", ">", "\n", " ", "\u{a0}", "é", "🚀", "\u{fdd0}", "{", "}", "[", "]", "(", "\"", "'", "\\", "\\ud83d", "\\u", ",", ":",
+    "/", "#", "null", "None", "True", "-", "1e999", "\"name\": ", "\"arguments\": ",
+];
+
+/// However a reply is cut, the answer is the same, its calls are JSON, and no text is lost.
+#[test]
+fn replies() {
+    let cases = Output::all();
+    fuzz(20_000, |random| {
+        let [case, other] = [(); 2].map(|()| cases.choose(random).unwrap());
+        let mut bytes =
+            [&*case.output, if random.random_bool(0.3) { &other.output } else { "" }].concat().into_bytes();
+        mutate_bytes(&mut bytes, WORDS, random);
+        let text = String::from_utf8_lossy(&bytes);
+        let (whole, chance) = (case.parse([&text]), random.random());
+        assert_eq!(case.parse(text.split_inclusive(|_| random.random_bool(chance))), whole, "{text:?}");
+        for (_, arguments) in &whole.calls {
+            assert!(
+                arguments.parse().is_ok_and(|value: Value| value.is_object()),
+                "{text:?} gave {arguments}"
+            );
+        }
+        let thought =
+            if case.thinking_open { Some(&*text) } else { text.trim_start().strip_prefix("<think>") };
+        let untagged = thought.map_or(text.to_string(), |rest| rest.replacen("</think>", "", 1));
+        let [said, written] =
+            [whole.reasoning + &whole.content, untagged].map(|text| text.replace(char::is_whitespace, ""));
+        assert!(said == written || !whole.calls.is_empty() || case.id.starts_with("truncated"), "{text:?}");
+
+        let pieces = case.parser().push(&text);
+        let first = pieces.iter().find(|piece| !matches!(piece, Piece::Reasoning(_) | Piece::Content(_)));
+        assert!(first.is_none_or(|piece| matches!(piece, Piece::Call(_))), "{text:?}");
+    });
+}
+
+fn good_requests() -> Vec<Value> {
+    let schema = json!({ "type": "object", "additionalProperties": false, "required": ["a"], "$defs": { "tree": { "items": { "$ref": "#/$defs/tree" } } },
+        "properties": { "a": { "type": "string", "pattern": "^a+$", "maxLength": 9 }, "b": { "$ref": "#/$defs/tree" }, "c": { "enum": [1, "x", null] },
+        "d": { "allOf": [{ "type": "number", "minimum": -1.5, "multipleOf": 0.5 }] }, "e": { "type": "array", "minItems": 2 }, "f": { "format": "date" } } });
+    let options = json!({ "stream": true, "stream_options": { "include_usage": true }, "stop": ["a"], "seed": u64::MAX, "top_k": i64::MAX, "top_p": 1e-300,
+        "min_p": 0.5, "n": 1, "logprobs": true, "top_logprobs": 2, "reasoning_effort": "low", "chat_template_kwargs": { "preserve_thinking": true } });
+    let mut all = vec![
+        greedy("def", 3),
+        greedy(json!([[1, 2]]), 3),
+        with(chat(json!([{ "type": "text", "text": "hi" }])), options),
+        with(
+            chat("hi"),
+            json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema } } }),
+        ),
+        with(
+            chat("hi"),
+            json!({ "tools": [{ "function": { "name": "f", "strict": true, "parameters": schema } }], "parallel_tool_calls": false }),
+        ),
+        with(
+            chat("hi"),
+            json!({ "tools": [bash(), tool("g", json!({}), &[])], "tool_choice": { "function": { "name": "g" } } }),
+        ),
+        crate::requests::conversation(),
+    ];
+    all.extend(
+        Output::all()
+            .into_iter()
+            .step_by(4)
+            .map(|case| with(chat("hi"), json!({ "tools": case.tools, "tool_choice": "required" }))),
+    );
+    all
+}
+
+/// Any body gets a 400 or a prompt that the engine takes.
+#[test]
+fn requests() {
+    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(DEFAULT));
+    let (mut served, good) =
+        (Served::load(&artifact, &format!("{COLD} --context 600 --threads 1")), good_requests());
+    let (mut parts, mut taken) = (vec![], 0);
+    good.iter().for_each(|body| members("messages", body, &mut parts));
+    fuzz(3000, |random| {
+        let mut body = good.choose(random).unwrap().clone();
+        let route = if body.get("prompt").is_some() { Route::Completion } else { Route::Chat };
+        (0..random.random_range(1..4)).for_each(|_| mutate_json(&mut body, &parts, WORDS, random));
+        let mut bytes = body.to_string().into_bytes();
+        if random.random_bool(0.2) {
+            mutate_bytes(&mut bytes, WORDS, random);
+        }
+        match request::read(route, &bytes, &served.model) {
+            Err(error) => assert!(
+                error.status == 400 && !error.body().to_string().contains("panic"),
+                "{error:?} for {body}"
+            ),
+            Ok((mut job, _)) if random.random_bool(0.05) => {
+                job.request.max_tokens = Some(12);
+                taken += served.ask(&job.request).0.len().min(1);
+            }
+            Ok(_) => {}
+        }
+    });
+    assert!(taken > 20);
+}

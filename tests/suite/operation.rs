@@ -1,0 +1,200 @@
+//! The server as its operator meets it: the key, the queue, connections, signals, the log and metrics.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use eitri_tests::api::*;
+use eitri_tests::binaries::{Server, succeed};
+use eitri_tests::fixtures::{Case, SIXTEEN};
+use serde_json::{Value, json};
+
+const LONG_CONTEXT: [&str; 2] = ["--context", "262144"];
+
+/// Left to run, it would take far longer than any test.
+fn endless(is_streamed: bool) -> Value {
+    with(greedy("def", 262_000), json!({ "stream": is_streamed }))
+}
+
+fn connect(server: &Server) -> TcpStream {
+    TcpStream::connect(server.url.trim_start_matches("http://")).unwrap()
+}
+
+fn send(mut client: TcpStream, body: &Value) -> TcpStream {
+    let body = body.to_string();
+    write!(
+        client,
+        "POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+    .unwrap();
+    client
+}
+
+fn metric(server: &Server, name: &str) -> f64 {
+    let text = server
+        .agent
+        .get(format!("{}/metrics", server.url))
+        .call()
+        .unwrap()
+        .body_mut()
+        .read_to_string()
+        .unwrap();
+    text.lines().find_map(|line| line.strip_prefix(&format!("eitri_{name} "))?.parse().ok()).unwrap_or(0.0)
+}
+
+fn await_metric(server: &Server, name: &str, value: f64) {
+    let has_come = |_| metric(server, name) == value || (thread::sleep(Duration::from_millis(10)), false).1;
+    assert!((0..6000).any(has_come), "{name} is {}", metric(server, name));
+}
+
+fn next_line(server: &Server) -> String {
+    server.log.lock().unwrap().recv_timeout(Duration::from_secs(60)).unwrap()
+}
+
+fn terminate(server: &Server) {
+    succeed(Command::new("sh").args(["-c", &format!("kill -TERM {}", server.process.id())]));
+}
+
+#[test]
+fn all_but_health_needs_the_key() {
+    let server = serve(SIXTEEN, &["--api-key", "sesame"]);
+    assert!(server.url.starts_with("http://127.0.0.1:"));
+    assert_eq!(["/health", "/metrics", "/v1/models"].map(|route| server.get(route).0), [200, 401, 401]);
+    assert_eq!(
+        refusal(&server, CHAT, &chat("a".repeat(1 << 22)).to_string(), "Bearer")["code"],
+        "invalid_api_key"
+    );
+    let status = |header| {
+        let request =
+            server.agent.post(format!("{}{COMPLETIONS}", server.url)).header("Authorization", header);
+        request.send(greedy("def", 1).to_string()).unwrap().status().as_u16()
+    };
+    assert_eq!(
+        ["Bearer sesame", "bearer  sesame", "Bearer sesam", "Bearer sesame2", "sesame"].map(status),
+        [200, 200, 401, 401, 401]
+    );
+}
+
+#[test]
+fn a_full_queue_answers_429_until_a_client_leaves() {
+    let server = serve(SIXTEEN, &[&LONG_CONTEXT[..], &["--max-queue", "1"]].concat());
+    let running = send(connect(&server), &endless(true));
+    await_metric(&server, "requests_running", 1.0);
+    let waiting = send(connect(&server), &endless(false));
+    await_metric(&server, "requests_waiting", 1.0);
+    let refused =
+        server.agent.post(format!("{}{COMPLETIONS}", server.url)).send(greedy("def", 2).to_string()).unwrap();
+    assert_eq!((refused.status().as_u16(), refused.headers()["retry-after"].as_bytes()), (429, &b"1"[..]));
+
+    drop((waiting, running));
+    await_metric(&server, "requests_total{outcome=\"cancelled\"}", 2.0);
+    await_metric(&server, "requests_running", 0.0);
+    assert_eq!(
+        token_ids(&server.post(COMPLETIONS, &greedy("def", 2))),
+        Case::named("one_token").greedy.bf16.ids[..2]
+    );
+}
+
+#[test]
+fn a_client_that_leaves_during_prefill_frees_the_engine() {
+    let server = serve(SIXTEEN, &LONG_CONTEXT);
+    for is_streamed in [true, false] {
+        let client =
+            send(connect(&server), &with(greedy(vec![7; 260_000], 1), json!({ "stream": is_streamed })));
+        await_metric(&server, "requests_running", 1.0);
+        drop(client);
+        let line = next_line(&server);
+        assert!(line.contains(" cancelled; ") && line.ends_with("reply: 0 tokens"), "{line}");
+    }
+}
+
+#[test]
+fn a_connection_stays_open_after_a_stream_and_after_an_error() {
+    let server = serve(SIXTEEN, &[]);
+    let mut client = connect(&server);
+    let streamed = with(greedy("def", 3), json!({ "stream": true }));
+    for (body, status, end) in
+        [(&streamed, "200", "\r\n0\r\n\r\n"), (&json!({}), "400", "}}"), (&streamed, "200", "\r\n0\r\n\r\n")]
+    {
+        client = send(client, body);
+        let mut text = vec![];
+        while !text.ends_with(end.as_bytes()) {
+            text.push(0);
+            client.read_exact(text.last_chunk_mut::<1>().unwrap()).unwrap();
+        }
+        assert!(text.starts_with(format!("HTTP/1.1 {status}").as_bytes()));
+    }
+}
+
+#[test]
+fn sigterm_lets_running_and_waiting_requests_finish() {
+    let mut server = serve(SIXTEEN, &LONG_CONTEXT);
+    let (running, _idle) = (send(connect(&server), &endless(true)), connect(&server));
+    await_metric(&server, "requests_running", 1.0);
+    let mut waiting = send(connect(&server), &greedy("def", 5));
+    await_metric(&server, "requests_waiting", 1.0);
+    terminate(&server);
+    assert!(next_line(&server).starts_with("finishing"));
+
+    let events =
+        BufReader::new(running).lines().map(Result::unwrap).filter(|line| line.starts_with("data: {"));
+    assert!(events.take(200).count() == 200 && server.process.try_wait().unwrap().is_none());
+    let mut reply = String::new();
+    waiting.read_to_string(&mut reply).unwrap();
+    assert!(reply.contains("\"completion_tokens\":5") && server.process.wait().unwrap().success(), "{reply}");
+}
+
+#[test]
+fn a_second_signal_stops_at_once() {
+    let mut server = serve(SIXTEEN, &LONG_CONTEXT);
+    let _running = send(connect(&server), &endless(false));
+    await_metric(&server, "requests_running", 1.0);
+    terminate(&server);
+    next_line(&server);
+    terminate(&server);
+    assert_eq!(server.process.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn the_log_and_the_metrics_count_each_request_without_its_text() {
+    let server = serve(SIXTEEN, &["--draft", "mtp"]);
+    let long = with(chat("List the secret tests. ".repeat(420)), json!({ "max_tokens": 30 }));
+    let usages = [(); 2].map(|()| server.post(CHAT, &long)["usage"].clone());
+    refusal(&server, CHAT, &json!({ "messages": [{ "role": "secret" }] }).to_string(), "secret");
+    let lines = [(); 3].map(|()| next_line(&server));
+    let (prompt, cached) = (
+        usages[1]["prompt_tokens"].as_u64().unwrap(),
+        usages[1]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap(),
+    );
+    assert!(
+        prompt > 2500
+            && cached + 8 >= prompt
+            && lines[1].contains(&format!("{prompt} tokens ({cached} cached)")),
+        "{lines:?}"
+    );
+    assert!(
+        lines[1].contains("drafted were accepted")
+            && lines[2].ends_with("400 Bad Request")
+            && !lines.concat().contains("secret")
+    );
+
+    let accepted: f64 = usages
+        .iter()
+        .map(|usage| usage["completion_tokens_details"]["accepted_prediction_tokens"].as_f64().unwrap())
+        .sum();
+    let names = [
+        "prompt_tokens_total",
+        "cached_tokens_total",
+        "accepted_tokens_total",
+        "requests_total{outcome=\"400\"}",
+        "decode_seconds_count",
+    ];
+    assert_eq!(
+        names.map(|name| metric(&server, name)),
+        [2.0 * prompt as f64, cached as f64, accepted, 1.0, 2.0]
+    );
+    assert!(accepted > 0.0 && server.log.lock().unwrap().try_recv().is_err());
+}
