@@ -6,19 +6,22 @@ use std::time::SystemTime;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::choices::Choices;
 use crate::source::{built_in, hub_id};
-use crate::{Numbers, Options, Source, compile};
+use crate::{Numbers, Source, compile};
 
-/// The artifact that an argument stands for. `options` is asked only if that means compiling.
-pub fn artifact_for(argument: &Path, options: impl FnOnce() -> Result<Options>) -> Result<PathBuf> {
+/// The artifact that an argument stands for.
+pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
     if !argument.is_dir()
         && (argument.exists() || (hub_id(argument).is_none() && built_in(argument).is_none()))
     {
         return Ok(argument.into());
     }
-    let (source, options) = (Source::find(argument, Numbers::Checkpoint)?, options()?);
+    let source = Source::find(argument, Numbers::Checkpoint)?;
+    let options = Choices::default().options(&source)?;
     let files = source.folder.as_deref().expect("a checkpoint has a folder");
     let identity = if source.revision.is_some() { digest(&source.name) } else { digest(&files) };
     let folder = root()?.join(format!("{}-{identity}", source.short_name()));
@@ -33,6 +36,14 @@ pub fn artifact_for(argument: &Path, options: impl FnOnce() -> Result<Options>) 
         remove_outdated(&folder, &path).with_context(unwritable)?;
     }
     Ok(path)
+}
+
+/// On a disk, as the system's folder for such files may not be.
+pub fn scratch_folder() -> Result<TempDir> {
+    let root = root()?;
+    fs::create_dir_all(&root)
+        .and_then(|()| TempDir::new_in(&root))
+        .with_context(|| format!("cannot write to {}; set XDG_CACHE_HOME to another folder", root.display()))
 }
 
 fn root() -> Result<PathBuf> {

@@ -1,14 +1,23 @@
 //! The flags that choose a target and number formats, and their defaults.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
-use eitri_ir::Format;
+use eitri_ir::{Format, Module};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_kernels_gen::gpu::Family;
+use eitri_models::Checkpoint;
 
-use crate::quantize::Precision;
-use crate::{Options, host_isa};
+use crate::compile::sixteen_bits;
+use crate::quantize::{Precision, head_of};
+use crate::source::Loaded;
+use crate::{Numbers, Options, Source, host_isa};
+
+/// Four bits cost a head nearly as much exactness as all the other weights together. Eight are worth
+/// their time unless it is a larger part of the model than this.
+const MAX_HEAD_SHARE: f64 = 0.25;
 
 #[derive(Args, Default)]
 pub struct Choices {
@@ -18,13 +27,16 @@ pub struct Choices {
     /// The CPU's instruction set [default: the fastest that this machine has]
     #[arg(long, value_enum)]
     cpu: Option<Cpu>,
-    /// The format of the linears' weights
-    #[arg(long, value_enum, default_value_t)]
-    weights: WeightFormat,
-    /// The format of the linears' inputs [default: int8 for NVFP4 weights on a CPU, or else 16]
+    /// The format of linears that are not quantized already [default: nvfp4, or bf16 in a quantized checkpoint]
+    #[arg(long, value_enum)]
+    weights: Option<WeightFormat>,
+    /// The format of the head, if it is not quantized already [default: int8 on a CPU or fp8 on sm80 where that pays, or as the others]
+    #[arg(long, value_enum)]
+    head: Option<HeadFormat>,
+    /// The format of the linears' inputs [default: int8 for NVFP4 weights on a CPU; the weights' on Thor, given scales; or else 16]
     #[arg(long, value_enum)]
     activations: Option<ActivationFormat>,
-    /// The format of the KV cache [default: 16]
+    /// The format of the KV cache [default: fp8 if the checkpoint or --calibration provides for it, or else 16]
     #[arg(long, value_enum)]
     kv: Option<KvFormat>,
     /// Launch each op on its own
@@ -49,11 +61,18 @@ enum Cpu {
     Avx512,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum WeightFormat {
-    #[default]
     Nvfp4,
     Fp8,
+    Bf16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HeadFormat {
+    Nvfp4,
+    Fp8,
+    Int8,
     Bf16,
 }
 
@@ -73,50 +92,101 @@ enum KvFormat {
     Sixteen,
 }
 
+impl From<WeightFormat> for Format {
+    fn from(format: WeightFormat) -> Self {
+        match format {
+            WeightFormat::Nvfp4 => Self::Nvfp4,
+            WeightFormat::Fp8 => Self::Fp8,
+            WeightFormat::Bf16 => Self::Bf16,
+        }
+    }
+}
+
 impl Choices {
-    /// MLPerf's recipe changes the defaults to NVFP4 activations and FP8 KV.
-    pub fn options(&self, takes_recipe: bool) -> Result<Options> {
-        let target = match (self.target, self.cpu) {
+    pub fn target(&self) -> Result<Target> {
+        Ok(match (self.target, self.cpu) {
             (Device::Cpu, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
             (Device::Cpu, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),
             (Device::Cpu, None) => Target::Cpu(host_isa()?),
             (Device::Thor, None) => Target::Gpu(Family::Thor),
             (Device::Sm80, None) => Target::Gpu(Family::Sm80),
             (_, Some(_)) => bail!("--cpu goes with --target cpu; leave it out"),
-        };
-        let weights = match self.weights {
-            WeightFormat::Nvfp4 => Format::Nvfp4,
-            WeightFormat::Fp8 => Format::Fp8,
-            WeightFormat::Bf16 => Format::Bf16,
-        };
-        let kv = match self.kv {
-            Some(KvFormat::Fp8) => Format::E4m3,
-            None if takes_recipe => Format::E4m3,
-            _ => Format::F16,
-        };
-        let precision = Precision { weights, activations: self.activations(weights, takes_recipe)?, kv };
-        Ok(Options { precision, target, fuse: !self.no_fuse, assembles: true })
+        })
     }
 
-    fn activations(&self, weights: Format, takes_recipe: bool) -> Result<Format> {
-        let is_cpu = self.target == Device::Cpu;
+    /// What is left open follows the checkpoint. A model without one takes MLPerf's recipe.
+    pub fn options(&self, source: &Source) -> Result<Options> {
+        let (target, Loaded { definition, checkpoint, .. }) = (self.target()?, source.load()?);
+        let has = |feature: fn(&Checkpoint) -> bool| checkpoint.as_ref().is_some_and(feature);
+        let takes_recipe = source.numbers == Numbers::Absent || source.folder.is_none();
+        let (is_quantized, is_calibrated) =
+            (has(Checkpoint::is_quantized), source.extras.calibration.is_some());
+
+        let weights =
+            self.weights.map_or(if is_quantized { Format::Bf16 } else { Format::Nvfp4 }, Format::from);
+        // Only Thor multiplies small floats faster than it would their 16-bit values.
+        let has_scales = self.target == Device::Thor && (is_calibrated || has(Checkpoint::has_input_scales));
+        let kinds = if is_quantized { &[Format::Nvfp4, Format::Fp8][..] } else { &[weights] };
+        let activations = self.activations(kinds, takes_recipe || has_scales, has_scales)?;
+        let kv = match self.kv {
+            Some(KvFormat::Fp8) => Format::E4m3,
+            None if takes_recipe || is_calibrated || has(Checkpoint::has_fp8_kv) => Format::E4m3,
+            _ => Format::F16,
+        };
+        let wants_exactness = weights == Format::Nvfp4 && activations != Format::Nvfp4;
+        let head = self.head(wants_exactness && head_share(&definition.module) <= MAX_HEAD_SHARE)?;
+        Ok(Options {
+            precision: Precision { weights, activations, kv },
+            head,
+            target,
+            fuse: !self.no_fuse,
+            assembles: true,
+        })
+    }
+
+    fn head(&self, eight_bits_pay: bool) -> Result<Option<Format>> {
+        Ok(match (self.head, self.target) {
+            (Some(HeadFormat::Nvfp4), _) => Some(Format::Nvfp4),
+            (Some(HeadFormat::Fp8), _) => Some(Format::Fp8),
+            (Some(HeadFormat::Bf16), _) => Some(Format::Bf16),
+            (Some(HeadFormat::Int8), Device::Cpu) => Some(Format::Int8),
+            (Some(HeadFormat::Int8), _) => {
+                bail!("--head int8 goes with --target cpu; on a GPU, pass --head fp8")
+            }
+            (None, Device::Cpu) if eight_bits_pay => Some(Format::Int8),
+            (None, Device::Sm80) if eight_bits_pay => Some(Format::Fp8),
+            (None, _) => None,
+        })
+    }
+
+    /// `weights` are the formats that linears may have.
+    fn activations(&self, weights: &[Format], prefers_nvfp4: bool, prefers_fp8: bool) -> Result<Format> {
+        let (is_cpu, has) = (self.target == Device::Cpu, |format| weights.contains(&format));
         let (activations, partner) = match self.activations {
             Some(ActivationFormat::Nvfp4) => (Format::Nvfp4, Format::Nvfp4),
             Some(ActivationFormat::Int8) => (Format::Int8, Format::Nvfp4),
             Some(ActivationFormat::Fp8) => (Format::Fp8, Format::Fp8),
-            None if weights == Format::Nvfp4 && takes_recipe => (Format::Nvfp4, weights),
-            None if weights == Format::Nvfp4 && is_cpu => (Format::Int8, weights),
-            // Tensor cores need the activations of bf16 weights to be bf16 too.
-            _ => (if is_cpu { Format::F16 } else { Format::Bf16 }, weights),
+            None if has(Format::Nvfp4) && prefers_nvfp4 => return Ok(Format::Nvfp4),
+            None if has(Format::Nvfp4) && is_cpu => return Ok(Format::Int8),
+            None if has(Format::Fp8) && prefers_fp8 => return Ok(Format::Fp8),
+            _ => return Ok(sixteen_bits(is_cpu)),
         };
         ensure!(
             is_cpu || activations != Format::Int8,
             "int8 activations are for the CPU; pass --activations 16 or nvfp4"
         );
         ensure!(
-            weights == partner,
-            "{activations} activations do not go with {weights} weights; pass --activations 16, or --weights {partner}"
+            has(partner),
+            "{activations} activations do not go with {} weights; pass --activations 16, or --weights {partner}",
+            weights[0]
         );
         Ok(activations)
     }
+}
+
+/// The head's part of the model's parameters.
+fn head_share(module: &Module) -> f64 {
+    let sizes: HashMap<String, usize> =
+        module.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect();
+    head_of(module).map_or(1.0, |head| sizes[&head] as f64 / sizes.values().sum::<usize>() as f64)
 }

@@ -1,16 +1,20 @@
 //! The `eitri` command: `compile`, and the runner's commands with a `MODEL` allowed for `ARTIFACT`.
 
+use std::io::{self, Write};
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use indicatif::HumanBytes;
 
+use crate::calibrate::Calibration;
 use crate::choices::Choices;
-use crate::source::built_in;
-use crate::{Numbers, Source, cache, compile};
+use crate::compile::dry_run;
+use crate::eval::Eval;
+use crate::{Extras, Numbers, Source, cache, compile};
 
 /// Compiles a language model into one artifact of generated kernels, and runs or serves it.
 ///
@@ -26,6 +30,8 @@ struct Cli {
 enum Command {
     /// Compile a checkpoint into an artifact
     Compile(Compile),
+    /// Compare an artifact's predictions with the unquantized model's
+    Eval(Eval),
     #[command(flatten)]
     Runner(eitri_runtime::cli::Command),
 }
@@ -43,6 +49,21 @@ struct Compile {
     /// Make up the weights from this seed
     #[arg(long, value_name = "SEED")]
     random_weights: Option<u64>,
+    /// The hub's branch, tag or commit [default: main]
+    #[arg(long)]
+    revision: Option<String>,
+    /// A definition in IR text, to use over the model's weights
+    #[arg(long, value_name = "FILE.ir")]
+    graph: Option<PathBuf>,
+    /// Chats or texts, one JSON record a line, that set the scales and guide the rounding
+    #[arg(long, value_name = "FILE.jsonl", conflicts_with = "no_weights")]
+    calibration: Option<PathBuf>,
+    /// The most records to use, each with up to 512 tokens
+    #[arg(long, value_name = "N", default_value = "64", requires = "calibration")]
+    calibration_samples: NonZero<usize>,
+    /// Check the checkpoint and plan the model, but write nothing
+    #[arg(long, conflicts_with = "calibration")]
+    dry_run: bool,
     #[command(flatten)]
     choices: Choices,
 }
@@ -51,18 +72,35 @@ impl Compile {
     fn run(self) -> Result<()> {
         let given = if self.no_weights { Numbers::Absent } else { Numbers::Checkpoint };
         let numbers = self.random_weights.map_or(given, Numbers::Random);
-        let takes_recipe = self.no_weights || (built_in(&self.model).is_some() && !self.model.exists());
-        let (options, started) = (self.choices.options(takes_recipe)?, Instant::now());
-        let source = Source::find(&self.model, numbers)?;
+        let calibration =
+            self.calibration.map(|file| Calibration { file, max_samples: self.calibration_samples.get() });
+        let inputs = [self.graph.as_ref(), calibration.as_ref().map(|calibration| &calibration.file)];
+        let inputs: Vec<PathBuf> = inputs
+            .into_iter()
+            .flatten()
+            .map(|file| file.canonicalize().with_context(|| format!("cannot open {}", file.display())))
+            .collect::<Result<_>>()?;
+        self.choices.target()?;
+        let started = Instant::now();
+        let source = Source::find_with(
+            &self.model,
+            numbers,
+            Extras { revision: self.revision, graph: self.graph, calibration },
+        )?;
+        let options = self.choices.options(&source)?;
+        if self.dry_run {
+            let (bytes, formats) = dry_run(&source, options)?;
+            return Ok(writeln!(io::stdout(), "{bytes} bytes of weights; {formats}")?);
+        }
         let path = self.output.unwrap_or_else(|| format!("{}.eitri", source.short_name()).into());
         ensure!(
-            !source.holds(&path),
-            "{} is part of the checkpoint; choose another --output",
+            !source.holds(&path) && !path.canonicalize().is_ok_and(|path| inputs.contains(&path)),
+            "{} is part of the checkpoint or another input; choose another --output",
             path.display()
         );
-        compile(&source, options, &path)?;
+        let formats = compile(&source, options, &path)?;
         let (size, seconds) = (HumanBytes(path.metadata()?.len()), started.elapsed().as_secs_f64());
-        eprintln!("wrote {} ({size}; {}) in {seconds:.1} s", path.display(), options.precision);
+        eprintln!("wrote {} ({size}; {formats}) in {seconds:.1} s", path.display());
         Ok(())
     }
 }
@@ -70,8 +108,7 @@ impl Compile {
 pub fn main() -> ExitCode {
     eitri_runtime::cli::report(match Cli::parse().command {
         Command::Compile(command) => command.run(),
-        Command::Runner(command) => {
-            command.run(|argument| cache::artifact_for(argument, || Choices::default().options(false)))
-        }
+        Command::Eval(command) => command.run(),
+        Command::Runner(command) => command.run(cache::artifact_for),
     })
 }

@@ -1,26 +1,32 @@
 //! The pipeline from a checkpoint to an artifact.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use eitri_ir::artifact::ModelInfo;
+use eitri_ir::layout::Strips;
 use eitri_ir::tensor::{RandomWeights, Weights};
-use eitri_ir::{Module, Op, Signature};
+use eitri_ir::{Format, Module, Signature, Type};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
-use eitri_models::{Checkpoint, TOKENIZER_FILE, TextFiles};
+use eitri_models::{Checkpoint, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
 use eitri_runtime::text::Tokenizer;
 
-use crate::assemble::{Contents, assemble};
-use crate::fuse::{explain, fuse, rules};
+use crate::assemble::{Contents, assemble, plan};
+use crate::calibrate::calibrate;
+use crate::fuse::{Fusions, explain, fuse, rules};
 use crate::ptxas::Ptxas;
-use crate::quantize::{Precision, quantize};
-use crate::{Numbers, Source};
+use crate::quantize::kv_scales::Rescaled;
+use crate::quantize::{Precision, Recipe, head_of};
+use crate::source::Loaded;
+use crate::{Numbers, Source, graph};
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Options {
     pub precision: Precision,
+    /// The format of the head's weight, if it is not the other linears'.
+    pub head: Option<Format>,
     pub target: Target,
     pub fuse: bool,
     /// Whether to add cubins, if the target is a GPU and there is a ptxas.
@@ -33,35 +39,51 @@ pub fn host_isa() -> Result<Isa> {
     Isa::ALL.into_iter().find(runs).context("this CPU lacks AVX2; to compile for another machine, pass --cpu")
 }
 
-pub fn compile(source: &Source, options: Options, path: &Path) -> Result<()> {
-    let config = source.config()?;
-    let (definition, weights): (_, Option<Box<dyn Weights>>) = match (source.numbers, &source.folder) {
-        (Numbers::Checkpoint, Some(folder)) => {
-            let checkpoint = Checkpoint::open(folder)?;
-            let definition = eitri_models::define(&config, &|name| checkpoint.has(name))?;
-            warn_of_unused_tensors(&definition.module, &checkpoint);
-            (definition, Some(Box::new(checkpoint)))
-        }
-        (Numbers::Random(seed), _) => {
-            (eitri_models::define_without_checkpoint(&config)?, Some(Box::new(RandomWeights(seed))))
-        }
-        _ => (eitri_models::define_without_checkpoint(&config)?, None),
-    };
-    let mut text = TextFiles::default();
+/// It returns the formats that the artifact has, for people.
+pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String> {
+    let Loaded { config, definition: Definition { module: definition, vocabulary, max_context }, checkpoint } =
+        source.load()?;
+    let random = if let Numbers::Random(seed) = source.numbers { Some(RandomWeights(seed)) } else { None };
+    let mut weights = checkpoint
+        .as_ref()
+        .map(|checkpoint| checkpoint as &dyn Weights)
+        .or(random.as_ref().map(|random| random as _));
+    checkpoint.as_ref().map_or(Ok(()), |checkpoint| check_tensors(&definition, checkpoint))?;
+    let (mut text, mut tokenizer) = (TextFiles::default(), None);
     if let Some(folder) = &source.folder {
-        text = TextFiles::read(folder, &config, source.numbers == Numbers::Checkpoint)?;
+        text = TextFiles::read(folder, &config, checkpoint.is_some())?;
         let parsed = text.tokenizer.as_ref().map(|json| Tokenizer::from_json(json.as_bytes())).transpose();
-        parsed.with_context(|| {
+        tokenizer = parsed.with_context(|| {
             format!("cannot use {}; download it again", folder.join(TOKENIZER_FILE).display())
         })?;
     }
 
-    let module = optimise(&definition.module, options)?;
+    // A graph that has its formats already is compiled as it stands.
+    let is_plain = graph::is_plain(&definition);
+    let (calibrated, rescaled);
+    if let Some(calibration) = &source.extras.calibration {
+        ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
+        let tokenizer = tokenizer.context("--calibration needs a checkpoint with a tokenizer")?;
+        let samples = calibration.samples(&tokenizer, &text.chat, vocabulary)?;
+        // Shapes that no kernel takes should not come to light after hours.
+        plan(&optimise(&definition, options)?, None, options.target)?;
+        let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
+        calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
+        weights = Some(&calibrated);
+    }
+    if let Some(given) = weights.filter(|_| is_plain && options.precision.kv == Format::E4m3) {
+        rescaled = Rescaled::new(&definition, given)?;
+        weights = Some(&rescaled);
+    }
+    let quantized =
+        if is_plain { recipe(&definition, options, weights).apply(&definition)? } else { definition.clone() };
+    let module = if is_plain { fused(quantized.clone(), options)? } else { quantized.clone() };
+
     let model = ModelInfo {
         name: source.name.clone(),
         revision: source.revision.clone(),
-        vocabulary: definition.vocabulary,
-        max_context: definition.max_context,
+        vocabulary,
+        max_context,
         stop_tokens: text.stop_tokens,
         sampling: text.sampling,
         tokenizer: None,
@@ -69,25 +91,53 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<()> {
     };
     let contents = Contents {
         model,
-        tokenizer: text.tokenizer,
-        formats: options.precision.to_string(),
-        fusions: explain(&quantize(&definition.module, options.precision), &module, &rules())?,
-        weights: weights.as_deref(),
+        tokenizer: text.tokenizer.or_else(|| random.as_ref().map(|_| stand_in_tokenizer(vocabulary))),
+        definition: is_plain.then_some(&definition),
+        formats: formats_of(&module),
+        fusions: if is_plain { explain(&quantized, &module, &rules())? } else { Fusions::new() },
+        weights,
         has_checks: true,
         ptxas: match options.target {
             Target::Gpu(family) if options.assembles => Ptxas::find(family.cubin_architectures())?,
             _ => None,
         },
     };
-    assemble(&module, contents, options.target, path)
+    assemble(&module, contents, options.target, path).map(|()| formats_of(&module))
 }
 
-/// Quantizes and fuses a model's definition.
-pub fn optimise(
-    definition: &Module,
-    Options { precision, target, fuse: fuses, .. }: Options,
-) -> Result<Module> {
-    let quantized = quantize(definition, precision);
+/// Checks and plans all that needs no weight to be read. It returns their bytes, and the formats.
+pub(crate) fn dry_run(source: &Source, options: Options) -> Result<(usize, String)> {
+    let Loaded { definition: Definition { mut module, .. }, checkpoint, .. } = source.load()?;
+    let weights = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn Weights);
+    checkpoint.as_ref().map_or(Ok(()), |checkpoint| check_tensors(&module, checkpoint))?;
+    if graph::is_plain(&module) {
+        module = fused(recipe(&module, options, weights).apply(&module)?, options)?;
+    }
+    Ok((plan(&module, weights, options.target)?, formats_of(&module)))
+}
+
+fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Weights>) -> Recipe<'a> {
+    let is_cpu = matches!(options.target, Target::Cpu(_));
+    Recipe {
+        precision: options.precision,
+        sixteen: sixteen_bits(is_cpu),
+        head: options.head.and_then(|format| Some((head_of(definition)?, format))),
+
+        weights,
+    }
+}
+
+/// Tensor cores need the activations of bf16 weights to be bf16 too.
+pub(crate) fn sixteen_bits(is_cpu: bool) -> Format {
+    if is_cpu { Format::F16 } else { Format::Bf16 }
+}
+
+/// Quantizes and fuses a model's definition, with no checkpoint to say otherwise.
+pub fn optimise(definition: &Module, options: Options) -> Result<Module> {
+    fused(recipe(definition, options, None).apply(definition)?, options)
+}
+
+fn fused(quantized: Module, Options { target, fuse: fuses, .. }: Options) -> Result<Module> {
     quantized.verify().context("the model's shapes do not suit these formats")?;
     // An op is a candidate only if every bucket has a kernel for it. Decoding's launches count.
     let launches = |signature: &Signature| {
@@ -112,13 +162,38 @@ pub fn compile_module(
     assemble(module, Contents { model, weights, ..Contents::default() }, target, path)
 }
 
-fn warn_of_unused_tensors(module: &Module, checkpoint: &Checkpoint) {
-    let ops = module.entries().flat_map(|entry| module.inline(entry).nodes).map(|node| node.op);
-    let used: HashSet<String> =
-        ops.filter_map(|op| if let Op::Weight { name } = op { Some(name) } else { None }).collect();
-    let unused: Vec<&str> = checkpoint.text_tensors().filter(|&name| !used.contains(name)).collect();
+/// The formats that a module has, for people.
+fn formats_of(module: &Module) -> String {
+    let [mut weights, mut activations, mut kv] = [(); 3].map(|()| BTreeSet::new());
+    for function in &module.functions {
+        for signature in function.nodes.iter().map(|node| Signature::of(function, node)) {
+            weights.extend(Strips::of(&signature).map(|(_, strips)| strips.format));
+            activations.extend(Strips::of(&signature).map(|_| signature.inputs[0].format()));
+            kv.extend(signature.inputs.iter().filter(|ty| matches!(ty, Type::Kv { .. })).map(Type::format));
+        }
+    }
+    let [weights, activations, kv] = [weights, activations, kv]
+        .map(|all| all.iter().rev().map(Format::to_string).collect::<Vec<_>>().join("/"));
+    format!("{weights} weights, {activations} activations, {} KV", if kv.is_empty() { "no" } else { &kv })
+}
+
+/// An unknown tensor of a module that is used, such as a bias, would change what that computes.
+fn check_tensors(definition: &Module, checkpoint: &Checkpoint) -> Result<()> {
+    let weights = definition.weights();
+    weights.iter().try_for_each(|(name, ty)| checkpoint.find(name, ty).map(drop))?;
+    let used: HashSet<&str> = weights.iter().map(|(name, _)| name.as_str()).collect();
+    let unused: Vec<&str> = checkpoint.unused(&used).collect();
+    let is_beside_a_weight = |name: &&&str| {
+        name.rsplit_once('.').is_some_and(|(module, _)| used.contains(&*format!("{module}.weight")))
+    };
+    if let Some(name) = unused.iter().find(is_beside_a_weight) {
+        bail!(
+            "the checkpoint has `{name}`, which the model's definition does not apply; use a checkpoint without it, or --graph"
+        );
+    }
     if let [first, rest @ ..] = &unused[..] {
         let others = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        eprintln!("warning: the model that config.json describes does not use the tensor `{first}`{others}");
+        eprintln!("warning: the model's definition does not use the tensor `{first}`{others}");
     }
+    Ok(())
 }

@@ -4,10 +4,13 @@
 
 mod assemble;
 mod cache;
+mod calibrate;
 mod choices;
 pub mod cli;
 mod compile;
+mod eval;
 pub mod fuse;
+mod graph;
 mod hub;
 mod plan;
 mod progress;
@@ -16,4 +19,4 @@ pub mod quantize;
 mod source;
 
 pub use compile::{Options, compile, compile_module, host_isa, optimise};
-pub use source::{Numbers, Source};
+pub use source::{Extras, Numbers, Source};

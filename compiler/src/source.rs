@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use eitri_models::{BUILT_IN, Config};
+use eitri_models::{BUILT_IN, Checkpoint, Config, Definition, define, define_without_checkpoint};
 
-use crate::hub;
+use crate::calibrate::Calibration;
+use crate::{graph, hub};
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy, PartialEq)]
@@ -13,6 +14,22 @@ pub enum Numbers {
     Checkpoint,
     Random(u64),
     Absent,
+}
+
+/// What else goes into an artifact.
+#[derive(Clone, Default)]
+pub struct Extras {
+    /// A branch, tag or commit of the hub.
+    pub revision: Option<String>,
+    /// A definition in IR text, in place of the one that the config names.
+    pub graph: Option<PathBuf>,
+    pub calibration: Option<Calibration>,
+}
+
+pub(crate) struct Loaded {
+    pub config: Config,
+    pub definition: Definition,
+    pub checkpoint: Option<Checkpoint>,
 }
 
 /// A model's files on this machine, or a built-in definition.
@@ -23,15 +40,23 @@ pub struct Source {
     pub folder: Option<PathBuf>,
     pub revision: Option<String>,
     pub numbers: Numbers,
+    pub extras: Extras,
 }
 
 impl Source {
-    /// A folder wins over a built-in definition or a hub id of the same spelling.
     pub fn find(model: &Path, numbers: Numbers) -> Result<Self> {
+        Self::find_with(model, numbers, Extras::default())
+    }
+
+    /// A folder wins over a built-in definition or a hub id of the same spelling.
+    pub fn find_with(model: &Path, numbers: Numbers, extras: Extras) -> Result<Self> {
+        if extras.revision.is_some() && (model.exists() || built_in(model).is_some()) {
+            bail!("--revision goes with a hub id; leave it out");
+        }
         if model.is_dir() {
             let folder = model.canonicalize().with_context(|| format!("cannot open {}", model.display()))?;
             let name = folder.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
-            return Ok(Self { name, folder: Some(folder), revision: None, numbers });
+            return Ok(Self { name, folder: Some(folder), revision: None, numbers, extras });
         }
         if model.exists() {
             bail!("{} is a file; name the checkpoint's folder, which holds config.json", model.display());
@@ -40,8 +65,8 @@ impl Source {
             (Some(name), _) if numbers == Numbers::Checkpoint => bail!(
                 "{name} is a definition without weights; name a checkpoint, or run `eitri compile {name}` with --no-weights or --random-weights SEED"
             ),
-            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, numbers }),
-            (_, Some((owner, name))) => hub::download(owner, name, numbers),
+            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, numbers, extras }),
+            (_, Some((owner, name))) => hub::download(owner, name, numbers, extras),
             _ => bail!(
                 "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct or one of {}",
                 model.display(),
@@ -50,7 +75,25 @@ impl Source {
         }
     }
 
-    pub fn config(&self) -> Result<Config> {
+    /// It maps the weights, and reads none.
+    pub(crate) fn load(&self) -> Result<Loaded> {
+        let config = self.config()?;
+        let graph = self.extras.graph.as_ref().map(|file| graph::read(file, &config));
+        let definition = graph.unwrap_or_else(|| Ok(define_without_checkpoint(&config)?))?;
+        let checkpoint = self
+            .folder
+            .as_deref()
+            .filter(|_| self.numbers == Numbers::Checkpoint)
+            .map(Checkpoint::open)
+            .transpose()?;
+        let definition = match &checkpoint {
+            Some(checkpoint) if self.extras.graph.is_none() => define(&config, &|name| checkpoint.has(name))?,
+            _ => definition,
+        };
+        Ok(Loaded { config, definition, checkpoint })
+    }
+
+    fn config(&self) -> Result<Config> {
         match &self.folder {
             Some(folder) => Ok(Config::read(&folder.join(Config::FILE))?),
             None => Config::built_in(&self.name).with_context(|| format!("{} is not built in", self.name)),

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::number::{BLOCK, Nvfp4, TensorScale, e4m3, max_magnitude, round};
+use crate::number::{BLOCK, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, max_magnitude, round};
 use crate::{Format, Op, Type};
 
 /// Elements handled at a time, so that no f32 copy of a whole tensor is made. It is whole blocks.
@@ -22,17 +22,22 @@ pub struct WeightError {
 
 /// Where `weight` ops find their numbers.
 pub trait Weights {
-    /// The tensor called `name`, which must have this shape. It should be cheap: borrow, do not read.
-    fn find(&self, name: &str, shape: &[usize]) -> Result<Dense<'_>, WeightError>;
+    /// The tensor called `name`, which must have the shape of `ty`. It should be cheap: borrow, do not read.
+    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError>;
+
+    /// One of the scales that a quantized checkpoint may have beside a linear's weight.
+    fn scale(&self, _name: &str) -> Result<Option<f32>, WeightError> {
+        Ok(None)
+    }
 }
 
 /// Has a tensor of any name and shape, made from a seed. A matrix keeps its input's magnitude.
 pub struct RandomWeights(pub u64);
 
 impl Weights for RandomWeights {
-    fn find(&self, name: &str, shape: &[usize]) -> Result<Dense<'_>, WeightError> {
-        let bound = if let &[_, depth] = shape { (3.0 / depth as f32).sqrt() } else { 1.0 };
-        Ok(Dense::Random { seed: xxh3_64_with_seed(name.as_bytes(), self.0), bound })
+    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+        let bound = if let [_, depth] = ty.shape()[..] { (3.0 / depth as f32).sqrt() } else { 1.0 };
+        Ok(Given::Random { seed: xxh3_64_with_seed(name.as_bytes(), self.0), bound })
     }
 }
 
@@ -43,20 +48,40 @@ pub enum Element {
     Bf16,
 }
 
-/// Unquantized numbers, row by row.
+/// Numbers as their source has them, row by row.
 #[derive(Clone, Debug)]
-pub enum Dense<'a> {
+pub enum Given<'a> {
     /// Little-endian.
-    Stored { element: Element, bytes: Cow<'a, [u8]> },
+    Stored {
+        element: Element,
+        bytes: Cow<'a, [u8]>,
+    },
     /// Within ±`bound`, in blocks of differing magnitude. They are made as they are read.
-    Random { seed: u64, bound: f32 },
+    Random {
+        seed: u64,
+        bound: f32,
+    },
+    Fp8 {
+        codes: &'a [u8],
+        scale: f32,
+    },
+    Nvfp4(Nvfp4<'a>),
 }
 
-impl Dense<'_> {
-    pub fn from_f32(values: &[f32]) -> Dense<'static> {
-        Dense::Stored {
+impl Given<'_> {
+    pub fn from_f32(values: &[f32]) -> Given<'static> {
+        Given::Stored {
             element: Element::F32,
             bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        }
+    }
+
+    /// Its format, if it is quantized already.
+    pub fn format(&self) -> Option<Format> {
+        match self {
+            Self::Fp8 { .. } => Some(Format::Fp8),
+            Self::Nvfp4(_) => Some(Format::Nvfp4),
+            _ => None,
         }
     }
 
@@ -76,6 +101,10 @@ impl Dense<'_> {
             Self::Stored { element: Element::Bf16, ref bytes } => {
                 decode(bytes, range, |bytes| bf16::from_le_bytes(bytes).into())
             }
+            Self::Fp8 { codes, scale } => {
+                codes[range].iter().map(|&code| e4m3::decode(code) * scale).collect()
+            }
+            Self::Nvfp4(ref quantized) => quantized.decode(range),
             Self::Random { seed, bound } => {
                 let mut values = Vec::with_capacity(range.len() + 2 * BLOCK);
                 for block in range.start / BLOCK..range.end.div_ceil(BLOCK) {
@@ -102,48 +131,83 @@ impl Dense<'_> {
 #[derive(Clone, Debug)]
 pub enum Tensor<'a> {
     /// It is rounded to the format as it is read.
-    Dense(Dense<'a>, Format),
+    Dense(Given<'a>, Format),
     Fp8 {
-        codes: Vec<u8>,
+        codes: Cow<'a, [u8]>,
         scale: f32,
     },
-    Nvfp4(Nvfp4),
+    Nvfp4(Nvfp4<'a>),
+    /// With a scale for each row.
+    Int8 {
+        codes: Vec<i8>,
+        scales: Vec<f32>,
+        width: usize,
+    },
 }
 
 impl<'a> Tensor<'a> {
-    /// Evaluates a `weight` or `constant` op of type `ty`.
+    /// Evaluates a `weight` or `constant` op of type `ty`. Numbers that have its format keep their bits.
     pub fn of_leaf(leaf: &Op, ty: &Type, weights: &'a dyn Weights) -> Result<Self, WeightError> {
         let len = ty.shape().iter().product();
-        let (name, dense) = match leaf {
-            Op::Weight { name } => (name.clone(), weights.find(name, &ty.shape())?),
-            Op::Constant { value } => (value.to_string(), Dense::from_f32(&vec![value.0 as f32; len])),
+        let (name, given) = match leaf {
+            Op::Weight { name } => (name.clone(), weights.find(name, ty)?),
+            Op::Constant { value } => (value.to_string(), Given::from_f32(&vec![value.0 as f32; len])),
             other => panic!("`{}` is not a leaf", other.name()),
         };
+        let problem =
+            "holds NaN, infinity or a negative scale; the checkpoint is damaged, so get a fresh copy";
+        Self::of_given(given, ty).ok_or_else(|| WeightError { name, problem: problem.into() })
+    }
+
+    fn of_given(given: Given<'a>, ty: &Type) -> Option<Self> {
+        let (len, format) = (ty.shape().iter().product(), ty.format());
+        let greatest =
+            |codes: &[u8], mask: u8| e4m3::decode(codes.iter().fold(0, |max, code| max.max(code & mask)));
         let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
-        let max = match dense {
-            Dense::Random { bound, .. } => Some(bound),
-            _ => dense.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b))),
+        let max = match given {
+            Given::Fp8 { codes, scale } if format == Format::Fp8 => {
+                return greatest(codes, !e4m3::SIGN)
+                    .is_finite()
+                    .then_some(Self::Fp8 { codes: codes.into(), scale });
+            }
+            Given::Nvfp4(quantized) if format == Format::Nvfp4 => {
+                let top = greatest(&quantized.block_scales, u8::MAX);
+                return (top.is_finite() && top.is_sign_positive()).then_some(Self::Nvfp4(quantized));
+            }
+            Given::Random { bound, .. } => bound,
+            _ => given.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b)))?,
         };
-        let problem = "holds NaN or infinity; the checkpoint is damaged, so get a fresh copy";
-        let max = max.ok_or_else(|| WeightError { name, problem: problem.into() })?;
-        Ok(match ty.format() {
+        Some(match format {
             Format::Fp8 => {
                 let scale = if max > 0.0 { max / e4m3::MAX } else { 1.0 };
-                let encode =
-                    |chunk: Vec<f32>| chunk.into_iter().map(|x| e4m3::encode(x / scale)).collect::<Vec<_>>();
-                Self::Fp8 { codes: dense.chunks(len).map(encode).collect::<Vec<_>>().concat(), scale }
+                let encode = |chunk: Vec<f32>| chunk.into_iter().map(move |x| e4m3::encode(x / scale));
+                Self::Fp8 { codes: given.chunks(len).flat_map_iter(encode).collect::<Vec<_>>().into(), scale }
             }
             Format::Nvfp4 => {
-                let mut whole = Nvfp4::encode(&[], TensorScale::fitting(max));
-                let parts: Vec<Nvfp4> =
-                    dense.chunks(len).map(|chunk| Nvfp4::encode(&chunk, whole.tensor_scale)).collect();
-                for part in parts {
-                    whole.codes.extend(part.codes);
-                    whole.block_scales.extend(part.block_scales);
-                }
-                Self::Nvfp4(whole)
+                let tensor_scale = TensorScale::fitting(max);
+                let (mut codes, mut block_scales) = (vec![0; len / 2], vec![0; len / BLOCK]);
+                let places = codes.par_chunks_mut(CHUNK / 2).zip(block_scales.par_chunks_mut(CHUNK / BLOCK));
+                given.chunks(len).zip(places).for_each(|(chunk, (codes, block_scales))| {
+                    let part = Nvfp4::search(&chunk, tensor_scale);
+                    codes.copy_from_slice(&part.codes);
+                    block_scales.copy_from_slice(&part.block_scales);
+                });
+                Self::Nvfp4(Nvfp4 { codes: codes.into(), block_scales: block_scales.into(), tensor_scale })
             }
-            format => Self::Dense(dense, format),
+            Format::Int8 => {
+                let (width, mut codes) = (ty.width(), vec![0; len]);
+                let scales = codes.par_chunks_mut(width).enumerate().map(|(row, codes)| {
+                    let values = given.values(row * width..(row + 1) * width);
+                    let scale = max_magnitude(&values).max(INT8_FLOOR) / INT8_MAX;
+                    codes
+                        .iter_mut()
+                        .zip(values)
+                        .for_each(|(code, x)| *code = (x / scale).round_ties_even() as i8);
+                    scale
+                });
+                Self::Int8 { scales: scales.collect(), codes, width }
+            }
+            format => Self::Dense(given, format),
         })
     }
 
@@ -154,6 +218,9 @@ impl<'a> Tensor<'a> {
                 codes[range].iter().map(|&code| e4m3::decode(code) * scale).collect()
             }
             Self::Nvfp4(quantized) => quantized.decode(range),
+            Self::Int8 { codes, .. } => {
+                range.map(|index| f32::from(codes[index]) * self.scale(index)).collect()
+            }
         }
     }
 
@@ -165,6 +232,7 @@ impl<'a> Tensor<'a> {
                 bytemuck::cast_slice(&codes).to_vec().into()
             }
             Self::Fp8 { codes, .. } => codes[range].into(),
+            Self::Int8 { codes, .. } => bytemuck::cast_slice(&codes[range]).into(),
             Self::Nvfp4(quantized) => quantized.codes[range.start / 2..range.end / 2].into(),
         }
     }
@@ -177,9 +245,10 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// What all the codes are multiplied by.
-    pub(crate) fn scale(&self) -> f32 {
+    /// What the codes in this element's row are multiplied by.
+    pub(crate) fn scale(&self, element: usize) -> f32 {
         match self {
+            Self::Int8 { scales, width, .. } => scales[element / width],
             Self::Dense(..) => 1.0,
             Self::Fp8 { scale, .. } => *scale,
             Self::Nvfp4(quantized) => quantized.tensor_scale.multiplier(),

@@ -1,5 +1,7 @@
 //! Ops whose result is made block by block, with no reduction and no state.
 
+use eitri_ir::layout::lanes::{FACTOR_BYTES, INT8_OFFSET, strip_bytes};
+use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Format, Op, Signature, Slice};
 
@@ -40,6 +42,7 @@ impl<'k> Operands<'_, 'k> {
         let vector = |input: usize| weight(input).words(column).floats(BLOCK);
         match signature.op {
             Op::Add => x(0) + x(1),
+            Op::Bias => x(0) + vector(1),
             Op::Mul => x(0) * x(1),
             Op::Silu => silu(x(0)),
             Op::Sigmoid => sigmoid(x(0)),
@@ -47,6 +50,14 @@ impl<'k> Operands<'_, 'k> {
             Op::Quantize { .. } | Op::Widen => x(0),
             Op::Slice(slice) => load(0, row, source_column(slice, column)),
             Op::Pick => load(0, step.picked(row), column),
+            Op::Embed if signature.inputs[1].format() == Format::Int8 => {
+                let (token, strips) = (step.token(row), Strips::of_table(&signature.inputs[1]));
+                let (strip, lane) = (weight(1).nth(token / STRIP, strip_bytes(&strips)), token % STRIP);
+                let word =
+                    |first: usize| (strip + FACTOR_BYTES + (column + first) * STRIP).words(lane).ints(32, 1);
+                let bytes = Int::of_lanes((0..BLOCK).step_by(4).map(word)).as_ints(8);
+                (bytes.zero_extend(32).to_float() - f32::from(INT8_OFFSET)) * strip.words(lane).floats(1)
+            }
             Op::Embed => {
                 let embedding =
                     weight(1).nth(step.token(row), Format::Bf16.element_bytes(signature.inputs[1].width()));

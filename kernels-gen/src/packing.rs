@@ -31,7 +31,12 @@ pub fn of(
                 whole_blocks("the embedding's width", &shape[1..])?;
                 WeightLayout::Table { rows: shape[0], width: shape[1] }
             }
-            (Op::Embed, ..) => return Err("the embedding must be bf16".into()),
+            // Packed as a CPU packs a head, so that a tied one is stored once.
+            (Op::Embed, Format::Int8, _) => {
+                whole_blocks("the embedding's width", &shape[1..])?;
+                WeightLayout::Lanes(Strips::of_table(ty))
+            }
+            (Op::Embed, ..) => return Err("the embedding must be bf16 or int8".into()),
             (_, Format::F32, _) => {
                 WeightLayout::Columns { rows: shape[0], columns: shape[1..].iter().product() }
             }

@@ -6,40 +6,39 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
 use crate::ModelError;
+use crate::checkpoint::check_method;
 use crate::text_files::read_json;
 
 /// The largest size that a config may give; products of three stay within a `usize`.
 const MAX_SIZE: usize = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Family {
     Llama,
+    Qwen2,
+    Qwen3,
     Qwen3_5,
 }
 
-/// The fields of `config.json`, with those of `text_config` and its `rope_parameters` lifted to the top.
+/// The fields of `config.json`, with those of `text_config` and of RoPE's options lifted to the top.
 #[derive(Clone, Debug)]
 pub struct Config(Map<String, Json>);
 
 impl Config {
     pub const FILE: &str = "config.json";
 
-    /// Reads the file, and refuses a model that no definition covers.
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         let config = Self::from_fields(read_json(path)?);
-        config.family()?;
-        if config.0.contains_key("quantization_config") {
-            let found = "weights that are already quantized (`quantization_config`)".into();
-            return Err(ModelError::Unsupported {
-                found,
-                supported: "bf16, f16 and f32 checkpoints, so use the unquantized model",
-            });
-        }
-        Ok(config)
+        config.0.get("quantization_config").map_or(Ok(()), check_method).map(|()| config)
+    }
+
+    pub fn max_context(&self) -> Result<usize, ModelError> {
+        self.required("max_position_embeddings")
     }
 
     pub fn from_fields(mut fields: Map<String, Json>) -> Self {
         fields.retain(|_, value| !value.is_null());
-        for nested in ["text_config", "rope_parameters"] {
+        for nested in ["text_config", "rope_parameters", "rope_scaling"] {
             if let Some(Json::Object(inner)) = fields.remove(nested) {
                 fields.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
             }
@@ -50,10 +49,12 @@ impl Config {
     pub(crate) fn family(&self) -> Result<Family, ModelError> {
         match self.required::<String>("model_type")?.as_str() {
             "llama" => Ok(Family::Llama),
+            "qwen2" => Ok(Family::Qwen2),
+            "qwen3" => Ok(Family::Qwen3),
             "qwen3_5" | "qwen3_5_text" => Ok(Family::Qwen3_5),
             other => Err(ModelError::Unsupported {
                 found: format!("the model type `{other}`"),
-                supported: "`llama` and `qwen3_5`",
+                supported: "`llama`, `qwen2`, `qwen3` and `qwen3_5`, and a definition of your own with --graph",
             }),
         }
     }

@@ -1,6 +1,6 @@
 //! What every decoder shares: the embedding, the residual stream, the MLP and the head.
 
-use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, Type, Value};
+use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, RopeScaling, Type, Value};
 
 use crate::{Config, Definition, ModelError};
 
@@ -19,17 +19,26 @@ pub(crate) struct Decoder {
     pub kv_heads: usize,
     pub rope: Rope,
     pub norm: RmsNorm,
-    pub tied_head: bool,
+    /// The names of the weights of the model's head, and of the MTP layer's.
+    pub head: String,
+    pub draft_head: String,
 }
 
 impl Decoder {
     /// `norm_offset` is 1 for models that store their norms' weights centred on zero.
-    pub fn read(config: &Config, prefix: &'static str, norm_offset: f64) -> Result<Self, ModelError> {
+    pub fn read(
+        config: &Config,
+        prefix: &'static str,
+        norm_offset: f64,
+        has_tensor: &dyn Fn(&str) -> bool,
+    ) -> Result<Self, ModelError> {
         config.only("hidden_act", &["silu".into(), "swish".into()], "SiLU")?;
-        config.only("attention_bias", &[false.into()], "projections without biases")?;
-        config.only("mlp_bias", &[false.into()], "projections without biases")?;
-        config.only("rope_scaling", &[], "unscaled RoPE")?;
-        config.only("rope_type", &["default".into()], "unscaled RoPE")?;
+        config.only("mlp_bias", &[false.into()], "MLPs without biases")?;
+        config.only("use_sliding_window", &[false.into()], "attention over the whole context")?;
+        // A tied head that was quantized has a copy of its own.
+        let is_tied =
+            config.optional("tie_word_embeddings")?.unwrap_or(false) && !has_tensor("lm_head.weight_scale");
+        let head = if is_tied { format!("{prefix}embed_tokens.weight") } else { "lm_head.weight".into() };
 
         let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
         let dim = config.size_or("head_dim", hidden / heads)?;
@@ -37,7 +46,7 @@ impl Decoder {
         Ok(Self {
             prefix,
             vocabulary: config.size("vocab_size")?,
-            max_context: config.required("max_position_embeddings")?,
+            max_context: config.max_context()?,
             hidden,
             intermediate: config.size("intermediate_size")?,
             layers: config.size("num_hidden_layers")?,
@@ -47,9 +56,15 @@ impl Decoder {
                 dim,
                 rotary: rotary as usize,
                 theta: config.optional("rope_theta")?.unwrap_or(10_000.0).into(),
+                scaling: rope_scaling(config)?,
             },
             norm: RmsNorm { eps: config.required("rms_norm_eps")?, offset: norm_offset.into() },
-            tied_head: config.optional("tie_word_embeddings")?.unwrap_or(false),
+            draft_head: if has_tensor("mtp.lm_head.weight") {
+                "mtp.lm_head.weight".into()
+            } else {
+                head.clone()
+            },
+            head,
         })
     }
 
@@ -58,12 +73,8 @@ impl Decoder {
     }
 
     pub fn embed(&self, b: &mut Builder, tokens: Value) -> Value {
-        let table = self.embedding(b);
+        let table = b.weight(&format!("{}embed_tokens.weight", self.prefix), &[self.vocabulary, self.hidden]);
         b.op(Op::Embed, &[tokens, table])
-    }
-
-    fn embedding(&self, b: &mut Builder) -> Value {
-        b.weight(&format!("{}embed_tokens.weight", self.prefix), &[self.vocabulary, self.hidden])
     }
 
     /// One pre-norm layer. `stream` holds the terms of the residual stream: a layer leaves its last
@@ -106,25 +117,42 @@ impl Decoder {
     }
 
     /// The final norm, named `{scope}norm`, and the head: `(hidden, logits, top)`.
-    pub fn head(&self, b: &mut Builder, scope: &str, stream: &[Value]) -> Vec<Value> {
+    pub fn head(&self, b: &mut Builder, scope: &str, weight: &str, stream: &[Value]) -> Vec<Value> {
         let [hidden] = b.call("final_norm", scope, stream, |b, stream| {
             let x = sum(b, stream);
             [b.rms_norm("norm", x, self.hidden, self.norm)]
         });
-        let [logits, top] = b.call("head", "", &[hidden], |b, hidden| {
-            let picked = b.op(Op::Pick, hidden);
-            let w = if self.tied_head {
-                self.embedding(b)
-            } else {
-                b.weight("lm_head.weight", &[self.vocabulary, self.hidden])
-            };
-            let logits = b.op(Op::Linear, &[picked, w]);
-            [logits, b.op(Op::TopK { k: TOP_K }, &[logits])]
-        });
+        let [logits, top] =
+            b.call(if weight == self.head { "head" } else { "draft_head" }, "", &[hidden], |b, hidden| {
+                let picked = b.op(Op::Pick, hidden);
+                let w = b.weight(weight, &[self.vocabulary, self.hidden]);
+                let logits = b.op(Op::Linear, &[picked, w]);
+                [logits, b.op(Op::TopK { k: TOP_K }, &[logits])]
+            });
         vec![hidden, logits, top]
     }
 }
 
 fn sum(b: &mut Builder, terms: &[Value]) -> Value {
     terms[1..].iter().fold(terms[0], |sum, &term| b.add(sum, term))
+}
+
+fn rope_scaling(config: &Config) -> Result<Option<RopeScaling>, ModelError> {
+    let kinds = ["default".into(), "llama3".into()];
+    ["rope_type", "type"]
+        .into_iter()
+        .try_for_each(|key| config.only(key, &kinds, "unscaled RoPE, and Llama 3's scaling"))?;
+    if config
+        .optional::<String>("rope_type")?
+        .or(config.optional("type")?)
+        .is_none_or(|kind| kind == "default")
+    {
+        return Ok(None);
+    }
+    Ok(Some(RopeScaling {
+        factor: config.required("factor")?,
+        low: config.required("low_freq_factor")?,
+        high: config.required("high_freq_factor")?,
+        context: config.required("original_max_position_embeddings")?,
+    }))
 }

@@ -8,6 +8,7 @@ mod config;
 mod decoder;
 mod llama;
 mod qwen3_5;
+mod stand_in;
 mod text_files;
 
 use std::path::PathBuf;
@@ -15,9 +16,10 @@ use std::path::PathBuf;
 use eitri_ir::{Module, VerifyError};
 
 pub use built_in::BUILT_IN;
-pub use checkpoint::{Checkpoint, INDEX_FILE, SINGLE_FILE, shard_names};
+pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, SINGLE_FILE, shard_names};
 pub use config::Config;
-pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles};
+pub use stand_in::stand_in_tokenizer;
+pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles, read_text};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
@@ -39,15 +41,15 @@ pub struct Definition {
 }
 
 /// Builds the model that `config` describes. `has_tensor` settles what configs leave open: the
-/// prefix of the weights' names, and whether an MTP head was saved.
+/// prefix of the weights' names, and which heads were saved.
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
-        config::Family::Llama => llama::define(config),
         config::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
+        family => llama::define(config, family, has_tensor),
     }
 }
 
 /// The model as its publisher would save it, MTP head included.
 pub fn define_without_checkpoint(config: &Config) -> Result<Definition, ModelError> {
-    define(config, &|name| name.starts_with("mtp."))
+    define(config, &|name| name == "mtp.fc.weight")
 }

@@ -1,30 +1,66 @@
-//! The dense Llama family, which includes SmolLM2.
+//! Llama and its dense kin: SmolLM2, Qwen2.5 with biases, and Qwen3 with normed queries and keys.
 
-use eitri_ir::{Builder, Module, STEP, Type, Value};
+use eitri_ir::{Builder, Module, Op, STEP, Type, Value};
 
+use crate::config::Family;
 use crate::decoder::Decoder;
 use crate::{Config, Definition, ModelError};
 
-pub(crate) fn define(config: &Config) -> Result<Definition, ModelError> {
-    let model = Decoder::read(config, "model.", 0.0)?;
-    let mut module = Module::default();
-    module.define(STEP, |b| {
-        let tokens = b.param(Type::Tokens);
-        let mut stream = vec![model.embed(b, tokens)];
-        for index in 0..model.layers {
-            let scope = format!("model.layers.{index}.");
-            stream = model
-                .layer(b, "layer", &scope, &stream, |b, x| b.scope("self_attn", |b| attention(b, &model, x)));
-        }
-        model.head(b, model.prefix, &stream)
-    })?;
-    Ok(model.definition(module))
+struct Llama {
+    decoder: Decoder,
+    has_input_biases: bool,
+    has_output_bias: bool,
+    has_qk_norm: bool,
 }
 
-fn attention(b: &mut Builder, model: &Decoder, x: Value) -> Value {
-    let q = b.linear("q_proj", x, model.heads * model.rope.dim);
-    let k = b.linear("k_proj", x, model.kv_heads * model.rope.dim);
-    let v = b.linear("v_proj", x, model.kv_heads * model.rope.dim);
-    let mixed = model.attend(b, q, k, v);
-    b.linear("o_proj", mixed, model.hidden)
+pub(crate) fn define(
+    config: &Config,
+    family: Family,
+    has_tensor: &dyn Fn(&str) -> bool,
+) -> Result<Definition, ModelError> {
+    let has_biases = family != Family::Qwen2 && config.optional("attention_bias")?.unwrap_or(false);
+    let model = Llama {
+        decoder: Decoder::read(config, "model.", 0.0, has_tensor)?,
+        has_input_biases: has_biases || family == Family::Qwen2,
+        has_output_bias: has_biases,
+        has_qk_norm: family == Family::Qwen3,
+    };
+    let mut module = Module::default();
+    module.define(STEP, |b| model.step(b))?;
+    Ok(model.decoder.definition(module))
+}
+
+impl Llama {
+    fn step(&self, b: &mut Builder) -> Vec<Value> {
+        let decoder = &self.decoder;
+        let tokens = b.param(Type::Tokens);
+        let mut stream = vec![decoder.embed(b, tokens)];
+        for index in 0..decoder.layers {
+            let scope = format!("model.layers.{index}.");
+            stream = decoder
+                .layer(b, "layer", &scope, &stream, |b, x| b.scope("self_attn", |b| self.attention(b, x)));
+        }
+        decoder.head(b, decoder.prefix, &decoder.head, &stream)
+    }
+
+    fn attention(&self, b: &mut Builder, x: Value) -> Value {
+        let Decoder { hidden, heads, kv_heads, norm, rope, .. } = self.decoder;
+        let [mut q, mut k, v] = [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)]
+            .map(|(name, heads)| affine(b, name, x, heads * rope.dim, self.has_input_biases));
+        if self.has_qk_norm {
+            q = b.rms_norm("q_norm", q, rope.dim, norm);
+            k = b.rms_norm("k_norm", k, rope.dim, norm);
+        }
+        let mixed = self.decoder.attend(b, q, k, v);
+        affine(b, "o_proj", mixed, hidden, self.has_output_bias)
+    }
+}
+
+fn affine(b: &mut Builder, name: &str, x: Value, outputs: usize, has_bias: bool) -> Value {
+    let y = b.linear(name, x, outputs);
+    if !has_bias {
+        return y;
+    }
+    let bias = b.weight(&format!("{name}.bias"), &[outputs]);
+    b.op(Op::Bias, &[y, bias])
 }

@@ -26,8 +26,8 @@ struct Hybrid {
 }
 
 pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
-    let text_only = has_tensor("model.embed_tokens.weight");
-    let model = Hybrid::read(config, if text_only { "model." } else { "model.language_model." })?;
+    let prefix = if has_tensor("model.embed_tokens.weight") { "model." } else { "model.language_model." };
+    let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, has_tensor)?)?;
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;
     // transformers drops the head when it saves a model, but leaves it in the config.
@@ -45,10 +45,11 @@ pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Resu
 }
 
 impl Hybrid {
-    fn read(config: &Config, prefix: &'static str) -> Result<Self, ModelError> {
+    fn read(config: &Config, decoder: Decoder) -> Result<Self, ModelError> {
+        config.only("attention_bias", &[false.into()], "projections without biases")?;
         config.only("attn_output_gate", &[true.into()], "gated attention")?;
         config.only("output_gate_type", &["swish".into(), "silu".into()], "a SiLU gate")?;
-        let decoder = Decoder::read(config, prefix, 1.0)?;
+
         let interval = config.size_or("full_attention_interval", 4)?;
         let by_interval = |layer: usize| {
             if layer.is_multiple_of(interval) { Mixer::FullAttention } else { Mixer::LinearAttention }
@@ -81,7 +82,7 @@ impl Hybrid {
         for (index, &mixer) in self.mixers.iter().enumerate() {
             stream = self.layer(b, mixer, &format!("{prefix}layers.{index}."), &stream);
         }
-        self.decoder.head(b, prefix, &stream)
+        self.decoder.head(b, prefix, &self.decoder.head, &stream)
     }
 
     /// Row i takes token i + 1 and the hidden vector at position i, and predicts token i + 2.
@@ -95,7 +96,7 @@ impl Hybrid {
         let both = b.op(Op::Concat, &[embedded, hidden]);
         let x = b.linear("mtp.fc", both, width);
         let stream = self.layer(b, Mixer::FullAttention, "mtp.layers.0.", &[x]);
-        self.decoder.head(b, "mtp.", &stream)
+        self.decoder.head(b, "mtp.", &self.decoder.draft_head, &stream)
     }
 
     fn layer(&self, b: &mut Builder, mixer: Mixer, scope: &str, stream: &[Value]) -> Vec<Value> {

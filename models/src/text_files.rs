@@ -14,6 +14,8 @@ const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const GENERATION_CONFIG_FILE: &str = "generation_config.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub const OPTIONAL_FILES: [&str; 3] = [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE];
+pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
+pub(crate) const LFS_PROBLEM: &str = "it is a Git LFS pointer; run `git lfs pull` in that folder";
 
 #[derive(Default)]
 pub struct TextFiles {
@@ -104,8 +106,11 @@ fn optional<T>(path: &Path, read: fn(&Path) -> Result<T, ModelError>) -> Result<
 }
 
 /// The file's text without a byte-order mark and with Unix line ends, as Python would read it.
-fn read_text(path: &Path) -> Result<String, ModelError> {
+pub fn read_text(path: &Path) -> Result<String, ModelError> {
     let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
+    if text.starts_with(LFS_POINTER) {
+        return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{Kernel, Roofline, Schedule};
 use eitri_ir::step::Step;
-use eitri_ir::{Extent, Module, Op, Signature, Type};
+use eitri_ir::{Extent, Format, Module, Op, Signature, Type};
 
 /// The sizes of a step.
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl<'a> Costed<'a> {
             Type::Recurrent { heads, key_dim, value_dim } => heads * key_dim * value_dim,
         };
         let values = inputs.iter().map(|ty| (ty, true)).chain(outputs.iter().map(|ty| (ty, false)));
-        let bits: f64 = values.map(|(ty, is_input)| elements(ty, is_input) as f64 * ty.format().bits()).sum();
+        let bits: f64 = values.map(|(ty, is_input)| elements(ty, is_input) as f64 * bits_of(ty)).sum();
         if self.is_main_stage() { (bits / 8.0) as usize } else { 0 }
     }
 
@@ -106,5 +106,12 @@ impl<'a> Costed<'a> {
         };
         let moving = self.bytes(load) as f64 / (f64::from(roofline.gigabytes_per_second) * 1e9);
         f64::from(roofline.launch_microseconds) * 1e-6 + moving.max(multiplying)
+    }
+}
+
+fn bits_of(ty: &Type) -> f64 {
+    match *ty {
+        Type::Weight { format: Format::Int8, .. } => 8.0 + 32.0 / ty.width() as f64,
+        _ => ty.format().bits(),
     }
 }

@@ -13,25 +13,27 @@ use libtest_mimic::{Arguments, Completion, Trial};
 type Test = fn(&Path);
 
 fn main() {
-    let hub_model = || {
-        Source::find(Path::new(smollm2::MODEL), Numbers::Checkpoint)
-            .map(|source| source.folder.unwrap())
-            .map_err(|error| format!("{error:#}"))
-    };
     let (qwen36_files, dataset) = (|| test_data("qwen36"), || test_data("mlperf"));
     let trials = vec![
         trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
         trial("smollm2_answers_on_thor", hub_model, smollm2::answers_on_thor),
+        trial("smollm2_quality", || test_data("mlperf").and(hub_model()), smollm2::the_default_beats_q4_0),
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates", qwen36_files, qwen36::templates_render_as_transformers_renders_them),
         trial("mlperf_bfcl", dataset, mlperf::every_bfcl_request_is_served),
+        trial("qwen36_layouts", qwen36_files, qwen36::the_published_layouts_load_and_plan),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
         trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+fn hub_model() -> Result<PathBuf, String> {
+    let source = Source::find(Path::new(smollm2::MODEL), Numbers::Checkpoint);
+    source.map(|source| source.folder.unwrap()).map_err(|error| format!("{error:#}"))
 }
 
 fn test_data(name: &str) -> Result<PathBuf, String> {

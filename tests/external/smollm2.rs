@@ -4,12 +4,12 @@ use std::path::Path;
 
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
-use eitri_tests::binaries::{Server, eitri, runner, simulated, succeed};
+use eitri_tests::binaries::{Server, compile_with, eitri, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN};
 use eitri_tests::runners::{Compiled, Runner};
-use serde_json::json;
-use tempfile::NamedTempFile;
+use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempDir};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -43,6 +43,22 @@ pub fn matches_transformers(folder: &Path) {
     assert_eq!(first["prompt_token_ids"], json!(ids));
     assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], ids.len() - 1);
     assert_eq!(first["choices"], again["choices"]);
+}
+
+/// llama.cpp's Q4_0 has a KL of 0.232 at 5.35 bits, and its reference a perplexity of 8.95.
+pub fn the_default_beats_q4_0(folder: &Path) {
+    let (artifact, cache) = (compile_with(folder, "").0, TempDir::new().unwrap());
+    let mut eval = eitri();
+    eval.env("XDG_CACHE_HOME", cache.path())
+        .arg("eval")
+        .arg(folder)
+        .arg(&artifact)
+        .args(["--json", "--text"]);
+    let report: Value =
+        succeed(eval.arg(crate::test_data("mlperf").unwrap().join("eval.txt"))).0.parse().unwrap();
+    let [kl, bits, perplexity] =
+        ["kl", "bits_per_weight", "reference_perplexity"].map(|key| report[key].as_f64().unwrap());
+    assert!(kl <= 0.16 && bits <= 5.4 && (perplexity - 8.95).abs() < 0.05, "{report}");
 }
 
 pub fn answers_on_thor(folder: &Path) {

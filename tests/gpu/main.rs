@@ -68,6 +68,7 @@ const TESTS: &[Test] = tests! {
     models::w4a4_is_as_close_as_modelopt on BOTH,
     models::every_format_follows_the_interpreter on BOTH,
     traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
+    models::published_checkpoints_keep_their_numbers on BOTH,
     reuse::drafts_change_no_bit_of_any_history on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
     reuse::a_round_of_fixed_shape_waits_once on &[THOR],

@@ -6,10 +6,10 @@ use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;
 use eitri_ir::{Format, STEP};
 use eitri_runtime::device::{Capacity, Device};
-use eitri_tests::compare::{errors, mean_divergence};
+use eitri_tests::compare::{assert_within, errors, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
 use eitri_tests::properties::matches_the_goldens;
-use eitri_tests::runners::{Compiled, Runner};
+use eitri_tests::runners::{CHUNK, Compiled, Runner};
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
@@ -74,4 +74,23 @@ pub fn too_little_memory_is_refused(bench: Bench) {
             .all(|words| refusal.contains(words)),
         "{refusal}"
     );
+}
+
+/// Mixed formats, every block scale that E4M3 has, and biases.
+pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
+    let case = Case::named("short");
+    let [(qwen2, qwen2_ids, _), (llama, llama_ids, _)] = ["qwen2", "llama"].map(fixtures::dense);
+    for (folder, ids) in [
+        (fixtures::uneven_nvfp4(), &case.ids[..]),
+        (fixtures::copy_of("tiny-hybrid-mixed"), &case.ids),
+        (qwen2, &qwen2_ids[..17]),
+        (llama, &llama_ids[..17]),
+    ] {
+        let (module, checkpoint) = fixtures::definition(folder.path());
+        let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap();
+        let mut compiled = Compiled::load(&fixtures::compile(folder.path(), bench.options(SIXTEEN)), STEP, 1);
+        let [actual, expected] = [&mut compiled as &mut dyn Runner, &mut interpreter]
+            .map(|runner| runner.prefill(ids, &[CHUNK], &[0, 16]).1);
+        assert_within(&actual, &expected, 0.1, "logits");
+    }
 }

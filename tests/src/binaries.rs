@@ -131,3 +131,19 @@ impl Drop for Server {
         self.process.kill().and_then(|()| self.process.wait()).unwrap();
     }
 }
+
+/// `eitri compile` with these flags, and what it said.
+#[track_caller]
+pub fn compile_with(model: &Path, flags: &str) -> (tempfile::TempPath, String) {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let (_, said) = succeed(
+        eitri()
+            .env("PTXAS", "")
+            .arg("compile")
+            .arg(model)
+            .args(flags.split_whitespace())
+            .arg("-o")
+            .arg(&path),
+    );
+    (path, said)
+}

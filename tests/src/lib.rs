@@ -13,3 +13,4 @@ pub mod properties;
 pub mod random;
 pub mod regions;
 pub mod runners;
+pub mod tensors;

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use eitri_ir::artifact::{Artifact, ArtifactWriter, FORMAT_VERSION, Manifest};
 use eitri_ir::interp::Interpreter;
-use eitri_ir::{Module, STEP};
+use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
+use eitri_ir::tensor::{Given, WeightError, Weights};
+use eitri_ir::{Format, Module, STEP, Type};
 use eitri_tests::binaries::{assert_refused, eitri, runner, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, Case, DEFAULT};
@@ -104,6 +106,18 @@ fn a_compile_that_fails_midway_leaves_the_old_file_and_nothing_else() {
     assert_eq!(fs::read_dir(&out).unwrap().count(), 1);
 }
 
+/// Weights as that file has them, with each block scaled by its largest magnitude.
+struct Fitted<'a>(&'a dyn Weights);
+
+impl Weights for Fitted<'_> {
+    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+        let given = self.0.find(name, ty)?;
+        let values = given.values(0..ty.shape().iter().product());
+        let fitted = || Given::Nvfp4(Nvfp4::encode(&values, TensorScale::fitting(max_magnitude(&values))));
+        Ok(if ty.format() == Format::Nvfp4 { fitted() } else { given })
+    }
+}
+
 /// Never regenerate this file: it stands for what users have stored.
 #[test]
 fn a_version_1_artifact_and_its_ir_text_still_work() {
@@ -113,7 +127,8 @@ fn a_version_1_artifact_and_its_ir_text_still_work() {
     module.verify().unwrap();
 
     let (_, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
-    let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap();
+    let weights = Fitted(&checkpoint);
+    let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &weights).unwrap();
     let logits =
         |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[40, 1], &case.logit_positions).1;
     assert_within(&logits(&mut Compiled::load(&path, STEP, 2)), &logits(&mut interpreter), 0.1, "logits");

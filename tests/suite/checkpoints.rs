@@ -5,7 +5,7 @@ use std::path::Path;
 
 use eitri_ir::artifact::Artifact;
 use eitri_ir::{DRAFT, STEP};
-use eitri_tests::binaries::{assert_refused, eitri, succeed};
+use eitri_tests::binaries::{assert_refused, compile_with, eitri, succeed};
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::runners::{Compiled, Runner};
@@ -73,7 +73,6 @@ fn missing_and_damaged_files_are_refused_by_name() {
         |folder| reshard(folder, 1, |name| (name != "lm_head.weight").then(|| name.into())),
         &["`lm_head.weight` is not in"],
     );
-    assert_refused(eitri().arg("compile").arg(fixtures::path("tiny-hybrid-nvfp4")), &["already quantized"]);
 }
 
 #[test]
@@ -103,4 +102,20 @@ fn a_tensor_that_the_model_does_not_use_is_reported() {
     set_config(folder.path(), "mtp_num_hidden_layers", json!(0));
     let (_, messages) = succeed(eitri().current_dir(&folder).args(["compile", ".", "-o", "out.eitri"]));
     assert!(messages.contains("does not use the tensor `mtp.fc.weight` and 14 more"), "{messages}");
+}
+
+#[test]
+fn random_weights_run_without_a_tokenizer() {
+    let (folder, ..) = fixtures::dense("qwen2");
+    let config = fs::read_to_string(folder.path().join("config.json")).unwrap();
+    fs::write(
+        folder.path().join("config.json"),
+        config.replace("\"vocab_size\": 80", "\"vocab_size\": 9000"),
+    )
+    .unwrap();
+    fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+    let artifact = compile_with(folder.path(), "--random-weights 1").0;
+    let (reply, figures) =
+        succeed(eitri().arg("run").arg(&artifact).args(["-p", "héllo", "--max-tokens", "5"]));
+    assert!(reply.contains('<') && figures.starts_with("prompt: 6 "), "{reply}{figures}");
 }

@@ -90,7 +90,7 @@ fn inspect_shows_that_no_fuse_launches_more_and_emits_valid_ir() {
     assert!(launches(&["--no-fuse"]) > 3 * launches(&[]));
     let (text, _) = succeed(eitri().current_dir(&folder).args(["inspect", "tiny-hybrid.eitri"]));
     assert!(
-        text.contains("nvfp4 weights, int8 activations, f16 KV") && text.contains("gated-delta"),
+        text.contains("nvfp4/int8 weights, int8 activations, f16 KV") && text.contains("gated-delta"),
         "{text}"
     );
 

@@ -17,6 +17,10 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 struct Hub {
     downloads: Vec<String>,
     is_down: bool,
+    /// Whether it breaks off in the middle of the weights.
+    breaks_off: bool,
+    /// The head of each request, in lower case.
+    requests: Vec<String>,
 }
 
 fn answer(mut stream: &TcpStream, hub: &mut Hub) {
@@ -24,9 +28,15 @@ fn answer(mut stream: &TcpStream, hub: &mut Hub) {
         BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{head:?}") };
     let [_, _, model, "resolve", _, file] = path.split('/').collect::<Vec<_>>()[..] else { panic!("{path}") };
+    hub.requests.push(head.join("\n").to_lowercase());
+    let range = head.iter().find_map(|line| {
+        line.to_lowercase().strip_prefix("range: bytes=")?.split('-').next()?.parse::<usize>().ok()
+    });
     let (status, body) = match fs::read(fixtures::path(model).join(file)) {
         _ if hub.is_down => ("400 Bad Request", vec![]),
-        Ok(body) => ("200 OK", body),
+        Ok(body) => range
+            .map_or_else(|| ("200 OK", body.clone()), |start| ("206 Partial Content", body[start..].into())),
+        Err(_) if model == "unsupported" => ("200 OK", br#"{"model_type": "mamba"}"#.into()),
         Err(_) => ("404 Not Found", vec![]),
     };
     let headers = format!(
@@ -36,7 +46,8 @@ fn answer(mut stream: &TcpStream, hub: &mut Hub) {
     write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n").unwrap();
     if method == "GET" {
         hub.downloads.push(file.into());
-        stream.write_all(&body).unwrap();
+        let is_cut = hub.breaks_off && file.ends_with(".safetensors");
+        stream.write_all(&body[..if is_cut { body.len() / 2 } else { body.len() }]).unwrap();
     }
 }
 
@@ -77,6 +88,44 @@ fn a_model_is_downloaded_once_and_then_compiles_without_the_hub() {
 fn a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched() {
     let (hub, home, compile) = start();
     assert_refused(&mut compile(&home, "fixtures/misspelt"), &["fixtures/misspelt", "check the id"]);
-    assert_refused(&mut compile(&home, "fixtures/tiny-hybrid-nvfp4"), &["already quantized"]);
+    assert_refused(&mut compile(&home, "fixtures/unsupported"), &["`mamba`"]);
     assert_eq!(hub.lock().unwrap().downloads, ["config.json"]);
+}
+
+#[test]
+fn a_broken_download_resumes_and_the_hubs_settings_are_heeded() {
+    let (hub, home, compile) = start();
+    let compile = || {
+        let mut command = compile(&home, "fixtures/tiny-hybrid-mixed");
+        command
+            .args(["--revision", "v2"])
+            .env("HF_TOKEN", "sesame")
+            .env("HF_HOME", home.path().join("elsewhere"));
+        command
+    };
+    assert_refused(compile().env("HF_HUB_OFFLINE", "1"), &["not cached", "HF_HUB_OFFLINE"]);
+    assert!(hub.lock().unwrap().requests.is_empty());
+    hub.lock().unwrap().breaks_off = true;
+    assert_refused(&mut compile(), &["model.safetensors", "try again"]);
+    hub.lock().unwrap().breaks_off = false;
+    succeed(&mut compile());
+
+    let requests = std::mem::take(&mut hub.lock().unwrap().requests);
+    assert!(
+        requests[0].contains("/resolve/v2/") && requests.iter().all(|head| head.contains("bearer sesame"))
+    );
+    let fetches: Vec<bool> = requests
+        .iter()
+        .filter(|head| head.starts_with("get") && head.contains(".safetensors "))
+        .map(|head| head.contains("range: bytes="))
+        .collect();
+    assert_eq!(fetches, [false, true]);
+    let cached = home.path().join(format!(
+        "elsewhere/hub/models--fixtures--tiny-hybrid-mixed/snapshots/{COMMIT}/model.safetensors"
+    ));
+    assert!(
+        fs::read(cached).unwrap() == fs::read(fixtures::path("tiny-hybrid-mixed/model.safetensors")).unwrap()
+    );
+    succeed(compile().env("HF_HUB_OFFLINE", "1"));
+    assert!(hub.lock().unwrap().requests.is_empty());
 }

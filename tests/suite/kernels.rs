@@ -158,7 +158,10 @@ fn linears_alone_and_merged() {
         let [x, deep] = [272, 5120].map(|width| input(b, width));
         vec![b.linear("a", x, 200), b.linear("b", x, 6), b.linear("c", x, 48), b.linear("d", deep, 70)]
     });
-    ALL.into_iter().for_each(|precision| check(&module, precision, "quantize linear matmul", TIGHT));
+    let heads = [DEFAULT, W4A16].map(|precision| Precision { weights: Format::Int8, ..precision });
+    ALL.into_iter()
+        .chain(heads)
+        .for_each(|precision| check(&module, precision, "quantize linear matmul", TIGHT));
 }
 
 #[test]
@@ -247,7 +250,7 @@ fn attention_alone() {
 
 #[test]
 fn rope_holds_at_far_positions() {
-    let rope = Rope { dim: 256, rotary: 64, theta: 1e7.into() };
+    let rope = Rope { dim: 256, rotary: 64, theta: 1e7.into(), scaling: None };
     let module = region(|b| {
         let x = input(b, 512);
         vec![b.rope(x, rope)]

@@ -25,6 +25,7 @@ use weights::PackedWeights;
 pub struct Contents<'a> {
     pub model: ModelInfo,
     pub tokenizer: Option<String>,
+    pub definition: Option<&'a Module>,
     pub formats: String,
     pub fusions: Fusions,
     pub weights: Option<&'a dyn Weights>,
@@ -65,12 +66,28 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
         roofline: target.roofline(),
         formats: contents.formats,
         ir: out.blob(module.to_string().as_bytes()).with_context(unwritable)?,
+        definition: contents
+            .definition
+            .map(|module| out.blob(module.to_string().as_bytes()))
+            .transpose()
+            .with_context(unwritable)?,
         weights,
         kernels: kernel_table,
         entries: entries.iter().map(|function| link(function, &packed)).collect::<Result<_>>()?,
         checks: checks.into_iter().zip(checks_packed).map(check).collect::<Result<_>>()?,
     };
     out.finish(&manifest).with_context(unwritable)
+}
+
+/// Plans a module without making code or reading weights, and returns the bytes that those will take.
+pub fn plan(module: &Module, weights: Option<&dyn Weights>, target: Target) -> Result<usize> {
+    let entries: Vec<Function> =
+        module.entries().map(|entry| ordered(module.inline(entry))).collect::<Result<_>>()?;
+    let mut kernels = Kernels::new(target);
+    let packed = request(&entries, target, &mut kernels)?;
+    weights.map_or(Ok(()), |weights| packed.check(weights))?;
+    let linker = Linker { target, kernels: &kernels, packed: &packed };
+    entries.iter().try_for_each(|function| linker.entry(function).map(drop)).map(|()| packed.bytes())
 }
 
 /// Asks for the kernels of some functions, and lays out the weights that they share.

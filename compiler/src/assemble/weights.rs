@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use eitri_ir::artifact::{ArtifactWriter, Span};
 use eitri_ir::layout::Packed;
 use eitri_ir::tensor::Weights;
-use eitri_ir::{Function, Node, Op};
+use eitri_ir::{Format, Function, Node, Op};
 use eitri_kernels_gen::Packing;
 use indexmap::IndexMap;
 
@@ -18,7 +18,7 @@ const ALIGNMENT: usize = 256;
 /// `None` if one of the weights is a parameter rather than a leaf.
 fn packed(function: &Function, node: &Node, packing: &Packing) -> Option<Packed> {
     let leaf = |&input| {
-        let leaf = function.nodes.iter().find(|node| node.results == [input])?;
+        let leaf = function.producer(input)?;
         Some((leaf.op.clone(), function.ty(input).clone()))
     };
     let leaves = node.inputs[packing.inputs.clone()].iter().map(leaf).collect::<Option<_>>()?;
@@ -40,7 +40,7 @@ impl PackedWeights {
         Ok(())
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.spans.last().map_or(0, |(_, span)| span.offset + span.len)
     }
 
@@ -48,7 +48,7 @@ impl PackedWeights {
     pub fn check(&self, weights: &dyn Weights) -> Result<()> {
         for (leaf, ty) in self.spans.keys().flat_map(|packed| &packed.leaves) {
             if let Op::Weight { name } = leaf {
-                weights.find(name, &ty.shape())?;
+                weights.find(name, &ty.with_format(Format::F32))?;
             }
         }
         Ok(())

@@ -23,6 +23,8 @@ schema! {
         pub formats: String,
         /// The IR text of the graph that the plans carry out.
         pub ir: Span,
+        /// That of the model as it was defined, before any rounding or fusion.
+        pub definition: Option<Span>,
         /// All the packed weights, unless it was compiled without.
         pub weights: Option<Span>,
         pub kernels: Vec<Kernel>,

@@ -119,7 +119,7 @@ impl<'m> Builder<'m> {
             Err(cause) => cause,
         };
         let place = format!("`{}` in scope `{}`", op.name(), self.scope);
-        self.fail(VerifyError { function: self.function.name.clone(), place, cause })
+        self.fail(VerifyError { node: None, function: self.function.name.clone(), place, cause })
     }
 
     /// Records the error and returns placeholders, so that building can go on to the end.

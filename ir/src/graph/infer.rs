@@ -32,6 +32,10 @@ impl Op {
                 require!(a == b, "the operands differ: {a} and {b}");
                 unrounded(a)?
             }
+            (Op::Bias, [x, w]) => {
+                require!(weight(w)? == [x.width()], "{w} must be as wide as {x}");
+                unrounded(x)?
+            }
             (Op::Silu | Op::Sigmoid, [x]) => unrounded(x)?,
             (Op::Decay, [x, a_log, bias]) => {
                 require!(
@@ -56,6 +60,13 @@ impl Op {
                 require!(
                     rope.rotary % 2 == 0 && rope.rotary <= rope.dim,
                     "`rotary` must be even and at most `dim`"
+                );
+                require!(
+                    rope.theta.0 > 0.0
+                        && rope
+                            .scaling
+                            .is_none_or(|scaling| scaling.factor.0 > 0.0 && scaling.low < scaling.high),
+                    "`theta` and `factor` must be positive, and `low` below `high`"
                 );
                 every_row(x, x.width(), Format::F32)?;
                 in_runs_of(x, rope.dim)?

@@ -31,6 +31,21 @@ impl Module {
         self.functions.iter().find(|function| function.name == name)
     }
 
+    /// Each weight's full name and type, once for each use. The module must be verified.
+    pub fn weights(&self) -> Vec<(String, Type)> {
+        let of_entry = |flat: Function| {
+            let named = |node: &Node| {
+                if let Op::Weight { name } = &node.op {
+                    Some((name.clone(), flat.ty(node.results[0]).clone()))
+                } else {
+                    None
+                }
+            };
+            flat.nodes.iter().filter_map(named).collect::<Vec<_>>()
+        };
+        self.entries().flat_map(|entry| of_entry(self.inline(entry))).collect()
+    }
+
     /// The functions that no other function calls.
     pub fn entries(&self) -> impl Iterator<Item = &Function> {
         self.functions.iter().filter(|candidate| {
@@ -104,6 +119,20 @@ impl Function {
 
     pub fn set_type(&mut self, value: Value, ty: Type) {
         self.values[value.0].ty = ty;
+    }
+
+    /// The node that gives `value`, unless it is a parameter.
+    pub fn producer(&self, value: Value) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.results.contains(&value))
+    }
+
+    pub fn readers(&self, value: Value) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(move |node| node.inputs.contains(&value))
+    }
+
+    /// The name that `value` is loaded by, if it is a weight.
+    pub fn weight_name(&self, value: Value) -> Option<&str> {
+        if let Op::Weight { name } = &self.producer(value)?.op { Some(name) } else { None }
     }
 
     /// The states among `values`, in order.

@@ -32,6 +32,8 @@ attributes! {
         RmsNorm(RmsNorm),
         L2Norm(L2Norm),
         Add,
+        /// `(x, w)`: adds the vector to each row.
+        Bias,
         Mul,
         Silu,
         Sigmoid,
@@ -101,6 +103,17 @@ attributes! {
         pub dim: usize,
         pub rotary: usize,
         pub theta: Real,
+        pub scaling: Option<RopeScaling>,
+    }
+
+    /// Llama 3's: a pair that turns fewer than `low` times in `context` positions is slowed by
+    /// `factor`, one that turns more than `high` times is not, and those between are blended.
+    #[derive(Copy)]
+    pub struct RopeScaling {
+        pub factor: Real,
+        pub low: Real,
+        pub high: Real,
+        pub context: usize,
     }
 
     #[derive(Copy)]
@@ -187,6 +200,13 @@ impl Rope {
     /// Radians per position for each pair, computed in f32 as the models were trained.
     pub fn frequencies(&self) -> Vec<f32> {
         let power = |pair: usize| self.theta.0.powf(f64::from(2.0 * pair as f32 / self.rotary as f32));
-        (0..self.rotary / 2).map(|pair| 1.0 / power(pair) as f32).collect()
+        let scaled = |frequency: f32| {
+            self.scaling.map_or(frequency, |RopeScaling { factor, low, high, context }| {
+                let turns = context as f64 * f64::from(frequency) / std::f64::consts::TAU;
+                let kept = ((turns - low.0) / (high.0 - low.0)).clamp(0.0, 1.0);
+                (f64::from(frequency) * (kept + (1.0 - kept) / factor.0)) as f32
+            })
+        };
+        (0..self.rotary / 2).map(|pair| scaled(1.0 / power(pair) as f32)).collect()
     }
 }

@@ -19,7 +19,7 @@ pub enum Format {
     E4m3,
     /// E4M3 elements, and an f32 scale for the tensor.
     Fp8,
-    /// Integers within ±127, with an f32 scale for each block.
+    /// Integers within ±127, with an f32 scale for each block of activations, or row of a weight.
     Int8,
     /// E2M1 elements, an E4M3 scale for each block and an f32 scale for the tensor.
     Nvfp4,

@@ -20,6 +20,8 @@ pub struct VerifyError {
     pub function: String,
     /// The node at fault, as it is printed.
     pub place: String,
+    /// Its index, where the count of nodes stands for `return` and none for the header.
+    pub node: Option<usize>,
     pub cause: String,
 }
 
@@ -33,32 +35,35 @@ impl Module {
 }
 
 fn verify_function(function: &Function, earlier: &[Function]) -> Result<(), VerifyError> {
-    let error = |place: &str, cause: String| VerifyError {
+    let error = |node: Option<usize>, place: &str, cause: String| VerifyError {
         function: function.name.clone(),
         place: place.into(),
+        node,
         cause,
     };
     if earlier.iter().any(|other| other.name == function.name) {
-        return Err(error("its header", "another function has this name".into()));
+        return Err(error(None, "its header", "another function has this name".into()));
     }
-    check_shapes(function, &function.params).map_err(|cause| error("its parameters", cause))?;
+    check_shapes(function, &function.params).map_err(|cause| error(None, "its parameters", cause))?;
 
     let mut defined: HashSet<Value> = function.params.iter().copied().collect();
     let mut latest: Vec<Value> = function.states(&function.params).collect();
-    for node in &function.nodes {
+    for (index, node) in function.nodes.iter().enumerate() {
         check_defined(function, &node.inputs, &defined)
             .and_then(|()| check_shapes(function, &node.results))
             .and_then(|()| check_types(function, node, earlier))
             .and_then(|()| advance_states(function, node, &mut latest))
-            .map_err(|cause| error(&format!("`{}`", function.node_text(node)), cause))?;
+            .map_err(|cause| error(Some(index), &format!("`{}`", function.node_text(node)), cause))?;
         defined.extend(&node.results);
     }
 
-    check_defined(function, &function.results, &defined).map_err(|cause| error("`return`", cause))?;
+    check_defined(function, &function.results, &defined)
+        .map_err(|cause| error(Some(function.nodes.len()), "`return`", cause))?;
     let returned: Vec<Value> = function.states(&function.results).collect();
     let only_reads = returned.is_empty() && latest.iter().all(|state| function.params.contains(state));
     if returned != latest && !only_reads {
         return Err(error(
+            Some(function.nodes.len()),
             "`return`",
             format!("it must give the last version of each state, in order: {}", function.names(&latest)),
         ));

@@ -3,9 +3,10 @@
 
 mod rows;
 mod state;
+mod walk;
 
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::number::round;
 use crate::step::Step;
@@ -13,6 +14,7 @@ use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Function, Module, Op, Type, Value};
 use rows::Matrix;
 use state::State;
+pub use walk::Walks;
 
 /// One vector for each row.
 pub type Rows = Vec<Vec<f32>>;
@@ -21,9 +23,9 @@ pub type Rows = Vec<Vec<f32>>;
 enum Data<'w> {
     Tokens,
     /// Its rows are decoded as they are read, so that the largest weights fit in memory.
-    Matrix(Rc<Matrix<'w>>),
-    Rows(Rc<Rows>),
-    State(Rc<State>),
+    Matrix(Arc<Matrix<'w>>),
+    Rows(Arc<Rows>),
+    State(Arc<State>),
 }
 
 impl<'w> Data<'w> {
@@ -67,7 +69,7 @@ impl<'w> Interpreter<'w> {
         }
         let states = function
             .states(&function.params)
-            .map(|state| Data::State(Rc::new(State::empty(function.ty(state)))))
+            .map(|state| Data::State(Arc::new(State::empty(function.ty(state)))))
             .collect();
         Ok(Self { function, leaves, states })
     }
@@ -79,7 +81,7 @@ impl<'w> Interpreter<'w> {
         let args = self.function.params.iter().map(|&param| match self.function.ty(param) {
             Type::Tokens => Data::Tokens,
             ty if ty.is_state() => states.next().expect("one state for each parameter").clone(),
-            _ => Data::Rows(Rc::new(inputs.next().expect("one input for each parameter").clone())),
+            _ => Data::Rows(Arc::new(inputs.next().expect("one input for each parameter").clone())),
         });
         let results = run(&self.function, args.collect(), self.leaves.clone(), step);
         let (states, outputs): (Vec<Data>, Vec<Data>) =
@@ -93,7 +95,7 @@ impl<'w> Interpreter<'w> {
     /// Commits the path of the last step, a tree, that ends at row `accepted`.
     pub fn commit(&mut self, tree: &Step, accepted: usize) {
         for state in &mut self.states {
-            *state = Data::State(Rc::new(state.state().commit(tree, accepted)));
+            *state = Data::State(Arc::new(state.state().commit(tree, accepted)));
         }
     }
 }
@@ -101,11 +103,11 @@ impl<'w> Interpreter<'w> {
 /// A vector is one row, and a filter has one for each channel.
 fn leaf<'w>(tensor: Tensor<'w>, shape: &[usize]) -> Data<'w> {
     if let &[rows, width] = shape {
-        return Data::Matrix(Rc::new(Matrix { tensor, rows, width }));
+        return Data::Matrix(Arc::new(Matrix { tensor, rows, width }));
     }
     let len: usize = shape.iter().product();
     let width = if shape.len() > 1 { len / shape[0] } else { len };
-    Data::Rows(Rc::new(tensor.values(0..len).chunks(width).map(<[f32]>::to_vec).collect()))
+    Data::Rows(Arc::new(tensor.values(0..len).chunks(width).map(<[f32]>::to_vec).collect()))
 }
 
 fn run<'w>(
@@ -134,13 +136,14 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
     let each = |f: &dyn Fn(&[f32]) -> Vec<f32>| x(0).iter().map(|row| f(row)).collect();
     let pairs = |f: fn(&[f32], &[f32]) -> Vec<f32>| x(0).iter().zip(x(1)).map(|(a, b)| f(a, b)).collect();
     let with_state =
-        |(rows, state): (Rows, State)| vec![Data::Rows(Rc::new(rows)), Data::State(Rc::new(state))];
+        |(rows, state): (Rows, State)| vec![Data::Rows(Arc::new(rows)), Data::State(Arc::new(state))];
     let result: Rows = match op {
         Op::Embed => step.rows.iter().map(|row| inputs[1].matrix().row(row.token as usize)).collect(),
         Op::Linear => rows::linear(x(0), inputs[1].matrix()),
         Op::RmsNorm(norm) => each(&|row| rows::rms_norm(row, vector(1), norm)),
         Op::L2Norm(norm) => each(&|row| rows::l2_norm(row, norm)),
         Op::Add => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()),
+        Op::Bias => each(&|row| row.iter().zip(vector(1)).map(|(x, bias)| x + bias).collect()),
         Op::Mul => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a * b).collect()),
         Op::Silu => each(&|row| row.iter().map(|&x| x * rows::sigmoid(x)).collect()),
         Op::Sigmoid => each(&|row| row.iter().map(|&x| rows::sigmoid(x)).collect()),
@@ -161,7 +164,7 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
         Op::Attention => state::attention(x(0), inputs[1].state(), step),
         Op::KvAppend => {
-            return vec![Data::State(Rc::new(state::kv_append(inputs[0].state(), x(1), x(2), step)))];
+            return vec![Data::State(Arc::new(state::kv_append(inputs[0].state(), x(1), x(2), step)))];
         }
         Op::Conv => return with_state(state::conv(x(0), x(1), inputs[2].state(), step)),
         Op::DeltaRule => {
@@ -169,5 +172,5 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         }
         _ => unreachable!("`{}` is not evaluated within a step", op.name()),
     };
-    vec![Data::Rows(Rc::new(result))]
+    vec![Data::Rows(Arc::new(result))]
 }

@@ -2,6 +2,7 @@
 //!
 //! A strip begins with an f32 factor for each column.
 //! - bf16 and FP8: then, for each input, the strip's 32 weights.
+//! - int8: then, for each four inputs, a 32-bit word for each column. A byte is its integer plus 128.
 //! - NVFP4: then groups of four blocks: their codes, then their scales. A block's codes are two
 //!   halves of eight inputs. A half has one 32-bit word for each column, with four inputs in the
 //!   low nibbles and four in the high, so nothing is summed across lanes.
@@ -13,6 +14,7 @@ use crate::tensor::Tensor;
 
 pub const FACTOR_BYTES: usize = STRIP * size_of::<f32>();
 pub const HALF_BYTES: usize = STRIP * size_of::<u32>();
+pub const INT8_OFFSET: u8 = 128;
 pub const GROUP_BLOCKS: usize = 4;
 pub const GROUP_CODE_BYTES: usize = GROUP_BLOCKS * 2 * HALF_BYTES;
 pub const GROUP_BYTES: usize = GROUP_CODE_BYTES + GROUP_BLOCKS * STRIP;
@@ -29,10 +31,15 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
     let mut packed = vec![0; strip_bytes(strips)];
     let (factors, body) = packed.split_at_mut(FACTOR_BYTES);
     for (column, tensor, elements) in strips.sources(strip, tensors) {
-        factors.as_chunks_mut().0[column] = tensor.scale().to_le_bytes();
+        factors.as_chunks_mut().0[column] = tensor.scale(elements.start).to_le_bytes();
         let codes = tensor.codes(elements.clone());
         if strips.format == Format::Nvfp4 {
             pack_nvfp4_column(&codes, tensor.block_scales(elements), column, body);
+        } else if strips.format == Format::Int8 {
+            let places = body.as_chunks_mut::<4>().0.iter_mut().skip(column).step_by(STRIP);
+            places
+                .zip(codes.as_chunks().0)
+                .for_each(|(place, word)| *place = word.map(|code| code.wrapping_add(INT8_OFFSET)));
         } else {
             let size = strips.format.element_bytes(1);
             let places = body.chunks_mut(size).skip(column).step_by(STRIP);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::number::BLOCK;
 use crate::tensor::Tensor;
-use crate::{Epilogue, Format, Matmul, Op, Signature};
+use crate::{Epilogue, Format, Matmul, Op, Signature, Type};
 
 pub const STRIP: usize = 2 * BLOCK;
 
@@ -36,6 +36,11 @@ impl Strips {
         let widths = weights.iter().map(|weight| weight.shape()[0]).collect();
         let swiglu = op.epilogue == Epilogue::Swiglu;
         Some((op, Self { widths, swiglu, depth: weights[0].width(), format: weights[0].format() }))
+    }
+
+    /// Those of one weight by itself.
+    pub fn of_table(table: &Type) -> Self {
+        Self { widths: vec![table.shape()[0]], swiglu: false, depth: table.width(), format: table.format() }
     }
 
     /// Which of the op's inputs are the weights.
@@ -88,7 +93,8 @@ impl Strips {
     pub(super) fn factors(&self, tensors: &[Tensor]) -> Vec<f32> {
         let mut factors = vec![0.0; self.count() * STRIP];
         for (strip, factors) in factors.chunks_mut(STRIP).enumerate() {
-            self.sources(strip, tensors).for_each(|(column, tensor, _)| factors[column] = tensor.scale());
+            self.sources(strip, tensors)
+                .for_each(|(column, tensor, elements)| factors[column] = tensor.scale(elements.start));
         }
         factors
     }

@@ -4,8 +4,8 @@ pub const MAX: f32 = 448.0;
 /// The smallest positive value, and the step between subnormals.
 pub const MIN_POSITIVE: f32 = 1.0 / 512.0;
 const MIN_NORMAL: f32 = 8.0 * MIN_POSITIVE;
-const NAN: u8 = 0x7f;
-const SIGN: u8 = 0x80;
+pub(super) const NAN: u8 = 0x7f;
+pub(crate) const SIGN: u8 = 0x80;
 /// The mantissa bits that f32 has and E4M3 lacks.
 const DROPPED: u32 = 20;
 /// The difference between the two exponent biases, at the exponent's place in a code.

@@ -6,7 +6,7 @@ mod nvfp4;
 
 use half::{bf16, f16};
 
-pub use nvfp4::{Nvfp4, TensorScale};
+pub use nvfp4::{Nvfp4, RANGE as NVFP4_RANGE, TensorScale};
 
 use crate::Format;
 
@@ -17,7 +17,7 @@ pub const INT8_MAX: f32 = 127.0;
 /// The least block magnitude that int8 scales for, which keeps the scale's inverse finite.
 pub const INT8_FLOOR: f32 = 1e-30;
 
-pub(crate) fn max_magnitude(values: &[f32]) -> f32 {
+pub fn max_magnitude(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |max, value| max.max(value.abs()))
 }
 

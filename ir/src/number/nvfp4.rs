@@ -1,11 +1,15 @@
 //! NVFP4 tensors, rounded as ModelOpt and compressed-tensors round them.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::{BLOCK, e2m1, e4m3, max_magnitude};
 
 /// The largest product of an element and a block scale.
-const RANGE: f32 = e2m1::MAX * e4m3::MAX;
+pub const RANGE: f32 = e2m1::MAX * e4m3::MAX;
+/// The scale codes that are tried, below and above the one that fits a block's largest magnitude.
+/// Those above put it near 4, around which the elements lie closer.
+const SEARCHED: [u8; 2] = [2, 6];
 
 /// A tensor scale as its checkpoint dialect stores it. The two round differently in the last bit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,11 +31,32 @@ impl TensorScale {
     }
 
     /// What an element of 1 is worth under this block scale.
-    fn step(self, block_scale: f32) -> f32 {
+    pub fn step(self, block_scale: f32) -> f32 {
         match self {
             Self::Multiplier(scale) => block_scale * scale,
             Self::Divisor(scale) => block_scale / scale,
         }
+    }
+
+    /// The scale that gives a block the least squared error, weighed by `importance`.
+    pub fn best_block_scale(self, block: &[f32; BLOCK], importance: &[f32; BLOCK]) -> u8 {
+        let (fitting, magnitudes) = (self.block_scale(max_magnitude(block)), block.map(f32::abs));
+        let error = |code: u8| {
+            let step = self.step(e4m3::decode(code));
+            let mut sums = [0.0; 4];
+            for (run, importance) in magnitudes.as_chunks::<4>().0.iter().zip(importance.as_chunks::<4>().0) {
+                for lane in 0..sums.len() {
+                    let miss = e2m1::round_magnitude(run[lane] * step.recip()) * step - run[lane];
+                    sums[lane] += importance[lane] * miss * miss;
+                }
+            }
+            sums.iter().sum::<f32>()
+        };
+        let codes = fitting.saturating_sub(SEARCHED[0]).max(1)..e4m3::NAN.min(fitting + SEARCHED[1] + 1);
+        codes
+            .map(|code| (code, error(code)))
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+            .map_or(fitting, |(code, _)| code)
     }
 
     fn block_scale(self, max: f32) -> u8 {
@@ -48,28 +73,41 @@ impl TensorScale {
 
 /// Row-major, as checkpoints store it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Nvfp4 {
+pub struct Nvfp4<'a> {
     /// Two elements a byte, the even one in the low nibble.
-    pub codes: Vec<u8>,
-    pub block_scales: Vec<u8>,
+    pub codes: Cow<'a, [u8]>,
+    pub block_scales: Cow<'a, [u8]>,
     pub tensor_scale: TensorScale,
 }
 
-impl Nvfp4 {
-    /// `values` must be whole blocks.
+impl Nvfp4<'_> {
+    /// Scales each block by its largest magnitude. `values` must be whole blocks.
     pub fn encode(values: &[f32], tensor_scale: TensorScale) -> Self {
+        Self::with_scales(values, tensor_scale, |block| tensor_scale.block_scale(max_magnitude(block)))
+    }
+
+    /// For weights, where there is time to search for each block's scale.
+    pub fn search(values: &[f32], tensor_scale: TensorScale) -> Self {
+        Self::with_scales(values, tensor_scale, |block| tensor_scale.best_block_scale(block, &[1.0; BLOCK]))
+    }
+
+    pub fn with_scales(
+        values: &[f32],
+        tensor_scale: TensorScale,
+        mut scale_of: impl FnMut(&[f32; BLOCK]) -> u8,
+    ) -> Self {
         let (blocks, _) = values.as_chunks::<BLOCK>();
         let mut codes = Vec::with_capacity(values.len() / 2);
         let mut block_scales = Vec::with_capacity(blocks.len());
         for block in blocks {
-            let scale = tensor_scale.block_scale(max_magnitude(block));
+            let scale = scale_of(block);
             let step = tensor_scale.step(e4m3::decode(scale));
             let mut elements = [0; BLOCK];
             elements.iter_mut().zip(block).for_each(|(code, x)| *code = e2m1::encode(x / step));
             codes.extend(elements.as_chunks().0.iter().map(|[low, high]| low | high << 4));
             block_scales.push(scale);
         }
-        Self { codes, block_scales, tensor_scale }
+        Self { codes: codes.into(), block_scales: block_scales.into(), tensor_scale }
     }
 
     pub fn code(&self, index: usize) -> u8 {

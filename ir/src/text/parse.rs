@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde_json::{Map, Value as Json};
 
 use super::{HEADER, VERSION};
-use crate::{Function, Module, Op, Type, Value};
+use crate::{Function, Module, Op, Type, Value, VerifyError};
 
 const MAX_ATTRIBUTE_DEPTH: usize = 8;
 
@@ -22,12 +22,35 @@ impl FromStr for Module {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let mut parser = Parser { rest: text.trim_start_matches('\u{feff}'), values: HashMap::new() };
-        parser.module().map_err(|cause| {
-            let read = &text[..text.len() - parser.rest.len()];
-            ParseError { line: 1 + read.matches('\n').count(), cause }
-        })
+        parse(text).map(|(module, _)| module)
     }
+}
+
+impl Module {
+    /// Parses and verifies a text, and then has `check` judge the module. Each error has its line.
+    pub fn read(
+        text: &str,
+        check: impl FnOnce(&Self) -> Result<(), VerifyError>,
+    ) -> Result<Self, ParseError> {
+        let (module, starts) = parse(text)?;
+        let Err(error) = module.verify().and_then(|()| check(&module)) else { return Ok(module) };
+        let function = module.functions.iter().rposition(|function| function.name == error.function);
+        let start = function.and_then(|function| starts[function].get(error.node.map_or(0, |node| node + 1)));
+        Err(ParseError { line: line_of(text, start.copied().unwrap_or(0)), cause: error.to_string() })
+    }
+}
+
+fn parse(text: &str) -> Result<(Module, Vec<Vec<usize>>), ParseError> {
+    let mut parser =
+        Parser { rest: text.trim_start_matches('\u{feff}'), values: HashMap::new(), starts: vec![] };
+    match parser.module() {
+        Ok(module) => Ok((module, parser.starts)),
+        Err(cause) => Err(ParseError { line: line_of(text, parser.rest.len()), cause }),
+    }
+}
+
+fn line_of(text: &str, bytes_left: usize) -> usize {
+    1 + text[..text.len() - bytes_left].matches('\n').count()
 }
 
 type Parsed<T> = Result<T, String>;
@@ -35,6 +58,8 @@ type Parsed<T> = Result<T, String>;
 struct Parser<'a> {
     rest: &'a str,
     values: HashMap<&'a str, Value>,
+    /// For each function, how many bytes were left at its header, at each node and at `return`.
+    starts: Vec<Vec<usize>>,
 }
 
 impl<'a> Parser<'a> {
@@ -55,6 +80,7 @@ impl<'a> Parser<'a> {
 
     fn function(&mut self) -> Parsed<Function> {
         self.values.clear();
+        let mut starts = vec![self.peek().len()];
         self.expect("func")?;
         self.expect("@")?;
         let mut function = Function::new(self.word()?);
@@ -65,9 +91,12 @@ impl<'a> Parser<'a> {
             parser.bind(&mut function, name, param)
         })?;
         self.expect("{")?;
+        starts.push(self.peek().len());
         while !self.eat("return") {
             self.node(&mut function)?;
+            starts.push(self.peek().len());
         }
+        self.starts.push(starts);
         function.results = self.enclosed("(", ")", Self::value)?;
         self.expect("}")?;
         Ok(function)

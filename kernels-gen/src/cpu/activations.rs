@@ -12,7 +12,7 @@ use crate::rounding::{round_bf16, round_e2m1, round_e4m3, round_f16, scale_int8,
 use eitri_ir::layout::STRIP;
 
 /// The matmul multiplies an E2M1 weight as the unsigned byte `2 * value + ELEMENT_OFFSET`.
-pub const ELEMENT_OFFSET: i64 = 12;
+pub const ELEMENT_OFFSET: i64 = 16;
 
 /// The distance between rows of activations, or of a `top` value.
 pub fn row_bytes(ty: &Type) -> usize {

@@ -88,8 +88,19 @@ impl Isa {
         k.intrinsic(shuffle, &[], &[table.raw, indices.raw])
     }
 
+    /// [`Isa::dot`] for any unsigned bytes. AVX2's sums of 16 bits hold only half a byte at a time.
+    pub(super) fn wide_dot<'k>(self, start: Int<'k>, pairs: [(Int<'k>, Int<'k>); 4]) -> Int<'k> {
+        let halves = |shift: usize| {
+            pairs.map(|(bytes, word)| ((bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8), word))
+        };
+        match self {
+            Self::Avx512 => self.dot(start, pairs),
+            Self::Avx2 => self.dot(start, halves(0)) + self.dot(start.k.int(32, 0), halves(4)) * 16,
+        }
+    }
+
     /// `start` plus, in each 32-bit lane, the products of its four unsigned bytes with the four
-    /// signed bytes of a word, over all pairs. The unsigned bytes must be below 32.
+    /// signed bytes of a word, over all pairs. On AVX2 the unsigned bytes must be below 32.
     pub(super) fn dot<'k>(self, start: Int<'k>, pairs: [(Int<'k>, Int<'k>); 4]) -> Int<'k> {
         let (k, start) = (start.k, start.splat(self.lanes()));
         let pairs = pairs.map(|(unsigned, word)| [unsigned.raw, word.splat(self.lanes()).as_ints(8).raw]);

@@ -17,7 +17,7 @@ use crate::epilogue;
 use crate::rounding::{E4M3_OVER_F16, decode_bf16, decode_e4m3_reduced};
 use eitri_ir::Signature;
 use eitri_ir::layout::lanes::{
-    FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, strip_bytes,
+    FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, INT8_OFFSET, strip_bytes,
 };
 use eitri_ir::layout::{STRIP, Strips};
 
@@ -35,8 +35,15 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
 
     let accumulate: Accumulate = match (strips.format, x.format()) {
         (Format::Nvfp4, Format::Int8 | Format::Nvfp4) => integer_block,
-        (Format::Nvfp4 | Format::Fp8 | Format::Bf16, format) if !format.has_blocks() => float_block,
-        _ => return Err("weights must be nvfp4, or fp8 or bf16 with activations of a float format".into()),
+        (Format::Int8, Format::Int8) => byte_block,
+        (Format::Nvfp4 | Format::Int8 | Format::Fp8 | Format::Bf16, format) if !format.has_blocks() => {
+            float_block
+        }
+        _ => {
+            return Err(
+                "weights must be nvfp4 or int8, or fp8 or bf16 with activations of a float format".into()
+            );
+        }
     };
 
     let strips_per_task = TASK_BYTES.div_ceil(strip_bytes(&strips));
@@ -134,6 +141,20 @@ fn integer_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Fl
     next
 }
 
+fn byte_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float<'k>]) -> Vec<Float<'k>> {
+    let decoded: Vec<_> = weights.iter().map(|block| (block.isa, block.bytes())).collect();
+    let mut next = vec![];
+    for (&input, sums) in inputs.iter().zip(sums.chunks(weights.len())) {
+        let x = IntBlock(input);
+        let correction = x.correction() * (usize::from(INT8_OFFSET) / ELEMENT_OFFSET as usize);
+        for (&(isa, bytes), &sum) in decoded.iter().zip(sums) {
+            let dot = isa.wide_dot(correction, std::array::from_fn(|word| (bytes[word], x.word(word))));
+            next.push(dot.to_float().mul_add(x.unit(), sum));
+        }
+    }
+    next
+}
+
 fn float_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float<'k>]) -> Vec<Float<'k>> {
     let mut sums = sums.to_vec();
     for element in 0..BLOCK {
@@ -163,6 +184,10 @@ impl<'k> WeightBlock<'k> {
 
     /// Four registers of four inputs each, as offset bytes.
     fn bytes(self) -> [Int<'k>; 4] {
+        if self.format == Format::Int8 {
+            let words = (self.strip + FACTOR_BYTES + self.block * (BLOCK * STRIP)).words(self.column);
+            return std::array::from_fn(|quarter| words.words(quarter * STRIP).ints(8, 4 * self.isa.lanes()));
+        }
         let table = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i64 + ELEMENT_OFFSET);
         let codes = (self.group() + self.block % GROUP_BLOCKS * (2 * HALF_BYTES)).words(self.column);
         std::array::from_fn(|quarter| {
@@ -185,12 +210,15 @@ impl<'k> WeightBlock<'k> {
             return if self.format == Format::Fp8 { decode_e4m3_reduced(codes) } else { decode_bf16(codes) };
         }
         let byte = self.bytes()[element / 4].as_ints(32) >> (element % 4 * 8) & 0xff;
-        (byte.to_float() - ELEMENT_OFFSET as f32) * self.scales()
+        match self.format {
+            Format::Int8 => byte.to_float() - f32::from(INT8_OFFSET),
+            _ => (byte.to_float() - ELEMENT_OFFSET as f32) * self.scales(),
+        }
     }
 
     /// Requests as many bytes as a block has, further along the strip or in the next one.
     fn prefetch(self) {
-        let block_bytes = if self.format.has_blocks() {
+        let block_bytes = if self.format == Format::Nvfp4 {
             GROUP_BYTES / GROUP_BLOCKS
         } else {
             self.format.element_bytes(BLOCK * STRIP)

@@ -13,7 +13,7 @@ use crate::model::PromptError;
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    message: String,
+    pub message: String,
     /// The field at fault.
     param: Option<String>,
     code: Option<&'static str>,

@@ -48,6 +48,9 @@ impl Inspect {
 fn emit(artifact: &Artifact, folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     fs::write(folder.join("model.ir"), artifact.bytes(artifact.manifest.ir))?;
+    if let Some(definition) = artifact.manifest.definition {
+        fs::write(folder.join("definition.ir"), artifact.bytes(definition))?;
+    }
     for (index, kernel) in artifact.manifest.kernels.iter().enumerate() {
         let path = |extension: &str| folder.join(format!("{index:03}-{}.{extension}", kernel.name));
         fs::write(path("ir"), &kernel.ir)?;

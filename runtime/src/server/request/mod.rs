@@ -80,7 +80,12 @@ pub fn read(route: Route, bytes: &[u8], model: &Model) -> Read<(Job, Style)> {
         has_logprobs: alternatives.is_some(),
     };
 
-    let offer = if route == Route::Chat { Offer::read(&body, model)? } else { Offer::default() };
+    let offer = if route == Route::Chat { Offer::read(&body)? } else { Offer::default() };
+    if !offer.definitions.is_empty() && model.prompter().map_err(ApiError::invalid)?.dialect.is_none() {
+        return Err(body.get("tools").error(
+            "needs a chat template with Qwen's or Hermes' tool calls; supply one with --chat-template",
+        ));
+    }
     let (prompt, reasoning) = match route {
         Route::Completion => (raw_prompt(body.get("prompt"), model)?, Reasoning::Closed),
         Route::Chat => model.chat_prompt(chat(&body, &offer)?).map_err(ApiError::of_prompt)?,
@@ -96,6 +101,12 @@ pub fn read(route: Route, bytes: &[u8], model: &Model) -> Read<(Job, Style)> {
         alternatives: alternatives.unwrap_or(0),
     };
     Ok((Job { request, ends_at_a_call: offer.is_single, parser: offer.parser(model, reasoning) }, style))
+}
+
+/// The chat of a record that is shaped as a request is.
+pub fn read_chat(record: &Value) -> anyhow::Result<Chat> {
+    let body = Field::root(record);
+    Offer::read(&body).and_then(|offer| chat(&body, &offer)).map_err(|error| anyhow::anyhow!(error.message))
 }
 
 fn refuse_unsupported(body: &Field) -> Read<()> {

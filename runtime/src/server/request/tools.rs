@@ -2,7 +2,6 @@
 
 use serde_json::{Map, Value, json};
 
-use super::ApiError;
 use super::fields::{Field, Read};
 use crate::cli::size;
 use crate::constraint::{Calls, Constraint, Shape};
@@ -33,18 +32,13 @@ pub struct Offer {
 }
 
 impl Offer {
-    pub fn read(body: &Field, model: &Model) -> Read<Self> {
+    pub fn read(body: &Field) -> Read<Self> {
         let (tools, mut offer) = (body.get("tools"), Self::default());
         for tool in tools.items()? {
             if offer.callable.len() == MAX_TOOLS {
                 return Err(tools.error(format_args!("may have {MAX_TOOLS} tools; offer fewer")));
             }
             offer.add(&tool)?;
-        }
-        if !offer.callable.is_empty() && model.prompter().map_err(ApiError::invalid)?.dialect.is_none() {
-            return Err(tools.error(
-                "needs a chat template with Qwen's or Hermes' tool calls; supply one with --chat-template",
-            ));
         }
         offer.is_single = body.get("parallel_tool_calls").flag()? == Some(false);
         let choice = body.get("tool_choice");

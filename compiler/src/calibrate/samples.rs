@@ -1,0 +1,78 @@
+//! Reads a calibration file: one JSON record a line, with `messages` and any `tools`, or with `text`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use eitri_ir::artifact::ChatInfo;
+use eitri_models::read_text;
+use eitri_runtime::chat::Prompter;
+use eitri_runtime::server::request::read_chat;
+use eitri_runtime::text::Tokenizer;
+use serde_json::Value;
+
+/// Memory grows with the samples' tokens, and time with the square of each one's.
+const MAX_TOKENS: usize = 512;
+
+#[derive(Clone)]
+pub struct Calibration {
+    pub file: PathBuf,
+    pub max_samples: usize,
+}
+
+impl Calibration {
+    /// Of a file with more records, it takes some at even distances.
+    pub fn samples(
+        &self,
+        tokenizer: &Tokenizer,
+        chat: &ChatInfo,
+        vocabulary: usize,
+    ) -> Result<Vec<Vec<u32>>> {
+        let (text, prompter) = (read_text(&self.file)?, Prompter::new(chat, None, tokenizer));
+        let place = |line: usize| format!("cannot use line {line} of {}", self.file.display());
+        let parse = |(line, record): (usize, &str)| {
+            let record: Value =
+                record.parse().with_context(|| format!("{}, which must be one JSON record", place(line)))?;
+            anyhow::Ok((line, record))
+        };
+        let records: Vec<_> = (1..)
+            .zip(text.lines())
+            .filter(|(_, line)| !line.trim().is_empty())
+            .map(parse)
+            .collect::<Result<_>>()?;
+        let (count, mut samples) = (records.len().min(self.max_samples), vec![]);
+        for (line, record) in (0..count).map(|index| &records[index * records.len() / count]) {
+            let tokens = tokens_of(record, tokenizer, &prompter).with_context(|| place(*line))?;
+            ensure!(
+                tokens.iter().all(|&token| (token as usize) < vocabulary),
+                "{}: it has a token that the model lacks",
+                place(*line)
+            );
+            samples.extend((tokens.len() > 1).then(|| ends_of(&tokens)));
+        }
+        ensure!(!samples.is_empty(), "{} has no text; give it a record on each line", self.file.display());
+        Ok(samples)
+    }
+}
+
+fn tokens_of(record: &Value, tokenizer: &Tokenizer, prompter: &Result<Prompter>) -> Result<Vec<u32>> {
+    if let Some(text) = record.as_str().or(record["text"].as_str()) {
+        return tokenizer.encode(text, true);
+    }
+    ensure!(record["messages"].is_array(), "it needs `messages` or `text`");
+    let (prompter, mut chat) = match prompter {
+        Ok(prompter) => (prompter, read_chat(record)?),
+        Err(error) => bail!("{error:#}, or calibrate on `text`"),
+    };
+    // A template without tools would drop them, and with them most of the record.
+    if prompter.dialect.is_none() {
+        let tools: String = chat.tools.iter().map(|tool| format!("{tool}\n")).collect();
+        chat.messages[0].content.insert_str(0, &tools);
+    }
+    Ok(prompter.prompt(tokenizer, chat, u32::MAX as usize)?.0.tokens)
+}
+
+/// A long record keeps its start and its end: agents' records open alike, and differ at the end.
+fn ends_of(tokens: &[u32]) -> Vec<u32> {
+    let (start, rest) = tokens.split_at(tokens.len().min(MAX_TOKENS / 4));
+    [start, &rest[rest.len().saturating_sub(MAX_TOKENS - start.len())..]].concat()
+}

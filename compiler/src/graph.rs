@@ -1,0 +1,92 @@
+//! Reads a definition that a user wrote, and checks that a runner can use it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use eitri_ir::{DRAFT, Extent, Format, Function, Module, Op, STEP, Type, VerifyError};
+use eitri_models::{Config, Definition, read_text};
+
+pub fn read(file: &Path, config: &Config) -> Result<Definition> {
+    let module =
+        Module::read(&read_text(file)?, check).with_context(|| format!("cannot use {}", file.display()))?;
+    let vocabulary = module.function(STEP).map_or(0, |step| step.ty(step.results[1]).width());
+    Ok(Definition { module, vocabulary, max_context: config.max_context()? })
+}
+
+/// Whether it names no formats and has no fused ops, which leaves both to the compiler.
+pub fn is_plain(module: &Module) -> bool {
+    module.functions.iter().all(|function| {
+        function.nodes.iter().all(|node| {
+            let is_unrounded = node.results.iter().all(|&result| function.ty(result).format() == Format::F32);
+            is_unrounded && node.op.definition(&function.types(&node.inputs)).is_none()
+        })
+    })
+}
+
+fn error(function: &str, node: Option<usize>, place: &str, cause: String) -> VerifyError {
+    VerifyError { function: function.into(), place: place.into(), node, cause }
+}
+
+fn check(module: &Module) -> Result<(), VerifyError> {
+    let step = module.entries().find(|entry| entry.name == STEP);
+    let step = step.ok_or_else(|| {
+        error(STEP, None, "the model's entry point", "it must exist, and not be called".into())
+    })?;
+    let results = activations(step, &step.results);
+    let [
+        hidden @ Type::Rows { format: Format::F32, extent: Extent::Rows, .. },
+        Type::Rows { format: Format::F32, extent: Extent::Picked, width: vocabulary },
+        Type::Top { .. },
+    ] = &results[..]
+    else {
+        let cause =
+            "it must give the hidden vectors, the picked rows' logits, their top k, and then the states";
+        return Err(error(STEP, Some(step.nodes.len()), "`return`", cause.into()));
+    };
+    for entry in module.entries() {
+        let params = match entry.name.as_str() {
+            STEP => vec![Type::Tokens],
+            DRAFT => vec![Type::Tokens, hidden.clone()],
+            name => return Err(error(name, None, "its header", "nothing calls it; remove it".into())),
+        };
+        let has_only_kv = entry.name == STEP
+            || entry.states(&entry.params).all(|state| matches!(entry.ty(state), Type::Kv { .. }));
+        if !entry.types(&entry.params).starts_with(&params)
+            || activations(entry, &entry.params) != params
+            || !has_only_kv
+        {
+            let cause =
+                "@step takes tokens and then states, and @draft takes tokens, hidden vectors and KV caches";
+            return Err(error(&entry.name, None, "its parameters", cause.into()));
+        }
+        if !entry.types(&entry.results).starts_with(&results) || activations(entry, &entry.results) != results
+        {
+            return Err(error(
+                &entry.name,
+                Some(entry.nodes.len()),
+                "`return`",
+                "it must give hidden vectors, logits and a top k as @step does, before any state".into(),
+            ));
+        }
+    }
+    for (function, (index, node)) in module
+        .functions
+        .iter()
+        .flat_map(|function| function.nodes.iter().enumerate().map(move |node| (function, node)))
+    {
+        if node.op == Op::Embed && function.ty(node.inputs[1]).shape()[0] < *vocabulary {
+            let cause = format!("the table needs a row for each of the {vocabulary} tokens");
+            return Err(error(
+                &function.name,
+                Some(index),
+                &format!("`{}`", function.node_text(node)),
+                cause,
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn activations(function: &Function, values: &[eitri_ir::Value]) -> Vec<Type> {
+    function.types(values).into_iter().filter(|ty| !ty.is_state()).collect()
+}

@@ -1,0 +1,59 @@
+//! Takes many sequences through a function together, one op at a time, so that a caller can look at
+//! each op's inputs and needs only one op's weights in memory.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::state::State;
+use super::{Data, Rows, evaluate, leaf};
+use crate::step::Step;
+use crate::tensor::Tensor;
+use crate::{Function, Node, Type, Value};
+
+pub struct Walks<'w>(Vec<(Step, HashMap<Value, Data<'w>>)>);
+
+impl<'w> Walks<'w> {
+    /// Each sequence is one chain from its start, and all its rows are picked. `function` has only
+    /// plain ops, and its activation parameters are yet to be set.
+    pub fn new<'t>(function: &Function, sequences: impl Iterator<Item = &'t [u32]>) -> Self {
+        let start = |&param: &Value| match function.ty(param) {
+            Type::Tokens => Some((param, Data::Tokens)),
+            ty => ty.is_state().then(|| (param, Data::State(Arc::new(State::empty(ty))))),
+        };
+        let walk = |tokens| {
+            let mut step = Step::chain(0, tokens, true);
+            step.rows.iter_mut().for_each(|row| row.wants_logits = true);
+            (step, function.params.iter().filter_map(start).collect())
+        };
+        Self(sequences.map(walk).collect())
+    }
+
+    pub fn rows(&self, value: Value) -> Vec<&Rows> {
+        self.0.iter().map(|(_, values)| values[&value].rows()).collect()
+    }
+
+    pub fn set_rows(&mut self, value: Value, all: Vec<Rows>) {
+        self.0
+            .iter_mut()
+            .zip(all)
+            .for_each(|((_, values), rows)| _ = values.insert(value, Data::Rows(Arc::new(rows))));
+    }
+
+    pub fn set_leaf(&mut self, value: Value, tensor: Tensor<'w>, shape: &[usize]) {
+        let data = leaf(tensor, shape);
+        self.0.iter_mut().for_each(|(_, values)| _ = values.insert(value, data.clone()));
+    }
+
+    pub fn apply(&mut self, node: &Node) {
+        self.0.par_iter_mut().for_each(|(step, values)| {
+            let inputs: Vec<Data> = node.inputs.iter().map(|input| values[input].clone()).collect();
+            values.extend(node.results.iter().copied().zip(evaluate(&node.op, &inputs, step)));
+        });
+    }
+
+    pub fn forget(&mut self, value: Value) {
+        self.0.iter_mut().for_each(|(_, values)| _ = values.remove(&value));
+    }
+}
