@@ -34,8 +34,13 @@ pub fn encode_e4m3(x: Float<'_>) -> Int<'_> {
 
 /// The values of E4M3 codes divided by [`E4M3_OVER_F16`], which callers fold into another factor.
 pub fn decode_e4m3_reduced(codes: Int<'_>) -> Float<'_> {
+    e4m3_as_f16(codes).convert(32)
+}
+
+/// The same, in 16 bits.
+pub fn e4m3_as_f16(codes: Int<'_>) -> Float<'_> {
     // Sign extension puts the sign in both top bits; the lower belongs to the exponent.
-    (codes.sign_extend(16) << 7 & 0xbfff).as_floats().convert(32)
+    (codes.sign_extend(16) << 7 & 0xbfff).as_floats()
 }
 
 /// Reads the low four bits of each lane, which laid over an f16 are worth 2^14 times less.

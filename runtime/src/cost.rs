@@ -47,6 +47,11 @@ impl<'a> Costed<'a> {
         kernels.iter().map(read).collect()
     }
 
+    /// The first operand and the first result.
+    pub fn shape(&self) -> String {
+        [&self.signature.inputs[0], &self.signature.outputs[0]].map(Type::to_string).join(" -> ")
+    }
+
     /// An op's work counts towards its main stage.
     pub fn is_main_stage(&self) -> bool {
         self.kernel.name == self.signature.op.name()

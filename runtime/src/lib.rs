@@ -2,6 +2,7 @@
 //!
 //! This library is internal to Eitri. The stable interfaces are the commands and the HTTP routes.
 
+mod bench;
 pub mod cache;
 pub mod chat;
 pub mod cli;

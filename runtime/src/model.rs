@@ -25,7 +25,7 @@ const DEFAULT_CONTEXT: usize = 32_768;
 pub struct ModelOptions {
     /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768 and what --cache-memory holds]
     #[arg(long, value_name = "N")]
-    context: Option<NonZero<usize>>,
+    pub(crate) context: Option<NonZero<usize>>,
     /// Threads that run kernels on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -43,6 +43,12 @@ pub struct ModelOptions {
     /// A Jinja template to use instead of the checkpoint's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+}
+
+impl ModelOptions {
+    pub(crate) fn threads(&self) -> Option<NonZero<usize>> {
+        self.threads.and_then(|threads| NonZero::new(threads.into()))
+    }
 }
 
 /// Bytes, with a unit that counts in 1024s however it is spelt.
@@ -113,10 +119,8 @@ impl Model {
                 prompter => prompter,
             };
 
-        let threads = options.threads.and_then(|threads| NonZero::new(threads.into()));
-
-        let device =
-            Device::open(artifact, threads).with_context(|| format!("cannot run {}", path.display()))?;
+        let device = Device::open(artifact, options.threads())
+            .with_context(|| format!("cannot run {}", path.display()))?;
         let model = Arc::new(Self { info, context, tokenizer, prompter, grammars: OnceLock::new() });
         Ok((model.clone(), Engine::new(model, device, capacity, strategy, !options.no_prefix_cache)?))
     }

@@ -6,6 +6,7 @@ pub mod compare;
 pub mod engines;
 pub mod fixtures;
 pub mod histories;
+pub mod mock;
 pub mod models;
 pub mod mutation;
 pub mod outputs;

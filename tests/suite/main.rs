@@ -1,6 +1,7 @@
 //! The end-to-end tests that need nothing outside the repository. One binary links faster than many.
 
 mod artifact;
+mod bench;
 mod checkpoints;
 mod codecs;
 mod commands;

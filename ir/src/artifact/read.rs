@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
-use xxhash_rust::xxh3::xxh3_64;
+use memmap2::{Mmap, UncheckedAdvice};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
 
@@ -73,12 +73,25 @@ impl Artifact {
     }
 }
 
-fn read_manifest(bytes: &[u8]) -> Result<Manifest, Problem> {
+/// It lets go of each piece, so that what a run never reads, such as most of the embedding, takes no memory.
+fn checksum(file: &Mmap) -> u64 {
+    const PIECE_BYTES: usize = 32 << 20;
+    let mut sum = Xxh3::new();
+    for start in (0..file.len()).step_by(PIECE_BYTES) {
+        let end = file.len().min(start + PIECE_BYTES);
+        sum.update(&file[start.max(HEADER_BYTES)..end]);
+        // SAFETY: the map is of a file and read-only, so the same bytes come back when they are read.
+        _ = unsafe { file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+    }
+    sum.digest()
+}
+
+fn read_manifest(bytes: &Mmap) -> Result<Manifest, Problem> {
     let corrupt = |why: &str| Problem::Corrupt(why.into());
     if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
         return Err(Problem::Foreign);
     }
-    let (header, body) = bytes.split_at_checked(HEADER_BYTES).ok_or(Problem::Cut(bytes.len()))?;
+    let header = bytes.get(..HEADER_BYTES).ok_or(Problem::Cut(bytes.len()))?;
     let header: Header = bytemuck::pod_read_unaligned(header);
     if header.version > FORMAT_VERSION {
         return Err(Problem::Newer(header.version));
@@ -89,7 +102,7 @@ fn read_manifest(bytes: &[u8]) -> Result<Manifest, Problem> {
     if header.version == 0 || header.reserved != 0 || bytes.len() as u64 != header.length {
         return Err(corrupt("its header does not describe it"));
     }
-    if xxh3_64(body) != header.checksum {
+    if checksum(bytes) != header.checksum {
         return Err(corrupt("its checksum does not match"));
     }
     let json =

@@ -14,6 +14,9 @@ use eitri_ir::layout::STRIP;
 /// The matmul multiplies an E2M1 weight as the unsigned byte `2 * value + ELEMENT_OFFSET`.
 pub const ELEMENT_OFFSET: i64 = 16;
 
+/// A small integer that is added to this float's bits is added to its value, with no conversion.
+pub const CARRIER: f32 = (3 << 22) as f32;
+
 /// The distance between rows of activations, or of a `top` value.
 pub fn row_bytes(ty: &Type) -> usize {
     let bytes = match *ty {
@@ -36,7 +39,7 @@ pub fn each_block<'k>(k: Emitter<'k>, width: usize, body: impl FnOnce(Int<'k>)) 
 #[derive(Clone, Copy)]
 pub struct Rows<'k> {
     base: Ptr<'k>,
-    stride: usize,
+    pub stride: usize,
     format: Format,
     tensor_scale: Option<Float<'k>>,
 }
@@ -49,6 +52,10 @@ impl<'k> Rows<'k> {
     /// Unrounded rows in a kernel's own memory.
     pub fn of_width(base: Ptr<'k>, width: usize) -> Self {
         Self::new(base, &Type::rows(width), None)
+    }
+
+    pub fn has_blocks(self) -> bool {
+        self.format.has_blocks()
     }
 
     /// The same rows from `column` on.
@@ -70,6 +77,12 @@ impl<'k> Rows<'k> {
         } else {
             place.floats(BLOCK)
         }
+    }
+
+    /// Requests a block some rows further on. Hardware does not foresee steps from page to page.
+    pub fn prefetch(self, row: Int<'k>, column: Int<'k>) {
+        const ROWS_AHEAD: usize = 4;
+        self.at(row + ROWS_AHEAD, column).prefetch(block_bytes(self.format));
     }
 
     /// Rounds a block to the rows' format and stores it.
@@ -94,7 +107,7 @@ impl<'k> Rows<'k> {
     }
 }
 
-/// Sixteen signed bytes, what 1 is worth among them, and the term that cancels the weights' offset.
+/// Sixteen signed bytes, what 1 is worth among them, and [`IntBlock::start`].
 #[derive(Clone, Copy)]
 pub struct IntBlock<'k>(pub Ptr<'k>);
 
@@ -106,7 +119,8 @@ impl<'k> IntBlock<'k> {
         let integers = integers.max(-127.0).to_int();
         self.0.store(integers.truncate(8));
         (self.0 + BLOCK).store(unit);
-        (self.0 + BLOCK + 4).store(integers.reduce(|a, b| a + b) * self.0.k.int(32, -ELEMENT_OFFSET));
+        let correction = integers.reduce(|a, b| a + b) * self.0.k.int(32, -ELEMENT_OFFSET);
+        (self.0 + BLOCK + 4).store(correction + CARRIER.to_bits() as usize);
     }
 
     pub fn word(self, index: usize) -> Int<'k> {
@@ -117,7 +131,13 @@ impl<'k> IntBlock<'k> {
         (self.0 + BLOCK).floats(1)
     }
 
-    pub fn correction(self) -> Int<'k> {
+    /// What a dot product with offset weights starts from, to end as a float of [`CARRIER`] plus its value.
+    pub fn start(self) -> Int<'k> {
         (self.0 + BLOCK + 4).ints(32, 1)
+    }
+
+    /// The term that cancels the weights' offset.
+    pub fn correction(self) -> Int<'k> {
+        self.start() - CARRIER.to_bits() as usize
     }
 }

@@ -10,6 +10,7 @@ use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Extent, Op, Slice};
+use half::f16;
 
 use super::activations::each_block;
 use super::frame::Frame;
@@ -21,9 +22,11 @@ use crate::math::{exp, sigmoid};
 use eitri_ir::Signature;
 
 const SPLITS: usize = 4;
-const TILE_ROWS: usize = 16;
+const TILE_ROWS: usize = 32;
 /// How many queries are multiplied at a time.
 const QUERY_TILES: [usize; 5] = [6, 4, 3, 2, 1];
+/// The parts of the next page that are requested in turns, since one stream cannot saturate memory.
+const STREAMS: usize = 4;
 const WORD: usize = size_of::<f32>();
 
 #[derive(Clone, Copy)]
@@ -78,9 +81,12 @@ impl Attention {
         self.max_queries() * self.record_bytes()
     }
 
-    /// The scaled queries, their scores against one page, and a gathered page.
+    /// The scaled queries, their scores against one page, a gathered page, and half a widened one.
     fn working_bytes(self) -> usize {
-        self.split_bytes() + self.max_queries() * PAGE_TOKENS * WORD + self.pages.head_bytes()
+        self.split_bytes()
+            + self.max_queries() * PAGE_TOKENS * WORD
+            + self.pages.head_bytes()
+            + self.pages.widened_bytes()
     }
 }
 
@@ -95,6 +101,16 @@ struct Running<'k> {
     rescale: Ptr<'k>,
 }
 
+/// A page's keys or values.
+#[derive(Clone, Copy)]
+struct Matrix<'k> {
+    halves: Ptr<'k>,
+    /// Where the half of the split's next page begins that is requested while these are multiplied.
+    next: Ptr<'k>,
+    depth: usize,
+    width: usize,
+}
+
 /// The work on one KV head for one tile of rows.
 struct Task<'f, 'k> {
     f: &'f Frame<'k>,
@@ -104,13 +120,15 @@ struct Task<'f, 'k> {
     queries: Ptr<'k>,
     scores: Ptr<'k>,
     gathered: Ptr<'k>,
+    widened: Ptr<'k>,
 }
 
 impl<'f, 'k> Task<'f, 'k> {
     fn new(f: &'f Frame<'k>, op: Attention, head: Int<'k>) -> Self {
         let scores = f.scratch + op.split_bytes();
         let gathered = scores.words(op.max_queries() * PAGE_TOKENS);
-        Self { f, op, head, rows: f.rows.end - f.rows.start, queries: f.scratch, scores, gathered }
+        let widened = gathered + op.pages.head_bytes();
+        Self { f, op, head, rows: f.rows.end - f.rows.start, queries: f.scratch, scores, gathered, widened }
     }
 
     fn each_query(&self, body: impl FnOnce(Int<'k>)) {
@@ -149,8 +167,9 @@ impl<'f, 'k> Task<'f, 'k> {
             running.max.store(k.float(f32::NEG_INFINITY));
         });
 
-        let last_slot = step.next_kv_slot + self.f.rows.end - 1;
-        k.each_by(split..last_slot / PAGE_TOKENS + 1, SPLITS, |index| {
+        let last = (step.next_kv_slot + self.f.rows.end - 1) / PAGE_TOKENS;
+        k.each_by(split..last + 1, SPLITS, |index| {
+            let next = cache.page(self.head, (index + SPLITS).min(last));
             // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
             let (stored, copy) = (cache.page(self.head, index), HeadPage { pages, keys: self.gathered });
             let gathers = step.is_tree & index.ge(step.next_kv_slot / PAGE_TOKENS);
@@ -164,22 +183,38 @@ impl<'f, 'k> Task<'f, 'k> {
                         k.when((slot / PAGE_TOKENS).eq(index), || copy.entry(slot).copy_from(entry));
                     });
                 });
-                self.attend(page, index * PAGE_TOKENS, row * group..(row + rows_per_pass) * group, records);
+                self.attend(
+                    [page, next],
+                    index * PAGE_TOKENS,
+                    row * group..(row + rows_per_pass) * group,
+                    records,
+                );
             });
         });
     }
 
     /// Folds one page into the running softmax of some queries.
-    fn attend(&self, page: HeadPage<'k>, first_slot: Int<'k>, queries: Range<Int<'k>>, records: Ptr<'k>) {
+    fn attend(
+        &self,
+        [page, next]: [HeadPage<'k>; 2],
+        first_slot: Int<'k>,
+        queries: Range<Int<'k>>,
+        records: Ptr<'k>,
+    ) {
         let (k, dim, widest) = (self.f.k, self.op.pages.dim, self.f.isa.attention_columns());
         let scores = |query: Int<'k>| self.scores.words(query * PAGE_TOKENS);
 
+        let keys = Matrix {
+            halves: self.op.pages.as_halves(page.keys, self.widened),
+            next: next.keys,
+            depth: dim,
+            width: PAGE_TOKENS,
+        };
         k.each_tile(queries.clone(), &QUERY_TILES, |first, count| {
             let q: Vec<Ptr> =
                 (0..count).map(|index| self.queries + (first + index) * self.op.record_bytes()).collect();
             k.each_by(0..PAGE_TOKENS, widest, |slot| {
-                let sums =
-                    self.multiply(&q, page.keys, [dim, PAGE_TOKENS], slot, &vec![k.zeros(widest); count]);
+                let sums = self.multiply(&q, keys, slot, &vec![k.zeros(widest); count]);
                 sums.iter()
                     .enumerate()
                     .for_each(|(index, &sum)| scores(first + index).words(slot).store(sum));
@@ -191,6 +226,12 @@ impl<'f, 'k> Task<'f, 'k> {
         });
 
         let lanes = even_part(dim, widest);
+        let values = Matrix {
+            halves: self.op.pages.as_halves(page.values(), self.widened),
+            next: next.keys + self.op.pages.head_bytes() / STREAMS / 2,
+            depth: PAGE_TOKENS,
+            width: dim,
+        };
         k.each_tile(queries, &QUERY_TILES, |first, count| {
             let weights: Vec<Ptr> = (0..count).map(|index| scores(first + index)).collect();
             let running: Vec<Running> =
@@ -200,7 +241,7 @@ impl<'f, 'k> Task<'f, 'k> {
                     running.mixed.words(column).floats(lanes) * running.rescale.floats(1)
                 };
                 let earlier: Vec<Float> = running.iter().map(earlier).collect();
-                let sums = self.multiply(&weights, page.values(), [PAGE_TOKENS, dim], column, &earlier);
+                let sums = self.multiply(&weights, values, column, &earlier);
                 running.iter().zip(sums).for_each(|(running, sum)| running.mixed.words(column).store(sum));
             });
         });
@@ -210,15 +251,18 @@ impl<'f, 'k> Task<'f, 'k> {
     fn multiply(
         &self,
         vectors: &[Ptr<'k>],
-        matrix: Ptr<'k>,
-        [depth, width]: [usize; 2],
+        Matrix { halves, next, depth, width }: Matrix<'k>,
         column: Int<'k>,
         sums: &[Float<'k>],
     ) -> Vec<Float<'k>> {
-        let pages = self.op.pages;
+        let (lanes, size) = (sums[0].lanes(), self.op.pages.element_bytes());
         self.f.k.fold(0..depth, 1, sums, |index, sums| {
-            let stored =
-                pages.load(matrix + (index * width + column) * pages.element_bytes(), sums[0].lanes());
+            let (turn, stream_bytes) = (column / lanes * depth + index, self.op.pages.head_bytes() / STREAMS);
+            (next + turn % STREAMS * stream_bytes + turn / STREAMS * (lanes * size)).prefetch(lanes * size);
+            let stored = (halves + (index * width + column) * size_of::<f16>())
+                .ints(16, lanes)
+                .as_floats()
+                .convert(32);
             vectors
                 .iter()
                 .zip(sums)

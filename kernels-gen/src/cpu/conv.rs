@@ -80,6 +80,7 @@ impl<'k> History<'k> {
             let inputs = self.inputs(x, row);
             each_block(k, len, |offset| {
                 let channel = first + offset;
+                x.prefetch(row, channel);
                 let sum = inputs.iter().rev().enumerate().fold(k.zeros(BLOCK), |sum, (tap, input)| {
                     let weight = filter.words(channel + tap * self.window.channels).floats(BLOCK);
                     input.words(channel).floats(BLOCK).mul_add(weight, sum)

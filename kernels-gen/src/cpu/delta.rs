@@ -228,6 +228,7 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
             let [z, out] = [f.input(z), f.output(0)].map(|x| x.starting_at(head * value_dim));
             f.each_row(|row| {
                 rms_norm(v.at(row, 0), value_dim, f.pointer(norm_weight), op.norm, |column, block| {
+                    z.prefetch(row, column);
                     out.store(row, column, block * silu(z.load(row, column)));
                 });
             });

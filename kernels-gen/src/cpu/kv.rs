@@ -12,7 +12,7 @@ use super::activations::each_block;
 use super::frame::{Frame, by_parts, by_rows};
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
-use crate::rounding::{E4M3_OVER_F16, decode_e4m3_reduced, encode_e4m3, encode_f16};
+use crate::rounding::{E4M3_OVER_F16, e4m3_as_f16, encode_e4m3, encode_f16};
 use crate::step::StepView;
 
 #[derive(Clone, Copy)]
@@ -48,10 +48,20 @@ impl Pages {
         2 * PAGE_TOKENS * self.dim * self.element_bytes()
     }
 
-    /// Loads stored numbers, divided by [`Pages::reduction`].
-    pub fn load(self, place: Ptr<'_>, lanes: usize) -> Float<'_> {
-        let codes = place.ints(self.bits(), lanes);
-        if self.format == Format::E4m3 { decode_e4m3_reduced(codes) } else { codes.as_floats().convert(32) }
+    /// The room that [`Pages::as_halves`] needs.
+    pub fn widened_bytes(self) -> usize {
+        if self.format == Format::E4m3 { self.head_bytes() } else { 0 }
+    }
+
+    /// A head's keys or values as f16, divided by [`Pages::reduction`]. FP8 is widened once for all queries.
+    pub fn as_halves<'k>(self, stored: Ptr<'k>, room: Ptr<'k>) -> Ptr<'k> {
+        if self.format != Format::E4m3 {
+            return stored;
+        }
+        stored.k.each_by(0..PAGE_TOKENS * self.dim, PAGE_TOKENS, |index| {
+            (room + index * 2).store(e4m3_as_f16((stored + index).ints(8, PAGE_TOKENS)));
+        });
+        room
     }
 
     pub fn reduction(self) -> f32 {

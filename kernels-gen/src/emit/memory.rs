@@ -9,6 +9,9 @@ use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
 use super::value::Integer;
 use super::{Dialect, Float, Int, Operand, Ptr, Value, built};
 
+/// A CPU's.
+pub const CACHE_LINE: usize = 64;
+
 impl<'k, T: Operand<'k, Integer>> Add<T> for Ptr<'k> {
     type Output = Self;
 
@@ -63,10 +66,12 @@ impl<'k> Ptr<'k> {
         self.cast(Opcode::PtrToInt, self.k.int_type(64, 1))
     }
 
-    /// Starts to bring this address into the nearest cache. It never faults.
-    pub fn prefetch(self) {
+    /// Starts to bring these bytes into a CPU's cache. It never faults.
+    pub fn prefetch(self, bytes: usize) {
         let [read, nearest, data] = [0, 3, 1].map(|flag| self.k.int(32, flag).raw);
-        self.k.effect("llvm.prefetch", &[self.raw.get_type()], &[self.raw, read, nearest, data]);
+        for line in (0..bytes).step_by(CACHE_LINE).map(|offset| (self + offset).raw) {
+            self.k.effect("llvm.prefetch", &[line.get_type()], &[line, read, nearest, data]);
+        }
     }
 
     fn load<K>(self, ty: BasicTypeEnum<'k>) -> Value<'k, K> {

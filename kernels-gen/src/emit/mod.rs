@@ -17,6 +17,7 @@ use inkwell::types::{BasicMetadataTypeEnum, BasicType, BasicTypeEnum, FunctionTy
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, FunctionValue};
 
 pub use machine::Machine;
+pub use memory::CACHE_LINE;
 pub use operators::Operand;
 pub use value::{Float, Int, Integer, Ptr, Raw, Value};
 

@@ -1,5 +1,6 @@
 //! The commands that need only an artifact. Both `eitri` and `eitri-runner` have them.
 
+mod bench;
 mod inspect;
 mod run;
 mod verify;
@@ -26,6 +27,8 @@ pub enum Command {
     Inspect(inspect::Inspect),
     /// Check each kernel on this device against the interpreter
     Verify(verify::Verify),
+    /// Measure prefill and decoding, or replay recorded conversations
+    Bench(bench::Bench),
 }
 
 #[derive(Args)]
@@ -55,6 +58,9 @@ impl Command {
             Self::Run(command) => command.run(&locate(&command.artifact)?),
             Self::Serve(command) => command.run(&locate(&command.artifact)?),
             Self::Verify(command) => command.run(&locate(&command.artifact)?),
+            Self::Bench(command) => {
+                command.run(command.artifact.as_deref().map(locate).transpose()?.as_deref())
+            }
             Self::Inspect(command) => command.run(&locate(&command.artifact)?),
         }
     }
@@ -73,7 +79,12 @@ impl Serve {
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port))
             .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        server::serve(listener, model, engine, server::Settings { api_key, max_queue: self.max_queue })
+        server::serve(
+            listener,
+            model,
+            engine,
+            server::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
+        )
     }
 }
 

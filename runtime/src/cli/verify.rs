@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Manifest};
-use eitri_ir::{Signature, Type};
 
 use super::size;
 use crate::cost::Costed;
@@ -83,14 +82,9 @@ fn line(costed: &Costed, finding: &Finding, cache_bytes: Option<usize>) -> Strin
         (time.unwrap_or_default().as_secs_f64(), if difference.is_wrong { "WRONG" } else { "ok" });
     let rate = if bytes > 0 { format!("{:.2}", bytes as f64 / seconds / 1e9) } else { "-".into() };
     let mark = if bytes > 0 && cache_bytes.is_some_and(|cache| bytes <= cache) { '*' } else { ' ' };
-    let (name, error, shape) = (&costed.kernel.name, difference.error, shape(&costed.signature));
+    let (name, error, shape) = (&costed.kernel.name, difference.error, costed.shape());
     format!(
         "{kernel:03} {name:<22} {rows:>5} {error:>8.1e} {verdict:>5} {:>10.1} {rate:>8}{mark}  {shape}",
         seconds * 1e6
     )
-}
-
-/// The first operand and the first result.
-fn shape(signature: &Signature) -> String {
-    [&signature.inputs[0], &signature.outputs[0]].map(Type::to_string).join(" -> ")
 }

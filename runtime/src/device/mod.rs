@@ -38,6 +38,8 @@ trait Backend: Send + Sync {
     fn name(&self) -> String;
     /// The size of the last cache before memory, if it is known.
     fn cache_bytes(&self) -> Option<usize>;
+    /// The least time that memory took to move about `bytes`, in a few tries.
+    fn time_memory(&self, bytes: usize) -> Result<Duration>;
     /// Refuses, before any is taken, more memory than there is.
     fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()>;
     fn place(&self, bytes: WeightBytes) -> Result<Weights>;
@@ -101,6 +103,12 @@ impl Device {
 
     pub fn cache_bytes(&self) -> Option<usize> {
         self.backend.cache_bytes()
+    }
+
+    /// Bytes a second, measured on far more than a cache holds.
+    pub(crate) fn bandwidth(&self) -> Result<f64> {
+        const BYTES: usize = 1 << 30;
+        Ok(BYTES as f64 / self.backend.time_memory(BYTES)?.as_secs_f64())
     }
 
     pub fn waits(&self) -> u64 {

@@ -227,6 +227,12 @@ impl Program {
         }
     }
 
+    /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
+    pub(crate) fn time_launches(&mut self, sequence: Sequence, step: &Step) -> Result<Vec<Duration>> {
+        self.describe(sequence, step)?;
+        self.entry.plans[self.last_plan].launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
+    }
+
     fn check_slot(&self, slot: usize) -> Result<()> {
         ensure!(slot < self.capacity.slots, "there is no state slot {slot}");
         Ok(())

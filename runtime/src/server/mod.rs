@@ -8,9 +8,10 @@ mod reply;
 pub mod request;
 mod worker;
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Result, bail};
 use axum::body::Bytes;
@@ -18,9 +19,10 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+use axum::serve::{Listener, ListenerExt};
 use axum::{Extension, Json, Router, middleware};
 use serde_json::{Value, json};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
@@ -49,6 +51,7 @@ pub enum Route {
 pub(crate) struct Settings {
     pub api_key: Option<String>,
     pub max_queue: usize,
+    pub logs_replies: bool,
 }
 
 struct Server {
@@ -59,6 +62,38 @@ struct Server {
     started: u64,
 }
 
+impl Server {
+    fn start(model: Arc<Model>, engine: Engine, settings: Settings) -> Result<Arc<Self>> {
+        let metrics = Arc::new(Metrics::new()?);
+        let worker = Worker::start(engine, &settings, metrics.clone())?;
+        Ok(Arc::new(Self { model, worker, metrics, api_key: settings.api_key, started: reply::unix_time() }))
+    }
+}
+
+fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread()
+        .max_blocking_threads(PREPARING_THREADS)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()
+}
+
+/// A streamed token should not wait for the next one; failing to say so only costs time.
+fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAddr>> {
+    listener.set_nonblocking(true)?;
+    Ok(tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true)))
+}
+
+/// Serves this process, on a free port of the loopback, until it ends.
+pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<SocketAddr> {
+    let server = Server::start(model, engine, Settings { api_key: None, max_queue: 1, logs_replies: false })?;
+    let (runtime, listener) = (runtime()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+    let address = listener.local_addr()?;
+    thread::Builder::new()
+        .spawn(move || runtime.block_on(async { axum::serve(undelayed(listener)?, router(server)).await }))?;
+    Ok(address)
+}
+
 /// It returns once a signal has come and the requests that were taken are answered.
 pub(crate) fn serve(
     listener: TcpListener,
@@ -66,17 +101,8 @@ pub(crate) fn serve(
     engine: Engine,
     settings: Settings,
 ) -> Result<()> {
-    let metrics = Arc::new(Metrics::new()?);
-    let worker = Worker::start(engine, settings.max_queue, metrics.clone())?;
-    let server =
-        Arc::new(Server { model, worker, metrics, api_key: settings.api_key, started: reply::unix_time() });
-    listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .max_blocking_threads(PREPARING_THREADS)
-        .thread_stack_size(STACK_BYTES)
-        .enable_all()
-        .build()?;
-    runtime.block_on(async {
+    let server = Server::start(model, engine, settings)?;
+    runtime()?.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut signalled =
@@ -85,11 +111,8 @@ pub(crate) fn serve(
         if server.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
             log("warning: anyone who can reach this address can use the model; set --api-key");
         }
-        // A streamed token should not wait for the next one; failing to say so only costs time.
-        let listener =
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
         let (stop, stopping) = oneshot::channel();
-        let serving = axum::serve(listener, router(server.clone()))
+        let serving = axum::serve(undelayed(listener)?, router(server.clone()))
             .with_graceful_shutdown(async { _ = stopping.await });
         let serving = tokio::spawn(serving.into_future());
 

@@ -10,6 +10,7 @@ use std::{io, thread};
 use anyhow::anyhow;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::Settings;
 use super::error::ApiError;
 use super::metrics::Metrics;
 use crate::cli::log;
@@ -66,13 +67,20 @@ pub struct Worker {
     queue: Mutex<VecDeque<Waiting>>,
     has_work: Condvar,
     max_waiting: usize,
+    logs_replies: bool,
     metrics: Arc<Metrics>,
 }
 
 impl Worker {
-    pub fn start(mut engine: Engine, max_waiting: usize, metrics: Arc<Metrics>) -> io::Result<Arc<Self>> {
-        let worker =
-            Arc::new(Self { queue: Mutex::default(), has_work: Condvar::new(), max_waiting, metrics });
+    pub fn start(mut engine: Engine, settings: &Settings, metrics: Arc<Metrics>) -> io::Result<Arc<Self>> {
+        let Settings { max_queue: max_waiting, logs_replies, .. } = *settings;
+        let worker = Arc::new(Self {
+            queue: Mutex::default(),
+            has_work: Condvar::new(),
+            max_waiting,
+            logs_replies,
+            metrics,
+        });
         let own = worker.clone();
         thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES).spawn(move || {
             loop {
@@ -148,7 +156,9 @@ impl Worker {
             Ok((outcome, pieces, reason)) => {
                 self.metrics.add(&outcome);
                 self.metrics.count(reason);
-                log(format_args!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary()));
+                if self.logs_replies {
+                    log(format_args!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary()));
+                }
                 Event::Done(outcome, pieces, reason)
             }
             Err(cause) => {

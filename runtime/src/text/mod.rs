@@ -8,6 +8,10 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 use llguidance::toktrie::TokTrie;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use crate::output::MARKUP;
 pub use control::{BREAK, Controls};
@@ -23,7 +27,14 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(|error| anyhow!(error))?;
+        // Naming the usual model spares a copy of its whole vocabulary as JSON values, and much of a start's time.
+        let usual = serde_json::from_slice::<
+            TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
+        >(json);
+        let mut inner = usual
+            .map(Into::into)
+            .or_else(|_| tokenizers::Tokenizer::from_bytes(json))
+            .map_err(|error| anyhow!(error))?;
         // Some files keep the settings of a training run, which would cut or pad prompts in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let added = inner.get_added_tokens_decoder().into_iter();

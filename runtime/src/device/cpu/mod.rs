@@ -1,12 +1,14 @@
 //! The CPU device: runs an artifact's generated code on a pool of threads.
 
+mod bandwidth;
 mod executor;
 mod host;
 mod native;
 mod pool;
 
 use std::num::NonZero;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{Artifact, Entry};
@@ -43,6 +45,11 @@ impl Backend for Cpu {
 
     fn cache_bytes(&self) -> Option<usize> {
         None
+    }
+
+    fn time_memory(&self, bytes: usize) -> Result<Duration> {
+        bandwidth::time_reading(&mut self.pool.lock().unwrap_or_else(PoisonError::into_inner), bytes)
+            .context("cannot reserve memory to measure its bandwidth; stop other programs")
     }
 
     /// Weights are read in place, and other memory takes room only once it is touched.

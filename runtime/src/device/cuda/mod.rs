@@ -5,6 +5,7 @@ mod executor;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
@@ -108,6 +109,18 @@ impl Backend for Cuda {
 
     fn cache_bytes(&self) -> Option<usize> {
         self.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).ok()
+    }
+
+    /// A copy reads half of the bytes and writes the other half.
+    fn time_memory(&self, bytes: usize) -> Result<Duration> {
+        let (buffer, half, mut least) = (self.allocate(bytes)?, bytes / 2, Duration::MAX);
+        buffer.zero(0, half).and_then(|()| self.gpu.wait())?;
+        for _ in 0..3 {
+            let started = Instant::now();
+            buffer.copy(half, &buffer, 0, half).and_then(|()| self.gpu.wait())?;
+            least = least.min(started.elapsed());
+        }
+        Ok(least)
     }
 
     fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()> {

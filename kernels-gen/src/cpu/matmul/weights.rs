@@ -1,0 +1,154 @@
+//! Reads a strip of weights, laid out as `layout::lanes` describes.
+
+use std::ops::Range;
+
+use eitri_ir::Format;
+use eitri_ir::layout::STRIP;
+use eitri_ir::layout::lanes::{
+    FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, INT8_OFFSET,
+};
+use eitri_ir::number::{BLOCK, e2m1};
+
+use crate::cpu::activations::ELEMENT_OFFSET;
+use crate::cpu::isa::Isa;
+use crate::emit::{CACHE_LINE, Float, Int, Ptr};
+use crate::rounding::{E4M3_OVER_F16, decode_bf16, decode_e4m3_reduced};
+
+/// An unpacked block has each column's bytes, as an int8 weight has them, and then its scale.
+pub const UNPACKED_BLOCK_BYTES: usize = STRIP * (BLOCK + size_of::<f32>());
+const MEMORY_PAGE: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Strip<'k> {
+    isa: Isa,
+    format: Format,
+    start: Ptr<'k>,
+    /// Where some blocks lie unpacked, and the first of them.
+    unpacked: Option<(Ptr<'k>, Int<'k>)>,
+}
+
+impl<'k> Strip<'k> {
+    pub fn new(isa: Isa, format: Format, start: Ptr<'k>) -> Self {
+        Self { isa, format, start, unpacked: None }
+    }
+
+    /// Each column's, and what makes up for the loop seeing reduced E4M3 codes and doubled E2M1 ones.
+    pub fn factors(self) -> Float<'k> {
+        self.start.floats(STRIP)
+            * match self.format {
+                Format::Nvfp4 => E4M3_OVER_F16 / 2.0,
+                Format::Fp8 => E4M3_OVER_F16,
+                _ => 1.0,
+            }
+    }
+
+    pub fn block(self, block: Int<'k>, column: Int<'k>) -> WeightBlock<'k> {
+        WeightBlock { strip: self, block, column }
+    }
+
+    /// The same strip, with these blocks decoded into `buffer`.
+    pub fn unpack(self, blocks: Range<Int<'k>>, buffer: Ptr<'k>) -> Self {
+        let (k, unpacked) = (buffer.k, Self { unpacked: Some((buffer, blocks.start)), ..self });
+        k.each(blocks, |block| {
+            for column in (0..STRIP).step_by(self.isa.lanes()).map(|column| k.index(column)) {
+                let (from, to) = (self.block(block, column), unpacked.block(block, column));
+                let place = to.unpacked().expect("it was given a buffer");
+                from.bytes()
+                    .into_iter()
+                    .enumerate()
+                    .for_each(|(word, bytes)| place.words(word * STRIP).store(bytes));
+                (place + BLOCK * STRIP).store(from.scales());
+            }
+        });
+        unpacked
+    }
+
+    /// Requests as many bytes as a block has, further along the strip or in the next one. They are a
+    /// line from each of the next pages: hardware follows one stream a page, and needs several to
+    /// reach the memory's bandwidth. So a page arrives in slices, while those before it are read.
+    pub fn prefetch(self, block: Int<'k>) {
+        let bytes = match self.format {
+            Format::Nvfp4 => GROUP_BYTES / GROUP_BLOCKS,
+            format => format.element_bytes(BLOCK * STRIP),
+        };
+        let (here, streams) = (self.start + block * bytes, bytes.div_ceil(CACHE_LINE));
+        let within = here.address() % MEMORY_PAGE;
+        let next_page = here + (within / streams - within) + MEMORY_PAGE;
+        for slice in 0..streams {
+            (next_page + (streams - 1 - slice) * MEMORY_PAGE + slice * MEMORY_PAGE / streams)
+                .prefetch(CACHE_LINE);
+        }
+    }
+}
+
+/// One block of inputs by one register of columns.
+#[derive(Clone, Copy)]
+pub struct WeightBlock<'k> {
+    strip: Strip<'k>,
+    block: Int<'k>,
+    column: Int<'k>,
+}
+
+impl<'k> WeightBlock<'k> {
+    pub fn isa(self) -> Isa {
+        self.strip.isa
+    }
+
+    fn body(self) -> Ptr<'k> {
+        self.strip.start + FACTOR_BYTES
+    }
+
+    fn group(self) -> Ptr<'k> {
+        self.body() + self.block / GROUP_BLOCKS * GROUP_BYTES
+    }
+
+    /// Where its bytes lie, if they need no decoding.
+    fn unpacked(self) -> Option<Ptr<'k>> {
+        let block = match self.strip.unpacked {
+            Some((buffer, first)) => buffer + (self.block - first) * UNPACKED_BLOCK_BYTES,
+            None if self.strip.format == Format::Int8 => self.body() + self.block * (BLOCK * STRIP),
+            None => return None,
+        };
+        Some(block.words(self.column))
+    }
+
+    /// Four registers of four inputs each, as offset bytes.
+    pub fn bytes(self) -> [Int<'k>; 4] {
+        let lanes = self.isa().lanes();
+        if let Some(place) = self.unpacked() {
+            return std::array::from_fn(|word| place.words(word * STRIP).ints(8, 4 * lanes));
+        }
+        let table = std::array::from_fn(|code| (2.0 * e2m1::decode(code as u8)) as i64 + ELEMENT_OFFSET);
+        let codes = (self.group() + self.block % GROUP_BLOCKS * (2 * HALF_BYTES)).words(self.column);
+        std::array::from_fn(|word| {
+            let words = (codes + word / 2 * HALF_BYTES).ints(32, lanes);
+            self.isa().look_up(table, (words >> (word % 2 * 4) & 0x0f0f_0f0f).as_ints(8))
+        })
+    }
+
+    /// Only NVFP4 has them.
+    pub fn scales(self) -> Float<'k> {
+        if let Some(place) = self.unpacked() {
+            return (place + BLOCK * STRIP).floats(self.isa().lanes());
+        }
+        let codes = self.group() + GROUP_CODE_BYTES + self.block % GROUP_BLOCKS * STRIP + self.column;
+        decode_e4m3_reduced(codes.ints(8, self.isa().lanes()))
+    }
+
+    /// The weights of one input, before the columns' factors.
+    pub fn floats(self, element: usize) -> Float<'k> {
+        let format = self.strip.format;
+        let byte = || (self.bytes()[element / 4].as_ints(32) >> (element % 4 * 8) & 0xff).to_float();
+        let codes = || {
+            let index = (self.block * BLOCK + element) * STRIP + self.column;
+            (self.body() + index * format.element_bytes(1))
+                .ints(format.element_bits() as u32, self.isa().lanes())
+        };
+        match format {
+            Format::Nvfp4 => (byte() - ELEMENT_OFFSET as f32) * self.scales(),
+            Format::Int8 => byte() - f32::from(INT8_OFFSET),
+            Format::Fp8 => decode_e4m3_reduced(codes()),
+            _ => decode_bf16(codes()),
+        }
+    }
+}

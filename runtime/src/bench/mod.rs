@@ -1,0 +1,12 @@
+//! Measurements of a device's steps, and of a server's turns. Scripts read the reports as JSON, so
+//! their fields may only be added to.
+
+mod client;
+mod dataset;
+mod plot;
+pub mod replay;
+pub mod steps;
+
+pub use client::Client;
+pub use dataset::Conversation;
+pub use plot::{Chart, draw};

@@ -1,0 +1,291 @@
+//! Times the model's steps on the device, with no server, cache or drafter around them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use eitri_ir::STEP;
+use eitri_ir::step::{MAX_TREE_ROWS, PAGE_TOKENS, Step};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde::Serialize;
+
+use super::Chart;
+use crate::cli::log;
+use crate::cost::{Costed, Load};
+use crate::device::{Capacity, Device, Program, Sequence};
+use crate::engine::TOP;
+
+/// A measurement is repeated until it has taken this long, or this often.
+const BUDGET: Duration = Duration::from_millis(700);
+const MAX_REPEATS: usize = 100;
+
+pub struct Options {
+    /// In rising order.
+    pub depths: Vec<usize>,
+    pub prefill_tokens: usize,
+    pub profiles: bool,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    model: String,
+    formats: String,
+    device: String,
+    bandwidth_gb_per_s: f64,
+    prefill_tokens: usize,
+    depths: Vec<AtDepth>,
+    /// At the least depth.
+    rows: Vec<Verification>,
+    profiles: Vec<Profile>,
+}
+
+#[derive(Serialize)]
+struct AtDepth {
+    depth: usize,
+    prefill_tokens_per_s: f64,
+    decode_tokens_per_s: f64,
+    decode_gb_per_s: f64,
+}
+
+#[derive(Serialize)]
+struct Verification {
+    rows: usize,
+    ms: f64,
+}
+
+#[derive(Serialize)]
+struct Profile {
+    depth: usize,
+    rows: usize,
+    /// The slowest first.
+    kernels: Vec<KernelTime>,
+}
+
+#[derive(Serialize)]
+struct KernelTime {
+    kernel: usize,
+    name: String,
+    shape: String,
+    launches: usize,
+    ms: f64,
+    gb_per_s: f64,
+}
+
+pub fn run(device: &Device, options: &Options) -> Result<Report> {
+    let (manifest, Options { depths, prefill_tokens, profiles }) = (&device.artifact.manifest, options);
+    let positions = depths.last().unwrap_or(&0) + MAX_TREE_ROWS.max(*prefill_tokens);
+    let mut bench = Bench::new(device, positions)?;
+    let mut report = Report {
+        model: manifest.model.name.clone(),
+        formats: manifest.formats.clone(),
+        device: device.name(),
+        bandwidth_gb_per_s: device.bandwidth()? / 1e9,
+        prefill_tokens: *prefill_tokens,
+        depths: vec![],
+        rows: vec![],
+        profiles: vec![],
+    };
+    let mut filled = 0;
+    for &depth in depths {
+        log(format_args!("measuring after {depth} tokens"));
+        // Pages that nothing wrote would all be one page of zeros, in the CPU's cache.
+        bench.prefill(filled, depth - filled)?;
+        filled = depth;
+        let [prefill] = medians(|_| bench.prefill(depth, *prefill_tokens))?;
+        let decoding = bench.chain(depth, 1);
+        let [decode] = medians(|_| bench.step(&decoding))?;
+        report.depths.push(AtDepth {
+            depth,
+            prefill_tokens_per_s: *prefill_tokens as f64 / prefill,
+            decode_tokens_per_s: decode.recip(),
+            decode_gb_per_s: bench.bytes_of(&decoding) as f64 / decode / 1e9,
+        });
+        if report.rows.is_empty() {
+            report.rows = bench.verifications(depth)?;
+        }
+        if *profiles {
+            let chunk = bench.chain(depth, bench.program.max_rows().min(*prefill_tokens));
+            for step in [decoding, bench.draft(depth, 8), chunk] {
+                report.profiles.push(bench.profile(&step)?);
+            }
+        }
+    }
+    Ok(report)
+}
+
+/// The seconds that each of `N` jobs takes. They take turns, so that a busy moment hits them alike.
+fn medians<const N: usize>(mut job: impl FnMut(usize) -> Result<()>) -> Result<[f64; N]> {
+    let (started, mut samples) = (Instant::now(), [const { Vec::new() }; N]);
+    while samples[0].len() < MAX_REPEATS && started.elapsed() < BUDGET * N as u32 {
+        for (index, samples) in samples.iter_mut().enumerate() {
+            let started = Instant::now();
+            job(index)?;
+            samples.push(started.elapsed());
+        }
+    }
+    Ok(samples.map(median))
+}
+
+/// Of two in the middle it takes the lower, since a first run also pays for its memory.
+fn median(mut times: Vec<Duration>) -> f64 {
+    times.sort();
+    times[(times.len() - 1) / 2].as_secs_f64()
+}
+
+/// One sequence of random tokens. A step may run again at its position, since no result is used.
+struct Bench<'a> {
+    program: Program,
+    kernels: Vec<Costed<'a>>,
+    pages: Vec<u32>,
+    tokens: Vec<u32>,
+}
+
+impl<'a> Bench<'a> {
+    fn new(device: &'a Device, positions: usize) -> Result<Self> {
+        let (manifest, pages) = (&device.artifact.manifest, positions.div_ceil(PAGE_TOKENS));
+        let mut program = device.program(STEP, Capacity { pages, slots: 1 })?;
+        program.want(&[TOP]);
+        let mut random = StdRng::seed_from_u64(0);
+        Ok(Self {
+            program,
+            kernels: Costed::all(&manifest.kernels)?,
+            pages: (0..pages as u32).collect(),
+            tokens: (0..positions)
+                .map(|_| random.random_range(0..manifest.model.vocabulary as u32))
+                .collect(),
+        })
+    }
+
+    fn chain(&self, start: usize, rows: usize) -> Step {
+        Step::chain(start, &self.tokens[start..][..rows], true)
+    }
+
+    /// A token and the guesses that follow it, all with logits.
+    fn draft(&self, start: usize, rows: usize) -> Step {
+        let mut step = Step { is_tree: rows > 1, ..self.chain(start, rows) };
+        step.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        step
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        self.program.step(Sequence { pages: &self.pages, slot: 0 }, step, &[])?;
+        if step.is_tree { self.program.commit(step.rows.len() - 1) } else { Ok(()) }
+    }
+
+    fn prefill(&mut self, start: usize, count: usize) -> Result<()> {
+        let (end, chunk) = (start + count, self.program.max_rows());
+        (start..end).step_by(chunk).try_for_each(|first| {
+            self.step(&Step::chain(first, &self.tokens[first..end.min(first + chunk)], first + chunk >= end))
+        })
+    }
+
+    /// `step` must be the last that ran.
+    fn bytes_of(&self, step: &Step) -> usize {
+        self.program
+            .plan()
+            .launches
+            .iter()
+            .map(|launch| self.kernels[launch.kernel].bytes(Load::of(step)))
+            .sum()
+    }
+
+    fn verifications(&mut self, depth: usize) -> Result<Vec<Verification>> {
+        const SIZES: [usize; 7] = [1, 2, 4, 8, 16, 32, MAX_TREE_ROWS];
+        let steps = SIZES.map(|rows| self.draft(depth, rows));
+        let times: [f64; SIZES.len()] = medians(|index| self.step(&steps[index]))?;
+        Ok(SIZES
+            .into_iter()
+            .zip(times)
+            .map(|(rows, seconds)| Verification { rows, ms: 1e3 * seconds })
+            .collect())
+    }
+
+    fn profile(&mut self, step: &Step) -> Result<Profile> {
+        let mut passes = vec![];
+        medians::<1>(|_| {
+            passes.push(self.program.time_launches(Sequence { pages: &self.pages, slot: 0 }, step)?);
+            Ok(())
+        })?;
+        let mut totals = BTreeMap::<usize, Vec<f64>>::new();
+        for (index, launch) in self.program.plan().launches.iter().enumerate() {
+            totals
+                .entry(launch.kernel)
+                .or_default()
+                .push(median(passes.iter().map(|pass| pass[index]).collect()));
+        }
+        let summary = |(kernel, times): (usize, Vec<f64>)| {
+            let (costed, seconds) = (&self.kernels[kernel], times.iter().sum::<f64>());
+            KernelTime {
+                kernel,
+                name: costed.kernel.name.clone(),
+                shape: costed.shape(),
+                launches: times.len(),
+                ms: 1e3 * seconds,
+                gb_per_s: (times.len() * costed.bytes(Load::of(step))) as f64 / seconds / 1e9,
+            }
+        };
+        let mut kernels: Vec<KernelTime> = totals.into_iter().map(summary).collect();
+        kernels.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+        Ok(Profile { depth: step.committed, rows: step.rows.len(), kernels })
+    }
+}
+
+impl Report {
+    pub fn charts(&self) -> Vec<Chart> {
+        let by_depth = |title, rate: fn(&AtDepth) -> f64| Chart {
+            title,
+            axes: ["tokens of context", "tokens a second"],
+            lines: vec![("", self.depths.iter().map(|at| (at.depth as f64, rate(at))).collect())],
+        };
+        let costs = self.rows.iter().map(|step| (step.rows as f64, step.ms)).collect();
+        vec![
+            by_depth("Prefill", |at| at.prefill_tokens_per_s),
+            by_depth("Decode, without drafts", |at| at.decode_tokens_per_s),
+            Chart { title: "Verifying a draft", axes: ["rows", "ms"], lines: vec![("", costs)] },
+        ]
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { model, formats, device, bandwidth_gb_per_s: bandwidth, .. } = self;
+        writeln!(f, "model      {model}; {formats}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s\n")?;
+        writeln!(f, "  depth  prefill tokens/s  decode tokens/s  decode GB/s  of bandwidth")?;
+        for AtDepth {
+            depth,
+            prefill_tokens_per_s: prefill,
+            decode_tokens_per_s: decode,
+            decode_gb_per_s: rate,
+        } in &self.depths
+        {
+            writeln!(
+                f,
+                "{depth:>7} {prefill:>17.1} {decode:>16.1} {rate:>12.1} {:>12.0}%",
+                100.0 * rate / bandwidth
+            )?;
+        }
+        write!(f, "\n   rows         ms  of one row")?;
+        for Verification { rows, ms } in &self.rows {
+            write!(f, "\n{rows:>7} {ms:>10.2} {:>10.2}x", ms / self.rows[0].ms)?;
+        }
+        self.profiles.iter().try_for_each(|profile| write!(f, "\n\n{profile}"))
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total: f64 = self.kernels.iter().map(|kernel| kernel.ms).sum();
+        writeln!(f, "rows {}, depth {}: {total:.2} ms", self.rows, self.depth)?;
+        write!(f, "{:<26} launches        ms  share     GB/s  shape", "kernel")?;
+        for KernelTime { kernel, name, shape, launches, ms, gb_per_s } in &self.kernels {
+            let share = 100.0 * ms / total;
+            write!(
+                f,
+                "\n{kernel:03} {name:<22} {launches:>8} {ms:>9.3} {share:>5.1}% {gb_per_s:>8.1}  {shape}"
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! `bench`: the device's steps, or a replay of recorded conversations.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use eitri_ir::artifact::Artifact;
+use eitri_ir::step::MAX_TREE_ROWS;
+use serde::Serialize;
+
+use crate::bench::{Chart, Client, Conversation, draw, replay, steps};
+use crate::device::Device;
+use crate::model::{Model, ModelOptions};
+use crate::server;
+
+/// Those that only shape the server which a replay starts for an artifact.
+const SERVING_FLAGS: [&str; 5] =
+    ["DraftOptions", "cache_memory", "no_prefix_cache", "reasoning", "chat_template"];
+const USUAL_DEPTHS: [usize; 3] = [0, 1024, 4096];
+
+#[derive(Args)]
+pub struct Bench {
+    /// The artifact to measure
+    #[arg(required_unless_present = "url")]
+    pub artifact: Option<PathBuf>,
+    /// The tokens of context to measure after [default: 0,1024,4096, as far as the context allows]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', conflicts_with = "replay")]
+    depths: Vec<usize>,
+    /// The new tokens of a measured prompt
+    #[arg(long, value_name = "N", default_value = "512", conflicts_with = "replay")]
+    prefill_tokens: NonZero<usize>,
+    /// Add each kernel's time and bandwidth
+    #[arg(long, conflicts_with = "replay")]
+    profile: bool,
+    /// Replay these conversations, in MLPerf's format, instead
+    #[arg(long, value_name = "FILE.jsonl")]
+    replay: Option<PathBuf>,
+    /// Replay against this OpenAI-compatible server, such as http://127.0.0.1:8080
+    #[arg(long, requires = "replay", conflicts_with_all = ["artifact", "context", "threads"], conflicts_with_all = SERVING_FLAGS)]
+    url: Option<String>,
+    /// The model to ask that server for [default: the first that it lists]
+    #[arg(long, value_name = "NAME", requires = "url")]
+    model: Option<String>,
+    /// That server's key [default: $EITRI_API_KEY, or none]
+    #[arg(long, value_name = "KEY", requires = "url", allow_hyphen_values = true)]
+    api_key: Option<String>,
+    /// Replay only the first conversations
+    #[arg(long, value_name = "N", requires = "replay")]
+    conversations: Option<NonZero<usize>>,
+    /// Replay only the first turns of each
+    #[arg(long, value_name = "N", requires = "replay")]
+    turns: Option<NonZero<usize>>,
+    /// The most tokens in a replayed turn's reply
+    #[arg(long, value_name = "N", default_value = "1024", requires = "replay")]
+    max_tokens: NonZero<usize>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also draw the figures
+    #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    serving: ModelOptions,
+}
+
+/// A slip must neither overwrite an input nor come to light after the run.
+fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
+    let path = Path::new(text);
+    match path.parent().is_some_and(|folder| Path::new(".").join(folder).is_dir()) {
+        _ if !text.to_ascii_lowercase().ends_with(".svg") => Err("the name must end in .svg"),
+        false => Err("its folder does not exist"),
+        true => Ok(path.into()),
+    }
+}
+
+impl Bench {
+    pub fn run(&self, artifact: Option<&Path>) -> Result<()> {
+        match (&self.replay, artifact) {
+            (Some(dataset), _) => self.replay(dataset, artifact),
+            (None, Some(artifact)) => self.time_steps(artifact),
+            (None, None) => bail!("--url needs --replay FILE.jsonl"),
+        }
+    }
+
+    fn time_steps(&self, path: &Path) -> Result<()> {
+        let (artifact, prefill_tokens) = (Artifact::open(path)?, self.prefill_tokens.get());
+        let limit = artifact.manifest.model.max_context;
+        let context = self.serving.context.map_or(limit, |context| limit.min(context.get()));
+        let fits = |depth: &usize| depth.saturating_add(prefill_tokens.max(MAX_TREE_ROWS)) <= context;
+        let mut depths = if self.depths.is_empty() {
+            USUAL_DEPTHS.into_iter().filter(fits).collect()
+        } else {
+            self.depths.clone()
+        };
+        ensure!(
+            !depths.is_empty() && depths.iter().all(fits),
+            "a depth and a prompt do not fit a context of {context} tokens; lower --depths or --prefill-tokens"
+        );
+        depths.sort();
+        depths.dedup();
+        let device = Device::open(artifact, self.serving.threads())
+            .with_context(|| format!("cannot run {}", path.display()))?;
+        let report = steps::run(&device, &steps::Options { depths, prefill_tokens, profiles: self.profile })?;
+        self.show(&report, &report.charts())
+    }
+
+    fn replay(&self, dataset: &Path, artifact: Option<&Path>) -> Result<()> {
+        let mut conversations = Conversation::read_all(dataset)?;
+        conversations.truncate(self.conversations.map_or(usize::MAX, NonZero::get));
+        conversations
+            .iter_mut()
+            .for_each(|one| one.turns.truncate(self.turns.map_or(usize::MAX, NonZero::get)));
+        let client = match artifact {
+            Some(artifact) => {
+                let (model, engine) = Model::load(artifact, &self.serving)?;
+                model.prompter()?;
+                Client::new(&server::serve_in_background(model, engine)?.to_string(), None)
+            }
+            None => {
+                let api_key = self.api_key.clone().or_else(|| std::env::var("EITRI_API_KEY").ok());
+                Client::new(self.url.as_deref().unwrap_or_default(), api_key.as_deref())
+            }
+        };
+        let model = self.model.clone().map_or_else(|| client.model(), Ok)?;
+        let report = replay::run(&client, model, &conversations, self.max_tokens.get());
+        self.show(&report, &report.charts())?;
+        match report.first_error {
+            Some(error) => {
+                bail!("{} of {} turns failed, the first with: {error}", report.failed_turns, report.turns)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn show(&self, report: &(impl Display + Serialize), charts: &[Chart]) -> Result<()> {
+        let text = if self.json { serde_json::to_string(report)? } else { report.to_string() };
+        let printed = writeln!(io::stdout(), "{text}");
+        if let Some(path) = &self.plot {
+            std::fs::write(path, draw(charts)?)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(printed?)
+    }
+}
