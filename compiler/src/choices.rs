@@ -46,7 +46,7 @@ pub struct Choices {
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 enum Device {
-    /// This machine's cores
+    /// This machine's cores, or those that --cpu names
     #[default]
     Cpu,
     /// Jetson AGX Thor
@@ -57,8 +57,12 @@ enum Device {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Cpu {
+    /// Nearly any x86-64
     Avx2,
+    /// x86-64 with AVX-512 VNNI
     Avx512,
+    /// aarch64 with dot products, such as a Jetson's cores
+    Neon,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -107,6 +111,7 @@ impl Choices {
         Ok(match (self.target, self.cpu) {
             (Device::Cpu, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
             (Device::Cpu, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),
+            (Device::Cpu, Some(Cpu::Neon)) => Target::Cpu(Isa::Neon),
             (Device::Cpu, None) => Target::Cpu(host_isa()?),
             (Device::Thor, None) => Target::Gpu(Family::Thor),
             (Device::Sm80, None) => Target::Gpu(Family::Sm80),

@@ -123,10 +123,6 @@ impl<'k> IntBlock<'k> {
         (self.0 + BLOCK + 4).store(correction + CARRIER.to_bits() as usize);
     }
 
-    pub fn word(self, index: usize) -> Int<'k> {
-        self.0.words(index).ints(32, 1)
-    }
-
     pub fn unit(self) -> Float<'k> {
         (self.0 + BLOCK).floats(1)
     }

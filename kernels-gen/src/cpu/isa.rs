@@ -1,15 +1,17 @@
-//! What differs between x86-64 instruction sets: vector widths, tile shapes and the byte dot product.
+//! What differs between instruction sets: vector widths, tile shapes and the byte dot product.
 
 use eitri_ir::artifact::DeviceNeeds;
 use inkwell::targets::FileType;
 
-use crate::emit::{Dialect, Int, Integer, Machine};
+use crate::emit::{Dialect, Int, Integer, Machine, Ptr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
     Avx2,
     /// AVX-512 with VNNI.
     Avx512,
+    /// aarch64 with dot products, as every Jetson from Orin on has.
+    Neon,
 }
 
 /// A block of sums that stays in registers.
@@ -21,26 +23,29 @@ pub(super) struct Tile {
 
 impl Isa {
     /// Fastest first.
-    pub const ALL: [Self; 2] = [Self::Avx512, Self::Avx2];
+    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Neon];
 
     pub fn needs(self) -> DeviceNeeds {
-        let baseline = ["avx2", "bmi1", "bmi2", "f16c", "fma", "lzcnt", "movbe"];
-        let wider: &[&str] = match self {
-            Self::Avx2 => &[],
-            Self::Avx512 => &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni"],
+        const AVX2: &[&str] = &["avx2", "bmi1", "bmi2", "f16c", "fma", "lzcnt", "movbe"];
+        const AVX512: &[&str] = &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni"];
+        let (architecture, features) = match self {
+            Self::Avx2 => ("x86_64", AVX2.to_vec()),
+            Self::Avx512 => ("x86_64", [AVX2, AVX512].concat()),
+            Self::Neon => ("aarch64", vec!["dotprod"]),
         };
-        let features = baseline.iter().chain(wider).map(ToString::to_string).collect();
-        DeviceNeeds { target: "cpu".into(), architecture: "x86_64".into(), features }
+        let features = features.into_iter().map(String::from).collect();
+        DeviceNeeds { target: "cpu".into(), architecture: architecture.into(), features }
     }
 
     pub(super) fn machine(self) -> Machine<'static> {
-        let (cpu, features) = match self {
-            Self::Avx2 => ("x86-64-v3", ""),
-            Self::Avx512 => ("x86-64-v4", "+avx512vnni"),
-        };
-        let attributes =
+        const WIDE: &[(&str, &str)] =
             &[("prefer-vector-width", "512"), ("min-legal-vector-width", "512"), ("no-builtins", "")];
-        let triple = "x86_64-unknown-linux-gnu";
+        const ORIN: &[(&str, &str)] = &[("tune-cpu", "cortex-a78"), ("no-builtins", "")];
+        let (triple, cpu, features, attributes) = match self {
+            Self::Avx2 => ("x86_64-unknown-linux-gnu", "x86-64-v3", "", WIDE),
+            Self::Avx512 => ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512vnni", WIDE),
+            Self::Neon => ("aarch64-unknown-linux-gnu", "generic", "+dotprod", ORIN),
+        };
         Machine {
             triple,
             cpu,
@@ -57,6 +62,7 @@ impl Isa {
         match self {
             Self::Avx2 => 8,
             Self::Avx512 => 16,
+            Self::Neon => 4,
         }
     }
 
@@ -65,6 +71,7 @@ impl Isa {
         let shapes = match self {
             Self::Avx2 => [(6, 1), (4, 1), (2, 2), (1, 4)],
             Self::Avx512 => [(6, 2), (4, 2), (2, 2), (1, 2)],
+            Self::Neon => [(6, 2), (4, 2), (2, 2), (1, 4)],
         };
         shapes.map(|(rows, vectors)| Tile { rows, vectors }).into()
     }
@@ -72,7 +79,7 @@ impl Isa {
     /// The columns that attention multiplies at a time: with six queries, they fill the registers.
     pub(super) fn attention_columns(self) -> usize {
         match self {
-            Self::Avx2 => 16,
+            Self::Avx2 | Self::Neon => 16,
             Self::Avx512 => 64,
         }
     }
@@ -81,39 +88,49 @@ impl Isa {
     pub(super) fn look_up(self, table: [i64; 16], indices: Int<'_>) -> Int<'_> {
         let k = indices.k;
         let table = k.ints(8, table.into_iter().cycle().take(indices.lanes()));
-        let shuffle = match self {
-            Self::Avx2 => "llvm.x86.avx2.pshuf.b",
-            Self::Avx512 => "llvm.x86.avx512.pshuf.b.512",
+        let (shuffle, overloads) = match self {
+            Self::Avx2 => ("llvm.x86.avx2.pshuf.b", vec![]),
+            Self::Avx512 => ("llvm.x86.avx512.pshuf.b.512", vec![]),
+            Self::Neon => ("llvm.aarch64.neon.tbl1", vec![table.raw.get_type()]),
         };
-        k.intrinsic(shuffle, &[], &[table.raw, indices.raw])
+        k.intrinsic(shuffle, &overloads, &[table.raw, indices.raw])
     }
 
-    /// [`Isa::dot`] for any unsigned bytes. AVX2's sums of 16 bits hold only half a byte at a time.
-    pub(super) fn wide_dot<'k>(self, start: Int<'k>, pairs: [(Int<'k>, Int<'k>); 4]) -> Int<'k> {
-        let halves = |shift: usize| {
-            pairs.map(|(bytes, word)| ((bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8), word))
-        };
+    /// [`Isa::dot`] for weights that are any signed bytes plus 128. `correction` cancels that offset.
+    pub(super) fn wide_dot<'k>(self, correction: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
+        let zero = inputs.k.int(32, 0);
+        let halves = |shift: usize| weights.map(|bytes| (bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8));
         match self {
-            Self::Avx512 => self.dot(start, pairs),
-            Self::Avx2 => self.dot(start, halves(0)) + self.dot(start.k.int(32, 0), halves(4)) * 16,
+            // Its sums of 16 bits hold only half a byte at a time.
+            Self::Avx2 => self.dot(correction, halves(0), inputs) + self.dot(zero, halves(4), inputs) * 16,
+            Self::Avx512 => self.dot(correction, weights, inputs),
+            // It takes both sides as signed, so the offset comes off first.
+            Self::Neon => self.dot(zero, weights.map(|bytes| bytes ^ 0x80), inputs),
         }
     }
 
-    /// `start` plus, in each 32-bit lane, the products of its four unsigned bytes with the four
-    /// signed bytes of a word, over all pairs. On AVX2 the unsigned bytes must be below 32.
-    pub(super) fn dot<'k>(self, start: Int<'k>, pairs: [(Int<'k>, Int<'k>); 4]) -> Int<'k> {
+    /// `start` plus, in each 32-bit lane, the products of its 16 weights with the 16 signed bytes at
+    /// `inputs`. Each register has four weights for a lane. Weights from 0 to 31 suit every set.
+    pub(super) fn dot<'k>(self, start: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
         let (k, start) = (start.k, start.splat(self.lanes()));
-        let pairs = pairs.map(|(unsigned, word)| [unsigned.raw, word.splat(self.lanes()).as_ints(8).raw]);
+        // x86 repeats a word as it loads it, and NEON as it multiplies.
+        let repeated = |word: usize| match self {
+            Self::Neon => inputs.ints(32, 4).shuffle([word; 4]),
+            _ => inputs.words(word).ints(32, 1).splat(self.lanes()),
+        };
+        let pairs = [0, 1, 2, 3].map(|word| [weights[word].raw, repeated(word).as_ints(8).raw]);
+        let accumulate = |name: &str, overloads: &[_]| {
+            pairs.into_iter().fold(start, |sum, [a, b]| k.intrinsic(name, overloads, &[sum.raw, a, b]))
+        };
         match self {
-            Self::Avx512 => pairs.into_iter().fold(start, |sum, [unsigned, signed]| {
-                k.intrinsic("llvm.x86.avx512.vpdpbusd.512", &[], &[sum.raw, unsigned, signed])
-            }),
             Self::Avx2 => {
                 let [a, b, c, d]: [Int; 4] =
                     pairs.map(|pair| k.intrinsic("llvm.x86.avx2.pmadd.ub.sw", &[], &pair));
                 let (halves, ones) = ((a + b) + (c + d), k.int(16, 1).splat(16));
                 start + k.intrinsic::<Integer>("llvm.x86.avx2.pmadd.wd", &[], &[halves.raw, ones.raw])
             }
+            Self::Avx512 => accumulate("llvm.x86.avx512.vpdpbusd.512", &[]),
+            Self::Neon => accumulate("llvm.aarch64.neon.sdot", &[k.int_type(32, 4), k.int_type(8, 16)]),
         }
     }
 }

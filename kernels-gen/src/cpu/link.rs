@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use object::{
-    Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionKind, SymbolKind,
+    Object, ObjectSection, ObjectSymbol, Relocation, RelocationFlags, RelocationKind, RelocationTarget,
+    SectionKind, SymbolKind, elf,
 };
 
 use super::Code;
@@ -31,21 +32,41 @@ pub fn flatten(object: &[u8]) -> Result<Code, KernelError> {
     };
     for section in sections() {
         for (offset, relocation) in section.relocations() {
-            let (
-                RelocationTarget::Symbol(symbol),
-                RelocationKind::Relative | RelocationKind::PltRelative,
-                32,
-            ) = (relocation.target(), relocation.kind(), relocation.size())
-            else {
-                return Err(KernelError::backend(format!("a kernel has the relocation {relocation:?}")));
-            };
+            let unknown = || KernelError::backend(format!("a kernel has the relocation {relocation:?}"));
+            let RelocationTarget::Symbol(symbol) = relocation.target() else { return Err(unknown()) };
             let place = starts[&section.index()] + offset as usize;
             let target = address(file.symbol_by_index(symbol).map_err(KernelError::backend)?)?;
-            let distance = (target as i64 + relocation.addend() - place as i64) as i32;
-            bytes[place..][..4].copy_from_slice(&distance.to_le_bytes());
+            let word = bytes[place..].first_chunk_mut().ok_or_else(unknown)?;
+            let places = [place as i64, target as i64 + relocation.addend()];
+            *word = relocated(u32::from_le_bytes(*word), &relocation, places).ok_or_else(unknown)?.to_le_bytes();
         }
     }
     let entry = file.symbols().find(|symbol| symbol.kind() == SymbolKind::Text);
     let entry = entry.ok_or_else(|| KernelError::backend("a kernel has no entry"))?;
     Ok(Code { bytes, entry_offset: address(entry)? })
+}
+
+/// The word at `place`, made to refer to `target`.
+///
+/// aarch64 reaches a constant by its 4 KiB page and an offset. A runner may put the blob anywhere in a
+/// page, so pages count from the blob's start, and `adrp` becomes an `adr` of such a page.
+fn relocated(word: u32, relocation: &Relocation, [place, target]: [i64; 2]) -> Option<u32> {
+    const ADR: u32 = 0x1000_0000;
+    const ADR_REACH: i64 = 1 << 20;
+    const REGISTER: u32 = 0x1f;
+    let (page, within) = (target & !0xfff, target as u32 & 0xfff);
+    let with_offset = |unit: u32| within.is_multiple_of(unit).then_some(word | (within / unit) << 10);
+    let RelocationFlags::Elf { r_type } = relocation.flags() else { return None };
+    match (relocation.kind(), relocation.size(), r_type) {
+        (RelocationKind::Relative | RelocationKind::PltRelative, 32, _) => Some((target - place) as u32),
+        (.., elf::R_AARCH64_ADR_PREL_PG_HI21) if (page - place).abs() < ADR_REACH => {
+            let distance = (page - place) as u32;
+            Some(ADR | (distance & 3) << 29 | (distance >> 2 & 0x7_ffff) << 5 | word & REGISTER)
+        }
+        (.., elf::R_AARCH64_ADD_ABS_LO12_NC) => with_offset(1),
+        (.., elf::R_AARCH64_LDST32_ABS_LO12_NC) => with_offset(4),
+        (.., elf::R_AARCH64_LDST64_ABS_LO12_NC) => with_offset(8),
+        (.., elf::R_AARCH64_LDST128_ABS_LO12_NC) => with_offset(16),
+        _ => None,
+    }
 }

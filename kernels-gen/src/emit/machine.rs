@@ -46,6 +46,7 @@ impl Machine<'_> {
         static INITIALISE: Once = Once::new();
         INITIALISE.call_once(|| {
             Target::initialize_x86(&InitializationConfig::default());
+            Target::initialize_aarch64(&InitializationConfig::default());
             Target::initialize_nvptx(&InitializationConfig::default());
         });
         let triple = TargetTriple::create(self.triple);

@@ -140,7 +140,7 @@ fn nibble_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Flo
     for (&input, sums) in inputs.iter().zip(sums.chunks(weights.len())) {
         let x = IntBlock(input);
         for (&(isa, bytes, scales), &sum) in decoded.iter().zip(sums) {
-            let dot = isa.dot(x.start(), std::array::from_fn(|word| (bytes[word], x.word(word))));
+            let dot = isa.dot(x.start(), bytes, input);
             next.push(dot.as_floats().mul_add(scales, scales * -CARRIER).mul_add(x.unit(), sum));
         }
     }
@@ -154,7 +154,7 @@ fn byte_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float
         let x = IntBlock(input);
         let correction = x.correction() * (usize::from(INT8_OFFSET) / ELEMENT_OFFSET as usize);
         for (&(isa, bytes), &sum) in decoded.iter().zip(sums) {
-            let dot = isa.wide_dot(correction, std::array::from_fn(|word| (bytes[word], x.word(word))));
+            let dot = isa.wide_dot(correction, bytes, input);
             next.push(dot.to_float().mul_add(x.unit(), sum));
         }
     }

@@ -54,6 +54,8 @@ impl Kernels {
         }
         let mut code = MmapMut::map_anon(bytes.len().max(1))?;
         code[..bytes.len()].copy_from_slice(&bytes);
+        #[cfg(target_arch = "aarch64")]
+        flush_to_instruction_cache(&code);
         let scratch_bytes = kernels.iter().fold(0, |most, kernel| match kernel.schedule {
             Schedule::Cpu { scratch_bytes, .. } => scratch_bytes.max(most),
             Schedule::Gpu { .. } => most,
@@ -76,4 +78,14 @@ impl Kernels {
             function(args.as_ptr(), step, self.scratch[thread].address(0), task);
         }
     }
+}
+
+/// On aarch64, fetching an instruction does not see what was just stored there.
+#[cfg(target_arch = "aarch64")]
+fn flush_to_instruction_cache(code: &[u8]) {
+    unsafe extern "C" {
+        fn __clear_cache(start: *const u8, end: *const u8);
+    }
+    // SAFETY: the C runtime has this function, which changes no memory, and the range is mapped.
+    unsafe { __clear_cache(code.as_ptr_range().start, code.as_ptr_range().end) }
 }
