@@ -22,11 +22,11 @@ use std::{env, io};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::sys::cudaError_enum::*;
-
-use crate::Gpu;
 use host::Pinned;
 use modules::Modules;
 use streams::Streams;
+
+use crate::Gpu;
 
 pub const ARCH_VARIABLE: &str = "GPU_SIM_ARCH";
 pub const SEED_VARIABLE: &str = "GPU_SIM_SEED";

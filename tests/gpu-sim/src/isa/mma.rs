@@ -119,7 +119,6 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             Some(mode) => (0..2).fold(0, |all, i| {
                 all | mode.write(mode.read(old, i) + f64::from(product(lane, 2 * index + i as usize)), i)
             }),
-
             _ if saturates => sum_type.saturate(sum_type.integer(old) + product(lane, index) as i128),
             _ => old.wrapping_add(product(lane, index) as i64 as u64),
         };

@@ -21,15 +21,15 @@ mod tcgen05;
 mod types;
 mod warp;
 
+use decoder::Decoder;
 use multiversion::multiversion;
+pub use names::{Names, Preset, Special, mentioned_names};
+pub use slots::share_slots;
 
 use crate::arch::{Target, WARP};
 use crate::fault::Checked;
 use crate::machine::{Context, Flow, Lanes, Register};
 use crate::ptx::Statement;
-use decoder::Decoder;
-pub use names::{Names, Preset, Special, mentioned_names};
-pub use slots::share_slots;
 
 pub type Action = Box<dyn Fn(&mut Context) -> Checked<Flow> + Send + Sync>;
 /// The error says why a statement cannot be run.

@@ -72,7 +72,6 @@ impl Mode {
         f: impl Fn([f64; N]) -> f64 + Send + Sync + 'static,
     ) -> Decoded {
         let (result, operands) = (d.result()?, d.sources(Type::Float(self.format, self.count))?);
-
         lanewise(result, operands, move |words: [u64; N]| {
             (0..self.count).fold(0, |all, index| {
                 let mut numbers = [0.0; N];

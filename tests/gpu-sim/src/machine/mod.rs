@@ -11,9 +11,15 @@ mod warp;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub(crate) use barriers::{Arrival, Reduction, Tally};
+use block::Block;
+pub(crate) use context::{Context, Flow, Lanes, Register};
+pub(crate) use mbarriers::{Mbarrier, Signal};
+pub(crate) use order::{Agent, Clock, Order, Stamp};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
+pub(crate) use warp::Wait;
 
 use crate::arch::{
     Arch, MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, MAX_THREAD_REGISTERS, REGISTERS_PER_SM,
@@ -22,12 +28,6 @@ use crate::arch::{
 use crate::fault::{Fault, FaultKind, Problem};
 use crate::kernel::{Kernel, LoadError, Module};
 use crate::memory::{Counters, Global};
-pub(crate) use barriers::{Arrival, Reduction, Tally};
-use block::Block;
-pub(crate) use context::{Context, Flow, Lanes, Register};
-pub(crate) use mbarriers::{Mbarrier, Signal};
-pub(crate) use order::{Agent, Clock, Order, Stamp};
-pub(crate) use warp::Wait;
 
 /// Blocks that are interleaved when the launch promises nothing. More would only cost cache.
 const RESIDENT_BLOCKS: usize = 2;
