@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure the edges of serving: start-up, idling, too many threads, and time and memory in long contexts.
 
-Run setup.sh first. llama.cpp gets the same context but only the shortest prompt, which can only lower its peak.
+Run setup.sh first. In long contexts, llama.cpp gets requests of the same lengths. A run takes about ten minutes.
 """
 
 import argparse
@@ -57,6 +57,15 @@ def show(**figures: float) -> None:
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
 
 
+def descend(url: str, depths: list[int]) -> None:
+    """Takes one conversation through the depths."""
+    prompt: list[int] = []
+    for depth in depths:
+        prompt += fresh(depth - len(prompt))
+        timed(url + "/v1/completions", {"prompt": prompt}, 1)
+        show(depth=depth, **extend(url, prompt), peak_mib=peak_mib())
+
+
 def measure(eitri: str, artifact: str, peer: list[str], depths: list[int]) -> None:
     run = [eitri, "run", artifact, "-p", "Why is the sky blue?", "--max-tokens", "1"]
     show(first_token_s=statistics.median(first_token(run) for _ in range(7)))
@@ -69,18 +78,12 @@ def measure(eitri: str, artifact: str, peer: list[str], depths: list[int]) -> No
             time.sleep(3)
             show(threads=threads, **times, idle_cpu_s=cpu_seconds() - busy)
 
-    with server([*serve, "--context", str(depths[-1] + ROOM)]) as url:
-        prompt: list[int] = []
-        for depth in depths:
-            prompt += fresh(depth - len(prompt))
-            timed(url + "/v1/completions", {"prompt": prompt}, 1)
-            show(depth=depth, **extend(url, prompt), peak_mib=peak_mib())
-    for depth in (depths[0], depths[-1]):
-        with server([*peer, "-c", str(depth + ROOM)]) as url:
-            prompt = fresh(depths[0])
-            timed(url + "/v1/completions", {"prompt": prompt}, 1)
-            extend(url, prompt)
-            show(context=depth + ROOM, llama_cpp_peak_mib=peak_mib())
+    for reached in (depths[:1], depths):
+        context = str(reached[-1] + ROOM)
+        for engine, command in (("eitri", [*serve, "--context", context]), ("llama.cpp", [*peer, "-c", context])):
+            print(f"{engine}, with a context of {context}:")
+            with server(command) as url:
+                descend(url, reached)
 
 
 def main() -> None:
