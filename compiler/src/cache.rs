@@ -1,17 +1,82 @@
-//! Compiles a `MODEL` once, where an `ARTIFACT` is asked for.
+//! Compiles a `MODEL` once, where an `ARTIFACT` is asked for, and keeps it in `NAME-DIGEST/DIGEST.eitri`.
 
 use std::hash::{Hash, Hasher};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{env, fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use clap::Subcommand;
+use eitri_runtime::messages::{log, size};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::choices::Choices;
 use crate::source::{built_in, hub_id};
 use crate::{Numbers, Source, compile};
+
+#[derive(Subcommand)]
+pub enum Cache {
+    /// Print each artifact's model, size and path
+    List,
+    /// Remove artifacts; they are compiled again when they are next asked for
+    Clear {
+        /// Only those of these models, as `list` names them [default: all]
+        #[arg(value_name = "MODEL")]
+        models: Vec<PathBuf>,
+    },
+}
+
+impl Cache {
+    pub fn run(&self) -> Result<()> {
+        let root = root()?;
+        let mut all = cached(&root).with_context(|| format!("cannot read {}", root.display()))?;
+        let Self::Clear { models } = self else {
+            for Cached { model, bytes, path } in &all {
+                writeln!(io::stdout(), "{model}\t{}\t{}", size(*bytes), path.display())?;
+            }
+            return Ok(());
+        };
+        if let Some(unknown) = models.iter().find(|model| !all.iter().any(|one| model.ends_with(&one.model)))
+        {
+            bail!(
+                "the cache has no artifact of {}; `eitri cache list` names those it has",
+                unknown.display()
+            );
+        }
+        all.retain(|one| models.is_empty() || models.iter().any(|model| model.ends_with(&one.model)));
+        for Cached { path, .. } in &all {
+            fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))?;
+            // A folder stays if it has files that are not ours.
+            _ = path.parent().map(fs::remove_dir);
+        }
+        log(format_args!("freed {} in {}", size(all.iter().map(|one| one.bytes).sum()), root.display()));
+        Ok(())
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Cached {
+    model: String,
+    path: PathBuf,
+    bytes: usize,
+}
+
+fn cached(root: &Path) -> io::Result<Vec<Cached>> {
+    let mut all = vec![];
+    for folder in if root.exists() { paths_in(root)? } else { vec![] } {
+        let name = folder.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
+        let Some((model, _)) = name.filter(|(_, identity)| is_digest(identity) && folder.is_dir()) else {
+            continue;
+        };
+        for path in artifacts_in(&folder)? {
+            all.push(Cached { model: model.into(), bytes: path.metadata()?.len() as usize, path });
+        }
+    }
+    all.sort();
+    Ok(all)
+}
 
 /// The artifact that an argument stands for.
 pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
@@ -33,7 +98,8 @@ pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
         fs::create_dir_all(&folder).with_context(unwritable)?;
         eprintln!("compiling {} into {}", source.name, path.display());
         compile(&source, options, &path)?;
-        remove_outdated(&folder, &path).with_context(unwritable)?;
+        let mut outdated = artifacts_in(&folder)?.into_iter().filter(|other| *other != path);
+        outdated.try_for_each(fs::remove_file).with_context(unwritable)?;
     }
     Ok(path)
 }
@@ -54,8 +120,7 @@ fn root() -> Result<PathBuf> {
 
 /// What changes when the checkpoint or the compiler does.
 fn stamps(folder: &Path) -> io::Result<Vec<(PathBuf, u64, SystemTime)>> {
-    let mut files: Vec<PathBuf> =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+    let mut files = paths_in(folder)?;
     files.retain(|file| file.is_file());
     files.sort();
     files.push(env::current_exe()?);
@@ -64,14 +129,20 @@ fn stamps(folder: &Path) -> io::Result<Vec<(PathBuf, u64, SystemTime)>> {
     files.into_iter().map(stamp).collect()
 }
 
-fn remove_outdated(folder: &Path, current: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if path != current && path.extension() == current.extension() {
-            fs::remove_file(path)?;
-        }
-    }
-    Ok(())
+fn paths_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+}
+
+fn artifacts_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = paths_in(folder)?;
+    files.retain(|file| {
+        file.file_name().and_then(|name| name.to_str()?.strip_suffix(".eitri")).is_some_and(is_digest)
+    });
+    Ok(files)
+}
+
+fn is_digest(text: &str) -> bool {
+    text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn digest(value: &impl Hash) -> String {

@@ -1,7 +1,5 @@
 //! The flags that choose a target and number formats, and their defaults.
 
-use std::collections::HashMap;
-
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use eitri_ir::{Format, Module};
@@ -191,7 +189,6 @@ impl Choices {
 
 /// The head's part of the model's parameters.
 fn head_share(module: &Module) -> f64 {
-    let sizes: HashMap<String, usize> =
-        module.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect();
+    let sizes = module.parameters();
     head_of(module).map_or(1.0, |head| sizes[&head] as f64 / sizes.values().sum::<usize>() as f64)
 }

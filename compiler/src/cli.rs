@@ -1,4 +1,4 @@
-//! The `eitri` command: `compile`, and the runner's commands with a `MODEL` allowed for `ARTIFACT`.
+//! The `eitri` command: its own commands, and the runner's commands with a `MODEL` allowed for `ARTIFACT`.
 
 use std::io::{self, Write};
 use std::num::NonZero;
@@ -8,8 +8,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use indicatif::HumanBytes;
+use eitri_runtime::cli::{parse, report};
+use eitri_runtime::messages::size;
 
+use crate::bundle::Bundle;
+use crate::cache::Cache;
 use crate::calibrate::Calibration;
 use crate::choices::Choices;
 use crate::compile::dry_run;
@@ -20,7 +23,14 @@ use crate::{Extras, Numbers, Source, cache, compile};
 ///
 /// Where an ARTIFACT is asked for, a hub id or a checkpoint folder is compiled once into a cache.
 #[derive(Parser)]
-#[command(name = "eitri", version)]
+#[command(
+    name = "eitri",
+    version,
+    after_help = "Examples:
+  eitri run HuggingFaceTB/SmolLM2-360M-Instruct -p \"Why is the sky blue?\"
+  eitri compile HuggingFaceTB/SmolLM2-360M-Instruct -o smol.eitri
+  eitri serve smol.eitri"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -29,9 +39,27 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Compile a checkpoint into an artifact
+    #[command(after_help = "Examples:
+  eitri compile HuggingFaceTB/SmolLM2-360M-Instruct -o smol.eitri
+  eitri compile ./checkpoint --cpu neon
+  eitri compile qwen3.6-27b --target thor --no-weights")]
     Compile(Compile),
+    /// Put an artifact, a runner and a service unit into a folder for the device
+    #[command(after_help = "Example:
+  eitri bundle model.eitri --runner aarch64/eitri-runner -o thor")]
+    Bundle(Bundle),
     /// Compare an artifact's predictions with the unquantized model's
+    #[command(after_help = "Example:
+  eitri eval HuggingFaceTB/SmolLM2-360M-Instruct smol.eitri --text book.txt")]
     Eval(Eval),
+    /// List or remove the artifacts that were compiled into the cache
+    #[command(
+        subcommand,
+        after_help = "Examples:
+  eitri cache list
+  eitri cache clear SmolLM2-360M-Instruct"
+    )]
+    Cache(Cache),
     #[command(flatten)]
     Runner(eitri_runtime::cli::Command),
 }
@@ -99,16 +127,18 @@ impl Compile {
             path.display()
         );
         let formats = compile(&source, options, &path)?;
-        let (size, seconds) = (HumanBytes(path.metadata()?.len()), started.elapsed().as_secs_f64());
+        let (size, seconds) = (size(path.metadata()?.len() as usize), started.elapsed().as_secs_f64());
         eprintln!("wrote {} ({size}; {formats}) in {seconds:.1} s", path.display());
         Ok(())
     }
 }
 
 pub fn main() -> ExitCode {
-    eitri_runtime::cli::report(match Cli::parse().command {
+    report(match parse::<Cli>().command {
+        Command::Bundle(command) => command.run(),
+        Command::Cache(command) => command.run(),
         Command::Compile(command) => command.run(),
         Command::Eval(command) => command.run(),
-        Command::Runner(command) => command.run(cache::artifact_for),
+        Command::Runner(command) => command.run::<Cli>(cache::artifact_for),
     })
 }

@@ -36,7 +36,9 @@ pub struct Options {
 /// The fastest instruction set that this machine runs.
 pub fn host_isa() -> Result<Isa> {
     let runs = |isa: &Isa| eitri_runtime::device::check_host(&isa.needs()).is_ok();
-    Isa::ALL.into_iter().find(runs).context("this CPU has neither AVX2 nor NEON's dot products; to compile for another machine, pass --cpu")
+    Isa::ALL.into_iter().find(runs).context(
+        "this CPU has neither AVX2 nor NEON's dot products; to compile for another machine, pass --cpu",
+    )
 }
 
 /// It returns the formats that the artifact has, for people.
@@ -122,7 +124,6 @@ fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Wei
         precision: options.precision,
         sixteen: sixteen_bits(is_cpu),
         head: options.head.and_then(|format| Some((head_of(definition)?, format))),
-
         weights,
     }
 }

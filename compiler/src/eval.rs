@@ -1,6 +1,5 @@
 //! `eval`: how far an artifact's predictions are from those of the model that it was made of.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -82,11 +81,19 @@ impl Eval {
         let (kl, top1) = (mean(|score| score.divergence), mean(|score| f64::from(score.agrees)));
         let (reference_perplexity, perplexity) =
             (mean(|score| score.losses[0]).exp(), mean(|score| score.losses[1]).exp());
+        let (percent, tokens) = (100.0 * top1, scores.len());
         let report = match self.json {
-            true => json!({ "kl": kl, "top1": top1, "bits_per_weight": bits_per_weight, "perplexity": perplexity, "reference_perplexity": reference_perplexity, "tokens": scores.len() }).to_string(),
+            true => json!({
+                "kl": kl, "top1": top1, "bits_per_weight": bits_per_weight,
+                "perplexity": perplexity, "reference_perplexity": reference_perplexity, "tokens": tokens,
+            })
+            .to_string(),
             false => format!(
-                "KL divergence    {kl:.4}\nsame top token   {:.1}%\nperplexity       {perplexity:.2}, against {reference_perplexity:.2}\nbits per weight  {bits_per_weight:.2}\ntokens scored    {}",
-                100.0 * top1, scores.len()
+                "KL divergence    {kl:.4}\n\
+                 same top token   {percent:.1}%\n\
+                 perplexity       {perplexity:.2}, against {reference_perplexity:.2}\n\
+                 bits per weight  {bits_per_weight:.2}\n\
+                 tokens scored    {tokens}"
             ),
         };
         Ok(writeln!(io::stdout(), "{report}")?)
@@ -110,9 +117,8 @@ fn bits_per_weight(artifact: &Artifact) -> Result<f64> {
         .manifest
         .weights
         .context("the artifact was compiled with --no-weights; compile it from a checkpoint")?;
-    let module: Module = str::from_utf8(artifact.bytes(artifact.manifest.ir))?.parse()?;
-    let sizes: HashMap<String, usize> =
-        module.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect();
+    let module: Module = artifact.text(artifact.manifest.ir).parse()?;
+    let sizes = module.parameters();
     Ok(8.0 * stored.len as f64 / sizes.values().sum::<usize>() as f64)
 }
 

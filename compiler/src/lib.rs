@@ -3,6 +3,7 @@
 //! This library is internal to Eitri. The stable interface is the `eitri` command.
 
 mod assemble;
+mod bundle;
 mod cache;
 mod calibrate;
 mod choices;

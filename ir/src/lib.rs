@@ -1,8 +1,7 @@
 //! What Eitri's compiler and runtime must agree on: the graph IR and its meaning, the number
 //! formats, the step descriptor, weight layouts and the artifact.
 //!
-//! This crate is internal to Eitri. The stable interfaces are the commands, the HTTP routes and
-//! the two file formats.
+//! This crate is internal to Eitri. Of what it defines, only the two file formats stay stable.
 
 pub mod artifact;
 mod graph;

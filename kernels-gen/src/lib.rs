@@ -19,7 +19,6 @@ mod step;
 
 use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
 use eitri_ir::{Signature, Type};
-
 pub use packing::Packing;
 use shapes::{even_part, whole_blocks};
 

@@ -1,7 +1,7 @@
 //! What every target asks of an op's sizes.
 
 use eitri_ir::number::BLOCK;
-use eitri_ir::{GatedDelta, Op, Rope, Signature};
+use eitri_ir::{Format, GatedDelta, Op, Rope, Signature, Type};
 
 use crate::Checked;
 use crate::elementwise::check_slice;
@@ -16,6 +16,24 @@ pub fn whole_blocks(what: &str, sizes: &[usize]) -> Checked<()> {
 /// The largest power of two up to `limit`, itself a power of two, that divides `size`.
 pub fn even_part(size: usize, limit: usize) -> usize {
     1 << (size | limit).trailing_zeros()
+}
+
+/// The format, the heads and the head size of a KV cache.
+pub fn cache(ty: &Type) -> Checked<(Format, usize, usize)> {
+    let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
+        return Err("a KV cache must be f16 or e4m3".into());
+    };
+    whole_blocks("the head size", &[dim]).map(|()| (format, heads, dim))
+}
+
+/// The channels and the taps of a convolution.
+pub fn window(ty: &Type, max_taps: usize) -> Checked<(usize, usize)> {
+    match *ty {
+        Type::Conv { channels, taps } if taps <= max_taps => {
+            whole_blocks("the number of channels", &[channels]).map(|()| (channels, taps))
+        }
+        _ => Err(format!("a convolution has at most {max_taps} taps")),
+    }
 }
 
 /// The rotation of a `rope` or a `rope-append`.

@@ -13,11 +13,10 @@ mod text_files;
 
 use std::path::PathBuf;
 
-use eitri_ir::{Module, VerifyError};
-
 pub use built_in::BUILT_IN;
 pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, SINGLE_FILE, shard_names};
 pub use config::Config;
+use eitri_ir::{Module, VerifyError};
 pub use stand_in::stand_in_tokenizer;
 pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles, read_text};
 

@@ -59,6 +59,11 @@ impl<'a> Costed<'a> {
 
     /// Each operand and result once. What passes between an op's stages is left out.
     pub fn bytes(&self, load: Load) -> usize {
+        self.bytes_of(load, |_| true)
+    }
+
+    /// The part of that which is values of some types.
+    pub fn bytes_of(&self, load: Load, counts: fn(&Type) -> bool) -> usize {
         let Signature { op, inputs, outputs } = &self.signature;
         let attends = matches!(op, Op::Attention | Op::FusedAttention(_));
         let elements = |ty: &Type, is_input: bool| match *ty {
@@ -77,7 +82,10 @@ impl<'a> Costed<'a> {
             Type::Recurrent { heads, key_dim, value_dim } => heads * key_dim * value_dim,
         };
         let values = inputs.iter().map(|ty| (ty, true)).chain(outputs.iter().map(|ty| (ty, false)));
-        let bits: f64 = values.map(|(ty, is_input)| elements(ty, is_input) as f64 * bits_of(ty)).sum();
+        let bits: f64 = values
+            .filter(|(ty, _)| counts(ty))
+            .map(|(ty, is_input)| elements(ty, is_input) as f64 * bits_of(ty))
+            .sum();
         if self.is_main_stage() { (bits / 8.0) as usize } else { 0 }
     }
 

@@ -1,20 +1,53 @@
-//! Runs artifacts and serves them. It links neither LLVM nor egg, and knows no model by name.
+//! Runs the artifacts that `eitri compile` makes. It links neither LLVM nor egg, and knows no model by name.
 //!
-//! This library is internal to Eitri. The stable interfaces are the commands and the HTTP routes.
+//! [`Runner`] embeds a model in your program. Requests and replies are the JSON of the server's
+//! routes, so tool calls, schemas, prefix reuse and drafts all work as they do there.
+//!
+//! ```no_run
+//! use eitri_runtime::{Options, Runner};
+//! use serde_json::json;
+//!
+//! let mut runner = Runner::open("model.eitri", Options::default().context(8192))?;
+//! let reply = runner.chat(&json!({ "messages": [{ "role": "user", "content": "Hello" }] }))?;
+//! println!("{}", reply["choices"][0]["message"]["content"]);
+//! # Ok::<(), eitri_runtime::Error>(())
+//! ```
+//!
+//! What this page lists stays stable. Hidden modules serve Eitri's compiler and tests, and may change at any time.
 
 mod bench;
-pub mod cache;
-pub mod chat;
-pub mod cli;
-pub mod constraint;
 mod cost;
+mod embed;
+
+pub use embed::{Error, Options, Runner};
+
+#[doc(hidden)]
+pub mod cache;
+#[doc(hidden)]
+pub mod chat;
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod constraint;
+#[doc(hidden)]
 pub mod device;
+#[doc(hidden)]
 pub mod draft;
+#[doc(hidden)]
 pub mod engine;
+#[doc(hidden)]
+pub mod messages;
+#[doc(hidden)]
 pub mod model;
+#[doc(hidden)]
 pub mod output;
+#[doc(hidden)]
 pub mod sampling;
+#[doc(hidden)]
 pub mod server;
+#[doc(hidden)]
 pub mod text;
+#[doc(hidden)]
 pub mod tools;
+#[doc(hidden)]
 pub mod verify;

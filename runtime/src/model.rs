@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use eitri_ir::DRAFT;
-use eitri_ir::artifact::{Artifact, ModelInfo};
+use eitri_ir::artifact::{Artifact, ModelInfo, Span};
 use eitri_ir::step::PAGE_TOKENS;
 
 use crate::cache::Prices;
@@ -20,29 +20,30 @@ use crate::output::Reasoning;
 use crate::text::Tokenizer;
 
 const DEFAULT_CONTEXT: usize = 32_768;
+pub(crate) const MAX_THREADS: u16 = 1024;
 
-#[derive(Args)]
+#[derive(Args, Clone, Debug, Default)]
 pub struct ModelOptions {
     /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768 and what --cache-memory holds]
     #[arg(long, value_name = "N")]
     pub(crate) context: Option<NonZero<usize>>,
     /// Threads that run kernels on the CPU [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_THREADS)))]
+    pub(crate) threads: Option<u16>,
     #[command(flatten)]
-    drafts: DraftOptions,
+    pub(crate) drafts: DraftOptions,
     /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and 16 snapshots]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    cache_memory: Option<usize>,
+    pub(crate) cache_memory: Option<usize>,
     /// Compute every prompt from its start
     #[arg(long)]
-    no_prefix_cache: bool,
+    pub(crate) no_prefix_cache: bool,
     /// Whether the chat template asks the model to think first [default: the template's choice]
     #[arg(long, value_enum)]
-    reasoning: Option<Switch>,
+    pub(crate) reasoning: Option<Switch>,
     /// A Jinja template to use instead of the checkpoint's
     #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    pub(crate) chat_template: Option<PathBuf>,
 }
 
 impl ModelOptions {
@@ -64,8 +65,8 @@ fn parse_size(text: &str) -> Result<usize, String> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(crate) enum Switch {
     On,
     Off,
 }
@@ -82,7 +83,11 @@ pub struct Model {
 
 impl Model {
     pub fn load(path: &Path, options: &ModelOptions) -> Result<(Arc<Self>, Engine)> {
-        let artifact = Artifact::open(path)?;
+        // A large vocabulary takes longer to read than a small model's checksum.
+        let (artifact, tokenizer) = Artifact::open_while(path, |manifest, file| {
+            let Span { offset, len } = manifest.model.tokenizer?;
+            Some(Tokenizer::from_json(file.get(offset..)?.get(..len)?))
+        })?;
         weights_of(&artifact)?;
         let mut info = artifact.manifest.model.clone();
         let limit = info.max_context;
@@ -101,10 +106,8 @@ impl Model {
 
         let budgeted = prices.capacity(context, options.cache_memory)?;
         let capacity = if options.no_prefix_cache { Prices::least(context) } else { budgeted };
-        let tokenizer = info
-            .tokenizer
-            .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?;
-        let tokenizer = Tokenizer::from_json(artifact.bytes(tokenizer))
+        let tokenizer = tokenizer
+            .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?
             .context("cannot read the artifact's tokenizer")?;
         let mut chat = info.chat.clone().unwrap_or_default();
         info.stop_tokens.extend(chat.eos_token.as_deref().and_then(|token| tokenizer.id_of(token)));

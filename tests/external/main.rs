@@ -1,5 +1,6 @@
 //! Tests that need files from outside the repository. Without them they are reported as ignored.
 
+mod aarch64;
 mod mlperf;
 mod qwen36;
 mod smollm2;
@@ -27,6 +28,9 @@ fn main() {
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
         trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
+        trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
+        trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),
+        trial("aarch64_thor_goldens", cross_built, aarch64::a_thor_bundle_gives_the_golden_tokens),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
@@ -34,6 +38,10 @@ fn main() {
 fn hub_model() -> Result<PathBuf, String> {
     let source = Source::find(Path::new(smollm2::MODEL), Numbers::Checkpoint);
     source.map(|source| source.folder.unwrap()).map_err(|error| format!("{error:#}"))
+}
+
+fn cross_built() -> Result<PathBuf, String> {
+    env::var_os("EITRI_AARCH64").map(PathBuf::from).ok_or("scripts/test-aarch64 runs it".into())
 }
 
 fn test_data(name: &str) -> Result<PathBuf, String> {

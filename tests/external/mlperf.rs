@@ -13,7 +13,7 @@ use eitri_runtime::draft::lookup::Lookup;
 use eitri_runtime::draft::tree::{Limits, ROOT, Tree};
 use eitri_runtime::engine::Prompt;
 use eitri_tests::api;
-use eitri_tests::engines::{MLPERF_TREE, Served, greedy};
+use eitri_tests::engines::{Drawn, MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
 use serde_json::{Value, json};
 
@@ -139,35 +139,37 @@ pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
     replay(folder, 2);
 }
 
-/// Every third turn, as in the fixture's own figures.
+/// Tokens a step, and the replies, on every third turn as in the fixture's own figures.
+fn drafting(conversations: &[Conversation], flags: &str) -> (f64, Vec<Drawn>) {
+    let (mut served, mut replies, mut time) = (serve(flags), vec![], Duration::ZERO);
+    let (mut tokens, mut steps, mut rows) = (0, 0, 0);
+    for conversation in conversations {
+        for turn in conversation.turns().step_by(3).take(at_most(2)) {
+            let (drawn, outcome) = served.ask(&greedy(conversation.prompt(&served, turn), 256));
+            tokens += drawn.len() - 1;
+            steps += outcome.decode_steps;
+            rows += outcome.drafted_tokens;
+            time += outcome.decode;
+            replies.push(drawn);
+        }
+    }
+    let [rate, drafted] = [tokens, rows].map(|count| count as f64 / steps as f64);
+    let (speed, turns) = (tokens as f64 / time.as_secs_f64(), replies.len());
+    println!("{flags}, {turns} turns: {rate:.2} tokens a step of {drafted:.1} drafted, {speed:.0} a second");
+    (rate, replies)
+}
+
 pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
     let mut conversations = Conversation::all(folder);
     conversations.retain(|conversation| HELD_OUT.contains(&conversation.id.as_str()));
-    let rates =
-        ["--draft-steps 3 --draft-top-k 1", MLPERF_TREE, "--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"].map(|flags| {
-            let (mut served, mut replies, mut time) = (serve(flags), vec![], Duration::ZERO);
-let (mut tokens, mut steps, mut rows) = (0, 0, 0);
-            for conversation in &conversations {
-                for turn in conversation.turns().step_by(3).take(at_most(2)) {
-                    let (drawn, outcome) = served.ask(&greedy(conversation.prompt(&served, turn), 256));
-                    (tokens, steps, rows) = (
-                        tokens + drawn.len() - 1,
-                        steps + outcome.decode_steps,
-                        rows + outcome.drafted_tokens,
-                    );
-                    time += outcome.decode; replies.push(drawn);
-                }
-            }
-            let [rate, drafted] = [tokens, rows].map(|count| count as f64 / steps as f64);
-            let (speed, turns) = (tokens as f64 / time.as_secs_f64(), replies.len());
-println!("{flags}: {rate:.2} tokens a step, of {drafted:.1} drafted; {speed:.0} a second over {turns} turns");
-            (rate, replies)
-        });
-    assert!(
-        rates[1].0 >= 3.0
-            && rates[1].0 > rates[0].0
-            && rates.iter().all(|(_, replies)| *replies == rates[0].1)
-    );
+    let [(chain, expected), (tree, replies)] =
+        ["--draft-steps 3 --draft-top-k 1", MLPERF_TREE].map(|flags| drafting(&conversations, flags));
+    assert!(tree >= 3.0 && tree > chain && replies == expected);
+    for flags in
+        ["--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"]
+    {
+        assert!(drafting(&conversations, flags).1 == expected, "{flags}");
+    }
 }
 
 /// No model runs: the recorded call stands in for its reply.

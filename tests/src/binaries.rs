@@ -1,5 +1,6 @@
 //! The two commands, run as a user would run them.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -12,7 +13,7 @@ use serde_json::Value;
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut build = Command::new(env!("CARGO"));
     // Naming the tests keeps features as `cargo test` had them, so nothing is built twice.
-    build.args(["build", "--quiet", "--workspace", "--bins", "--tests"]);
+    build.args(["build", "--quiet", "--workspace", "--bins", "--tests", "--examples"]);
     build.args((!cfg!(debug_assertions)).then_some("--release"));
     for (name, _) in std::env::vars()
         .filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"))
@@ -31,6 +32,10 @@ pub fn runner() -> Command {
     Command::new(FOLDER.join("eitri-runner"))
 }
 
+pub fn example(name: &str) -> Command {
+    Command::new(FOLDER.join("examples").join(name))
+}
+
 /// `command` with the simulator as its CUDA driver.
 pub fn simulated(arch: &str, flags: &[&str], command: &Command) -> Command {
     let mut outer = Command::new(FOLDER.join("gpu-sim"));
@@ -43,8 +48,8 @@ pub fn simulated(arch: &str, flags: &[&str], command: &Command) -> Command {
     outer
 }
 
-/// `ptxas` or `nvdisasm`, where the variable of that name says or `scripts/setup` put it.
-pub fn cuda_tool(name: &str) -> PathBuf {
+/// `ptxas`, `nvdisasm` or `nginx`, where the variable of that name says or `scripts/setup` put it.
+pub fn installed(name: &str) -> PathBuf {
     let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.venv/bin").join(name);
     let path = std::env::var_os(name.to_uppercase()).map_or(installed, PathBuf::from);
     assert!(path.exists(), "{} is missing; run scripts/test, or set {}", path.display(), name.to_uppercase());
@@ -112,6 +117,15 @@ impl Server {
         (response.status().into(), serde_json::from_reader(response.body_mut().as_reader()).unwrap())
     }
 
+    /// Zero if it has no sample yet.
+    pub fn metric(&self, name: &str) -> f64 {
+        let mut response = self.agent.get(format!("{}/metrics", self.url)).call().unwrap();
+        let text = response.body_mut().read_to_string().unwrap();
+        text.lines()
+            .find_map(|line| line.strip_prefix(&format!("eitri_{name} "))?.parse().ok())
+            .unwrap_or(0.0)
+    }
+
     pub fn post_text(&self, route: &str, body: &str) -> (u16, String) {
         let mut response = self.agent.post(format!("{}{route}", self.url)).send(body).unwrap();
         (response.status().into(), response.body_mut().read_to_string().unwrap())
@@ -146,4 +160,10 @@ pub fn compile_with(model: &Path, flags: &str) -> (tempfile::TempPath, String) {
             .arg(&path),
     );
     (path, said)
+}
+
+pub fn bundle(artifact: &Path, runner: impl AsRef<OsStr>, folder: &Path) -> Command {
+    let mut command = eitri();
+    command.arg("bundle").arg(artifact).arg("--runner").arg(runner).arg("-o").arg(folder);
+    command
 }

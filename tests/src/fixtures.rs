@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use bytemuck::Pod;
 use eitri::quantize::Precision;
 use eitri::{Numbers, Options, Source};
+use eitri_ir::artifact::{Artifact, ArtifactWriter, Manifest};
 use eitri_ir::interp::Rows;
 use eitri_ir::{Format, Module};
 use eitri_kernels_gen::Target;
@@ -52,6 +53,16 @@ pub fn compile(folder: &Path, options: Options) -> TempPath {
     let artifact = NamedTempFile::new().unwrap().into_temp_path();
     eitri::compile(&Source::find(folder, Numbers::Checkpoint).unwrap(), options, &artifact).unwrap();
     artifact
+}
+
+/// Writes an artifact again, validly, after `edit` has had its manifest and the file's bytes.
+pub fn rewrite(path: &Path, edit: impl FnOnce(&mut Manifest, &mut [u8])) {
+    const FIRST_BLOB: usize = 64;
+    let (mut manifest, mut bytes) = (Artifact::open(path).unwrap().manifest, fs::read(path).unwrap());
+    edit(&mut manifest, &mut bytes);
+    let mut writer = ArtifactWriter::create(path).unwrap();
+    assert_eq!(writer.blob(&bytes[FIRST_BLOB..]).unwrap().offset, FIRST_BLOB);
+    writer.finish(&manifest).unwrap();
 }
 
 /// A copy of a fixture's folder, to damage.

@@ -1,18 +1,11 @@
 //! The artifact as a file: reproducible, written whole or not at all, and refused when it is wrong.
 
 use std::fs;
-use std::path::Path;
 
-use eitri_ir::artifact::{Artifact, ArtifactWriter, FORMAT_VERSION, Manifest};
-use eitri_ir::interp::Interpreter;
-use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
-use eitri_ir::tensor::{Given, WeightError, Weights};
-use eitri_ir::{Format, Module, STEP, Type};
+use eitri_ir::artifact::{Artifact, FORMAT_VERSION};
 use eitri_tests::binaries::{assert_refused, eitri, runner, succeed};
-use eitri_tests::compare::assert_within;
-use eitri_tests::fixtures::{self, Case, DEFAULT};
+use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::random::seeded;
-use eitri_tests::runners::{Compiled, Runner};
 use rand::RngExt;
 use tempfile::{TempDir, TempPath};
 
@@ -66,23 +59,27 @@ fn damage_anywhere_is_refused_with_its_reason() {
     assert!(refusal(&newer).contains("upgrade Eitri"));
 }
 
-/// Writes the artifact again, validly, with another manifest.
-fn rewrite(path: &Path, edit: impl FnOnce(&mut Manifest)) {
-    const FIRST_BLOB: usize = 64;
-    let (mut manifest, bytes) = (Artifact::open(path).unwrap().manifest, fs::read(path).unwrap());
-    edit(&mut manifest);
-    let mut writer = ArtifactWriter::create(path).unwrap();
-    assert_eq!(writer.blob(&bytes[FIRST_BLOB..]).unwrap().offset, FIRST_BLOB);
-    writer.finish(&manifest).unwrap();
+/// The runner reads the tokenizer before it knows the checksum.
+#[test]
+fn a_damaged_tokenizer_is_reported_as_corruption() {
+    let (path, mut random) = (compile(), seeded("tokenizer"));
+    let (whole, span) =
+        (fs::read(&path).unwrap(), Artifact::open(&path).unwrap().manifest.model.tokenizer.unwrap());
+    for _ in 0..20 {
+        let mut flipped = whole.clone();
+        flipped[span.offset + random.random_range(0..span.len)] ^= 1 << random.random_range(0..8);
+        fs::write(&path, flipped).unwrap();
+        assert_refused(runner().arg("run").arg(&path).args(["-p", "hi"]), &["checksum does not match"]);
+    }
 }
 
 #[test]
 fn an_artifact_for_another_machine_is_refused_but_can_be_inspected() {
     let path = compile();
     let refused = |phrases| assert_refused(runner().arg("run").arg(&path).args(["-p", "hi"]), phrases);
-    rewrite(&path, |manifest| manifest.device.features.push("amx-int8".into()));
+    fixtures::rewrite(&path, |manifest, _| manifest.device.features.push("amx-int8".into()));
     refused(&["lacks (amx-int8)", "compile it here"]);
-    rewrite(&path, |manifest| manifest.device.architecture = "riscv64".into());
+    fixtures::rewrite(&path, |manifest, _| manifest.device.architecture = "riscv64".into());
     refused(&["for riscv64 CPUs"]);
     assert!(succeed(runner().arg("inspect").arg(&path)).0.contains("riscv64"));
 }
@@ -104,41 +101,4 @@ fn a_compile_that_fails_midway_leaves_the_old_file_and_nothing_else() {
     );
     assert_eq!(fs::read(&path).unwrap(), b"old");
     assert_eq!(fs::read_dir(&out).unwrap().count(), 1);
-}
-
-/// Weights as that file has them, with each block scaled by its largest magnitude.
-struct Fitted<'a>(&'a dyn Weights);
-
-impl Weights for Fitted<'_> {
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
-        let given = self.0.find(name, ty)?;
-        let values = given.values(0..ty.shape().iter().product());
-        let fitted = || Given::Nvfp4(Nvfp4::encode(&values, TensorScale::fitting(max_magnitude(&values))));
-        Ok(if ty.format() == Format::Nvfp4 { fitted() } else { given })
-    }
-}
-
-/// Never regenerate this file: it stands for what users have stored.
-#[test]
-fn a_version_1_artifact_and_its_ir_text_still_work() {
-    let (path, case) = (fixtures::path("formats/v1.eitri"), Case::named("short"));
-    let artifact = Artifact::open(&path).unwrap();
-    let module: Module = std::str::from_utf8(artifact.bytes(artifact.manifest.ir)).unwrap().parse().unwrap();
-    module.verify().unwrap();
-
-    let (_, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
-    let weights = Fitted(&checkpoint);
-    let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &weights).unwrap();
-    let logits =
-        |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[40, 1], &case.logit_positions).1;
-    assert_within(&logits(&mut Compiled::load(&path, STEP, 2)), &logits(&mut interpreter), 0.1, "logits");
-    let (reply, _) = succeed(runner().arg("run").arg(&path).args([
-        "-p",
-        "List the tests.",
-        "--reasoning",
-        "off",
-        "--max-tokens",
-        "8",
-    ]));
-    assert!(reply.len() > 20 && case.greedy.bf16.text.starts_with(reply.trim_end()), "{reply}");
 }

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use eitri_ir::Module;
-use eitri_tests::binaries::{assert_refused, eitri, runner, succeed};
+use eitri_runtime::messages::size;
+use eitri_tests::binaries::{assert_refused, compile_with, eitri, runner, succeed};
 use eitri_tests::fixtures::{self, Case, SIXTEEN};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -100,6 +101,36 @@ fn inspect_shows_that_no_fuse_launches_more_and_emits_valid_ir() {
     files
         .iter()
         .for_each(|file| fs::read_to_string(file).unwrap().parse::<Module>().unwrap().verify().unwrap());
+}
+
+#[test]
+fn the_page_shows_fusions_and_bytes_and_loads_nothing() {
+    let folder = TempDir::new().unwrap();
+    let model = folder.path().join("<script>");
+    fs::rename(fixtures::copy_of("tiny-hybrid").keep(), &model).unwrap();
+    let page =
+        |flags: &str| succeed(runner().args(["inspect", "--html"]).arg(&compile_with(&model, flags).0)).0;
+    let (fused, unfused) = (page("--weights bf16"), page("--no-fuse"));
+    assert!(fused.contains("<h1>&lt;script&gt;</h1>"));
+    assert!(["<script", "src=", "http", "url(", "@import"].iter().all(|mark| !fused.contains(mark)));
+
+    // Fusion neither makes nor loses a plain op.
+    let counts = |page: &str, layer: &str| -> Vec<usize> {
+        let summary = page.split_once(&format!("<b>{layer}</b>: ")).unwrap().1;
+        summary.split_whitespace().take(4).filter_map(|word| word.parse().ok()).collect()
+    };
+    for layer in ["delta_layer", "attention_layer"] {
+        let plain = counts(&unfused, layer);
+        assert!(plain[0] > 20 && plain[0] == plain[1] && counts(&fused, layer)[0] == plain[0], "{plain:?}");
+        assert!(counts(&fused, layer)[1] <= 8);
+    }
+    assert!(fused.contains("delta-quantize") && !unfused.contains("delta-quantize"));
+
+    let config: Value = fixtures::json("tiny-hybrid/config.json");
+    let [layers, hidden, width] = ["num_hidden_layers", "hidden_size", "intermediate_size"]
+        .map(|key| config["text_config"][key].as_u64().unwrap() as usize);
+    let row = fused.lines().skip_while(|line| !line.contains("gate_proj, up_proj")).nth(1).unwrap();
+    assert!(row.contains(&format!("{} of weights", size(layers * 2 * hidden * width * 2))), "{row}");
 }
 
 #[test]

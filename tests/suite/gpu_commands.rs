@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use eitri_ir::artifact::{Artifact, ArtifactWriter};
-use eitri_tests::binaries::{Server, assert_refused, cuda_tool, eitri, runner, simulated, succeed};
+use eitri_tests::binaries::{Server, assert_refused, eitri, installed, runner, simulated, succeed};
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::models::odd_llama;
 use serde_json::json;
@@ -80,7 +79,7 @@ fn verify_passes_right_kernels_and_names_a_wrong_one() {
     let path = folder.path().join("model.eitri");
     let flags = ["--target", "thor", "--random-weights", "7", "--activations", "nvfp4", "-o"];
     succeed(
-        eitri().env("PTXAS", cuda_tool("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&path),
+        eitri().env("PTXAS", installed("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&path),
     );
     let verify =
         || simulated("sm_110", &[], runner().arg("verify").arg(&path).args(["--prefill-rows", "65"]));
@@ -93,15 +92,12 @@ fn verify_passes_right_kernels_and_names_a_wrong_one() {
     );
 
     // Swaps the signs of the sines in one kernel.
-    const FIRST_BLOB: usize = 64;
-    let (manifest, mut bytes) = (Artifact::open(&path).unwrap().manifest, fs::read(&path).unwrap());
-    let code = manifest.kernels.iter().find(|kernel| kernel.name == "rope-append").unwrap().code;
-    let ptx = &mut bytes[code.offset..][..code.len];
-    let broken = String::from_utf8_lossy(ptx).replace("neg.f32", "mov.f32");
-    ptx.copy_from_slice(broken.as_bytes());
-    let mut writer = ArtifactWriter::create(&path).unwrap();
-    writer.blob(&bytes[FIRST_BLOB..]).unwrap();
-    writer.finish(&manifest).unwrap();
+    fixtures::rewrite(&path, |manifest, bytes| {
+        let code = manifest.kernels.iter().find(|kernel| kernel.name == "rope-append").unwrap().code;
+        let ptx = &mut bytes[code.offset..][..code.len];
+        let broken = String::from_utf8_lossy(ptx).replace("neg.f32", "mov.f32");
+        ptx.copy_from_slice(broken.as_bytes());
+    });
     let output = verify().output().unwrap();
     let table = String::from_utf8(output.stdout).unwrap();
     let verdicts = |name: &str| {

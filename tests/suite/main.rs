@@ -2,14 +2,19 @@
 
 mod artifact;
 mod bench;
+mod bundle;
 mod checkpoints;
 mod codecs;
 mod commands;
+mod embedding;
 mod exactness;
+mod fleet;
+mod formats;
 mod fuzz;
 mod golden;
 mod gpu_commands;
 mod graphs;
+mod habits;
 mod hub;
 mod kernels;
 mod operation;

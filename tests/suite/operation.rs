@@ -33,21 +33,9 @@ fn send(mut client: TcpStream, body: &Value) -> TcpStream {
     client
 }
 
-fn metric(server: &Server, name: &str) -> f64 {
-    let text = server
-        .agent
-        .get(format!("{}/metrics", server.url))
-        .call()
-        .unwrap()
-        .body_mut()
-        .read_to_string()
-        .unwrap();
-    text.lines().find_map(|line| line.strip_prefix(&format!("eitri_{name} "))?.parse().ok()).unwrap_or(0.0)
-}
-
 fn await_metric(server: &Server, name: &str, value: f64) {
-    let has_come = |_| metric(server, name) == value || (thread::sleep(Duration::from_millis(10)), false).1;
-    assert!((0..6000).any(has_come), "{name} is {}", metric(server, name));
+    let has_come = |_| server.metric(name) == value || (thread::sleep(Duration::from_millis(10)), false).1;
+    assert!((0..6000).any(has_come), "{name} is {}", server.metric(name));
 }
 
 fn next_line(server: &Server) -> String {
@@ -193,7 +181,7 @@ fn the_log_and_the_metrics_count_each_request_without_its_text() {
         "decode_seconds_count",
     ];
     assert_eq!(
-        names.map(|name| metric(&server, name)),
+        names.map(|name| server.metric(name)),
         [2.0 * prompt as f64, cached as f64, accepted, 1.0, 2.0]
     );
     assert!(accepted > 0.0 && server.log.lock().unwrap().try_recv().is_err());

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use eitri_ir::artifact::{Artifact, Kernel, Schedule};
 use eitri_ir::{Function, Module};
-use eitri_tests::binaries::{cuda_tool, eitri, runner, succeed};
+use eitri_tests::binaries::{eitri, installed, runner, succeed};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
@@ -17,7 +17,7 @@ static THOR: LazyLock<Artifact> = LazyLock::new(|| Artifact::open(&compile("--ta
 fn compile(flags: &str) -> TempPath {
     let path = NamedTempFile::new().unwrap().into_temp_path();
     let mut command = eitri();
-    command.env("PTXAS", cuda_tool("ptxas")).args(["compile", "qwen3.6-27b", "--no-weights"]);
+    command.env("PTXAS", installed("ptxas")).args(["compile", "qwen3.6-27b", "--no-weights"]);
     succeed(command.args(flags.split(' ')).arg("-o").arg(&path));
     path
 }
@@ -34,7 +34,7 @@ fn assert_no_spills(artifact: &Artifact, architectures: &[&str]) {
 
 #[test]
 fn ptxas_13_assembles_every_kernel_without_spills() {
-    assert!(succeed(Command::new(cuda_tool("ptxas")).arg("--version")).0.contains("release 13.0"));
+    assert!(succeed(Command::new(installed("ptxas")).arg("--version")).0.contains("release 13.0"));
     assert_no_spills(&THOR, &["sm_110a"]);
     let open = |flags| Artifact::open(&compile(flags)).unwrap();
     assert_no_spills(&open("--target sm80"), &["sm_87", "sm_90", "sm_121"]);
@@ -50,7 +50,7 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
     let disassemble = |kernel: &Kernel| {
         let cubin = NamedTempFile::new().unwrap();
         fs::write(&cubin, THOR.bytes(kernel.cubins[0].code)).unwrap();
-        succeed(Command::new(cuda_tool("nvdisasm")).arg(cubin.path())).0
+        succeed(Command::new(installed("nvdisasm")).arg(cubin.path())).0
     };
     let all: Vec<String> = matmuls.map(disassemble).collect();
     assert_eq!(all.len(), 6 * 3 + 2);
@@ -61,7 +61,7 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
 fn inspect_gives_fusions_resources_and_a_modelled_time() {
     let (path, folder) = (compile("--target thor"), TempDir::new().unwrap());
     assert!(
-        fs::read(&path).unwrap().len() == THOR.file_bytes()
+        fs::read(&path).unwrap().len() == THOR.file().len()
             && Artifact::open(&path).unwrap().manifest == THOR.manifest
     );
     let inspect =

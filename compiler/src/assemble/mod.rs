@@ -12,13 +12,13 @@ use eitri_ir::artifact::{Arg, ArtifactWriter, Check, Entry, Launch, Manifest, Mo
 use eitri_ir::tensor::Weights;
 use eitri_ir::{DRAFT, Function, Module, Node, Op, Signature, Value};
 use eitri_kernels_gen::{Lowering, Target};
+use kernels::Kernels;
+use memory::Memory;
+use weights::PackedWeights;
 
 use crate::fuse::Fusions;
 use crate::plan::ordered;
 use crate::ptxas::Ptxas;
-use kernels::Kernels;
-use memory::Memory;
-use weights::PackedWeights;
 
 /// What an artifact holds besides the module.
 #[derive(Default)]
@@ -34,8 +34,7 @@ pub struct Contents<'a> {
 }
 
 pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<()> {
-    let entries: Vec<Function> =
-        module.entries().map(|entry| ordered(module.inline(entry))).collect::<Result<_>>()?;
+    let entries = flat_entries(module)?;
     let checks = if contents.has_checks { checks::checks(&entries) } else { vec![] };
 
     // Everything that can be checked quickly is, before the long work starts.
@@ -81,13 +80,16 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
 
 /// Plans a module without making code or reading weights, and returns the bytes that those will take.
 pub fn plan(module: &Module, weights: Option<&dyn Weights>, target: Target) -> Result<usize> {
-    let entries: Vec<Function> =
-        module.entries().map(|entry| ordered(module.inline(entry))).collect::<Result<_>>()?;
+    let entries = flat_entries(module)?;
     let mut kernels = Kernels::new(target);
     let packed = request(&entries, target, &mut kernels)?;
     weights.map_or(Ok(()), |weights| packed.check(weights))?;
     let linker = Linker { target, kernels: &kernels, packed: &packed };
     entries.iter().try_for_each(|function| linker.entry(function).map(drop)).map(|()| packed.bytes())
+}
+
+fn flat_entries(module: &Module) -> Result<Vec<Function>> {
+    module.entries().map(|entry| ordered(module.inline(entry))).collect()
 }
 
 /// Asks for the kernels of some functions, and lays out the weights that they share.

@@ -19,11 +19,11 @@ use eitri_ir::tensor::{Given, Tensor, WeightError, Weights};
 use eitri_ir::{DRAFT, Format, Function, Module, Node, Op, STEP, Type, Value};
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
+use rounding::Inputs;
+pub use samples::Calibration;
 
 use crate::progress;
 use crate::quantize::{INPUT_SCALE, Recipe, kv_scales, sibling};
-use rounding::Inputs;
-pub use samples::Calibration;
 
 /// Other text will have larger values than the samples, and E4M3 has range to spare.
 const HEADROOM: f32 = 2.0;

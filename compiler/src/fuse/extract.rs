@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Context, Result};
 use egg::Id;
 use eitri_ir::{Function, Op, Type, Value};
-
 use good_lp::{Expression, ProblemVariables, Solution, SolverModel, Variable, microlp, variable};
 
 use super::Launches;

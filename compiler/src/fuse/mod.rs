@@ -11,9 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use egg::{Id, Runner, SimpleScheduler, StopReason};
 use eitri_ir::{Function, Module, Signature};
-
 use graph::{Application, Graph};
-
 pub use rule::Rule;
 pub use rules::rules;
 

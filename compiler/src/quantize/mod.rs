@@ -9,7 +9,6 @@ use std::collections::HashMap;
 
 use eitri_ir::tensor::WeightError;
 use eitri_ir::{Format, Function, Module, Node, Op, Type, Value};
-
 pub(crate) use recipe::{INPUT_SCALE, head_of, sibling};
 pub use recipe::{Precision, Recipe};
 

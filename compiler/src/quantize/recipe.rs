@@ -30,7 +30,6 @@ pub struct Recipe<'a> {
     pub sixteen: Format,
     /// The head's weight, if it has a format of its own.
     pub head: Option<(String, Format)>,
-
     pub weights: Option<&'a dyn Weights>,
 }
 

@@ -16,8 +16,8 @@ mod read;
 mod write;
 
 use bytemuck::{Pod, Zeroable};
-
 pub use manifest::*;
+pub use partial::Partial;
 pub use read::{Artifact, ArtifactError, map_file};
 pub use write::ArtifactWriter;
 

@@ -13,7 +13,7 @@ const PREFIX: &str = ".eitri-partial-";
 /// Before the umask.
 const MODE: u32 = 0o666;
 
-pub(super) struct Partial {
+pub struct Partial {
     path: PathBuf,
     folder: PathBuf,
     /// Where the file system allows, the file has no name, so even a killed process leaves nothing.

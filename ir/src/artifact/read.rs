@@ -1,8 +1,8 @@
 //! Opens an artifact, and refuses one that is cut, corrupt or too new.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{io, panic, thread};
 
 use memmap2::{Mmap, UncheckedAdvice};
 use xxhash_rust::xxh3::Xxh3;
@@ -50,12 +50,31 @@ pub struct Artifact {
 
 impl Artifact {
     pub fn open(path: &Path) -> Result<Self, ArtifactError> {
+        Self::open_while(path, |_, _| ()).map(|(artifact, ())| artifact)
+    }
+
+    /// Runs `work` on the manifest and the file's bytes while the checksum is computed, so those may
+    /// be corrupt. Its result comes back only if they were not.
+    pub fn open_while<T: Send>(
+        path: &Path,
+        work: impl FnOnce(&Manifest, &[u8]) -> T + Send,
+    ) -> Result<(Self, T), ArtifactError> {
         let open = || {
             if path.is_dir() {
                 return Err(Problem::Folder);
             }
             let bytes = map_file(path)?;
-            Ok(Self { manifest: read_manifest(&bytes)?, bytes })
+            let header = read_header(&bytes)?;
+            let (sum, early) = thread::scope(|scope| {
+                let early =
+                    scope.spawn(|| read_manifest(&bytes).map(|manifest| (work(&manifest, &bytes), manifest)));
+                (checksum(&bytes), early.join())
+            });
+            if sum != header.checksum {
+                return Err(corrupt("its checksum does not match"));
+            }
+            let (result, manifest) = early.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+            Ok((Self { manifest, bytes }, result))
         };
         open().map_err(|problem| ArtifactError { path: path.into(), problem })
     }
@@ -68,8 +87,12 @@ impl Artifact {
         String::from_utf8_lossy(self.bytes(span))
     }
 
-    pub fn file_bytes(&self) -> usize {
-        self.bytes.len()
+    pub fn file(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn format_version(&self) -> u32 {
+        bytemuck::pod_read_unaligned::<Header>(&self.bytes[..HEADER_BYTES]).version
     }
 }
 
@@ -86,8 +109,11 @@ fn checksum(file: &Mmap) -> u64 {
     sum.digest()
 }
 
-fn read_manifest(bytes: &Mmap) -> Result<Manifest, Problem> {
-    let corrupt = |why: &str| Problem::Corrupt(why.into());
+fn corrupt(why: &str) -> Problem {
+    Problem::Corrupt(why.into())
+}
+
+fn read_header(bytes: &[u8]) -> Result<Header, Problem> {
     if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
         return Err(Problem::Foreign);
     }
@@ -102,9 +128,10 @@ fn read_manifest(bytes: &Mmap) -> Result<Manifest, Problem> {
     if header.version == 0 || header.reserved != 0 || bytes.len() as u64 != header.length {
         return Err(corrupt("its header does not describe it"));
     }
-    if checksum(bytes) != header.checksum {
-        return Err(corrupt("its checksum does not match"));
-    }
+    Ok(header)
+}
+
+fn read_manifest(bytes: &[u8]) -> Result<Manifest, Problem> {
     let json =
         bytes.split_last_chunk().and_then(|(rest, offset)| rest.get(u64::from_le_bytes(*offset) as usize..));
     serde_json::from_slice(json.ok_or_else(|| corrupt("it has no manifest"))?)

@@ -9,6 +9,8 @@ mod signature;
 mod types;
 mod verify;
 
+use std::collections::HashMap;
+
 pub use builder::Builder;
 pub use op::*;
 pub use signature::Signature;
@@ -44,6 +46,11 @@ impl Module {
             flat.nodes.iter().filter_map(named).collect::<Vec<_>>()
         };
         self.entries().flat_map(|entry| of_entry(self.inline(entry))).collect()
+    }
+
+    /// How many numbers each weight has. One that is used twice counts once.
+    pub fn parameters(&self) -> HashMap<String, usize> {
+        self.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect()
     }
 
     /// The functions that no other function calls.

@@ -8,13 +8,14 @@ mod walk;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use rows::Matrix;
+use state::State;
+pub use walk::Walks;
+
 use crate::number::round;
 use crate::step::Step;
 use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Function, Module, Op, Type, Value};
-use rows::Matrix;
-use state::State;
-pub use walk::Walks;
 
 /// One vector for each row.
 pub type Rows = Vec<Vec<f32>>;

@@ -12,10 +12,10 @@ use std::io::{self, Write};
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+pub use strips::{STRIP, Strips};
 
 use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Format, Op, Type};
-pub use strips::{STRIP, Strips};
 
 /// Packing runs in parallel over about this much before it is written.
 const BATCH_BYTES: usize = 16 << 20;

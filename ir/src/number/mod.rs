@@ -5,7 +5,6 @@ pub mod e4m3;
 mod nvfp4;
 
 use half::{bf16, f16};
-
 pub use nvfp4::{Nvfp4, RANGE as NVFP4_RANGE, TensorScale};
 
 use crate::Format;

@@ -4,12 +4,12 @@
 //! formats are held as rounded f32. int8 and NVFP4 share [`IntBlock`], so one matmul reads both.
 
 use eitri_ir::artifact::ALIGNMENT;
+use eitri_ir::layout::STRIP;
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Format, Type};
 
 use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr};
 use crate::rounding::{round_bf16, round_e2m1, round_e4m3, round_f16, scale_int8, scale_nvfp4};
-use eitri_ir::layout::STRIP;
 
 /// The matmul multiplies an E2M1 weight as the unsigned byte `2 * value + ELEMENT_OFFSET`.
 pub const ELEMENT_OFFSET: i64 = 16;

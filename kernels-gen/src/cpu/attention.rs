@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use eitri_ir::Signature;
 use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::PAGE_TOKENS;
@@ -19,7 +20,6 @@ use super::{Checked, Stage, even_part};
 use crate::elementwise::{check_slice, source_column};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{exp, sigmoid};
-use eitri_ir::Signature;
 
 const SPLITS: usize = 4;
 const TILE_ROWS: usize = 32;

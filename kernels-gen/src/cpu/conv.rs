@@ -9,8 +9,9 @@ use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::activations::{Rows, each_block, row_bytes};
 use super::frame::{Frame, by_parts};
-use super::{Checked, Stage, even_part, whole_blocks};
+use super::{Checked, Stage, even_part};
 use crate::emit::{Float, Int, Ptr};
+use crate::shapes;
 use crate::step::StepView;
 
 const MAX_TAPS: usize = 16;
@@ -24,11 +25,7 @@ pub struct Window {
 
 impl Window {
     pub fn of(ty: &Type) -> Checked<Self> {
-        let Type::Conv { channels, taps: taps @ ..=MAX_TAPS } = *ty else {
-            return Err(format!("a convolution has at most {MAX_TAPS} taps"));
-        };
-        whole_blocks("the number of channels", &[channels])?;
-        Ok(Self { channels, taps })
+        shapes::window(ty, MAX_TAPS).map(|(channels, taps)| Self { channels, taps })
     }
 
     pub fn layout(self) -> StateLayout {

@@ -4,6 +4,7 @@
 //! cache, and each panel goes through all rows. A chain updates the state in place. A tree works
 //! on a copy and logs each row's update; a branch, like `commit`, replays the log along its path.
 
+use eitri_ir::Signature;
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::MAX_TREE_ROWS;
@@ -17,7 +18,6 @@ use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
 use crate::shapes;
-use eitri_ir::Signature;
 
 const WORD: usize = size_of::<f32>();
 

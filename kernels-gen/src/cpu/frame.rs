@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use eitri_ir::Extent;
+use eitri_ir::Signature;
 use eitri_ir::artifact::{Grid, StateLayout};
-
 use inkwell::AddressSpace;
 use inkwell::context::Context;
 use inkwell::types::FunctionType;
@@ -13,7 +13,6 @@ use super::activations::Rows;
 use super::{Isa, MAX_ROWS};
 use crate::emit::{Emitter, Int, Ptr};
 use crate::step::StepView;
-use eitri_ir::Signature;
 
 /// A grid for work that is light, and the same for each row.
 pub fn by_rows(extent: Extent) -> Grid {

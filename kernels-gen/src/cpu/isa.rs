@@ -99,7 +99,8 @@ impl Isa {
     /// [`Isa::dot`] for weights that are any signed bytes plus 128. `correction` cancels that offset.
     pub(super) fn wide_dot<'k>(self, correction: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
         let zero = inputs.k.int(32, 0);
-        let halves = |shift: usize| weights.map(|bytes| (bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8));
+        let halves =
+            |shift: usize| weights.map(|bytes| (bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8));
         match self {
             // Its sums of 16 bits hold only half a byte at a time.
             Self::Avx2 => self.dot(correction, halves(0), inputs) + self.dot(zero, halves(4), inputs) * 16,

@@ -10,9 +10,10 @@ use eitri_ir::{Extent, Format, Type};
 
 use super::activations::each_block;
 use super::frame::{Frame, by_parts, by_rows};
-use super::{Checked, Stage, whole_blocks};
+use super::{Checked, Stage};
 use crate::emit::{Float, Int, Ptr};
 use crate::rounding::{E4M3_OVER_F16, e4m3_as_f16, encode_e4m3, encode_f16};
+use crate::shapes;
 use crate::step::StepView;
 
 #[derive(Clone, Copy)]
@@ -24,11 +25,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn of(ty: &Type) -> Checked<Self> {
-        let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
-            return Err("a KV cache must be f16 or e4m3".into());
-        };
-        whole_blocks("the head size", &[dim])?;
-        Ok(Self { format, heads, dim })
+        shapes::cache(ty).map(|(format, heads, dim)| Self { format, heads, dim })
     }
 
     pub fn layout(self) -> StateLayout {

@@ -38,7 +38,8 @@ pub fn flatten(object: &[u8]) -> Result<Code, KernelError> {
             let target = address(file.symbol_by_index(symbol).map_err(KernelError::backend)?)?;
             let word = bytes[place..].first_chunk_mut().ok_or_else(unknown)?;
             let places = [place as i64, target as i64 + relocation.addend()];
-            *word = relocated(u32::from_le_bytes(*word), &relocation, places).ok_or_else(unknown)?.to_le_bytes();
+            *word =
+                relocated(u32::from_le_bytes(*word), &relocation, places).ok_or_else(unknown)?.to_le_bytes();
         }
     }
     let entry = file.symbols().find(|symbol| symbol.kind() == SymbolKind::Text);

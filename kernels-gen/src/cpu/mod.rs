@@ -17,15 +17,15 @@ mod norm;
 mod rope;
 mod top_k;
 
+pub(crate) use activations::row_bytes;
 use eitri_ir::artifact::{Grid, Schedule, StateLayout};
 use eitri_ir::layout::WeightLayout;
 use eitri_ir::{Op, Signature, Type};
+use frame::Frame;
+pub use isa::Isa;
 
 use crate::emit::Emitter;
 use crate::{Checked, Code, Lowering, even_part, kernel_name, packing, whole_blocks};
-pub(crate) use activations::row_bytes;
-use frame::Frame;
-pub use isa::Isa;
 
 const MAX_ROWS: usize = 256;
 /// The most rows of each plan. Few rows must be spread over the cores in other ways than many.

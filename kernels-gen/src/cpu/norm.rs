@@ -1,5 +1,6 @@
 //! RMS and L2 normalisation, alone and as steps of other kernels.
 
+use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
 use eitri_ir::{FusedNorm, L2Norm, Op, RmsNorm};
 
@@ -7,7 +8,6 @@ use super::activations::each_block;
 use super::frame::{Frame, by_rows};
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
-use eitri_ir::Signature;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
     let (x, op) = (&signature.inputs[0], signature.op.clone());

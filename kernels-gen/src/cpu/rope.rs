@@ -1,5 +1,6 @@
 //! Rotary positions: alone, or between the q/k norms and the append to the cache.
 
+use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
 
@@ -12,7 +13,6 @@ use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::sin_cos;
 use crate::shapes;
-use eitri_ir::Signature;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
     let (rope, width) = (shapes::rotation(signature)?, signature.outputs[0].width());

@@ -5,13 +5,13 @@
 
 use eitri_ir::Extent;
 use eitri_ir::artifact::Grid;
+use eitri_ir::layout::STRIP;
 use eitri_ir::number::BLOCK;
 
 use super::Stage;
 use super::frame::Frame;
 use crate::emit::{Emitter, Float, Int, Ptr, Value};
 use crate::math::{exp, ln};
-use eitri_ir::layout::STRIP;
 
 const GRID: Grid = Grid { extent: Extent::Picked, tile_rows: 1, tasks_per_tile: 1 };
 

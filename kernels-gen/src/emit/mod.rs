@@ -15,7 +15,6 @@ use inkwell::intrinsics::Intrinsic;
 use inkwell::module::Module;
 use inkwell::types::{BasicMetadataTypeEnum, BasicType, BasicTypeEnum, FunctionType, VectorType};
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, FunctionValue};
-
 pub use machine::Machine;
 pub use memory::CACHE_LINE;
 pub use operators::Operand;

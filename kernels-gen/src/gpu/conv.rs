@@ -11,7 +11,7 @@ use super::Stage;
 use super::activations::Floats;
 use super::frame::Frame;
 use crate::emit::{Float, Int, Ptr};
-use crate::{Checked, whole_blocks};
+use crate::{Checked, shapes};
 
 const MAX_TAPS: usize = 8;
 
@@ -23,11 +23,7 @@ pub struct Window {
 
 impl Window {
     pub fn of(ty: &Type) -> Checked<Self> {
-        let Type::Conv { channels, taps: taps @ ..=MAX_TAPS } = *ty else {
-            return Err(format!("a convolution has at most {MAX_TAPS} taps"));
-        };
-        whole_blocks("the number of channels", &[channels])?;
-        Ok(Self { channels, taps })
+        shapes::window(ty, MAX_TAPS).map(|(channels, taps)| Self { channels, taps })
     }
 
     pub fn layout(self) -> StateLayout {

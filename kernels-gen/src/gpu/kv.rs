@@ -11,7 +11,7 @@ use super::frame::Frame;
 use super::ptx::{self, Half, VECTOR_BYTES};
 use super::{Bucket, Stage};
 use crate::emit::{Float, Int, Ptr};
-use crate::{Checked, whole_blocks};
+use crate::{Checked, shapes};
 
 #[derive(Clone, Copy)]
 pub struct Pages {
@@ -22,11 +22,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn of(ty: &Type) -> Checked<Self> {
-        let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
-            return Err("a KV cache must be f16 or e4m3".into());
-        };
-        whole_blocks("the head size", &[dim])?;
-        Ok(Self { format, heads, dim })
+        shapes::cache(ty).map(|(format, heads, dim)| Self { format, heads, dim })
     }
 
     pub fn layout(self) -> StateLayout {

@@ -22,14 +22,14 @@ mod rowwise;
 mod team;
 mod top_k;
 
+pub(crate) use activations::{buffer_bytes, row_bytes};
 use eitri_ir::artifact::{Schedule, StateLayout};
 use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
-
-use crate::{Checked, Code, KernelError, Lowering, packing};
-pub(crate) use activations::{buffer_bytes, row_bytes};
 pub use family::Family;
 use frame::Frame;
+
+use crate::{Checked, Code, KernelError, Lowering, packing};
 
 /// The most rows of each plan: the usual tree, the largest, and prefill.
 pub(crate) const BUCKETS: [usize; 3] = [16, MAX_TREE_ROWS, MAX_ROWS];

@@ -10,14 +10,13 @@ use eitri_ir::Type;
 use eitri_ir::artifact::map_file;
 use eitri_ir::tensor::{Element, Given, WeightError, Weights};
 use memmap2::Mmap;
+pub use quantized::RECIPE_FILE;
+pub(crate) use quantized::check_method;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
 use crate::ModelError;
 use crate::text_files::{LFS_POINTER, LFS_PROBLEM, read_json, unreadable};
-
-pub use quantized::RECIPE_FILE;
-pub(crate) use quantized::check_method;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";

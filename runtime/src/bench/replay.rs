@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::client::Timing;
 use super::{Chart, Client, Conversation};
-use crate::cli::log;
+use crate::messages::log;
 
 #[derive(Serialize)]
 pub struct Report {

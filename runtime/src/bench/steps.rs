@@ -12,10 +12,10 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use super::Chart;
-use crate::cli::log;
 use crate::cost::{Costed, Load};
 use crate::device::{Capacity, Device, Program, Sequence};
 use crate::engine::TOP;
+use crate::messages::log;
 
 /// A measurement is repeated until it has taken this long, or this often.
 const BUDGET: Duration = Duration::from_millis(700);

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use eitri_ir::artifact::{Entry, StateLayout};
 use eitri_ir::step::PAGE_TOKENS;
 
-use crate::cli::size;
 use crate::device::Capacity;
+use crate::messages::size;
 
 const DEFAULT_CONTEXTS: usize = 3;
 const DEFAULT_SLOTS: usize = 16;

@@ -6,13 +6,13 @@ mod budget;
 mod pool;
 mod tree;
 
-use eitri_ir::step::{MAX_SNAPSHOTS, PAGE_TOKENS};
-
-use crate::device::{Capacity, Sequence};
 pub use budget::Prices;
+use eitri_ir::step::{MAX_SNAPSHOTS, PAGE_TOKENS};
 use pool::Pool;
 pub use tree::common_prefix;
 use tree::{Node, NodeId, Snapshot, Tree};
+
+use crate::device::{Capacity, Sequence};
 
 /// A branch that is seen this far past a snapshot earns one of its own.
 const MIN_BRANCH_TOKENS: usize = 32;

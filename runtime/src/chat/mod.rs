@@ -8,10 +8,9 @@ use anyhow::{Context, Result, anyhow};
 use eitri_ir::artifact::ChatInfo;
 use minijinja::Environment;
 use minijinja::value::Serde;
+pub use prompt::Prompter;
 use serde::Serialize;
 use serde_json::{Map, Value};
-
-pub use prompt::Prompter;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Message {

@@ -120,7 +120,7 @@ impl Bench {
                 Client::new(&server::serve_in_background(model, engine)?.to_string(), None)
             }
             None => {
-                let api_key = self.api_key.clone().or_else(|| std::env::var("EITRI_API_KEY").ok());
+                let api_key = super::api_key(self.api_key.as_ref());
                 Client::new(self.url.as_deref().unwrap_or_default(), api_key.as_deref())
             }
         };

@@ -2,95 +2,92 @@
 
 mod bench;
 mod inspect;
+mod keyboard;
 mod run;
+mod serve;
 mod verify;
 
-use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Subcommand};
+use clap_complete::Shell;
 
-use crate::model::{Model, ModelOptions};
-use crate::server;
+use crate::messages::log;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Answer a prompt, or chat
+    #[command(after_help = "Examples:
+  $0 run model.eitri -p \"Why is the sky blue?\"
+  $0 run model.eitri --temperature 0.7")]
     Run(run::Run),
     /// Serve the OpenAI API
-    Serve(Serve),
+    #[command(after_help = "Examples:
+  $0 serve model.eitri
+  $0 serve model.eitri --host 0.0.0.0 --api-key KEY --cache-memory 4G")]
+    Serve(serve::Serve),
     /// Show what an artifact holds
+    #[command(after_help = "Examples:
+  $0 inspect model.eitri --context 4096
+  $0 inspect model.eitri --html > model.html")]
     Inspect(inspect::Inspect),
     /// Check each kernel on this device against the interpreter
+    #[command(after_help = "Example:
+  $0 verify model.eitri")]
     Verify(verify::Verify),
     /// Measure prefill and decoding, or replay recorded conversations
+    #[command(after_help = "Examples:
+  $0 bench model.eitri --profile
+  $0 bench --url http://127.0.0.1:8080 --replay turns.jsonl --plot turns.svg")]
     Bench(bench::Bench),
-}
-
-#[derive(Args)]
-pub struct Serve {
-    /// The artifact to serve
-    artifact: PathBuf,
-    /// The address to listen on
-    #[arg(long, default_value = "127.0.0.1")]
-    host: String,
-    /// The port to listen on; 0 takes a free one
-    #[arg(long, default_value_t = 8080)]
-    port: u16,
-    /// The key that clients must send as `Authorization: Bearer KEY` [default: $EITRI_API_KEY, or none]
-    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
-    api_key: Option<String>,
-    /// How many requests may wait for the engine; further ones get a 429
-    #[arg(long, value_name = "N", default_value_t = 16)]
-    max_queue: usize,
-    #[command(flatten)]
-    model: ModelOptions,
+    /// Print the script that lets a shell complete this command
+    #[command(after_help = "Examples:
+  source <($0 completions bash)
+  $0 completions fish > ~/.config/fish/completions/$0.fish")]
+    Completions { shell: Shell },
 }
 
 impl Command {
-    /// `locate` turns the `ARTIFACT` argument into the path of an artifact.
-    pub fn run(self, locate: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+    /// `Cli` is the whole command line, and `locate` turns the `ARTIFACT` argument into an artifact's path.
+    pub fn run<Cli: CommandFactory>(self, locate: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
         match self {
             Self::Run(command) => command.run(&locate(&command.artifact)?),
             Self::Serve(command) => command.run(&locate(&command.artifact)?),
+            Self::Inspect(command) => command.run(&locate(&command.artifact)?),
             Self::Verify(command) => command.run(&locate(&command.artifact)?),
             Self::Bench(command) => {
                 command.run(command.artifact.as_deref().map(locate).transpose()?.as_deref())
             }
-            Self::Inspect(command) => command.run(&locate(&command.artifact)?),
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write, so it gets memory.
+                let (mut command, mut script) = (Cli::command(), vec![]);
+                let name = command.get_name().to_string();
+                clap_complete::generate(shell, &mut command, &name, &mut script);
+                // For bash it spells a hyphenated name in two ways, and then completes no subcommand's flags.
+                let [mistaken, meant] = ["__subcmd__", "__"].map(|hyphen| name.replace('-', hyphen));
+                Ok(io::stdout()
+                    .write_all(String::from_utf8(script)?.replace(&mistaken, &meant).as_bytes())?)
+            }
         }
     }
 }
 
-impl Serve {
-    fn run(&self, artifact: &Path) -> Result<()> {
-        let api_key = self.api_key.clone().or_else(|| std::env::var("EITRI_API_KEY").ok());
-        ensure!(
-            api_key
-                .as_ref()
-                .is_none_or(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
-            "the API key is empty, or has more than ASCII's visible characters; check --api-key or EITRI_API_KEY"
-        );
-        let (model, engine) = Model::load(artifact, &self.model)?;
-        let Self { host, port, .. } = self;
-        let listener = TcpListener::bind((host.as_str(), *port))
-            .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        server::serve(
-            listener,
-            model,
-            engine,
-            server::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
-        )
-    }
+/// Reads the arguments, or exits with help. In a command's examples, `$0` stands for the program.
+pub fn parse<Cli: CommandFactory + FromArgMatches>() -> Cli {
+    let command = Cli::command();
+    let name = command.get_name().to_string();
+    let command = command.mut_subcommands(|subcommand| {
+        let examples = subcommand.get_after_help().map(|text| text.to_string().replace("$0", &name));
+        subcommand.after_help(examples.unwrap_or_default())
+    });
+    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
-/// Writes a line to stderr. Unlike `eprintln!`, it carries on if nobody is reading.
-pub(crate) fn log(line: impl Display) {
-    _ = writeln!(io::stderr(), "{line}");
+fn api_key(flag: Option<&String>) -> Option<String> {
+    flag.cloned().or_else(|| std::env::var("EITRI_API_KEY").ok())
 }
 
 /// Prints a command's error, if any. A reader that stopped reading, as `head` does, is none.
@@ -103,14 +100,5 @@ pub fn report(result: Result<()>) -> ExitCode {
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
-    }
-}
-
-/// A count of bytes, for people.
-pub(crate) fn size(bytes: usize) -> String {
-    let units = [("GiB", 30), ("MiB", 20), ("KiB", 10)];
-    match units.into_iter().find(|(_, shift)| bytes >> shift > 0) {
-        Some((unit, shift)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64),
-        None => format!("{bytes} B"),
     }
 }

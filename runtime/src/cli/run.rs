@@ -1,6 +1,6 @@
 //! `run`: streams one answer, or holds a chat.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::num::NonZero;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 
-use super::log;
+use super::keyboard::Keyboard;
 use crate::chat::{Chat, Message};
 use crate::engine::{Engine, Listener, Prompt, Request, Token};
+use crate::messages::log;
 use crate::model::{Model, ModelOptions};
 use crate::sampling::Sampling;
 
@@ -40,41 +41,49 @@ impl Run {
             Ok(_) => model.chat_prompt(Chat::of(&[Message::new("user", text)]))?.0,
             Err(_) => model.text_prompt(text)?,
         };
-        self.answer(&model, &mut engine, prompt).map(drop)
+        self.answer(&model, &mut engine, prompt, None).map(drop)
     }
 
     fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
         model.prompter()?;
-        let is_interactive = io::stdin().is_terminal();
-        if is_interactive {
-            log(format_args!("Chatting with {}. Ctrl-D ends the chat.", model.info.name));
+        let (mut keyboard, mut messages) = (Keyboard::open()?, vec![]);
+        if keyboard.is_some() {
+            log(format_args!(
+                "Chatting with {}. Ctrl-C stops a reply, and Ctrl-D ends the chat.",
+                model.info.name
+            ));
         }
-        let (mut messages, mut lines) = (vec![], io::stdin().lines());
-        loop {
-            if is_interactive {
-                write!(io::stderr(), "> ")?;
-            }
-            let Some(line) = lines.next().transpose().context("cannot read the input as UTF-8 text")? else {
-                return Ok(());
-            };
+        let piped = || io::stdin().lines().next().transpose().context("cannot read the input as UTF-8 text");
+        while let Some(line) = keyboard.as_mut().map_or_else(piped, Keyboard::line)? {
             if line.trim().is_empty() {
                 continue;
             }
             messages.push(Message::new("user", &line));
             let prompt = model.chat_prompt(Chat::of(&messages));
             match prompt.and_then(|(prompt, _)| Ok(model.check_prompt(&prompt.tokens).map(|()| prompt)?)) {
-                Err(error) if is_interactive => {
+                Err(error) if keyboard.is_some() => {
                     log(format_args!("error: {error}"));
                     messages.pop();
                 }
-                prompt => messages.push(Message::new("assistant", &self.answer(model, engine, prompt?)?)),
+                prompt => match self.answer(model, engine, prompt?, keyboard.as_ref())? {
+                    // A question that was stopped before its answer began is taken back.
+                    reply if reply.is_empty() => _ = messages.pop(),
+                    reply => messages.push(Message::new("assistant", &reply)),
+                },
             }
         }
+        Ok(())
     }
 
-    fn answer(&self, model: &Model, engine: &mut Engine, prompt: Prompt) -> Result<String> {
+    fn answer(
+        &self,
+        model: &Model,
+        engine: &mut Engine,
+        prompt: Prompt,
+        keyboard: Option<&Keyboard>,
+    ) -> Result<String> {
         let request = Request::new(prompt, self.max_tokens.map(NonZero::get), self.sampling(model));
-        let mut printer = Printer { reply: String::new(), written: Ok(()) };
+        let mut printer = Printer { reply: String::new(), written: Ok(()), keyboard };
         let outcome = engine.generate(&request, &mut printer)?;
         printer.written?;
         writeln!(io::stdout())?;
@@ -88,12 +97,13 @@ impl Run {
     }
 }
 
-struct Printer {
+struct Printer<'a> {
     reply: String,
     written: io::Result<()>,
+    keyboard: Option<&'a Keyboard>,
 }
 
-impl Listener for Printer {
+impl Listener for Printer<'_> {
     fn token(&mut self, Token { text, .. }: Token) -> ControlFlow<()> {
         self.written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
         self.reply += &text;
@@ -101,6 +111,6 @@ impl Listener for Printer {
     }
 
     fn has_left(&self) -> bool {
-        self.written.is_err()
+        self.written.is_err() || self.keyboard.is_some_and(Keyboard::is_interrupted)
     }
 }

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Manifest};
 
-use super::size;
 use crate::cost::Costed;
 use crate::device::Device;
+use crate::messages::size;
 use crate::verify::{self, Finding, Options};
 
 #[derive(Args)]

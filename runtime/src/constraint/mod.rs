@@ -8,13 +8,13 @@ mod grammar;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+pub use grammar::{Calls, Shape};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use crate::output::END_THINK;
 use crate::text::Tokenizer;
-pub use grammar::{Calls, Shape};
 
 /// For any thread that builds or runs a grammar: llguidance recurses once for each reference and
 /// property. Only the part that is used takes memory.

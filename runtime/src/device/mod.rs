@@ -11,9 +11,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use eitri_ir::artifact::{Artifact, Entry, Launch, Span};
-
 pub use cpu::check_host;
+use eitri_ir::artifact::{Artifact, Entry, Launch, Span};
 pub use program::{Capacity, Program, Sequence};
 use relay::Transfer;
 pub use relay::{Links, Relay};

@@ -16,13 +16,13 @@ use std::time::Instant;
 use anyhow::Result;
 use eitri_ir::DRAFT;
 use eitri_ir::step::{MAX_TREE_ROWS, Step};
-
-use crate::device::{Capacity, Device, Links, Program, Relay, Sequence};
 use lookup::Lookup;
 pub use mtp::Mtp;
 pub use options::{DraftOptions, Strategy};
 use pace::{Costs, Pace};
 use tree::{Limits, ROOT, Tree};
+
+use crate::device::{Capacity, Device, Links, Program, Relay, Sequence};
 
 /// What a further row is taken to cost, in steps, until that has been measured.
 const CPU_ROW_COST: f32 = 0.2;

@@ -19,7 +19,7 @@ const ALLOWED_COSTS: Costs = Costs { row: 0.01, pass: 0.05 };
 const NAMED_COSTS: Costs = Costs { row: 0.2, pass: 0.2 };
 const ANY_COSTS: Costs = Costs { row: f32::INFINITY, pass: f32::INFINITY };
 
-#[derive(Args)]
+#[derive(Args, Clone, Debug, Default)]
 pub struct DraftOptions {
     /// Where guesses of the next tokens come from; answers are the same with all [default: auto]
     #[arg(long, value_enum)]
@@ -35,7 +35,7 @@ pub struct DraftOptions {
     draft_nodes: Option<u8>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Mode {
     /// Both drafters, in one tree that is sized for this device
     Auto,

@@ -9,13 +9,13 @@ use std::time::Instant;
 use anyhow::Result;
 use eitri_ir::STEP;
 use eitri_ir::step::{MAX_TREE_ROWS, Snapshot, Step};
+use reply::Reply;
+pub use request::*;
 
 use crate::cache::{Cache, Lease, Restore};
 use crate::device::{Capacity, Device, Program};
 use crate::draft::{Drafter, Round, Strategy};
 use crate::model::Model;
-use reply::Reply;
-pub use request::*;
 
 /// The results of an entry point.
 pub(crate) const HIDDEN: usize = 0;

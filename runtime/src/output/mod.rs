@@ -8,9 +8,9 @@ mod value;
 mod xml;
 
 use eitri_ir::artifact::ToolCallDialect;
+use scan::{Next, Text};
 
 use crate::tools::Tool;
-use scan::{Next, Text};
 
 pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::error::ApiError;
 use super::{HEALTH, Server};
-use crate::cli::{log, size};
+use crate::messages::{log, size};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 const MAX_SILENCE: Duration = Duration::from_secs(30);

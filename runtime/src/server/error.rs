@@ -16,7 +16,7 @@ pub struct ApiError {
     pub message: String,
     /// The field at fault.
     param: Option<String>,
-    code: Option<&'static str>,
+    pub code: Option<&'static str>,
     retry_seconds: Option<u64>,
 }
 

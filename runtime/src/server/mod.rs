@@ -2,6 +2,8 @@
 
 mod door;
 mod error;
+mod job;
+pub(crate) mod local;
 mod logprobs;
 mod metrics;
 mod reply;
@@ -21,20 +23,20 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::{Listener, ListenerExt};
 use axum::{Extension, Json, Router, middleware};
+use error::ApiError;
+use metrics::Metrics;
+use reply::Reply;
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
+use worker::Worker;
 
-use crate::cli::log;
 use crate::constraint::STACK_BYTES;
 use crate::engine::Engine;
+use crate::messages::log;
 use crate::model::Model;
-use error::ApiError;
-use metrics::Metrics;
-use reply::Reply;
-use worker::Worker;
 
 const HEALTH: &str = "/health";
 /// Requests are turned into prompts on this many threads, so that a long one holds up no other.

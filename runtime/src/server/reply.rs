@@ -10,7 +10,8 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::error::ApiError;
-use super::worker::{Event, Events};
+use super::job::{Ending, Event};
+use super::worker::Events;
 use super::{Route, logprobs};
 use crate::engine::{Outcome, Token};
 use crate::model::Model;
@@ -36,6 +37,8 @@ pub struct Reply {
     model: Arc<Model>,
     /// The prompt, until the first chunk has gone.
     opening: Option<Vec<u32>>,
+    /// What has come so far, if the reply is not streamed.
+    held: (Vec<Token>, Vec<Piece>),
     streamed_calls: usize,
     text_offset: usize,
 }
@@ -49,6 +52,7 @@ impl Reply {
             style,
             model,
             opening: Some(prompt.into()),
+            held: (vec![], vec![]),
             streamed_calls: 0,
             text_offset: 0,
         }
@@ -60,40 +64,34 @@ impl Reply {
         }
         // A client that leaves drops the stream and with it `events`, which cancels the request.
         let events = stream::poll_fn(move |context| events.poll_recv(context));
-        let chunks = events.flat_map(move |event| stream::iter(self.chunks(event)));
+        let chunks = events.flat_map(move |event| {
+            stream::iter(self.write(event).unwrap_or_else(|error| vec![error.body()]))
+        });
         let events = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
         let events = events.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)));
         Sse::new(events).keep_alive(sse::KeepAlive::new()).into_response()
     }
 
     async fn whole(mut self, mut events: Events) -> Result<Json<Value>, ApiError> {
-        let (mut tokens, mut pieces) = (vec![], vec![]);
-        loop {
-            match events
-                .recv()
-                .await
-                .ok_or_else(|| ApiError::internal("the engine has stopped; restart the server"))?
-            {
-                Event::Token(token, more) => {
-                    tokens.push(token);
-                    pieces.extend(more);
-                }
-                Event::Done(outcome, last, reason) => {
-                    pieces.extend(last);
-                    let mut reply = self.part(&tokens, pieces, Some(reason));
-                    reply["usage"] = usage(&outcome);
-                    return Ok(Json(reply));
-                }
-                Event::Failed(error) => return Err(error),
+        while let Some(event) = events.recv().await {
+            if let Some(reply) = self.write(event)?.pop() {
+                return Ok(Json(reply));
             }
         }
+        Err(ApiError::internal("the engine has stopped; restart the server"))
     }
 
-    fn chunks(&mut self, event: Event) -> Vec<Value> {
-        match event {
-            Event::Token(token, pieces) => self.progress(&[token], pieces),
-            Event::Failed(error) => vec![error.body()],
-            Event::Done(outcome, pieces, reason) => {
+    /// The chunks of a stream that an event makes, or else the whole reply once it is done.
+    pub fn write(&mut self, event: Event) -> Result<Vec<Value>, ApiError> {
+        Ok(match (event, self.style.is_streamed) {
+            (Event::Failed(error), _) => return Err(error),
+            (Event::Token(token, pieces), true) => self.progress(&[token], pieces),
+            (Event::Token(token, pieces), false) => {
+                self.held.0.push(token);
+                self.held.1.extend(pieces);
+                vec![]
+            }
+            (Event::Done(Ending { outcome, pieces, reason }), true) => {
                 // Some clients read no text from the chunk that has the reason.
                 let mut chunks = self.progress(&[], pieces);
                 chunks.push(self.part(&[], vec![], Some(reason)));
@@ -102,7 +100,14 @@ impl Reply {
                 chunks.extend(self.style.includes_usage.then_some(totals));
                 chunks
             }
-        }
+            (Event::Done(Ending { outcome, pieces: last, reason }), false) => {
+                let (tokens, mut pieces) = std::mem::take(&mut self.held);
+                pieces.extend(last);
+                let mut reply = self.part(&tokens, pieces, Some(reason));
+                reply["usage"] = usage(&outcome);
+                vec![reply]
+            }
+        })
     }
 
     /// A call's opening ends its chunk, as OpenAI's does. MLPerf's client parses the arguments after it.

@@ -1,58 +1,31 @@
 //! The engine's thread, and the bounded queue of requests that it takes in order.
 
 use std::collections::VecDeque;
-use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{io, thread};
 
-use anyhow::anyhow;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::Settings;
 use super::error::ApiError;
+use super::job::{Client, Ending, Event, Job};
 use super::metrics::Metrics;
-use crate::cli::log;
 use crate::constraint::STACK_BYTES;
-use crate::engine::{Engine, Finish, Listener, Outcome, Request, Token};
-use crate::output::{Parser, Piece};
-
-pub enum Event {
-    Token(Token, Vec<Piece>),
-    /// With the last pieces and the finish reason.
-    Done(Outcome, Vec<Piece>, &'static str),
-    Failed(ApiError),
-}
+use crate::engine::Engine;
+use crate::messages::log;
 
 /// Dropping it cancels the request.
 pub type Events = UnboundedReceiver<Event>;
 
-pub struct Job {
-    pub request: Request,
-    pub parser: Parser,
-    pub ends_at_a_call: bool,
-}
-
-/// Parses a reply on its way to the client.
-struct Relay {
-    parser: Parser,
-    ends_at_a_call: bool,
-    has_call: bool,
-    events: UnboundedSender<Event>,
-}
-
-impl Listener for Relay {
-    fn token(&mut self, token: Token) -> ControlFlow<()> {
-        let pieces = self.parser.push(&token.text);
-        self.has_call |= pieces.contains(&Piece::CallComplete);
+impl Client for UnboundedSender<Event> {
+    fn tell(&mut self, event: Event) {
         // A failed send shows in `has_left`.
-        _ = self.events.send(Event::Token(token, pieces));
-        if self.has_call && self.ends_at_a_call { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        _ = self.send(event);
     }
 
     fn has_left(&self) -> bool {
-        self.events.is_closed()
+        self.is_closed()
     }
 }
 
@@ -132,34 +105,17 @@ impl Worker {
         }
     }
 
-    fn serve(&self, engine: &mut Engine, Waiting { id, job, events, since }: Waiting) {
+    fn serve(&self, engine: &mut Engine, Waiting { id, job, mut events, since }: Waiting) {
         let waited = since.elapsed().as_secs_f64();
         self.metrics.queue.observe(waited);
-        let Job { request, parser, ends_at_a_call } = job;
-        let mut relay = Relay { parser, ends_at_a_call, has_call: false, events: events.clone() };
-        let generate = AssertUnwindSafe(|| {
-            let outcome = engine.generate(&request, &mut relay)?;
-            let pieces = relay.parser.finish(outcome.finish != Finish::Stop);
-            let reason = match outcome.finish {
-                Finish::Stop if relay.has_call || pieces.contains(&Piece::CallComplete) => "tool_calls",
-                Finish::Stop => "stop",
-                Finish::Length => "length",
-                Finish::Cancelled => "cancelled",
-            };
-            Ok((outcome, pieces, reason))
-        });
-        let result = catch_unwind(generate).unwrap_or_else(|_| {
-            engine.reset();
-            Err(anyhow!("the engine hit a bug, and has cleared its cache; please report the server's log"))
-        });
-        let last = match result {
-            Ok((outcome, pieces, reason)) => {
+        let last = match job.run(engine, &mut events) {
+            Ok(ending @ Ending { outcome, reason, .. }) => {
                 self.metrics.add(&outcome);
                 self.metrics.count(reason);
                 if self.logs_replies {
                     log(format_args!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary()));
                 }
-                Event::Done(outcome, pieces, reason)
+                Event::Done(ending)
             }
             Err(cause) => {
                 let (told, error) = (format!("{cause:#}"), ApiError::of_engine(cause));
@@ -174,6 +130,6 @@ impl Worker {
         };
         // The place is free before the client hears, so its next request finds it.
         self.metrics.running.dec();
-        _ = events.send(last);
+        events.tell(last);
     }
 }

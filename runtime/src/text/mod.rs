@@ -7,16 +7,16 @@ use std::collections::HashSet;
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
+pub use control::{BREAK, Controls};
 use llguidance::toktrie::TokTrie;
+pub use stream::Decoder;
+pub(crate) use stream::StopStrings;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
     DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
 use crate::output::MARKUP;
-pub use control::{BREAK, Controls};
-pub use stream::Decoder;
-pub(crate) use stream::StopStrings;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+pub use compare::Difference;
 use eitri_ir::artifact::{Check, Launch};
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{PAGE_TOKENS, Step};
@@ -18,7 +19,6 @@ use rand::rngs::StdRng;
 
 use crate::cost::{Costed, Load};
 use crate::device::{Capacity, Device, Program, Sequence};
-pub use compare::Difference;
 
 #[derive(Clone, Copy)]
 pub struct Options {

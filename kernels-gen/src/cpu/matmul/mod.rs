@@ -13,6 +13,7 @@ use eitri_ir::layout::lanes::{INT8_OFFSET, strip_bytes};
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Epilogue, Format, Signature};
+use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
 use super::activations::{CARRIER, ELEMENT_OFFSET, IntBlock, Rows};
 use super::frame::Frame;
@@ -21,7 +22,6 @@ use super::top_k::Summaries;
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::epilogue;
-use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
 const TILE_ROWS: usize = 128;
 const SUMS_BYTES: usize = TILE_ROWS * STRIP * size_of::<f32>();

@@ -11,6 +11,7 @@ mod softmax;
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{FusedAttention, Op, Signature};
+use softmax::{KEYS, Softmax, WARP_QUERIES};
 
 use super::frame::Frame;
 use super::kv::Pages;
@@ -21,7 +22,6 @@ use crate::Checked;
 use crate::elementwise::{check_slice, source_column};
 use crate::emit::{Int, Ptr};
 use crate::math::sigmoid;
-use softmax::{KEYS, Softmax, WARP_QUERIES};
 
 const QUERIES: usize = 0;
 const CACHE: usize = 1;

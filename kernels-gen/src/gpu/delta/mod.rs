@@ -10,12 +10,12 @@ mod rows;
 mod state;
 
 use eitri_ir::{GatedDelta, Signature};
-
-use super::{Bucket, Stages};
-use crate::Checked;
 use mixer::Mixer;
 pub use rows::{commit_stage, stage};
 pub use state::Matrices;
+
+use super::{Bucket, Stages};
+use crate::Checked;
 
 pub fn gated_stages(signature: &Signature, op: GatedDelta, bucket: Bucket) -> Checked<Stages> {
     let mixer = Mixer::of(signature, op)?;

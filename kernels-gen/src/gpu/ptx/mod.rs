@@ -3,8 +3,9 @@
 mod convert;
 pub mod tcgen05;
 
-use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
 pub use convert::*;
+
+use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
 
 pub const WARP: usize = 32;
 /// The widest access of one thread, and a row of the matrices that `ldmatrix` loads.

@@ -1,5 +1,8 @@
-//! `inspect`: what an artifact holds, for people or as JSON.
+//! `inspect`: what an artifact holds, as text, JSON or a web page.
 
+mod diagram;
+mod layout;
+mod page;
 mod report;
 
 use std::collections::HashSet;
@@ -10,9 +13,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Schedule};
-
-use super::size;
 use report::{KernelReport, PlanReport, Report};
+
+use crate::messages::size;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -21,6 +24,9 @@ pub struct Inspect {
     /// Print JSON, with every launch of every plan
     #[arg(long)]
     json: bool,
+    /// Print a web page: each kind of layer before and after fusion, and where a step's bytes go
+    #[arg(long, conflicts_with = "json")]
+    html: bool,
     /// Write the model's IR, and each kernel's IR and PTX, into this folder
     #[arg(long, value_name = "DIR")]
     emit: Option<PathBuf>,
@@ -38,6 +44,8 @@ impl Inspect {
         let (report, out) = (Report::of(&artifact, self.context as usize)?, &mut io::stdout().lock());
         if self.json {
             writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?
+        } else if self.html {
+            writeln!(out, "{}", page::render(&artifact, &report)?)?
         } else {
             print(&report, out)?
         }

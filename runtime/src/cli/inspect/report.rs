@@ -84,7 +84,7 @@ impl Report {
             architecture: manifest.device.architecture,
             features: manifest.device.features,
             formats: manifest.formats,
-            file_bytes: artifact.file_bytes(),
+            file_bytes: artifact.file().len(),
             has_weights: manifest.weights.is_some(),
             vocabulary: manifest.model.vocabulary,
             max_context: manifest.model.max_context,

@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{Artifact, Entry};
-
-use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
 use executor::CpuExecutor;
 pub use host::check_host;
 use native::Kernels;
 use pool::Pool;
+
+use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
 
 pub struct Cpu {
     artifact: Arc<Artifact>,

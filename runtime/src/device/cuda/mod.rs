@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
-use eitri_ir::artifact::{Artifact, Entry, Schedule, symbol};
-
-use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
-use crate::cli::size;
 pub use driver::Buffer;
 use driver::{Function, Gpu};
+use eitri_ir::artifact::{Artifact, Entry, Schedule, symbol};
 use executor::CudaExecutor;
+
+use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
+use crate::messages::size;
 
 const THOR: usize = 110;
 const OLDEST: usize = 80;

@@ -5,19 +5,19 @@ mod fields;
 mod messages;
 mod tools;
 
+use fields::{Field, Read};
 use serde_json::{Map, Value, json};
+use tools::Offer;
 
 use super::Route;
 use super::error::ApiError;
+use super::job::Job;
 use super::reply::Style;
-use super::worker::Job;
 use crate::chat::Chat;
 use crate::engine::{Prompt, Request};
 use crate::model::Model;
 use crate::output::Reasoning;
 use crate::sampling::Sampling;
-use fields::{Field, Read};
-use tools::Offer;
 
 /// OpenAI's defaults and limit.
 const TEMPERATURE: f32 = 1.0;

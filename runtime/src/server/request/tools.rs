@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::fields::{Field, Read};
-use crate::cli::size;
 use crate::constraint::{Calls, Constraint, Shape};
+use crate::messages::size;
 use crate::model::Model;
 use crate::output::{Parser, Reasoning};
 use crate::tools::Tool;

@@ -1,0 +1,109 @@
+//! `bundle`: one folder with all that a device needs to serve a model.
+
+mod runner;
+mod unit;
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use eitri_ir::artifact::{Artifact, Partial, map_file};
+use eitri_runtime::messages::{log, size};
+use sha2::{Digest, Sha256};
+
+use crate::{cache, progress};
+
+const RUNNER: &str = "eitri-runner";
+const UNIT: &str = "eitri.service";
+const SUMS: &str = "SHA256SUMS";
+/// The service runs as a user of its own, who must be able to read these.
+const READABLE: u32 = 0o644;
+const EXECUTABLE: u32 = 0o755;
+
+#[derive(Args)]
+pub struct Bundle {
+    /// The artifact to serve
+    artifact: PathBuf,
+    /// An eitri-runner that was built for the device
+    #[arg(long, value_name = "FILE")]
+    runner: PathBuf,
+    /// The folder to fill; no file in it is ever replaced
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+}
+
+impl Bundle {
+    pub fn run(&self) -> Result<()> {
+        let unusable = || format!("cannot use {} as the runner", self.runner.display());
+        let program = map_file(&self.runner).with_context(unusable)?;
+        let path = cache::artifact_for(&self.artifact)?;
+        let artifact = Artifact::open(&path)?;
+        runner::check(&program, &artifact).with_context(unusable)?;
+
+        let name = self.artifact_name(&path, &artifact)?;
+        let names = [&name, RUNNER, UNIT, SUMS].map(|name| self.output.join(name));
+        if let Some(taken) = names.iter().find(|path| path.symlink_metadata().is_ok()) {
+            bail!("{} exists; remove the earlier bundle, or choose another --output", taken.display());
+        }
+        let unit = unit::text(&name, artifact.manifest.device.target != "cpu");
+        let files = [
+            (&*name, artifact.file(), READABLE),
+            (RUNNER, &program, EXECUTABLE),
+            (UNIT, unit.as_bytes(), READABLE),
+        ];
+        write(&self.output, files).with_context(|| format!("cannot write into {}", self.output.display()))?;
+
+        if artifact.manifest.weights.is_none() {
+            log("warning: the artifact has no weights, so the device can verify it but not serve it");
+        }
+        let bytes = size(artifact.file().len() + program.len());
+        log(format_args!(
+            "wrote {} ({bytes}); {UNIT} begins with the steps to install it",
+            self.output.display()
+        ));
+        Ok(())
+    }
+
+    /// One from the cache is named after its model.
+    fn artifact_name(&self, path: &Path, artifact: &Artifact) -> Result<String> {
+        let of_model = PathBuf::from(format!("{}.eitri", artifact.manifest.model.name));
+        let name = if path == self.artifact { path } else { &of_model }.file_name().unwrap_or_default();
+        let name = name.to_str().filter(|name| !name.contains(|c: char| c.is_control() || c == '\\'));
+        let name = name.context("the artifact's name cannot stand in a service unit; rename it")?;
+        ensure!(
+            ![RUNNER, UNIT, SUMS].contains(&name),
+            "the bundle has a {name} of its own; rename the artifact"
+        );
+        Ok(name.into())
+    }
+}
+
+/// No file gets its name before all are written.
+fn write(folder: &Path, files: [(&str, &[u8], u32); 3]) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let (mut staged, mut sums) = (vec![], String::new());
+    for (name, bytes, mode) in files {
+        let (partial, file, digest) = stage(&folder.join(name), bytes, mode)?;
+        sums += &format!("{digest}  {name}\n");
+        staged.push((partial, file));
+    }
+    let (partial, file, _) = stage(&folder.join(SUMS), sums.as_bytes(), READABLE)?;
+    staged.into_iter().chain([(partial, file)]).try_for_each(|(partial, file)| partial.publish(&file))
+}
+
+/// A file that has no name yet, and its SHA-256.
+fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<(Partial, File, String)> {
+    const PIECE_BYTES: usize = 8 << 20;
+    let ((partial, mut file), mut digest) = (Partial::create(path)?, Sha256::new());
+    let pieces = bytes.chunks(PIECE_BYTES);
+    for piece in progress::steps("copying", pieces.len()).wrap_iter(pieces) {
+        digest.update(piece);
+        file.write_all(piece)?;
+    }
+    // A memory stick's file system has no modes to set.
+    _ = file.set_permissions(Permissions::from_mode(mode));
+    Ok((partial, file, digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()))
+}

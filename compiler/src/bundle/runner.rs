@@ -1,0 +1,40 @@
+//! Checks a runner without running it, since it may be for another machine.
+
+use anyhow::{Context, Result, ensure};
+use eitri_ir::artifact::{Artifact, DeviceNeeds};
+use object::{Architecture, Object, ObjectSection};
+
+/// Where `eitri-runner` keeps the newest format version that it reads.
+const SECTION: &str = ".eitri.reads";
+const REMEDY: &str =
+    "take eitri-runner from a release archive, or build it with `cargo build --release -p eitri-runtime`";
+
+pub fn check(program: &[u8], artifact: &Artifact) -> Result<()> {
+    let program = object::File::parse(program)
+        .ok()
+        .with_context(|| format!("it is not a whole Linux program; {REMEDY}"))?;
+    let found = match program.architecture() {
+        Architecture::X86_64 => "x86_64".into(),
+        Architecture::Aarch64 => "aarch64".into(),
+        other => format!("{other:?}").to_lowercase(),
+    };
+    let DeviceNeeds { target, architecture, .. } = &artifact.manifest.device;
+    let hosts = match target.as_str() {
+        "cpu" => vec![architecture.as_str()],
+        "thor" => vec!["aarch64"],
+        _ => vec!["x86_64", "aarch64"],
+    };
+    ensure!(
+        hosts.contains(&found.as_str()),
+        "it is for {found}, and this {target} artifact needs a runner for {}; take the one in that architecture's release archive",
+        hosts.join(" or ")
+    );
+    let reads = program.section_by_name(SECTION).and_then(|section| section.data().ok()?.try_into().ok());
+    let reads = u32::from_le_bytes(reads.with_context(|| format!("it is another program; {REMEDY}"))?);
+    ensure!(
+        reads >= artifact.format_version(),
+        "it reads artifacts up to format version {reads}, and this one has {}; use a newer runner",
+        artifact.format_version()
+    );
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! `serve`: the OpenAI API on a port.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use crate::model::{Model, ModelOptions};
+use crate::server;
+
+#[derive(Args)]
+pub struct Serve {
+    /// The artifact to serve
+    pub artifact: PathBuf,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The key that clients must send as `Authorization: Bearer KEY` [default: $EITRI_API_KEY, or none]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    api_key: Option<String>,
+    /// How many requests may wait for the engine; further ones get a 429
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    max_queue: usize,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Serve {
+    pub fn run(&self, artifact: &Path) -> Result<()> {
+        let api_key = super::api_key(self.api_key.as_ref());
+        ensure!(
+            api_key
+                .as_ref()
+                .is_none_or(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
+            "the API key is empty, or has more than ASCII's visible characters; check --api-key or EITRI_API_KEY"
+        );
+        let (model, engine) = Model::load(artifact, &self.model)?;
+        let Self { host, port, .. } = self;
+        let listener = TcpListener::bind((host.as_str(), *port))
+            .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
+        server::serve(
+            listener,
+            model,
+            engine,
+            server::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
+        )
+    }
+}

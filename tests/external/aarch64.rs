@@ -1,0 +1,82 @@
+//! The aarch64 runner under qemu. Each test takes the folder that it and the simulator were built into.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use eitri_tests::api::{COMPLETIONS, greedy, token_ids, with};
+use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
+use eitri_tests::fixtures::{self, Case};
+use serde_json::json;
+use tempfile::TempDir;
+
+/// Orin's cores have dot products, and none of the later extensions.
+const QEMU: [&str; 3] = ["qemu-aarch64", "-cpu", "cortex-a76"];
+
+fn emulated(program: &Path) -> Command {
+    let mut command = Command::new(QEMU[0]);
+    command.args(&QEMU[1..]).arg(program);
+    command
+}
+
+/// The folder, and in it the runner and the artifact.
+fn bundled(built: &Path, flags: &str) -> (TempDir, [PathBuf; 2]) {
+    let (folder, artifact) = (TempDir::new().unwrap(), compile_with(&fixtures::path("tiny-hybrid"), flags).0);
+    succeed(&mut bundle(&artifact, built.join("eitri-runner"), folder.path()));
+    let files = ["eitri-runner".as_ref(), artifact.file_name().unwrap()].map(|name| folder.path().join(name));
+    (folder, files)
+}
+
+pub fn a_cpu_bundle_gives_the_golden_tokens(built: &Path) {
+    let (folder, [runner, artifact]) = bundled(built, "--cpu neon --weights bf16");
+    let server = Server::start_with(emulated(&runner), &artifact, &[]);
+    for Case { name, ids, greedy: golden, .. } in Case::all() {
+        let reply = server.post(COMPLETIONS, &greedy(ids, golden.bf16.ids.len()));
+        assert_eq!(token_ids(&reply), golden.bf16.ids, "{name}");
+    }
+
+    let for_x86 = fixtures::path("formats/v1.eitri");
+    assert_refused(emulated(&runner).arg("serve").arg(&for_x86), &["for x86_64 CPUs", "--cpu neon"]);
+    assert_refused(&mut bundle(&for_x86, &runner, folder.path()), &["needs a runner for x86_64"]);
+    let mut older = Command::new(QEMU[0]);
+    assert_refused(
+        older.args(["-cpu", "cortex-a72"]).arg(&runner).arg("serve").arg(&artifact),
+        &["lacks (dotprod)"],
+    );
+}
+
+pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
+    let (model, runner) = (fixtures::path("tiny-hybrid"), built.join("eitri-runner"));
+    let request = with(greedy(Case::named("len63").ids, 24), json!({ "logprobs": 20 }));
+    for flags in [
+        "",
+        "--no-fuse",
+        "--activations 16",
+        "--activations nvfp4 --kv fp8",
+        "--weights fp8",
+        "--weights bf16",
+    ] {
+        let [neon, own] = ["--cpu neon", ""].map(|cpu| compile_with(&model, &format!("{flags} {cpu}")).0);
+        let servers = [
+            Server::start_with(emulated(&runner), &neon, &["--draft", "mtp"]),
+            Server::start(&own, &["--draft", "off"]),
+        ];
+        let [actual, expected] = servers.map(|server| server.post(COMPLETIONS, &request)["choices"].take());
+        assert_eq!(expected[0]["logprobs"]["top_logprobs"].as_array().unwrap().len(), 24);
+        assert_eq!(actual, expected, "{flags}");
+        if flags.is_empty() {
+            succeed(emulated(&runner).arg("verify").arg(&neon).args(["--prefill-rows", "20"]));
+        }
+    }
+}
+
+pub fn a_thor_bundle_gives_the_golden_tokens(built: &Path) {
+    let (_folder, [runner, artifact]) = bundled(built, "--target thor --weights bf16");
+    let mut command = emulated(&built.join("gpu-sim"));
+    command.args(["exec", "--arch", "sm_110", "--"]).args(QEMU).arg(runner);
+    let (server, case) = (
+        Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]),
+        Case::named("short"),
+    );
+    let golden = case.greedy.bf16.ids;
+    assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, golden.len()))), golden);
+}

@@ -1,0 +1,69 @@
+//! Files of each released format still work. Never regenerate them: they stand for what users have stored.
+
+use eitri_ir::artifact::Artifact;
+use eitri_ir::interp::Interpreter;
+use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
+use eitri_ir::tensor::{Given, WeightError, Weights};
+use eitri_ir::{Format, Module, STEP, Type};
+use eitri_tests::binaries::{compile_with, runner, simulated, succeed};
+use eitri_tests::compare::assert_within;
+use eitri_tests::fixtures::{self, Case};
+use eitri_tests::properties::matches_the_goldens;
+use eitri_tests::runners::{Compiled, Runner};
+
+/// Weights as `v1.eitri` has them, with each block scaled by its largest magnitude.
+struct Fitted<'a>(&'a dyn Weights);
+
+impl Weights for Fitted<'_> {
+    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+        let given = self.0.find(name, ty)?;
+        let values = given.values(0..ty.shape().iter().product());
+        let fitted = || Given::Nvfp4(Nvfp4::encode(&values, TensorScale::fitting(max_magnitude(&values))));
+        Ok(if ty.format() == Format::Nvfp4 { fitted() } else { given })
+    }
+}
+
+#[test]
+fn a_version_1_artifact_and_its_ir_text_still_work() {
+    let (path, case) = (fixtures::path("formats/v1.eitri"), Case::named("short"));
+    let artifact = Artifact::open(&path).unwrap();
+    let module: Module = artifact.text(artifact.manifest.ir).parse().unwrap();
+    module.verify().unwrap();
+
+    let (_, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
+    let weights = Fitted(&checkpoint);
+    let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &weights).unwrap();
+    let logits =
+        |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[40, 1], &case.logit_positions).1;
+    assert_within(&logits(&mut Compiled::load(&path, STEP, 2)), &logits(&mut interpreter), 0.1, "logits");
+    let (reply, _) = succeed(runner().arg("run").arg(&path).args([
+        "-p",
+        "List the tests.",
+        "--reasoning",
+        "off",
+        "--max-tokens",
+        "8",
+    ]));
+    assert!(reply.len() > 20 && case.greedy.bf16.text.starts_with(reply.trim_end()), "{reply}");
+}
+
+#[test]
+fn a_version_1_definition_compiles_to_the_golden_logits() {
+    let flags = format!("--weights bf16 --graph {}", fixtures::path("formats/v1.ir").display());
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), &flags).0;
+    matches_the_goldens(&[Case::named("short")], |entry| Compiled::load(&artifact, entry, 2), 0.1);
+}
+
+#[test]
+fn a_version_1_thor_artifact_passes_its_checks_and_runs() {
+    let path = fixtures::path("formats/v1-thor.eitri");
+    let on_thor = |command: &str, flags: &[&str]| {
+        succeed(&mut simulated("sm_110", &[], runner().arg(command).arg(&path).args(flags)))
+    };
+    assert!(on_thor("verify", &["--prefill-rows", "65"]).0.contains("kernels match the interpreter"));
+    assert!(
+        on_thor("run", &["-p", "Hello", "--max-tokens", "3", "--context", "64"])
+            .1
+            .contains("reply: 3 tokens")
+    );
+}

@@ -1,0 +1,86 @@
+//! What users expect of any command: help, completions, quiet pipes, a terminal's keys, and a cache that they can clear.
+
+use std::fs;
+use std::process::Command;
+
+use eitri_tests::binaries::{assert_refused, client, eitri, runner, succeed};
+use eitri_tests::fixtures;
+use tempfile::TempDir;
+
+#[test]
+fn every_command_has_examples_whose_flags_exist_and_is_completed() {
+    for (name, program) in [("eitri", eitri as fn() -> Command), ("eitri-runner", runner)] {
+        assert_eq!(succeed(program().arg("--version")).0, format!("{name} {}\n", env!("CARGO_PKG_VERSION")));
+        let overview = succeed(program().arg("--help")).0;
+        let listed =
+            overview.split("Commands:\n").nth(1).unwrap().lines().take_while(|line| !line.is_empty());
+        let scripts = ["bash", "zsh", "fish"].map(|shell| succeed(program().args(["completions", shell])).0);
+        for command in
+            listed.map(|line| line.split_whitespace().next().unwrap()).filter(|&word| word != "help")
+        {
+            let help = succeed(program().args([command, "--help"])).0;
+            let (options, examples) = help.split_once("\nExample").expect(command);
+            assert!(examples.contains(&format!("{name} {command} ")), "{help}");
+            assert!(
+                examples.split_whitespace().all(|word| !word.starts_with('-') || options.contains(word)),
+                "{help}"
+            );
+            assert!(scripts.iter().all(|script| script.contains(command)));
+        }
+        let ask = format!(
+            "eval \"$1\"; COMP_WORDS=({name} serve --cache); COMP_CWORD=2; $(complete -p {name} | grep -o '_eitri[^ ]*') {name} --cache serve; echo $COMPREPLY"
+        );
+        assert_eq!(
+            succeed(Command::new("bash").args(["-c", &ask, "bash", &scripts[0]])).0,
+            "--cache-memory\n"
+        );
+    }
+}
+
+#[test]
+fn a_terminal_gets_editing_interrupts_and_colour_as_it_asks() {
+    let checkpoint = fixtures::copy_of("tiny-hybrid");
+    fs::write(checkpoint.path().join("generation_config.json"), r#"{"eos_token_id": []}"#).unwrap();
+    fs::remove_file(checkpoint.path().join("tokenizer_config.json")).unwrap();
+    let endless = fixtures::compile(checkpoint.path(), fixtures::options(fixtures::DEFAULT));
+    succeed(
+        client("terminal.py")
+            .arg(runner().get_program())
+            .arg(fixtures::path("formats/v1.eitri"))
+            .arg(&endless),
+    );
+}
+
+#[test]
+fn the_cache_lists_and_clears_only_its_own_files_and_pipes_stay_plain() {
+    let (home, other) = (TempDir::new().unwrap(), fixtures::copy_of("tiny-hybrid"));
+    let command = |words: &[&str]| {
+        let mut command = eitri();
+        command.env("XDG_CACHE_HOME", home.path()).args(words);
+        command
+    };
+    let list = || succeed(&mut command(&["cache", "list"])).0;
+    assert_eq!(list(), "");
+    for model in [&fixtures::path("tiny-hybrid"), other.path()] {
+        let (out, err) = succeed(command(&["inspect"]).arg(model));
+        assert!(
+            out.starts_with("model") && err.lines().count() == 1 && !(out + &err).contains(['\x1b', '\r']),
+            "{err}"
+        );
+    }
+    let listed = list();
+    let own =
+        listed.lines().find(|line| line.starts_with("tiny-hybrid\t")).unwrap().rsplit('\t').next().unwrap();
+    assert_eq!(listed.lines().count(), 2);
+    let kept = std::path::Path::new(own).with_file_name("mine.eitri");
+    fs::copy(own, &kept).unwrap();
+
+    assert_refused(
+        &mut command(&["cache", "clear", "tiny-hybrid", "other"]),
+        &["no artifact of other", "cache list"],
+    );
+    succeed(&mut command(&["cache", "clear", "tiny-hybrid"]));
+    assert!(list().lines().count() == 1 && !list().contains("tiny-hybrid"));
+    succeed(&mut command(&["cache", "clear"]));
+    assert!(list().is_empty() && kept.exists());
+}
