@@ -83,10 +83,7 @@ fn at_most(some: usize) -> usize {
 }
 
 fn serve(flags: &str) -> Served {
-    Served::load(
-        &fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(DEFAULT)),
-        &format!("{FLAGS} {flags}"),
-    )
+    Served::load(&fixtures::tiny_hybrid(fixtures::options(DEFAULT)), &format!("{FLAGS} {flags}"))
 }
 
 /// Takes the conversations `together` at a time, turn by turn. The ideal is the longest prefix of

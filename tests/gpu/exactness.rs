@@ -53,7 +53,7 @@ fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usi
 
 pub fn a_tree_gives_the_logits_of_plain_decoding(bench: Bench) {
     for (precision, trees) in [(W4A4, &[16, 64, 5][..]), (W4A16, &[23])] {
-        let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(precision));
+        let artifact = fixtures::tiny_hybrid(bench.options(precision));
         let runners = [(); 2].map(|()| Compiled::load(&artifact, STEP, 1));
         compare(runners, &Case::named("unicode_tools").ids[..90], &[], LOGITS, trees);
     }
@@ -84,7 +84,7 @@ pub fn trees_match_decoding_with_the_27b_heads(bench: Bench) {
 }
 
 pub fn prefill_does_not_depend_on_what_memory_held(bench: Bench) {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let (mut runner, tokens) = (Compiled::load(&artifact, STEP, 1), &Case::named("unicode_tools").ids[..90]);
     let mut logits = |tokens: &[u32]| {
         runner.program.set_slot(Compiled::SLOT, None).unwrap();

@@ -14,13 +14,12 @@ use eitri_tests::runners::{CHUNK, Compiled, Runner};
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
 pub fn sixteen_bits_match_the_goldens(bench: Bench) {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(SIXTEEN));
+    let artifact = fixtures::tiny_hybrid(bench.options(SIXTEEN));
     matches_the_goldens(&Case::all(), |entry| Compiled::load(&artifact, entry, 1), 0.15);
 }
 
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
-    let (artifact, golden) =
-        (fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4)), Golden::open("logits"));
+    let (artifact, golden) = (fixtures::tiny_hybrid(bench.options(W4A4)), Golden::open("logits"));
     let (mut ours, mut modelopt, mut unquantized): (Rows, Rows, Rows) = Default::default();
     for case in Case::all() {
         ours.extend(
@@ -65,7 +64,7 @@ pub fn every_format_follows_the_interpreter(bench: Bench) {
 }
 
 pub fn too_little_memory_is_refused(bench: Bench) {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let device = Device::open(Artifact::open(&artifact).unwrap(), None).unwrap();
     let refusal = device.program(STEP, Capacity { pages: 1 << 30, slots: 2 }).err().unwrap().to_string();
     assert!(

@@ -15,7 +15,7 @@ const CONTEXT: usize = 160;
 
 /// All three cut their prompts alike, since they keep the same prefixes.
 pub fn drafts_change_no_bit_of_any_history(bench: Bench) {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let mut engines = ["--draft off", MLPERF_TREE, "--draft-nodes 12"]
         .map(|flags| Served::load(&artifact, &format!("{flags} --context {CONTEXT}")));
     let (mut histories, mut cached, mut accepted) = (Histories::new(bench.seed, CONTEXT), 0, [0; 2]);
@@ -65,7 +65,7 @@ pub fn restored_state_is_the_interpreters(bench: Bench) {
 }
 
 pub fn a_round_of_fixed_shape_waits_once(bench: Bench) {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), bench.options(W4A4));
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let mut served = Served::load(&artifact, &format!("{MLPERF_TREE} --context {CONTEXT} --no-prefix-cache"));
     let before = served.engine.device.waits();
     let (_, outcome) = served.ask(&greedy(Prompt::raw(Case::named("short").ids), 24));

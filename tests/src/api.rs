@@ -12,7 +12,7 @@ pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 
 pub fn serve(precision: Precision, flags: &[&str]) -> Server {
-    Server::start(&fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(precision)), flags)
+    Server::start(&fixtures::tiny_hybrid(fixtures::options(precision)), flags)
 }
 
 pub fn with(mut body: Value, more: Value) -> Value {

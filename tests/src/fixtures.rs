@@ -1,7 +1,9 @@
 //! The test models and their expected outputs.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Pod;
 use eitri::quantize::Precision;
@@ -53,6 +55,17 @@ pub fn compile(folder: &Path, options: Options) -> TempPath {
     let artifact = NamedTempFile::new().unwrap().into_temp_path();
     eitri::compile(&Source::find(folder, Numbers::Checkpoint).unwrap(), options, &artifact).unwrap();
     artifact
+}
+
+/// A copy of tiny-hybrid's artifact. Most tests start with one, so each set of options is compiled once.
+pub fn tiny_hybrid(options: Options) -> TempPath {
+    type Bytes = Arc<OnceLock<Vec<u8>>>;
+    static COMPILED: Mutex<BTreeMap<String, Bytes>> = Mutex::new(BTreeMap::new());
+    let bytes = COMPILED.lock().unwrap().entry(format!("{options:?}")).or_default().clone();
+    let bytes = bytes.get_or_init(|| fs::read(compile(&path("tiny-hybrid"), options)).unwrap());
+    let copy = NamedTempFile::new().unwrap().into_temp_path();
+    fs::write(&copy, bytes).unwrap();
+    copy
 }
 
 /// Writes an artifact again, validly, after `edit` has had its manifest and the file's bytes.

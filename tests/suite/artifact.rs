@@ -10,7 +10,7 @@ use rand::RngExt;
 use tempfile::{TempDir, TempPath};
 
 fn compile() -> TempPath {
-    fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(DEFAULT))
+    fixtures::tiny_hybrid(fixtures::options(DEFAULT))
 }
 
 fn refusal(bytes: &[u8]) -> String {

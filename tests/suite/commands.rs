@@ -36,10 +36,7 @@ fn compile_then_run_gives_the_golden_reply() {
 
 #[test]
 fn a_chat_answers_each_line_and_keeps_its_history() {
-    let (artifact, folder) = (
-        fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(SIXTEEN)),
-        TempDir::new().unwrap(),
-    );
+    let (artifact, folder) = (fixtures::tiny_hybrid(fixtures::options(SIXTEEN)), TempDir::new().unwrap());
     let lines = folder.path().join("lines");
     fs::write(&lines, "List the tests.\r\n\nAnd the docs.").unwrap();
     let (replies, figures) =
@@ -151,7 +148,7 @@ fn bad_arguments_name_the_cause_and_the_remedy() {
     assert_refused(eitri().args(["run", "models/missing.eitri"]), &["cannot open models/missing.eitri"]);
     assert_refused(runner().arg("run").arg(&model), &["eitri compile"]);
 
-    let artifact = fixtures::compile(&model, fixtures::options(SIXTEEN));
+    let artifact = fixtures::tiny_hybrid(fixtures::options(SIXTEEN));
     let run = |flags: &[&str], phrases| {
         assert_refused(runner().arg("run").arg(&artifact).args(["-p", "hello"]).args(flags), phrases)
     };

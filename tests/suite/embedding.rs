@@ -10,7 +10,7 @@ use serde_json::json;
 
 #[test]
 fn a_runner_answers_as_the_goldens_and_the_server_do() {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(SIXTEEN));
+    let artifact = fixtures::tiny_hybrid(fixtures::options(SIXTEEN));
     let options = Options::default().context(2048).threads(2).cache_memory(64 << 20);
     let (mut runner, case) = (Runner::open(&artifact, options).unwrap(), Case::named("short"));
     assert_eq!(token_ids(&runner.complete(&greedy(&case.ids[..], 24)).unwrap()), case.greedy.bf16.ids[..24]);

@@ -8,11 +8,6 @@ use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, DEFAULT, SIXTEEN, W4A4};
 use eitri_tests::random;
 use eitri_tests::runners::{Compiled, LOGITS, Runner, runnable_isas};
-use tempfile::TempPath;
-
-fn compile(options: Options) -> TempPath {
-    fixtures::compile(&fixtures::path("tiny-hybrid"), options)
-}
 
 fn logits(runner: &mut Compiled, chunks: &[usize]) -> Vec<Vec<f32>> {
     let positions: Vec<usize> = (0..600).step_by(7).collect();
@@ -22,7 +17,7 @@ fn logits(runner: &mut Compiled, chunks: &[usize]) -> Vec<Vec<f32>> {
 #[test]
 fn chunk_sizes_and_thread_counts_change_nothing() {
     for precision in [DEFAULT, W4A4, SIXTEEN] {
-        let artifact = compile(fixtures::options(precision));
+        let artifact = fixtures::tiny_hybrid(fixtures::options(precision));
         let expected = logits(&mut Compiled::load(&artifact, STEP, 1), &[256]);
         for (chunks, threads) in
             [(&[1][..], 1), (&[1], 2), (&[8], 3), (&[63], 2), (&[256], 5), (&[5, 100, 1, 17, 2], 2)]
@@ -41,7 +36,7 @@ fn chunk_sizes_and_thread_counts_change_nothing() {
 fn fusion_and_the_instruction_set_change_nothing() {
     for precision in [DEFAULT, W4A4, SIXTEEN] {
         let options = fixtures::options(precision);
-        let run = |options| logits(&mut Compiled::load(&compile(options), STEP, 2), &[100, 3]);
+        let run = |options| logits(&mut Compiled::load(&fixtures::tiny_hybrid(options), STEP, 2), &[100, 3]);
         let expected = run(options);
         assert_same_bits(
             &run(Options { fuse: false, ..options }),
@@ -60,7 +55,7 @@ fn fusion_and_the_instruction_set_change_nothing() {
 
 #[test]
 fn what_the_cache_held_before_changes_nothing() {
-    let mut runner = Compiled::load(&compile(fixtures::options(W4A4)), STEP, 2);
+    let mut runner = Compiled::load(&fixtures::tiny_hybrid(fixtures::options(W4A4)), STEP, 2);
     let expected = logits(&mut runner, &[33]);
     runner.program.set_slot(Compiled::SLOT, None).unwrap();
     runner.prefill(&[7; 700], &[256], &[]);
@@ -70,7 +65,7 @@ fn what_the_cache_held_before_changes_nothing() {
 
 #[test]
 fn a_tree_gives_what_each_of_its_paths_gives_as_a_chain() {
-    let artifact = compile(fixtures::options(W4A4));
+    let artifact = fixtures::tiny_hybrid(fixtures::options(W4A4));
     let [mut drafted, mut plain] = [(); 2].map(|()| Compiled::load(&artifact, STEP, 2));
     let mut tokens = Case::named("unicode_tools").ids[..230].to_vec();
     drafted.prefill(&tokens, &[256], &[]);
@@ -98,7 +93,7 @@ fn a_tree_gives_what_each_of_its_paths_gives_as_a_chain() {
 
 #[test]
 fn a_step_that_does_not_fit_is_refused() {
-    let mut program = Compiled::load(&compile(fixtures::options(DEFAULT)), STEP, 1).program;
+    let mut program = Compiled::load(&fixtures::tiny_hybrid(fixtures::options(DEFAULT)), STEP, 1).program;
     let mut refusal = |pages: &[u32], slot, step: Step| {
         program.step(Sequence { pages, slot }, &step, &[]).unwrap_err().to_string()
     };

@@ -85,7 +85,7 @@ fn good_requests() -> Vec<Value> {
 /// Any body gets a 400 or a prompt that the engine takes.
 #[test]
 fn requests() {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(DEFAULT));
+    let artifact = fixtures::tiny_hybrid(fixtures::options(DEFAULT));
     let (mut served, good) =
         (Served::load(&artifact, &format!("{COLD} --context 600 --threads 1")), good_requests());
     let (mut parts, mut taken) = (vec![], 0);

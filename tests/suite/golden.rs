@@ -19,7 +19,7 @@ fn the_interpreter_matches_transformers() {
 
 #[test]
 fn a_sixteen_bit_artifact_matches_transformers() {
-    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(SIXTEEN));
+    let artifact = fixtures::tiny_hybrid(fixtures::options(SIXTEEN));
     matches_the_goldens(&Case::all(), |entry| Compiled::load(&artifact, entry, 2), 0.1);
 }
 
@@ -27,8 +27,8 @@ fn a_sixteen_bit_artifact_matches_transformers() {
 /// all rows, the distance from the interpreter must be well below what the formats cost.
 #[test]
 fn quantized_artifacts_follow_the_interpreter() {
-    let (folder, case) = (fixtures::path("tiny-hybrid"), Case::named("len63"));
-    let (definition, checkpoint) = fixtures::definition(&folder);
+    let case = Case::named("len63");
+    let (definition, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
     let unquantized = Golden::open("logits").rows("len63.logits.bf16");
     let logits =
         |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[CHUNK], &case.logit_positions).1;
@@ -38,7 +38,7 @@ fn quantized_artifacts_follow_the_interpreter() {
         let expected =
             logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
         let actual =
-            logits(&mut Compiled::load(&fixtures::compile(&folder, fixtures::options(precision)), STEP, 2));
+            logits(&mut Compiled::load(&fixtures::tiny_hybrid(fixtures::options(precision)), STEP, 2));
         let (ours, formats) = (mean(errors(&actual, &expected)), mean(errors(&expected, &unquantized)));
         println!("{precision}: {ours} from the interpreter, which is {formats} from transformers");
         assert_within(&actual[..1].to_vec(), &expected[..1].to_vec(), 5e-3, "the first row");

@@ -17,7 +17,7 @@ use tempfile::TempPath;
 const CONTEXT: usize = 640;
 
 fn hybrid() -> TempPath {
-    fixtures::compile(&fixtures::path("tiny-hybrid"), fixtures::options(W4A4))
+    fixtures::tiny_hybrid(fixtures::options(W4A4))
 }
 
 /// Each engine gets the same requests, of which some are cancelled.
