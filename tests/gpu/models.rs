@@ -39,9 +39,9 @@ pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
 /// from each other as from the truth. So those need only be as close to transformers as the
 /// interpreter is. The chunks meet every bucket.
 pub fn every_format_follows_the_interpreter(bench: Bench) {
-    let (folder, case) = (fixtures::path("tiny-hybrid"), Case::named("len63"));
-    let ((definition, checkpoint), unquantized) =
-        (fixtures::definition(&folder), Golden::open("logits").rows("len63.logits.bf16"));
+    let case = Case::named("len63");
+    let (definition, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
+    let unquantized = Golden::open("logits").rows("len63.logits.bf16");
     let logits =
         |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[3, 70, 1, 37], &case.logit_positions).1;
     let mean = |errors: Vec<f32>| errors.iter().sum::<f32>() / errors.len() as f32;
@@ -49,8 +49,7 @@ pub fn every_format_follows_the_interpreter(bench: Bench) {
         let module = quantize(&definition, precision);
         let expected =
             logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
-        let actual =
-            logits(&mut Compiled::load(&fixtures::compile(&folder, bench.options(precision)), STEP, 1));
+        let actual = logits(&mut Compiled::load(&fixtures::tiny_hybrid(bench.options(precision)), STEP, 1));
         let (ours, formats) = (mean(errors(&actual, &expected)), mean(errors(&expected, &unquantized)));
         let truth = mean(errors(&actual, &unquantized));
         println!(

@@ -34,12 +34,12 @@ pub fn drafts_change_no_bit_of_any_history(bench: Bench) {
 
 /// It resumes from a snapshot inside a prefill chunk, from the end of a drafted reply, and from a branch.
 pub fn restored_state_is_the_interpreters(bench: Bench) {
-    let (folder, text) = (fixtures::path("tiny-hybrid"), Case::named("len65_thinking").ids);
+    let text = Case::named("len65_thinking").ids;
     let mut served = Served::load(
-        &fixtures::compile(&folder, bench.options(SIXTEEN)),
+        &fixtures::tiny_hybrid(bench.options(SIXTEEN)),
         &format!("{MLPERF_TREE} --context {CONTEXT}"),
     );
-    let (definition, checkpoint) = fixtures::definition(&folder);
+    let (definition, checkpoint) = fixtures::definition(&fixtures::path("tiny-hybrid"));
     let module = quantize(&definition, SIXTEEN);
     let mut ask = |tokens: Vec<u32>, cached: usize| {
         let (drawn, outcome) = served.ask(&greedy(Prompt::raw(tokens.clone()), 6));

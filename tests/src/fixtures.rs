@@ -57,7 +57,7 @@ pub fn compile(folder: &Path, options: Options) -> TempPath {
     artifact
 }
 
-/// A copy of tiny-hybrid's artifact. Most tests start with one, so each set of options is compiled once.
+/// A copy of tiny-hybrid's artifact. Most tests start with one, so a process compiles it once per set of options.
 pub fn tiny_hybrid(options: Options) -> TempPath {
     type Bytes = Arc<OnceLock<Vec<u8>>>;
     static COMPILED: Mutex<BTreeMap<String, Bytes>> = Mutex::new(BTreeMap::new());
