@@ -12,6 +12,24 @@ pub const MAX_SNAPSHOTS: usize = 4;
 /// Positions in one page of a KV cache.
 pub const PAGE_TOKENS: usize = 64;
 
+/// The results that a model's entry points return before their states, in order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Output {
+    /// The hidden vector of each row, which the MTP layer reads.
+    Hidden,
+    /// All the logits of each row that asked for them.
+    Logits,
+    /// The largest logits of each of those rows, with their tokens.
+    Top,
+}
+
+impl Output {
+    /// Its position among an entry point's results.
+    pub const fn index(self) -> usize {
+        self as usize
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Row {
     pub token: u32,

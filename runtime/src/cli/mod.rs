@@ -3,6 +3,7 @@
 mod bench;
 mod inspect;
 mod keyboard;
+mod logging;
 mod run;
 mod serve;
 mod verify;
@@ -75,8 +76,9 @@ impl Command {
     }
 }
 
-/// Reads the arguments, or exits with help. In a command's examples, `$0` stands for the program.
+/// Starts the log and reads the arguments, or exits with help. In a command's examples, `$0` stands for the program.
 pub fn parse<Cli: CommandFactory + FromArgMatches>() -> Cli {
+    logging::start();
     let command = Cli::command();
     let name = command.get_name().to_string();
     let command = command.mut_subcommands(|subcommand| {
