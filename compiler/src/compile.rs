@@ -13,14 +13,14 @@ use eitri_kernels_gen::cpu::Isa;
 use eitri_models::{Checkpoint, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
 use eitri_runtime::text::Tokenizer;
 
-use crate::assemble::{Contents, assemble, plan};
-use crate::calibrate::calibrate;
-use crate::fuse::{Fusions, explain, fuse, rules};
-use crate::ptxas::Ptxas;
-use crate::quantize::kv_scales::Rescaled;
-use crate::quantize::{Precision, Recipe, head_of};
-use crate::source::Loaded;
-use crate::{Numbers, Source, graph};
+use crate::passes::assemble::ptxas::Ptxas;
+use crate::passes::assemble::{Contents, assemble, plan};
+use crate::passes::calibrate::calibrate;
+use crate::passes::fuse::{Fusions, explain, fuse, rules};
+use crate::passes::quantize::kv_scales::Rescaled;
+use crate::passes::quantize::{Precision, Recipe, head_of};
+use crate::source::{Loaded, ir_text};
+use crate::{Numbers, Source};
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Options {
@@ -61,7 +61,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
     }
 
     // A graph that has its formats already is compiled as it stands.
-    let is_plain = graph::is_plain(&definition);
+    let is_plain = ir_text::is_plain(&definition);
     let (calibrated, rescaled);
     if let Some(calibration) = &source.extras.calibration {
         ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
@@ -112,7 +112,7 @@ pub(crate) fn dry_run(source: &Source, options: Options) -> Result<(usize, Strin
     let Loaded { definition: Definition { mut module, .. }, checkpoint, .. } = source.load()?;
     let weights = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn Weights);
     checkpoint.as_ref().map_or(Ok(()), |checkpoint| check_tensors(&module, checkpoint))?;
-    if graph::is_plain(&module) {
+    if ir_text::is_plain(&module) {
         module = fused(recipe(&module, options, weights).apply(&module)?, options)?;
     }
     Ok((plan(&module, weights, options.target)?, formats_of(&module)))

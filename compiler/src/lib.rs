@@ -2,21 +2,10 @@
 //!
 //! This library is internal to Eitri. The stable interface is the `eitri` command.
 
-mod assemble;
-mod bundle;
-mod cache;
-mod calibrate;
-mod choices;
-pub mod cli;
+pub mod commands;
 mod compile;
-mod eval;
-pub mod fuse;
-mod graph;
-mod hub;
-mod plan;
+pub mod passes;
 mod progress;
-mod ptxas;
-pub mod quantize;
 mod source;
 
 pub use compile::{Options, compile, compile_module, host_isa, optimise};

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    eitri::cli::main()
+    eitri::commands::main()
 }

@@ -11,7 +11,7 @@ use std::env;
 use std::process::Command;
 
 use eitri::Options;
-use eitri::quantize::Precision;
+use eitri::passes::quantize::Precision;
 use eitri_ir::Format;
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::gpu::Family;

@@ -1,6 +1,6 @@
 //! tiny-hybrid as a whole, against transformers and the interpreter.
 
-use eitri::quantize::quantize;
+use eitri::passes::quantize::quantize;
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;

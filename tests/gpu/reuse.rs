@@ -1,6 +1,6 @@
 //! The prefix cache and the drafters on a GPU.
 
-use eitri::quantize::quantize;
+use eitri::passes::quantize::quantize;
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
 use eitri_runtime::engine::Prompt;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use eitri::quantize::Precision;
+use eitri::passes::quantize::Precision;
 use serde_json::{Value, json};
 
 use crate::binaries::{Server, client, succeed};

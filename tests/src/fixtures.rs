@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Pod;
-use eitri::quantize::Precision;
+use eitri::passes::quantize::Precision;
 use eitri::{Numbers, Options, Source};
 use eitri_ir::artifact::{Artifact, ArtifactWriter, Manifest};
 use eitri_ir::interp::Rows;

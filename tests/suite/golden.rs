@@ -34,7 +34,7 @@ fn quantized_artifacts_follow_the_interpreter() {
         |runner: &mut dyn Runner| runner.prefill(&case.sequence(), &[CHUNK], &case.logit_positions).1;
     let mean = |errors: Vec<f32>| errors.iter().sum::<f32>() / errors.len() as f32;
     for precision in [DEFAULT, W4A16, W4A4] {
-        let module = eitri::quantize::quantize(&definition, precision);
+        let module = eitri::passes::quantize::quantize(&definition, precision);
         let expected =
             logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
         let actual =

@@ -3,7 +3,7 @@
 //! A region runs unfused and fused, on each instruction set. All must agree bit for bit, and with
 //! the interpreter up to the order of sums.
 
-use eitri::quantize::Precision;
+use eitri::passes::quantize::Precision;
 use eitri::{Numbers, Options};
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{Step, Top};

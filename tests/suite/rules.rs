@@ -1,8 +1,8 @@
 //! Each rule where it fires and where it declines. A rule counts as firing if taking it away
 //! changes the result.
 
-use eitri::fuse::{Rule, fuse, rules};
-use eitri::quantize::quantize;
+use eitri::passes::fuse::{Rule, fuse, rules};
+use eitri::passes::quantize::quantize;
 use eitri_ir::Signature;
 use eitri_ir::{Builder, Module, Op, Value};
 use eitri_tests::compare::assert_same_bits;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use eitri::quantize::Precision;
+use eitri::passes::quantize::Precision;
 use eitri_ir::artifact::{Arg, Artifact, ModelInfo, Schedule};
 use eitri_ir::{Module, Op};
 use eitri_models::Config;

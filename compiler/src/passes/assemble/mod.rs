@@ -3,6 +3,7 @@
 mod checks;
 mod kernels;
 mod memory;
+pub mod ptxas;
 mod weights;
 
 use std::path::Path;
@@ -16,9 +17,9 @@ use kernels::Kernels;
 use memory::Memory;
 use weights::PackedWeights;
 
-use crate::fuse::Fusions;
-use crate::plan::ordered;
-use crate::ptxas::Ptxas;
+use crate::passes::assemble::ptxas::Ptxas;
+use crate::passes::fuse::Fusions;
+use crate::passes::plan::ordered;
 
 /// What an artifact holds besides the module.
 #[derive(Default)]

@@ -1,5 +1,10 @@
 //! The `eitri` command: its own commands, and the runner's commands with a `MODEL` allowed for `ARTIFACT`.
 
+mod bundle;
+mod cache;
+mod choices;
+mod eval;
+
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -11,13 +16,13 @@ use clap::{Args, Parser, Subcommand};
 use eitri_runtime::cli::{parse, report};
 use eitri_runtime::messages::size;
 
-use crate::bundle::Bundle;
-use crate::cache::Cache;
-use crate::calibrate::Calibration;
-use crate::choices::Choices;
+use crate::commands::bundle::Bundle;
+use crate::commands::cache::Cache;
+use crate::commands::choices::Choices;
+use crate::commands::eval::Eval;
 use crate::compile::dry_run;
-use crate::eval::Eval;
-use crate::{Extras, Numbers, Source, cache, compile};
+use crate::passes::calibrate::Calibration;
+use crate::{Extras, Numbers, Source, compile};
 
 /// Compiles a language model into one artifact of generated kernels, and runs or serves it.
 ///

@@ -16,8 +16,9 @@ use eitri_runtime::text::Tokenizer;
 use rayon::prelude::*;
 use serde_json::json;
 
-use crate::quantize::Precision;
-use crate::{Numbers, Options, Source, cache, compile, host_isa, progress};
+use super::cache;
+use crate::passes::quantize::Precision;
+use crate::{Numbers, Options, Source, compile, host_isa, progress};
 
 const LOGITS: usize = 1;
 

@@ -12,7 +12,7 @@ use eitri_runtime::messages::{log, size};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::choices::Choices;
+use crate::commands::choices::Choices;
 use crate::source::{built_in, hub_id};
 use crate::{Numbers, Source, compile};
 

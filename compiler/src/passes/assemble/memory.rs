@@ -8,7 +8,7 @@ use eitri_ir::{Format, Function, Node, Type, Value};
 use eitri_kernels_gen::{Lowering, Target};
 use indexmap::IndexMap;
 
-use crate::plan::{Buffer, place};
+use crate::passes::plan::{Buffer, place};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Owner {

@@ -14,7 +14,8 @@ use eitri_ir::artifact::{Artifact, Partial, map_file};
 use eitri_runtime::messages::{log, size};
 use sha2::{Digest, Sha256};
 
-use crate::{cache, progress};
+use super::cache;
+use crate::progress;
 
 const RUNNER: &str = "eitri-runner";
 const UNIT: &str = "eitri.service";

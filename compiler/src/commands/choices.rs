@@ -9,7 +9,7 @@ use eitri_kernels_gen::gpu::Family;
 use eitri_models::Checkpoint;
 
 use crate::compile::sixteen_bits;
-use crate::quantize::{Precision, head_of};
+use crate::passes::quantize::{Precision, head_of};
 use crate::source::Loaded;
 use crate::{Numbers, Options, Source, host_isa};
 

@@ -8,9 +8,9 @@ use indexmap::map::Entry;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 
-use crate::fuse::Fusions;
+use crate::passes::assemble::ptxas::Ptxas;
+use crate::passes::fuse::Fusions;
 use crate::progress;
-use crate::ptxas::Ptxas;
 
 pub struct Kernels {
     target: Target,

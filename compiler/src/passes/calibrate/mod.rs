@@ -22,8 +22,8 @@ use rayon::prelude::*;
 use rounding::Inputs;
 pub use samples::Calibration;
 
+use crate::passes::quantize::{INPUT_SCALE, Recipe, kv_scales, sibling};
 use crate::progress;
-use crate::quantize::{INPUT_SCALE, Recipe, kv_scales, sibling};
 
 /// Other text will have larger values than the samples, and E4M3 has range to spare.
 const HEADROOM: f32 = 2.0;

@@ -1,12 +1,14 @@
 //! Finds the model that a `MODEL` argument names.
 
+mod hub;
+pub mod ir_text;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use eitri_models::{BUILT_IN, Checkpoint, Config, Definition, define, define_without_checkpoint};
 
-use crate::calibrate::Calibration;
-use crate::{graph, hub};
+use crate::passes::calibrate::Calibration;
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +80,7 @@ impl Source {
     /// It maps the weights, and reads none.
     pub(crate) fn load(&self) -> Result<Loaded> {
         let config = self.config()?;
-        let graph = self.extras.graph.as_ref().map(|file| graph::read(file, &config));
+        let graph = self.extras.graph.as_ref().map(|file| ir_text::read(file, &config));
         let definition = graph.unwrap_or_else(|| Ok(define_without_checkpoint(&config)?))?;
         let checkpoint = self
             .folder
