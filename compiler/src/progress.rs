@@ -6,8 +6,8 @@ pub fn steps(label: &str, total: usize) -> ProgressBar {
     bar(label, total as u64, "{percent:>3}% {eta}")
 }
 
-pub fn bytes(label: &str) -> ProgressBar {
-    bar(label, 0, "{bytes}/{total_bytes} {bytes_per_sec} {eta}")
+pub fn bytes(label: &str, total: u64) -> ProgressBar {
+    bar(label, total, "{bytes}/{total_bytes} {bytes_per_sec} {eta}")
 }
 
 fn bar(label: &str, total: u64, figures: &str) -> ProgressBar {

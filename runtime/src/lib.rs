@@ -48,6 +48,8 @@ pub mod server;
 #[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
+pub mod tls;
+#[doc(hidden)]
 pub mod tools;
 #[doc(hidden)]
 pub mod verify;

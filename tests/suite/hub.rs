@@ -19,6 +19,10 @@ struct Hub {
     is_down: bool,
     /// Whether it breaks off in the middle of the weights.
     breaks_off: bool,
+    /// Whether it sends the whole file to a request for a range.
+    ignores_ranges: bool,
+    /// Whether it redirects, as the real hub does: weights to a CDN, and other files within itself.
+    redirects: bool,
     /// The head of each request, in lower case.
     requests: Vec<String>,
 }
@@ -27,11 +31,17 @@ fn answer(mut stream: &TcpStream, hub: &mut Hub) {
     let head: Vec<String> =
         BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{head:?}") };
-    let [_, _, model, "resolve", _, file] = path.split('/').collect::<Vec<_>>()[..] else { panic!("{path}") };
+    let [_, owner, model, "resolve", revision, file] = path.split('/').collect::<Vec<_>>()[..] else {
+        panic!("{path}")
+    };
     hub.requests.push(head.join("\n").to_lowercase());
+    if hub.redirects && owner == "fixtures" {
+        return redirect(stream, model, revision, file);
+    }
     let range = head.iter().find_map(|line| {
         line.to_lowercase().strip_prefix("range: bytes=")?.split('-').next()?.parse::<usize>().ok()
     });
+    let range = range.filter(|_| !hub.ignores_ranges);
     let (status, body) = match fs::read(fixtures::path(model).join(file)) {
         _ if hub.is_down => ("400 Bad Request", vec![]),
         Ok(body) => range
@@ -49,6 +59,21 @@ fn answer(mut stream: &TcpStream, hub: &mut Hub) {
         let is_cut = hub.breaks_off && file.ends_with(".safetensors");
         stream.write_all(&body[..if is_cut { body.len() / 2 } else { body.len() }]).unwrap();
     }
+}
+
+/// `localhost` stands for the CDN, since it is another host than `127.0.0.1` to a client.
+fn redirect(mut stream: &TcpStream, model: &str, revision: &str, file: &str) {
+    let path = format!("{model}/resolve/{revision}/{file}");
+    let headers = match fs::metadata(fixtures::path(model).join(file)) {
+        Ok(weights) if file.ends_with(".safetensors") => format!(
+            "Location: http://localhost:{}/cdn/{path}\r\nX-Repo-Commit: {COMMIT}\r\nX-Linked-ETag: \"linked\"\r\nX-Linked-Size: {}",
+            stream.local_addr().unwrap().port(),
+            weights.len()
+        ),
+        _ => format!("Location: /moved/{path}"),
+    };
+    write!(stream, "HTTP/1.1 302 Found\r\n{headers}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+        .unwrap();
 }
 
 fn start() -> (Arc<Mutex<Hub>>, TempDir, impl Fn(&TempDir, &str) -> Command) {
@@ -78,9 +103,10 @@ fn a_model_is_downloaded_once_and_then_compiles_without_the_hub() {
     assert_eq!((&model.name[..], model.revision.as_deref()), ("fixtures/tiny-hybrid", Some(COMMIT)));
     assert_eq!(hub.lock().unwrap().downloads.len(), 6);
 
-    succeed(&mut compile(&home, "fixtures/tiny-hybrid"));
+    succeed(compile(&home, "fixtures/tiny-hybrid").arg("--dry-run"));
     hub.lock().unwrap().is_down = true;
-    succeed(&mut compile(&home, "fixtures/tiny-hybrid"));
+    let (_, log) = succeed(compile(&home, "fixtures/tiny-hybrid").arg("--dry-run"));
+    assert!(log.contains("warning: using the cached copy of fixtures/tiny-hybrid"), "{log}");
     assert_eq!(hub.lock().unwrap().downloads.len(), 6);
 }
 
@@ -98,7 +124,7 @@ fn a_broken_download_resumes_and_the_hubs_settings_are_heeded() {
     let compile = || {
         let mut command = compile(&home, "fixtures/tiny-hybrid-mixed");
         command
-            .args(["--revision", "v2"])
+            .args(["--revision", "v2", "--dry-run"])
             .env("HF_TOKEN", "sesame")
             .env("HF_HOME", home.path().join("elsewhere"));
         command
@@ -127,5 +153,34 @@ fn a_broken_download_resumes_and_the_hubs_settings_are_heeded() {
         fs::read(cached).unwrap() == fs::read(fixtures::path("tiny-hybrid-mixed/model.safetensors")).unwrap()
     );
     succeed(compile().env("HF_HUB_OFFLINE", "1"));
+    assert!(hub.lock().unwrap().requests.is_empty());
+}
+
+#[test]
+fn redirects_are_followed_and_the_token_stays_with_the_hub() {
+    let (hub, home, compile) = start();
+    let hub_home = home.path().join(".cache/huggingface");
+    fs::create_dir_all(&hub_home).unwrap();
+    fs::write(hub_home.join("token"), "sesame\r\n").unwrap();
+    *hub.lock().unwrap() = Hub { redirects: true, ignores_ranges: true, breaks_off: true, ..Hub::default() };
+    assert_refused(&mut compile(&home, "fixtures/tiny-hybrid"), &["model.safetensors", "try again"]);
+    hub.lock().unwrap().breaks_off = false;
+    let (_, log) = succeed(compile(&home, "fixtures/tiny-hybrid").arg("--dry-run"));
+    assert!(log.contains("cannot be resumed"), "{log}");
+
+    let blob = fs::read(hub_home.join("hub/models--fixtures--tiny-hybrid/blobs/linked")).unwrap();
+    assert!(blob == fs::read(fixtures::path("tiny-hybrid/model.safetensors")).unwrap());
+    let requests = &hub.lock().unwrap().requests;
+    assert!(requests.iter().any(|head| head.starts_with("get /cdn/")));
+    for head in requests {
+        assert_eq!(head.contains("bearer sesame"), !head.contains(" /cdn/"), "{head}");
+    }
+}
+
+#[test]
+fn a_revision_cannot_name_a_path_outside_the_cache() {
+    let (hub, home, compile) = start();
+    let mut command = compile(&home, "fixtures/tiny-hybrid");
+    assert_refused(command.args(["--revision", "../../x"]), &["is not a branch, tag or commit"]);
     assert!(hub.lock().unwrap().requests.is_empty());
 }

@@ -37,6 +37,7 @@ impl Client {
         let root = url.trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
         let scheme = if root.contains("://") { "" } else { "http://" };
         let config = Agent::config_builder()
+            .tls_config(crate::tls::config())
             .http_status_as_error(false)
             .proxy(None)
             .max_idle_connections(IDLE_CONNECTIONS)

@@ -1,160 +1,134 @@
-//! Downloads the files of a checkpoint into the hub's shared cache.
+//! Downloads the files of a checkpoint from the Hugging Face hub into its shared cache.
+//!
+//! The `hf-hub` crate would do this too, but it brings a third of the workspace's packages for Xet
+//! and async I/O, and it cannot resume a download.
 
-use std::env;
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+mod client;
+mod settings;
+mod store;
 
-use anyhow::{Context, Result, anyhow};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use client::Client;
 use eitri_models::{
     Config, INDEX_FILE, OPTIONAL_FILES, RECIPE_FILE, SINGLE_FILE, TOKENIZER_FILE, define_without_checkpoint,
     shard_names,
 };
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError};
-use indicatif::ProgressBar;
+use settings::Settings;
+use store::{Store, is_commit};
 
-use crate::{Extras, Numbers, Source, progress};
+use super::{Extras, Numbers, Source};
+
+const DEFAULT_REVISION: &str = "main";
 
 pub fn download(owner: &str, name: &str, numbers: Numbers, extras: Extras) -> Result<Source> {
-    let client = HFClientSync::new().context("cannot set up the hub client")?;
-    let is_set = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
-    let is_offline =
-        ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().any(|name| env::var(name).is_ok_and(is_set));
-    let mut repository = Repository { client, owner, name, revision: extras.revision.clone(), is_offline };
+    let id = format!("{owner}/{name}");
+    let revision = extras.revision.as_deref().unwrap_or(DEFAULT_REVISION);
+    let snapshot = Snapshot::open(&id, revision, &Settings::from_env()?)?;
 
-    // The config comes first: it pins the revision, and may show that the rest is not worth fetching.
-    let config = repository.required(Config::FILE).or_else(|online| {
-        repository.is_offline = true;
-        repository.required(Config::FILE).map_err(|_| online)
-    })?;
-    let fields = Config::read(&config)?;
+    // The config comes first, since it may show that the rest is not worth fetching.
+    let config = Config::read(&snapshot.required(Config::FILE)?)?;
     if extras.graph.is_none() {
-        define_without_checkpoint(&fields)?;
+        define_without_checkpoint(&config)?;
     }
-    let folder = config.parent().context("the hub's cache has no snapshot folder")?.to_path_buf();
-    repository.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
-
-    repository.required(TOKENIZER_FILE)?;
+    snapshot.required(TOKENIZER_FILE)?;
     for file in OPTIONAL_FILES.into_iter().chain([RECIPE_FILE]) {
-        repository.optional(file)?;
+        snapshot.optional(file)?;
     }
-    let shards = match repository.optional(INDEX_FILE)? {
+    let shards = match snapshot.optional(INDEX_FILE)? {
         Some(index) => shard_names(&index)?,
         None => [SINGLE_FILE.into()].into(),
     };
-    for shard in shards.into_iter().filter(|_| numbers == Numbers::Checkpoint) {
-        repository.resume(&shard, &folder).with_context(|| {
-            format!("cannot resume {shard}; check the network and the disk, and try again")
-        })?;
-        repository.required(&shard)?;
-    }
-    Ok(Source {
-        name: format!("{owner}/{name}"),
-        folder: Some(folder),
-        revision: repository.revision,
-        numbers,
-        extras,
-    })
-}
-
-struct Repository<'a> {
-    client: HFClientSync,
-    owner: &'a str,
-    name: &'a str,
-    revision: Option<String>,
-    is_offline: bool,
-}
-
-impl Repository<'_> {
-    fn required(&self, file: &str) -> Result<PathBuf> {
-        let Self { owner, name, is_offline, .. } = self;
-        self.optional(file)?.ok_or_else(|| match is_offline {
-            true => anyhow!("{file} of {owner}/{name} is not cached, and the hub is not in reach; check the network and HF_HUB_OFFLINE"),
-            false => anyhow!("the hub has no {file} for {owner}/{name}; check the id, any --revision, and that the model has safetensors weights"),
-        })
-    }
-
-    /// Finishes what a broken download left in the cache, which the client would fetch again.
-    /// Xet writes its files out of order, so those do start again.
-    fn resume(&self, file: &str, snapshot: &Path) -> Result<()> {
-        const PART_BYTES: u64 = 64 << 20;
-        let Some(cached) =
-            snapshot.ancestors().nth(2).filter(|_| !self.is_offline && !snapshot.join(file).exists())
-        else {
-            return Ok(());
-        };
-        let model = self.client.model(self.owner, self.name);
-        let facts = model.get_file_metadata().filepath(file).maybe_revision(self.revision.as_deref()).send();
-        let Some(facts) = facts.ok().filter(|facts| facts.xet_hash.is_none() && !facts.etag.contains('/'))
-        else {
-            return Ok(());
-        };
-        let [blob, partial] =
-            ["", ".incomplete"].map(|suffix| cached.join(format!("blobs/{}{suffix}", facts.etag)));
-        if !partial.exists() {
-            return Ok(());
+    if numbers == Numbers::Checkpoint {
+        for shard in shards {
+            snapshot.required(&shard)?;
         }
-        let locks = cached.with_file_name(".locks").join(cached.file_name().unwrap_or_default());
-        fs::create_dir_all(&locks)?;
-        let lock = File::create(locks.join(format!("{}.lock", facts.etag)))?;
-        lock.lock()?;
-        // Another process may have finished it while we waited.
-        let Ok(mut out) = File::options().append(true).open(&partial) else { return Ok(()) };
-        let bar = progress::bytes(file);
-        bar.set_length(facts.file_size);
-        while let done = out.metadata()?.len()
-            && done != facts.file_size
-        {
-            bar.set_position(done);
-            let range = done..facts.file_size.min(done + PART_BYTES);
-            let request = model.download_file_to_bytes().filename(file).maybe_revision(self.revision.clone());
-            let part = (!range.is_empty()).then(|| request.range(range.clone()).send()).transpose()?;
-            match part.filter(|part| part.len() as u64 == range.end - range.start) {
-                Some(part) => out.write_all(&part)?,
-                // The server takes no ranges, or the piece is not of this file.
-                None => return Ok(fs::remove_file(partial)?),
+    }
+    let folder = snapshot.store.snapshot_folder(&snapshot.commit);
+    Ok(Source { name: id.clone(), folder: Some(folder), revision: Some(snapshot.commit), numbers, extras })
+}
+
+/// The files of one commit of a repository.
+struct Snapshot<'a> {
+    id: &'a str,
+    commit: String,
+    store: Store,
+    /// There is no client when only the cache may be used.
+    client: Option<Client>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Finds the commit that a revision stands for, so that all the files come from the same one.
+    fn open(id: &'a str, revision: &str, settings: &Settings) -> Result<Self> {
+        let store = Store::new(&settings.cache, id);
+        let cached = store.commit_of(revision)?.filter(|commit| store.file(commit, Config::FILE).is_some());
+        if settings.is_offline {
+            let commit = cached.with_context(|| not_cached(id, Config::FILE))?;
+            return Ok(Self { id, commit, store, client: None });
+        }
+        let client = Client::new(settings, id);
+        if is_commit(revision) {
+            return Ok(Self { id, commit: revision.into(), store, client: Some(client) });
+        }
+
+        let config = client
+            .metadata(revision, Config::FILE)
+            .with_context(|| cannot_download(id, Config::FILE))
+            .and_then(|found| found.with_context(|| not_on_hub(id, Config::FILE)));
+        match (config, cached) {
+            (Ok(config), _) => {
+                store.set_commit(revision, &config.commit).with_context(|| store.unwritable())?;
+                Ok(Self { id, commit: config.commit, store, client: Some(client) })
             }
+            (Err(error), Some(commit)) => {
+                log::warn!("using the cached copy of {id}, which may be outdated: {error:#}");
+                Ok(Self { id, commit, store, client: None })
+            }
+            (Err(error), None) => Err(error),
         }
-        Ok(fs::rename(partial, blob)?)
+    }
+
+    fn required(&self, file: &str) -> Result<PathBuf> {
+        match (self.optional(file)?, &self.client) {
+            (Some(path), _) => Ok(path),
+            (None, Some(_)) => bail!(not_on_hub(self.id, file)),
+            (None, None) => bail!(not_cached(self.id, file)),
+        }
     }
 
     fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        let model = self.client.model(self.owner, self.name);
-        let request = model.download_file().filename(file).maybe_revision(self.revision.clone());
-        let error =
-            match request.local_files_only(self.is_offline).progress(Bar(progress::bytes(file))).send() {
-                Ok(path) => return Ok(Some(path)),
-                Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => return Ok(None),
-                Err(error) => error,
-            };
-        let remedy = match error {
-            HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-                "check the id, and set HF_TOKEN if the model is private or gated"
-            }
-            HFError::RevisionNotFound { .. } => "check --revision",
-            _ => "check the network and the disk, and try again",
-        };
-        Err(anyhow!("cannot download {file} of {}/{}: {error}; {remedy}", self.owner, self.name))
+        if let Some(path) = self.store.file(&self.commit, file) {
+            return Ok(Some(path));
+        }
+        match &self.client {
+            Some(client) => self.fetch(client, file).with_context(|| cannot_download(self.id, file)),
+            None => Ok(None),
+        }
+    }
+
+    fn fetch(&self, client: &Client, file: &str) -> Result<Option<PathBuf>> {
+        let Some(metadata) = client.metadata(&self.commit, file)? else { return Ok(None) };
+        let unwritable = || self.store.unwritable();
+        if let Some(mut blob) = self.store.start_blob(&metadata.etag).with_context(unwritable)? {
+            client.download(&self.commit, file, metadata.bytes, &mut blob.file)?;
+            blob.finish().with_context(unwritable)?;
+        }
+        let path = self.store.link(&self.commit, file, &metadata.etag).with_context(unwritable)?;
+        Ok(Some(path))
     }
 }
 
-struct Bar(ProgressBar);
+fn cannot_download(id: &str, file: &str) -> String {
+    format!("cannot download {file} of {id}")
+}
 
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let (done, total) = match event {
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed,
-                total_bytes,
-                ..
-            }) => (*bytes_completed, *total_bytes),
-            ProgressEvent::Download(DownloadEvent::Progress { files }) if !files.is_empty() => {
-                (files[0].bytes_completed, files[0].total_bytes)
-            }
-            _ => return,
-        };
-        self.0.set_length(total);
-        self.0.set_position(done);
-    }
+fn not_cached(id: &str, file: &str) -> String {
+    format!("{file} of {id} is not cached, and the hub is not in reach; check the network and HF_HUB_OFFLINE")
+}
+
+fn not_on_hub(id: &str, file: &str) -> String {
+    format!(
+        "the hub has no {file} for {id}; check the id, any --revision, and that the model has safetensors weights"
+    )
 }
