@@ -100,7 +100,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         weights,
         has_checks: true,
         ptxas: match options.target {
-            Target::Gpu(family) if options.assembles => Ptxas::find(family.cubin_architectures())?,
+            Target::Gpu(gpu) if options.assembles => Ptxas::find(gpu.cubin_architectures)?,
             _ => None,
         },
     };

@@ -4,6 +4,7 @@
 //! This crate is internal to Eitri. Of what it defines, only the two file formats stay stable.
 
 pub mod artifact;
+pub mod gpu;
 mod graph;
 pub mod interp;
 pub mod layout;

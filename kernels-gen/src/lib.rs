@@ -1,8 +1,8 @@
 //! Generates kernels through LLVM.
 //!
-//! A kernel is a skeleton plus prologue and epilogue data. [`emit`] is the typed builder that all
-//! kernels are written in. [`cpu`] and [`gpu`] own their skeletons and the layouts of their
-//! activations and states; the other modules are shared.
+//! A kernel is a skeleton, such as a matmul or attention, that is specialised to its op's sizes, formats
+//! and epilogue. `emit` is the typed builder that all kernels are written in. `cpu` and `gpu` own their
+//! skeletons and the layouts of their activations and states. The other modules are shared.
 //!
 //! This crate is internal to Eitri.
 
@@ -10,7 +10,7 @@ pub mod cpu;
 mod elementwise;
 mod emit;
 mod epilogue;
-pub mod gpu;
+mod gpu;
 mod math;
 mod packing;
 mod rounding;
@@ -18,6 +18,7 @@ mod shapes;
 mod step;
 
 use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
+use eitri_ir::gpu::GpuSpec;
 use eitri_ir::{Signature, Type};
 pub use packing::Packing;
 use shapes::{even_part, whole_blocks};
@@ -25,7 +26,7 @@ use shapes::{even_part, whole_blocks};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     Cpu(cpu::Isa),
-    Gpu(gpu::Family),
+    Gpu(&'static GpuSpec),
 }
 
 /// How one op runs: its launches in order, each with the same arguments. These are a pointer for
@@ -58,14 +59,14 @@ impl Target {
     pub fn needs(self) -> DeviceNeeds {
         match self {
             Self::Cpu(isa) => isa.needs(),
-            Self::Gpu(family) => family.needs(),
+            Self::Gpu(spec) => spec.device_needs(),
         }
     }
 
     pub fn roofline(self) -> Option<Roofline> {
         match self {
             Self::Cpu(_) => None,
-            Self::Gpu(family) => Some(family.roofline()),
+            Self::Gpu(spec) => Some(spec.roofline()),
         }
     }
 
@@ -81,7 +82,7 @@ impl Target {
     pub fn lower(self, signature: &Signature, max_rows: usize) -> Result<Lowering, KernelError> {
         let lowering = match self {
             Self::Cpu(isa) => cpu::lower(signature, isa, max_rows),
-            Self::Gpu(family) => gpu::lower(signature, family, max_rows),
+            Self::Gpu(spec) => gpu::lower(signature, spec, max_rows),
         };
         lowering.map_err(|reason| KernelError::Unsupported {
             target: self.needs().target,
@@ -111,7 +112,7 @@ impl Target {
     pub fn buffer_bytes(self, ty: &Type, max_rows: usize) -> usize {
         match self {
             Self::Cpu(_) => ty.extent().most_rows(max_rows) * cpu::row_bytes(ty),
-            Self::Gpu(family) => gpu::buffer_bytes(ty, family, max_rows),
+            Self::Gpu(spec) => gpu::buffer_bytes(ty, spec, max_rows),
         }
     }
 }

@@ -13,8 +13,8 @@ use std::process::Command;
 use eitri::Options;
 use eitri::passes::quantize::Precision;
 use eitri_ir::Format;
+use eitri_ir::gpu::{self, GpuSpec};
 use eitri_kernels_gen::Target;
-use eitri_kernels_gen::gpu::Family;
 use eitri_tests::binaries::simulated;
 use eitri_tests::fixtures;
 use libtest_mimic::{Arguments, Trial};
@@ -29,19 +29,19 @@ pub const SIXTEEN: Precision = Precision { weights: Format::Bf16, ..W4A16 };
 /// A target on a simulated device, under one schedule.
 #[derive(Clone, Copy)]
 pub struct Bench {
-    pub family: Family,
+    pub gpu: &'static GpuSpec,
     arch: &'static str,
     pub seed: u64,
 }
 
 impl Bench {
     pub fn options(self, precision: Precision) -> Options {
-        Options { target: Target::Gpu(self.family), ..fixtures::options(precision) }
+        Options { target: Target::Gpu(self.gpu), ..fixtures::options(precision) }
     }
 }
 
-const THOR: Bench = Bench { family: Family::Thor, arch: "sm_110", seed: 1 };
-const ORIN: Bench = Bench { family: Family::Sm80, arch: "sm_87", seed: 2 };
+const THOR: Bench = Bench { gpu: gpu::THOR, arch: "sm_110", seed: 1 };
+const ORIN: Bench = Bench { gpu: gpu::SM80, arch: "sm_87", seed: 2 };
 const BOTH: &[Bench] = &[THOR, ORIN];
 const SCHEDULES: &[Bench] = &[
     THOR,
@@ -89,7 +89,7 @@ const TESTS: &[Test] = tests! {
 fn main() {
     let all = TESTS.iter().flat_map(|&(name, test, benches)| {
         benches.iter().map(move |&bench| {
-            (format!("{name}::{}_on_{}_seed_{}", bench.family.name(), bench.arch, bench.seed), test, bench)
+            (format!("{name}::{}_on_{}_seed_{}", bench.gpu.target, bench.arch, bench.seed), test, bench)
         })
     });
     if let Ok(chosen) = env::var(TEST_VARIABLE) {

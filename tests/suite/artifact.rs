@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use eitri_ir::artifact::{Artifact, FORMAT_VERSION};
+use eitri_ir::artifact::{Artifact, FORMAT_VERSION, Limits};
 use eitri_tests::binaries::{assert_refused, eitri, runner, succeed};
 use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::random::seeded;
@@ -57,6 +57,45 @@ fn damage_anywhere_is_refused_with_its_reason() {
     let mut newer = whole;
     newer[8..12].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
     assert!(refusal(&newer).contains("upgrade Eitri"));
+}
+
+/// The file with `old` replaced in its manifest, and a header that describes the result.
+fn with_manifest_text(whole: &[u8], old: &str, new: &str) -> Vec<u8> {
+    let (rest, offset) = whole.split_last_chunk::<8>().unwrap();
+    let (blobs, manifest) = rest.split_at(u64::from_le_bytes(*offset) as usize);
+    let manifest = str::from_utf8(manifest).unwrap();
+    assert!(manifest.contains(old), "the manifest has no {old}");
+
+    let mut file = [blobs, manifest.replacen(old, new, 1).as_bytes(), offset].concat();
+    let length = file.len() as u64;
+    let checksum = xxhash_rust::xxh3::xxh3_64(&file[32..]);
+    file[16..24].copy_from_slice(&length.to_le_bytes());
+    file[24..32].copy_from_slice(&checksum.to_le_bytes());
+    file
+}
+
+#[test]
+fn a_sound_file_with_unknown_content_is_called_newer() {
+    let whole = fs::read(compile()).unwrap();
+    for (old, new, cause) in [
+        (r#""requires":[]"#, r#""requires":["experts"]"#, "the feature `experts`"),
+        (r#""qwen_xml""#, r#""harmony""#, "unknown variant `harmony`"),
+    ] {
+        let reason = refusal(&with_manifest_text(&whole, old, new));
+        assert!(reason.contains("newer than this Eitri") && reason.contains(cause), "{reason}");
+        assert!(!reason.contains("corrupt"), "{reason}");
+    }
+
+    assert!(refusal(&with_manifest_text(&whole, r#""entries":["#, r#""entries"["#)).contains("corrupt"));
+}
+
+#[test]
+fn an_artifact_records_its_limits_and_is_not_run_with_others() {
+    let path = compile();
+    assert_eq!(Artifact::open(&path).unwrap().manifest.limits, Limits::CURRENT);
+    let whole = fs::read(&path).unwrap();
+    fs::write(&path, with_manifest_text(&whole, r#""page_tokens":64"#, r#""page_tokens":128"#)).unwrap();
+    assert_refused(runner().arg("run").arg(&path).args(["-p", "hi"]), &["limits", "upgrade Eitri"]);
 }
 
 /// The runner reads the tokenizer before it knows the checksum.

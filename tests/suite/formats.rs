@@ -67,3 +67,14 @@ fn a_version_1_thor_artifact_passes_its_checks_and_runs() {
             .contains("reply: 3 tokens")
     );
 }
+
+#[test]
+fn a_version_1_artifact_gets_the_limits_and_needs_that_it_did_not_record() {
+    let manifest = Artifact::open(&fixtures::path("formats/v1-thor.eitri")).unwrap().manifest;
+    let limits = manifest.limits;
+    assert_eq!((limits.page_tokens, limits.max_rows, limits.max_tree_rows), (64, 2048, 64));
+    assert_eq!((limits.max_picked, limits.max_snapshots, limits.max_segments), (64, 4, 1));
+    assert!(manifest.requires.is_empty());
+    let gpu = manifest.device.gpu.unwrap();
+    assert_eq!((gpu.min_sm, gpu.max_sm, gpu.min_driver), (110, Some(110), 13_000));
+}

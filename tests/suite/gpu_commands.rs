@@ -45,7 +45,10 @@ fn an_artifact_that_cannot_run_here_is_refused_with_the_remedy() {
     let (folder, model) = (TempDir::new().unwrap(), fixtures::path("tiny-hybrid"));
     let mut run = runner();
     run.arg("run").arg(compile(&folder, &model, "--target thor")).args(["-p", "Hello."]);
-    assert_refused(&mut simulated("sm_87", &[], &run), &["for Jetson Thor", "Orin (sm_87)", "--target sm80"]);
+    assert_refused(
+        &mut simulated("sm_87", &[], &run),
+        &["for Jetson AGX Thor", "Orin (sm_87)", "--target sm80"],
+    );
     // With no visible GPU, a machine that has a driver fails too.
     assert_refused(run.env("CUDA_VISIBLE_DEVICES", "-1"), &["CUDA driver"]);
 

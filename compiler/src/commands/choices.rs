@@ -2,10 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use eitri_ir::gpu::{self, GpuSpec, MatmulKind};
 use eitri_ir::{Format, Module};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
-use eitri_kernels_gen::gpu::Family;
 use eitri_models::Checkpoint;
 
 use crate::compile::sixteen_bits;
@@ -42,7 +42,7 @@ pub struct Choices {
     no_fuse: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Default, ValueEnum)]
 enum Device {
     /// This machine's cores, or those that --cpu names
     #[default]
@@ -94,6 +94,25 @@ enum KvFormat {
     Sixteen,
 }
 
+impl Device {
+    fn gpu(self) -> Option<&'static GpuSpec> {
+        match self {
+            Self::Cpu => None,
+            Self::Thor => Some(gpu::THOR),
+            Self::Sm80 => Some(gpu::SM80),
+        }
+    }
+
+    fn is_cpu(self) -> bool {
+        self.gpu().is_none()
+    }
+
+    /// Whether it multiplies NVFP4 and FP8 faster than it would their 16-bit values.
+    fn multiplies_small_floats(self) -> bool {
+        self.gpu().is_some_and(|gpu| gpu.matmul == MatmulKind::Tcgen05)
+    }
+}
+
 impl From<WeightFormat> for Format {
     fn from(format: WeightFormat) -> Self {
         match format {
@@ -106,14 +125,13 @@ impl From<WeightFormat> for Format {
 
 impl Choices {
     pub fn target(&self) -> Result<Target> {
-        Ok(match (self.target, self.cpu) {
-            (Device::Cpu, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
-            (Device::Cpu, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),
-            (Device::Cpu, Some(Cpu::Neon)) => Target::Cpu(Isa::Neon),
-            (Device::Cpu, None) => Target::Cpu(host_isa()?),
-            (Device::Thor, None) => Target::Gpu(Family::Thor),
-            (Device::Sm80, None) => Target::Gpu(Family::Sm80),
-            (_, Some(_)) => bail!("--cpu goes with --target cpu; leave it out"),
+        Ok(match (self.target.gpu(), self.cpu) {
+            (None, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
+            (None, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),
+            (None, Some(Cpu::Neon)) => Target::Cpu(Isa::Neon),
+            (None, None) => Target::Cpu(host_isa()?),
+            (Some(gpu), None) => Target::Gpu(gpu),
+            (Some(_), Some(_)) => bail!("--cpu goes with --target cpu; leave it out"),
         })
     }
 
@@ -127,8 +145,8 @@ impl Choices {
 
         let weights =
             self.weights.map_or(if is_quantized { Format::Bf16 } else { Format::Nvfp4 }, Format::from);
-        // Only Thor multiplies small floats faster than it would their 16-bit values.
-        let has_scales = self.target == Device::Thor && (is_calibrated || has(Checkpoint::has_input_scales));
+        let has_scales =
+            self.target.multiplies_small_floats() && (is_calibrated || has(Checkpoint::has_input_scales));
         let kinds = if is_quantized { &[Format::Nvfp4, Format::Fp8][..] } else { &[weights] };
         let activations = self.activations(kinds, takes_recipe || has_scales, has_scales)?;
         let kv = match self.kv {
@@ -148,23 +166,21 @@ impl Choices {
     }
 
     fn head(&self, eight_bits_pay: bool) -> Result<Option<Format>> {
-        Ok(match (self.head, self.target) {
-            (Some(HeadFormat::Nvfp4), _) => Some(Format::Nvfp4),
-            (Some(HeadFormat::Fp8), _) => Some(Format::Fp8),
-            (Some(HeadFormat::Bf16), _) => Some(Format::Bf16),
-            (Some(HeadFormat::Int8), Device::Cpu) => Some(Format::Int8),
-            (Some(HeadFormat::Int8), _) => {
-                bail!("--head int8 goes with --target cpu; on a GPU, pass --head fp8")
-            }
-            (None, Device::Cpu) if eight_bits_pay => Some(Format::Int8),
-            (None, Device::Sm80) if eight_bits_pay => Some(Format::Fp8),
-            (None, _) => None,
+        Ok(match self.head {
+            Some(HeadFormat::Nvfp4) => Some(Format::Nvfp4),
+            Some(HeadFormat::Fp8) => Some(Format::Fp8),
+            Some(HeadFormat::Bf16) => Some(Format::Bf16),
+            Some(HeadFormat::Int8) if self.target.is_cpu() => Some(Format::Int8),
+            Some(HeadFormat::Int8) => bail!("--head int8 goes with --target cpu; on a GPU, pass --head fp8"),
+            None if !eight_bits_pay || self.target.multiplies_small_floats() => None,
+            None if self.target.is_cpu() => Some(Format::Int8),
+            None => Some(Format::Fp8),
         })
     }
 
     /// `weights` are the formats that linears may have.
     fn activations(&self, weights: &[Format], prefers_nvfp4: bool, prefers_fp8: bool) -> Result<Format> {
-        let (is_cpu, has) = (self.target == Device::Cpu, |format| weights.contains(&format));
+        let (is_cpu, has) = (self.target.is_cpu(), |format| weights.contains(&format));
         let (activations, partner) = match self.activations {
             Some(ActivationFormat::Nvfp4) => (Format::Nvfp4, Format::Nvfp4),
             Some(ActivationFormat::Int8) => (Format::Int8, Format::Nvfp4),

@@ -13,6 +13,7 @@
 mod manifest;
 mod partial;
 mod read;
+mod wire;
 mod write;
 
 use bytemuck::{Pod, Zeroable};
@@ -21,6 +22,7 @@ pub use partial::Partial;
 pub use read::{Artifact, ArtifactError, map_file};
 pub use write::ArtifactWriter;
 
+/// The newest format version that this Eitri reads. It reads every earlier one too.
 pub const FORMAT_VERSION: u32 = 1;
 /// The alignment of every blob and buffer: a cache line, and the widest vector.
 pub const ALIGNMENT: usize = 64;

@@ -1,4 +1,7 @@
 //! A file that takes its name only once it is whole.
+//!
+//! `tempfile`'s named files would nearly do, but a compile that is killed would leave gigabytes in a
+//! hidden file. So the file has no name at all where Linux allows that, and is a named one elsewhere.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -10,13 +13,13 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 use tempfile::{Builder, TempPath};
 
 const PREFIX: &str = ".eitri-partial-";
-/// Before the umask.
+/// The umask is applied to these permissions.
 const MODE: u32 = 0o666;
 
 pub struct Partial {
     path: PathBuf,
     folder: PathBuf,
-    /// Where the file system allows, the file has no name, so even a killed process leaves nothing.
+    /// The temporary name, on a file system that has no nameless files.
     name: Option<TempPath>,
 }
 
@@ -26,18 +29,17 @@ impl Partial {
             return Err(io::Error::other("it is not a regular file; name another"));
         }
         let folder = Path::new(".").join(path).parent().map_or_else(PathBuf::new, Path::to_path_buf);
-        let (file, name) =
-            match open(&folder, OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from(MODE)) {
-                Ok(unnamed) if Path::new("/proc/self/fd").exists() => (unnamed.into(), None),
-                _ => {
-                    let named = Builder::new()
-                        .prefix(PREFIX)
-                        .permissions(Permissions::from_mode(MODE))
-                        .tempfile_in(&folder)?;
-                    let (file, name) = named.into_parts();
-                    (file, Some(name))
-                }
-            };
+        let (file, name) = match open_nameless(&folder) {
+            Some(file) => (file, None),
+            None => {
+                let named = Builder::new()
+                    .prefix(PREFIX)
+                    .permissions(Permissions::from_mode(MODE))
+                    .tempfile_in(&folder)?;
+                let (file, name) = named.into_parts();
+                (file, Some(name))
+            }
+        };
         Ok((Self { path: path.into(), folder, name }, file))
     }
 
@@ -52,4 +54,13 @@ impl Partial {
         };
         Ok(name.persist(&self.path)?)
     }
+}
+
+/// Such a file can later be given a name only through `/proc`.
+fn open_nameless(folder: &Path) -> Option<File> {
+    if !Path::new("/proc/self/fd").exists() {
+        return None;
+    }
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    open(folder, flags, Mode::from(MODE)).ok().map(File::from)
 }

@@ -7,6 +7,7 @@ use std::{io, panic, thread};
 use memmap2::{Mmap, UncheckedAdvice};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::wire::{self, Undecodable};
 use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
 
 #[derive(Debug, thiserror::Error)]
@@ -24,8 +25,14 @@ enum Problem {
     Folder,
     #[error("it is not an Eitri artifact; make one with `eitri compile`")]
     Foreign,
-    #[error("it has format version {0}, and this Eitri reads up to version {FORMAT_VERSION}; upgrade Eitri")]
-    Newer(u32),
+    #[error(
+        "it is newer than this Eitri: it has format version {0}, and this one reads up to version {FORMAT_VERSION}; upgrade Eitri"
+    )]
+    NewerVersion(u32),
+    #[error(
+        "it is newer than this Eitri: {compiler} made it with {what}, which this one does not know; upgrade Eitri"
+    )]
+    NewerContent { compiler: String, what: String },
     #[error("it is cut short after {0} bytes; copy or compile it again")]
     Cut(usize),
     #[error("it is corrupt ({0}); copy or compile it again")]
@@ -59,24 +66,31 @@ impl Artifact {
         path: &Path,
         work: impl FnOnce(&Manifest, &[u8]) -> T + Send,
     ) -> Result<(Self, T), ArtifactError> {
-        let open = || {
-            if path.is_dir() {
-                return Err(Problem::Folder);
-            }
-            let bytes = map_file(path)?;
-            let header = read_header(&bytes)?;
-            let (sum, early) = thread::scope(|scope| {
-                let early =
-                    scope.spawn(|| read_manifest(&bytes).map(|manifest| (work(&manifest, &bytes), manifest)));
-                (checksum(&bytes), early.join())
+        Self::read(path, work).map_err(|problem| ArtifactError { path: path.into(), problem })
+    }
+
+    fn read<T: Send>(
+        path: &Path,
+        work: impl FnOnce(&Manifest, &[u8]) -> T + Send,
+    ) -> Result<(Self, T), Problem> {
+        if path.is_dir() {
+            return Err(Problem::Folder);
+        }
+        let bytes = map_file(path)?;
+        let header = read_header(&bytes)?;
+        let (sum, early_work) = thread::scope(|scope| {
+            let early_work = scope.spawn(|| {
+                let manifest = read_manifest(header.version, &bytes)?;
+                Ok::<_, Problem>((work(&manifest, &bytes), manifest))
             });
-            if sum != header.checksum {
-                return Err(corrupt("its checksum does not match"));
-            }
-            let (result, manifest) = early.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-            Ok((Self { manifest, bytes }, result))
-        };
-        open().map_err(|problem| ArtifactError { path: path.into(), problem })
+            (checksum(&bytes), early_work.join())
+        });
+        // Damage can look like anything else, so the checksum is judged first.
+        if sum != header.checksum {
+            return Err(corrupt("its checksum does not match"));
+        }
+        let (result, manifest) = early_work.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        Ok((Self { manifest, bytes }, result))
     }
 
     pub fn bytes(&self, span: Span) -> &[u8] {
@@ -120,7 +134,7 @@ fn read_header(bytes: &[u8]) -> Result<Header, Problem> {
     let header = bytes.get(..HEADER_BYTES).ok_or(Problem::Cut(bytes.len()))?;
     let header: Header = bytemuck::pod_read_unaligned(header);
     if header.version > FORMAT_VERSION {
-        return Err(Problem::Newer(header.version));
+        return Err(Problem::NewerVersion(header.version));
     }
     if (bytes.len() as u64) < header.length {
         return Err(Problem::Cut(bytes.len()));
@@ -131,9 +145,12 @@ fn read_header(bytes: &[u8]) -> Result<Header, Problem> {
     Ok(header)
 }
 
-fn read_manifest(bytes: &[u8]) -> Result<Manifest, Problem> {
+fn read_manifest(version: u32, bytes: &[u8]) -> Result<Manifest, Problem> {
     let json =
         bytes.split_last_chunk().and_then(|(rest, offset)| rest.get(u64::from_le_bytes(*offset) as usize..));
-    serde_json::from_slice(json.ok_or_else(|| corrupt("it has no manifest"))?)
-        .map_err(|error| corrupt(&format!("its manifest: {error}")))
+    let json = json.ok_or_else(|| corrupt("it has no manifest"))?;
+    wire::decode(version, json).map_err(|problem| match problem {
+        Undecodable::Malformed(error) => corrupt(&format!("its manifest: {error}")),
+        Undecodable::Unknown { compiler, what } => Problem::NewerContent { compiler, what },
+    })
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::partial::Partial;
-use super::{ALIGNMENT, FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
+use super::{ALIGNMENT, HEADER_BYTES, Header, MAGIC, Manifest, Span, wire};
 
 /// Dropping it before [`ArtifactWriter::finish`] leaves nothing behind.
 pub struct ArtifactWriter {
@@ -42,11 +42,12 @@ impl ArtifactWriter {
     }
 
     pub fn finish(mut self, manifest: &Manifest) -> io::Result<()> {
-        let span = self.blob(&serde_json::to_vec(manifest)?)?;
+        let (version, json) = wire::encode(manifest)?;
+        let span = self.blob(&json)?;
         self.write_all(&(span.offset as u64).to_le_bytes())?;
         let header = Header {
             magic: MAGIC,
-            version: FORMAT_VERSION,
+            version,
             reserved: 0,
             length: self.length as u64,
             checksum: self.checksum.digest(),

@@ -11,7 +11,6 @@ mod strips;
 use std::io::{self, Write};
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 pub use strips::{STRIP, Strips};
 
 use crate::tensor::{Tensor, WeightError, Weights};
@@ -20,23 +19,22 @@ use crate::{Format, Op, Type};
 /// Packing runs in parallel over about this much before it is written.
 const BATCH_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum WeightLayout {
     /// f32, with the last dimension outermost: a vector, or a filter tap by tap.
     Columns { rows: usize, columns: usize },
     /// bf16, row by row.
     Table { rows: usize, width: usize },
-    /// For a CPU's vector lanes.
+    /// A matrix, ordered for a CPU's vector lanes.
     Lanes(Strips),
-    /// For tcgen05.
+    /// A matrix, ordered for tcgen05.
     Slabs(Strips),
-    /// For `mma.sync`.
+    /// A matrix, ordered for `mma.sync`.
     Fragments(Strips),
 }
 
 /// Leaves that are packed together.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Packed {
     pub layout: WeightLayout,
     pub leaves: Vec<(Op, Type)>,
@@ -100,7 +98,9 @@ impl WeightLayout {
         let size = BATCH_BYTES.div_ceil(self.bytes() / parts);
         for first in (0..parts).step_by(size) {
             let batch: Vec<Vec<u8>> = (first..parts.min(first + size)).into_par_iter().map(&pack).collect();
-            batch.iter().try_for_each(|bytes| out.write_all(bytes))?;
+            for bytes in batch {
+                out.write_all(&bytes)?;
+            }
         }
         Ok(())
     }

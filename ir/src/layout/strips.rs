@@ -6,18 +6,16 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::number::BLOCK;
 use crate::tensor::Tensor;
 use crate::{Epilogue, Format, Matmul, Op, Signature, Type};
 
 pub const STRIP: usize = 2 * BLOCK;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strips {
     /// The outputs of each weight.
-    widths: Vec<usize>,
+    pub(crate) widths: Vec<usize>,
     pub swiglu: bool,
     /// The inputs of every weight.
     pub depth: usize,
@@ -38,7 +36,7 @@ impl Strips {
         Some((op, Self { widths, swiglu, depth: weights[0].width(), format: weights[0].format() }))
     }
 
-    /// Those of one weight by itself.
+    /// The strips of one weight that is merged with no other.
     pub fn of_table(table: &Type) -> Self {
         Self { widths: vec![table.shape()[0]], swiglu: false, depth: table.width(), format: table.format() }
     }
@@ -50,15 +48,18 @@ impl Strips {
 
     /// The strips that make each of the op's results.
     pub fn results(&self) -> Vec<Range<usize>> {
-        let counts = if self.swiglu {
-            vec![self.widths[0].div_ceil(BLOCK)]
-        } else {
-            self.widths.iter().map(|width| width.div_ceil(STRIP)).collect()
-        };
-        counts
-            .into_iter()
-            .scan(0, |start, count| Some(std::mem::replace(start, *start + count)..*start))
-            .collect()
+        if self.swiglu {
+            let only = 0..self.widths[0].div_ceil(BLOCK);
+            return vec![only];
+        }
+        let mut results = vec![];
+        let mut start = 0;
+        for width in &self.widths {
+            let end = start + width.div_ceil(STRIP);
+            results.push(start..end);
+            start = end;
+        }
+        results
     }
 
     pub fn count(&self) -> usize {

@@ -7,4 +7,6 @@ pub use parse::ParseError;
 pub(crate) use print::list;
 
 const HEADER: &str = "eitri-ir";
+/// The version that is printed. The parser takes it and every earlier one, so a later version may add
+/// syntax and ops, but must keep the meaning of what `tests/fixtures/formats` holds.
 const VERSION: u32 = 1;

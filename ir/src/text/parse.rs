@@ -49,6 +49,16 @@ fn parse(text: &str) -> Result<(Module, Vec<Vec<usize>>), ParseError> {
     }
 }
 
+fn check_version(word: &str, newest: u32) -> Parsed<()> {
+    match word.parse::<u64>() {
+        Ok(version) if version > newest.into() => Err(format!(
+            "this is version {version} of the IR, which is newer than this Eitri's version {newest}; upgrade Eitri"
+        )),
+        Ok(1..) => Ok(()),
+        _ => Err(format!("`{word}` is not a version; start the text with `{HEADER} {newest}`")),
+    }
+}
+
 fn line_of(text: &str, bytes_left: usize) -> usize {
     1 + text[..text.len() - bytes_left].matches('\n').count()
 }
@@ -65,12 +75,7 @@ struct Parser<'a> {
 impl<'a> Parser<'a> {
     fn module(&mut self) -> Parsed<Module> {
         self.expect(HEADER)?;
-        let version = self.word()?;
-        if version != VERSION.to_string() {
-            return Err(format!(
-                "this is version {version} of the IR, and this Eitri reads version {VERSION}; upgrade Eitri"
-            ));
-        }
+        check_version(self.word()?, VERSION)?;
         let mut module = Module::default();
         while !self.peek().is_empty() {
             module.functions.push(self.function()?);
@@ -116,7 +121,10 @@ impl<'a> Parser<'a> {
             return Err(format!("{} results have {} types", names.len(), types.len()));
         }
         let results = function.push(op, inputs, types);
-        names.into_iter().zip(results).try_for_each(|(name, value)| self.bind(function, name, value))
+        for (name, value) in names.into_iter().zip(results) {
+            self.bind(function, name, value)?;
+        }
+        Ok(())
     }
 
     fn fields(&mut self, depth: usize) -> Parsed<Map<String, Json>> {
@@ -209,7 +217,9 @@ impl<'a> Parser<'a> {
     }
 
     fn eat(&mut self, token: &str) -> bool {
-        self.peek().strip_prefix(token).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.peek().strip_prefix(token) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn unexpected(&mut self, wanted: &str) -> String {
@@ -239,5 +249,21 @@ fn op_from(name: &str, attributes: Map<String, Json>) -> Parsed<Op> {
     match attributes.keys().find(|key| !known.contains_key(*key)) {
         Some(key) => Err(format!("`{name}` has no attribute `{key}`")),
         None => Ok(op),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_version;
+
+    #[test]
+    fn raising_the_version_keeps_the_earlier_ones() {
+        for released in ["1", "2", "3"] {
+            assert_eq!(check_version(released, 3), Ok(()));
+        }
+        assert!(check_version("4", 3).unwrap_err().contains("newer than this Eitri"));
+        for word in ["0", "one", "1.5", "func"] {
+            assert!(check_version(word, 3).unwrap_err().contains("is not a version"));
+        }
     }
 }

@@ -34,7 +34,7 @@ impl Isa {
             Self::Neon => ("aarch64", vec!["dotprod"]),
         };
         let features = features.into_iter().map(String::from).collect();
-        DeviceNeeds { target: "cpu".into(), architecture: architecture.into(), features }
+        DeviceNeeds { target: "cpu".into(), architecture: architecture.into(), features, gpu: None }
     }
 
     pub(super) fn machine(self) -> Machine<'static> {

@@ -2,6 +2,7 @@
 //!
 //! What a matmul reads lies in slabs. Everything else is f32, in rows padded to whole strips.
 
+use eitri_ir::gpu::GpuSpec;
 use eitri_ir::layout::STRIP;
 use eitri_ir::layout::fragments::DEPTH;
 use eitri_ir::layout::slabs::{CHUNK, SHEET_BYTES, SHEET_ROWS, SLAB_BLOCKS, Slabs};
@@ -9,8 +10,9 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Format, Type};
 
+use super::Bucket;
 use super::ptx::{self, Half};
-use super::{Bucket, Family};
+use super::target::storage;
 use crate::Checked;
 use crate::emit::{Float, Int, Integer, Operand, Ptr};
 use crate::math::divide;
@@ -40,7 +42,7 @@ pub fn check(ty: &Type) -> Checked<()> {
 pub fn slabs(ty: &Type, bucket: Bucket) -> Slabs {
     let rows = bucket.rows(ty.extent());
     Slabs {
-        format: bucket.family.storage(ty.format()),
+        format: storage(bucket.gpu, ty.format()),
         tile_rows: if rows > MAX_TREE_ROWS { PREFILL_TILE_ROWS } else { rows },
         depth: ty.width(),
         header_bytes: HEADER_BYTES,
@@ -53,9 +55,9 @@ pub(crate) fn row_bytes(ty: &Type) -> usize {
     words.next_multiple_of(STRIP) * size_of::<f32>()
 }
 
-pub(crate) fn buffer_bytes(ty: &Type, family: Family, max_rows: usize) -> usize {
+pub(crate) fn buffer_bytes(ty: &Type, gpu: &'static GpuSpec, max_rows: usize) -> usize {
     let rows = ty.extent().most_rows(max_rows);
-    if lies_in_slabs(ty) { slabs(ty, Bucket { family, max_rows }).bytes(rows) } else { rows * row_bytes(ty) }
+    if lies_in_slabs(ty) { slabs(ty, Bucket { gpu, max_rows }).bytes(rows) } else { rows * row_bytes(ty) }
 }
 
 /// Rows of f32 in any memory.
@@ -87,7 +89,7 @@ pub struct Rows<'k> {
     pub floats: Floats<'k>,
     slabs: Option<Slabs>,
     format: Format,
-    family: Family,
+    gpu: &'static GpuSpec,
     tensor_scale: Ptr<'k>,
 }
 
@@ -96,7 +98,7 @@ impl<'k> Rows<'k> {
     pub fn new(base: Ptr<'k>, ty: &Type, bucket: Bucket, tensor_scale: Ptr<'k>) -> Self {
         let (floats, slabs) =
             (Floats { base, stride: row_bytes(ty) }, lies_in_slabs(ty).then(|| slabs(ty, bucket)));
-        Self { floats, slabs, format: ty.format(), family: bucket.family, tensor_scale }
+        Self { floats, slabs, format: ty.format(), gpu: bucket.gpu, tensor_scale }
     }
 
     pub fn tensor_scale(self) -> Float<'k> {
@@ -162,16 +164,16 @@ impl<'k> Rows<'k> {
             });
         };
         let codes = match (self.format, slabs.format) {
-            (Format::Nvfp4, storage) => {
+            (Format::Nvfp4, stored) => {
                 let (scaled, block_scale) = scale_nvfp4(block, self.tensor_scale());
-                if storage == Format::Nvfp4 {
+                if stored == Format::Nvfp4 {
                     self.block_scale(slabs, row, column).store(encode_e4m3(block_scale));
                     ptx::pack_e2m1(scaled)
                 } else {
                     Half::Bf16.pack_all(round_e2m1(scaled) * block_scale)
                 }
             }
-            (Format::Fp8, Format::Fp8) => ptx::pack_e4m3(self.family, divide(block, self.tensor_scale())),
+            (Format::Fp8, Format::Fp8) => ptx::pack_e4m3(self.gpu, divide(block, self.tensor_scale())),
             (Format::Fp8, _) => Half::Bf16.pack_all(round_e4m3(divide(block, self.tensor_scale()))),
             _ => Half::Bf16.pack_all(block),
         };

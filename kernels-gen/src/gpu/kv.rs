@@ -45,7 +45,7 @@ impl Pages {
     /// Rounds and stores a block of an entry, whose value's columns follow its key's.
     pub fn write<'k>(self, f: &Frame<'k>, entry: Ptr<'k>, column: Int<'k>, block: Float<'k>) {
         let codes = match self.format {
-            Format::E4m3 => ptx::pack_e4m3(f.bucket.family, block),
+            Format::E4m3 => ptx::pack_e4m3(f.bucket.gpu, block),
             _ => Half::F16.pack_all(block),
         };
         (entry + column * self.format.element_bytes(1)).store(codes);

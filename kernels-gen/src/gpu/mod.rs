@@ -11,7 +11,7 @@ mod activations;
 mod attention;
 mod conv;
 mod delta;
-mod family;
+
 mod frame;
 mod kv;
 mod matmul;
@@ -19,14 +19,15 @@ mod pipeline;
 pub(crate) mod ptx;
 mod rope;
 mod rowwise;
+mod target;
 mod team;
 mod top_k;
 
 pub(crate) use activations::{buffer_bytes, row_bytes};
 use eitri_ir::artifact::{Schedule, StateLayout};
+use eitri_ir::gpu::GpuSpec;
 use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
-pub use family::Family;
 use frame::Frame;
 
 use crate::{Checked, Code, KernelError, Lowering, packing};
@@ -37,7 +38,7 @@ pub(crate) const BUCKETS: [usize; 3] = [16, MAX_TREE_ROWS, MAX_ROWS];
 /// What a kernel is specialised to besides its op.
 #[derive(Clone, Copy)]
 struct Bucket {
-    family: Family,
+    gpu: &'static GpuSpec,
     max_rows: usize,
 }
 
@@ -97,7 +98,7 @@ impl Stage {
 
     fn finish(self, signature: &Signature, bucket: Bucket, has_temporary: bool) -> Checked<crate::Stage> {
         let Self { suffix, max_blocks, threads, shared_bytes, tensor_teraflops, body } = self;
-        let limit = bucket.family.shared_bytes();
+        let limit = bucket.gpu.shared_bytes;
         if shared_bytes > limit {
             return Err(format!(
                 "its sizes need {shared_bytes} bytes of shared memory, and a block has {limit}"
@@ -106,14 +107,14 @@ impl Stage {
         let (signature, name) = (signature.clone(), crate::kernel_name(signature, suffix));
         let symbol = eitri_ir::artifact::symbol(&name);
         let generate = move || {
-            let (params, threads_text) = (Frame::params(&signature, has_temporary), threads.to_string());
-            let attributes = [("nvvm.reqntid", &threads_text[..]), ("nvvm.minctasm", "1")];
-            let mut bytes = bucket.family.machine(&attributes).compile(
+            let params = Frame::params(&signature, has_temporary);
+            let bytes = target::compile(
+                bucket.gpu,
                 &symbol,
+                threads,
                 |context| Frame::function_type(context, params),
                 |k| body(&Frame::enter(k, &signature, bucket, threads)),
             )?;
-            bytes.retain(|&byte| byte != 0);
             Ok::<_, KernelError>(Code { bytes, entry_offset: 0 })
         };
         let schedule = Schedule::Gpu { max_blocks, threads, shared_bytes, tensor_teraflops };
@@ -121,12 +122,12 @@ impl Stage {
     }
 }
 
-pub(crate) fn lower(signature: &Signature, family: Family, max_rows: usize) -> Checked<Lowering> {
-    let bucket = Bucket { family, max_rows };
+pub(crate) fn lower(signature: &Signature, gpu: &'static GpuSpec, max_rows: usize) -> Checked<Lowering> {
+    let bucket = Bucket { gpu, max_rows };
     signature.inputs.iter().chain(&signature.outputs).try_for_each(activations::check)?;
     let (stages, temporary_bytes) = stages(signature, bucket)?;
     let stages = stages.into_iter().map(|stage| stage.finish(signature, bucket, temporary_bytes > 0));
-    let packings = packing::of(signature, |strips| matmul::weight_layout(signature, family, strips))?;
+    let packings = packing::of(signature, |strips| matmul::weight_layout(signature, gpu, strips))?;
     Ok(Lowering { stages: stages.collect::<Checked<_>>()?, temporary_bytes, packings })
 }
 

@@ -10,9 +10,9 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use cpu::check_host;
-use eitri_ir::artifact::{Artifact, Entry, Launch, Span};
+use eitri_ir::artifact::{Artifact, Entry, Launch, Limits, Manifest, Span};
 pub use program::{Capacity, Program, Sequence};
 use relay::Transfer;
 pub use relay::{Links, Relay};
@@ -86,12 +86,19 @@ impl Device {
     /// Only the CPU uses `threads`, which are one for each core by default.
     pub fn open(artifact: Artifact, threads: Option<NonZero<usize>>) -> Result<Self> {
         let artifact = Arc::new(artifact);
-        let backend: Arc<dyn Backend> = match artifact.manifest.device.target.as_str() {
-            "cpu" => Arc::new(cpu::Cpu::open(artifact.clone(), threads)?),
-            "thor" | "sm80" => Arc::new(cuda::Cuda::open(artifact.clone())?),
-            other => {
-                bail!("the artifact is for the target `{other}`, which this runner lacks; upgrade Eitri")
-            }
+        let Manifest { limits, device: needs, .. } = &artifact.manifest;
+        ensure!(
+            limits.are_supported(),
+            "the artifact is newer than this Eitri: its kernels have {limits:?}, and this runner has {:?}; upgrade Eitri",
+            Limits::CURRENT
+        );
+        let backend: Arc<dyn Backend> = match needs.gpu {
+            Some(gpu) => Arc::new(cuda::Cuda::open(artifact.clone(), gpu)?),
+            None if needs.target == "cpu" => Arc::new(cpu::Cpu::open(artifact.clone(), threads)?),
+            None => bail!(
+                "the artifact is for the target `{}`, which this runner lacks; upgrade Eitri",
+                needs.target
+            ),
         };
         Ok(Self { artifact, backend, weights: OnceLock::new() })
     }

@@ -49,7 +49,7 @@ impl Bundle {
         if let Some(taken) = names.iter().find(|path| path.symlink_metadata().is_ok()) {
             bail!("{} exists; remove the earlier bundle, or choose another --output", taken.display());
         }
-        let unit = unit::text(&name, artifact.manifest.device.target != "cpu");
+        let unit = unit::text(&name, artifact.manifest.device.gpu.is_some());
         let files = [
             (&*name, artifact.file(), READABLE),
             (RUNNER, &program, EXECUTABLE),

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use eitri_ir::artifact::{Artifact, DeviceNeeds};
+use eitri_ir::gpu::GpuSpec;
 use object::{Architecture, Object, ObjectSection};
 
 /// Where `eitri-runner` keeps the newest format version that it reads.
@@ -19,10 +20,9 @@ pub fn check(program: &[u8], artifact: &Artifact) -> Result<()> {
         other => format!("{other:?}").to_lowercase(),
     };
     let DeviceNeeds { target, architecture, .. } = &artifact.manifest.device;
-    let hosts = match target.as_str() {
-        "cpu" => vec![architecture.as_str()],
-        "thor" => vec!["aarch64"],
-        _ => vec!["x86_64", "aarch64"],
+    let hosts = match GpuSpec::named(target) {
+        Some(gpu) => gpu.hosts.to_vec(),
+        None => vec![architecture.as_str()],
     };
     ensure!(
         hosts.contains(&found.as_str()),

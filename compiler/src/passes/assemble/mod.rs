@@ -9,7 +9,7 @@ mod weights;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use eitri_ir::artifact::{Arg, ArtifactWriter, Check, Entry, Launch, Manifest, ModelInfo, Plan};
+use eitri_ir::artifact::{Arg, ArtifactWriter, Check, Entry, Launch, Limits, Manifest, ModelInfo, Plan};
 use eitri_ir::tensor::Weights;
 use eitri_ir::{DRAFT, Function, Module, Node, Op, Signature, Value};
 use eitri_kernels_gen::{Lowering, Target};
@@ -61,6 +61,8 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
     };
     let manifest = Manifest {
         compiler: format!("eitri {}", env!("CARGO_PKG_VERSION")),
+        requires: vec![],
+        limits: Limits::CURRENT,
         model: contents.model,
         device: target.needs(),
         roofline: target.roofline(),

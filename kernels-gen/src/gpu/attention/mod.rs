@@ -43,7 +43,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         + tiling.windows * bucket.max_rows;
     let partial = Stage::new(max_tasks * tiling.pages.heads, tiling.warps * WARP, move |f| tiling.attend(f))
         .with_shared(tiling.shared_bytes(bucket))
-        .on_tensor_cores(bucket.family.mma_sync_teraflops());
+        .on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops);
 
     let blocks = tiling.heads() * tiling.pages.dim / BLOCK;
     let merge = Stage::of_items(bucket.max_rows * blocks, move |f| {
@@ -88,14 +88,11 @@ struct Task<'k> {
 impl Tiling {
     fn new(pages: Pages, query_width: usize, bucket: Bucket) -> Checked<Self> {
         let group = query_width / (pages.heads * pages.dim);
-        let (splits, windows) = if bucket.is_prefill() {
-            (1, 0)
-        } else {
-            (bucket.family.nominal_sm_count().div_ceil(pages.heads), 1)
-        };
+        let (splits, windows) =
+            if bucket.is_prefill() { (1, 0) } else { (bucket.gpu.nominal_sm_count.div_ceil(pages.heads), 1) };
         let wanted = (bucket.max_rows * group).div_ceil(WARP_QUERIES).clamp(MIN_WARPS, MAX_WARPS);
         let tilings = (MIN_WARPS..=wanted).map(|warps| Self { pages, group, warps, splits, windows });
-        let fits = |tiling: &Self| tiling.shared_bytes(bucket) <= bucket.family.shared_bytes();
+        let fits = |tiling: &Self| tiling.shared_bytes(bucket) <= bucket.gpu.shared_bytes;
         let tiling =
             tilings.rev().find(fits).filter(|_| pages.dim <= MAX_DIM && group <= MIN_WARPS * WARP_QUERIES);
         tiling.ok_or_else(|| {
@@ -124,7 +121,7 @@ impl Tiling {
     }
 
     fn pipeline(self, bucket: Bucket) -> Pipeline {
-        let room = bucket.family.shared_bytes().saturating_sub(self.query_bytes());
+        let room = bucket.gpu.shared_bytes.saturating_sub(self.query_bytes());
         Pipeline::within(room, KEYS * softmax::entry_stride(self.pages))
     }
 

@@ -43,7 +43,7 @@ fn column_of(pages: Pages, index: usize) -> usize {
 
 /// What the tensor cores' keys and values must be multiplied by.
 fn reduction(f: &Frame, pages: Pages) -> f32 {
-    if pages.format == Format::E4m3 { ptx::e4m3_reduction(f.bucket.family) } else { 1.0 }
+    if pages.format == Format::E4m3 { ptx::e4m3_reduction(f.bucket.gpu) } else { 1.0 }
 }
 
 pub fn stage_query<'k>(pages: Pages, queries: Ptr<'k>, query: Int<'k>, column: Int<'k>, block: Float<'k>) {
@@ -124,7 +124,7 @@ impl<'k> Softmax<'_, 'k> {
             (self.f.lane, entry_stride(self.pages), self.pages.format.element_bytes(column));
         if self.pages.format == Format::E4m3 {
             return ptx::load_matrices(entries + lane * stride, offset, false)
-                .map(|codes| ptx::widen_e4m3(self.f.bucket.family, codes));
+                .map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes));
         }
         let row = entries + ((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * VECTOR_BYTES);
         let words = [0, 16].map(|first| ptx::load_matrices(row, offset + first * stride, false));
@@ -142,7 +142,7 @@ impl<'k> Softmax<'_, 'k> {
             if self.pages.format != Format::E4m3 {
                 return pairs.collect::<Vec<_>>();
             }
-            let widened = pairs.map(|pair| pair.map(|codes| ptx::widen_e4m3(self.f.bucket.family, codes)));
+            let widened = pairs.map(|pair| pair.map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes)));
             widened.flat_map(|[low, high]| [0, 1].map(|parity| [low[parity], high[parity]])).collect()
         })
     }

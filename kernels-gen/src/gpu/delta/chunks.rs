@@ -57,7 +57,7 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     });
     let scan = scan
         .with_shared(CHUNK * stride + pipeline.bytes())
-        .on_tensor_cores(bucket.family.mma_sync_teraflops());
+        .on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops);
     (
         vec![prepare::stage(record, bucket), scan],
         bucket.max_rows.div_ceil(CHUNK) * mixer.key_heads * record.bytes(),

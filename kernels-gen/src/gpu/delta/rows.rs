@@ -149,7 +149,7 @@ pub fn gated_stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let Mixer { shape, group, key_heads, .. } = mixer;
     let stride = (mixer.width() + (2 * group).next_multiple_of(4)) * size_of::<f32>();
     let (staged_bytes, panels) = (bucket.max_rows * stride, group * shape.panels());
-    let fits = staged_bytes <= bucket.family.shared_bytes();
+    let fits = staged_bytes <= bucket.gpu.shared_bytes;
 
     let stage = Stage::new(key_heads, panels.div_ceil(panels.div_ceil(MAX_WARPS)) * WARP, move |f| {
         f.each_task(key_heads, |key_head| {

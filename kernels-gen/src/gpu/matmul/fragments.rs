@@ -34,13 +34,13 @@ pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
     let max_rows = bucket.rows(x.extent());
     let parts = if max_rows > MAX_TREE_ROWS { 1 } else { FEW_ROW_PARTS };
     let mut tiling = Tiling { finish, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
-    while tiling.pipeline().bytes() > bucket.family.shared_bytes() {
+    while tiling.pipeline().bytes() > bucket.gpu.shared_bytes {
         tiling.rows /= 2;
     }
     let shared_bytes = tiling.pipeline().bytes().max(WARPS * tiling.rows * STAGED_ROW_BYTES);
     let max_tiles = tiling.column_tiles() * max_rows.div_ceil(tiling.rows);
     let stage = Stage::new(max_tiles, WARPS * WARP, move |f| tiling.run(f));
-    stage.with_shared(shared_bytes).on_tensor_cores(bucket.family.mma_sync_teraflops())
+    stage.with_shared(shared_bytes).on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops)
 }
 
 /// A stage holds a fragment for each warp, then the activations of each part, chunk by chunk.

@@ -6,6 +6,7 @@
 mod fragments;
 mod slabs;
 
+use eitri_ir::gpu::{GpuSpec, MatmulKind};
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Epilogue, Format, Signature};
@@ -13,7 +14,7 @@ use eitri_ir::{Epilogue, Format, Signature};
 use super::activations::Floats;
 use super::frame::Frame;
 use super::top_k::Summaries;
-use super::{Bucket, Family, Stages};
+use super::{Bucket, Stages, target};
 use crate::emit::{Float, Int, Ptr};
 use crate::{Checked, epilogue};
 
@@ -23,14 +24,16 @@ const WEIGHTS: usize = 1;
 const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
 
 /// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16.
-pub fn weight_layout(signature: &Signature, family: Family, strips: Strips) -> Checked<WeightLayout> {
+pub fn weight_layout(signature: &Signature, gpu: &'static GpuSpec, strips: Strips) -> Checked<WeightLayout> {
     let x = signature.inputs[X].format();
     let is_known = |format| matches!(format, Format::Nvfp4 | Format::Fp8 | Format::Bf16);
-    match family.storage(x) {
-        _ if !is_known(x) || !is_known(strips.format) => {
-            Err("its operands must be nvfp4, fp8 or bf16".into())
+    if !is_known(x) || !is_known(strips.format) {
+        return Err("its operands must be nvfp4, fp8 or bf16".into());
+    }
+    match target::storage(gpu, x) {
+        stored if gpu.matmul == MatmulKind::Tcgen05 && stored == strips.format => {
+            Ok(WeightLayout::Slabs(strips))
         }
-        stored if family == Family::Thor && stored == strips.format => Ok(WeightLayout::Slabs(strips)),
         Format::Bf16 => Ok(WeightLayout::Fragments(strips)),
         _ => Err(format!("{x} activations need {x} weights")),
     }
@@ -43,7 +46,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         _ => None,
     };
     let finish = Finish { strips: strips.clone(), summaries: top.map(|(summaries, _)| summaries) };
-    let product = match weight_layout(signature, bucket.family, strips)? {
+    let product = match weight_layout(signature, bucket.gpu, strips)? {
         WeightLayout::Slabs(_) => slabs::stage(finish, &signature.inputs[X], bucket),
         _ => fragments::stage(finish, &signature.inputs[X], bucket),
     };

@@ -61,7 +61,7 @@ struct Tiling {
 impl Tiling {
     fn new(finish: Finish, weights: Slabs, x: Slabs, extent: Extent, bucket: Bucket) -> Self {
         let tiling = Self { finish, weights, x, extent, stages: 0 };
-        let room = bucket.family.shared_bytes() - CONTROL_BYTES - STAGING_BYTES;
+        let room = bucket.gpu.shared_bytes - CONTROL_BYTES - STAGING_BYTES;
         Self { stages: (room / tiling.stage_bytes()).min(MAX_STAGES), ..tiling }
     }
 

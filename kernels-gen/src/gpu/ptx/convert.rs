@@ -1,10 +1,11 @@
 //! Conversions to and from the narrow formats. The first number always lies lowest in a word.
 
+use eitri_ir::gpu::GpuSpec;
 use half::f16;
 
 use super::{Input, compute, word};
 use crate::emit::{Float, Int};
-use crate::gpu::Family;
+
 use crate::rounding::{E4M3_OVER_F16, encode_e4m3};
 
 #[derive(Clone, Copy)]
@@ -41,7 +42,7 @@ pub fn multiply_bf16<'k>(a: Int<'k>, b: Int<'k>) -> Int<'k> {
     compute(a.k, "fma.rn.bf16x2 $0, $1, $2, $3;", 1, &[word(a), word(b), word(a.k.index(MINUS_ZEROS))])[0]
 }
 
-/// Rounds `x` to words of `pairs` pairs of a type that Thor converts to.
+/// Rounds `x` to words of `pairs` pairs of a narrow type, on a GPU that has such conversions.
 fn pack_narrow<'k>(x: Float<'k>, ty: &str, pairs: usize) -> Int<'k> {
     let convert =
         |pair: usize| format!("cvt.rn.satfinite.{ty}x2.f32 p{pair}, ${}, ${}; ", 2 * pair + 2, 2 * pair + 1);
@@ -58,32 +59,27 @@ fn pack_narrow<'k>(x: Float<'k>, ty: &str, pairs: usize) -> Int<'k> {
     }))
 }
 
-/// A word for each eight lanes. Only Thor has it.
+/// Packs eight lanes into each word. The GPU must have narrow conversions.
 pub fn pack_e2m1(x: Float<'_>) -> Int<'_> {
     pack_narrow(x, "e2m1", 4)
 }
 
-/// A word for each four lanes.
-pub fn pack_e4m3(family: Family, x: Float<'_>) -> Int<'_> {
-    match family {
-        Family::Thor => pack_narrow(x, "e4m3", 2),
-        Family::Sm80 => encode_e4m3(x).as_ints(32),
-    }
+/// Packs four lanes into each word.
+pub fn pack_e4m3<'k>(gpu: &GpuSpec, x: Float<'k>) -> Int<'k> {
+    if gpu.has_narrow_conversions { pack_narrow(x, "e4m3", 2) } else { encode_e4m3(x).as_ints(32) }
 }
 
 /// Four E4M3 codes as two pairs of f16, the even ones and the odd ones, divided by [`e4m3_reduction`].
-pub fn widen_e4m3(family: Family, codes: Int<'_>) -> [Int<'_>; 2] {
-    match family {
-        Family::Thor => {
-            let text = "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; \
-                mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }";
-            let pairs = compute(codes.k, text, 2, &[word(codes)]);
-            [pairs[0], pairs[1]]
-        }
-        Family::Sm80 => [codes << 8, codes].map(|high| high & 0x8000_8000 | high >> 1 & 0x3f80_3f80),
+pub fn widen_e4m3<'k>(gpu: &GpuSpec, codes: Int<'k>) -> [Int<'k>; 2] {
+    if !gpu.has_narrow_conversions {
+        return [codes << 8, codes].map(|high| high & 0x8000_8000 | high >> 1 & 0x3f80_3f80);
     }
+    let text = "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; \
+                mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }";
+    let pairs = compute(codes.k, text, 2, &[word(codes)]);
+    [pairs[0], pairs[1]]
 }
 
-pub fn e4m3_reduction(family: Family) -> f32 {
-    if family == Family::Thor { 1.0 } else { E4M3_OVER_F16 }
+pub fn e4m3_reduction(gpu: &GpuSpec) -> f32 {
+    if gpu.has_narrow_conversions { 1.0 } else { E4M3_OVER_F16 }
 }

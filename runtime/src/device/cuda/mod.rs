@@ -11,17 +11,13 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
 pub use driver::Buffer;
 use driver::{Function, Gpu};
-use eitri_ir::artifact::{Artifact, Entry, Schedule, symbol};
+use eitri_ir::artifact::{Artifact, Entry, GpuNeeds, Schedule, symbol};
+use eitri_ir::gpu::SM80;
 use executor::CudaExecutor;
 
 use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
 use crate::messages::size;
 
-const THOR: usize = 110;
-const OLDEST: usize = 80;
-/// CUDA 13.0 reads Thor's PTX, and 11.4 has the graph calls.
-const THOR_DRIVER: i32 = 13_000;
-const OLDEST_DRIVER: i32 = 11_040;
 /// The driver stages an upload, so a large one goes in pieces.
 const UPLOAD_BYTES: usize = 64 << 20;
 
@@ -42,25 +38,27 @@ struct Kernel {
 }
 
 impl Cuda {
-    pub fn open(artifact: Arc<Artifact>) -> Result<Self> {
-        let is_for_thor = artifact.manifest.device.target == "thor";
-        let gpu = Gpu::open(OLDEST_DRIVER)?;
-        let (major, minor) = (
-            gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
-        let (name, sm) = (gpu.name()?, 10 * major + minor);
+    pub fn open(artifact: Arc<Artifact>, needs: GpuNeeds) -> Result<Self> {
+        // What the most portable target needs is checked first, because the remedies differ.
+        let portable = SM80.needs;
+        let gpu = Gpu::open(portable.min_driver)?;
+        let name = gpu.name()?;
+        let major = gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let sm = 10 * major + minor;
         ensure!(
-            sm >= OLDEST,
-            "the GPU is {name} (sm_{sm}), and Eitri needs sm_{OLDEST} or later; compile with --target cpu"
+            sm >= portable.min_sm,
+            "the GPU is {name} (sm_{sm}), and Eitri needs sm_{} or later; compile with --target cpu",
+            portable.min_sm
         );
-        if is_for_thor {
-            ensure!(
-                sm == THOR,
-                "the artifact is for Jetson Thor (sm_{THOR}), and the GPU is {name} (sm_{sm}); compile with --target sm80"
-            );
-            driver::check_version(THOR_DRIVER)?;
-        }
+        ensure!(
+            sm >= needs.min_sm && needs.max_sm.is_none_or(|max_sm| sm <= max_sm),
+            "the artifact is for {} (sm_{}), and the GPU is {name} (sm_{sm}); compile with --target {}",
+            artifact.manifest.roofline.as_ref().map_or("another GPU", |roofline| &roofline.device),
+            needs.min_sm,
+            SM80.target
+        );
+        driver::check_version(needs.min_driver)?;
         let sm_count = gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Self { artifact, gpu, name, sm, sm_count, kernels: Mutex::default() })
     }

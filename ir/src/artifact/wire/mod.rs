@@ -1,0 +1,56 @@
+//! The manifest as files hold it. Each released format version has a module of frozen types.
+//!
+//! To change the format, add `v2.rs` with its conversions, raise `FORMAT_VERSION` and add an arm to
+//! [`decode`]. [`encode`] should write the lowest version that can hold the manifest, so that older
+//! runners keep opening what they are able to run.
+
+mod convert;
+mod v1;
+
+use convert::Convert;
+use serde::Deserialize;
+use serde_json::error::Category;
+
+use super::Manifest;
+
+/// The features that an artifact may name in `requires`. No kernel needs one so far.
+///
+/// Eitri 0.1.0 did not read `requires` or `limits`. So an artifact that needs a feature, or has other
+/// limits than version 1's, must have a later format version.
+const KNOWN_FEATURES: [&str; 0] = [];
+
+pub(super) enum Undecodable {
+    /// It is not JSON.
+    Malformed(serde_json::Error),
+    /// It is well formed, and has something that this Eitri does not know.
+    Unknown { compiler: String, what: String },
+}
+
+/// The fields that every version has. They are read first, so that a refusal can name its cause.
+#[derive(Deserialize)]
+struct Preamble {
+    compiler: String,
+    #[serde(default)]
+    requires: Vec<String>,
+}
+
+/// The format version and the JSON of a manifest.
+pub(super) fn encode(manifest: &Manifest) -> serde_json::Result<(u32, Vec<u8>)> {
+    let frozen: v1::Manifest = manifest.clone().convert();
+    Ok((1, serde_json::to_vec(&frozen)?))
+}
+
+pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable> {
+    let Preamble { compiler, requires } = serde_json::from_slice(json).map_err(Undecodable::Malformed)?;
+    if let Some(feature) = requires.iter().find(|feature| !KNOWN_FEATURES.contains(&feature.as_str())) {
+        return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
+    }
+    let decoded = match version {
+        1 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
+    };
+    decoded.map_err(|error| match error.classify() {
+        Category::Data => Undecodable::Unknown { compiler, what: format!("a kind of manifest ({error})") },
+        Category::Io | Category::Syntax | Category::Eof => Undecodable::Malformed(error),
+    })
+}
