@@ -9,13 +9,54 @@ use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
 use crate::rounding::decode_bf16;
 use crate::step::StepView;
-use crate::{Checked, whole_blocks};
+use crate::{Checked, not_lowerable, whole_blocks};
 
-pub fn check(signature: &Signature) -> Checked<()> {
-    match signature.op {
-        Op::Slice(slice) => check_slice(slice),
-        Op::Concat => whole_blocks("each part's width", &[0, 1].map(|input| signature.inputs[input].width())),
-        _ => Ok(()),
+/// An op that [`Operands::block`] can compute, with the sizes that it needs.
+pub enum Elementwise {
+    Add,
+    Bias,
+    Mul,
+    Silu,
+    Sigmoid,
+    Decay,
+    /// Loading and storing do the work of `quantize` and `widen`.
+    Convert,
+    Slice(Slice),
+    Pick,
+    EmbedInt8(Strips),
+    EmbedBf16 {
+        width: usize,
+    },
+    Concat {
+        first_width: usize,
+    },
+}
+
+impl Elementwise {
+    pub fn of(signature: &Signature) -> Checked<Self> {
+        Ok(match (&signature.op, &signature.inputs[..]) {
+            (Op::Add, _) => Self::Add,
+            (Op::Bias, _) => Self::Bias,
+            (Op::Mul, _) => Self::Mul,
+            (Op::Silu, _) => Self::Silu,
+            (Op::Sigmoid, _) => Self::Sigmoid,
+            (Op::Decay, _) => Self::Decay,
+            (Op::Quantize { .. } | Op::Widen, _) => Self::Convert,
+            (Op::Pick, _) => Self::Pick,
+            (&Op::Slice(slice), _) => {
+                check_slice(slice)?;
+                Self::Slice(slice)
+            }
+            (Op::Embed, [_, table]) if table.format() == Format::Int8 => {
+                Self::EmbedInt8(Strips::of_table(table))
+            }
+            (Op::Embed, [_, table]) => Self::EmbedBf16 { width: table.width() },
+            (Op::Concat, [first, second]) => {
+                whole_blocks("each part's width", &[first.width(), second.width()])?;
+                Self::Concat { first_width: first.width() }
+            }
+            _ => return not_lowerable(),
+        })
     }
 }
 
@@ -36,40 +77,39 @@ pub struct Operands<'a, 'k> {
 }
 
 impl<'k> Operands<'_, 'k> {
-    pub fn block(&self, signature: &Signature, row: Int<'k>, column: Int<'k>) -> Float<'k> {
+    pub fn block(&self, op: &Elementwise, row: Int<'k>, column: Int<'k>) -> Float<'k> {
         let Self { step, load, weight } = self;
         let x = |input: usize| load(input, row, column);
         let vector = |input: usize| weight(input).words(column).floats(BLOCK);
-        match signature.op {
-            Op::Add => x(0) + x(1),
-            Op::Bias => x(0) + vector(1),
-            Op::Mul => x(0) * x(1),
-            Op::Silu => silu(x(0)),
-            Op::Sigmoid => sigmoid(x(0)),
-            Op::Decay => decay(x(0), vector(1), vector(2)),
-            Op::Quantize { .. } | Op::Widen => x(0),
-            Op::Slice(slice) => load(0, row, source_column(slice, column)),
-            Op::Pick => load(0, step.picked(row), column),
-            Op::Embed if signature.inputs[1].format() == Format::Int8 => {
-                let (token, strips) = (step.token(row), Strips::of_table(&signature.inputs[1]));
-                let (strip, lane) = (weight(1).nth(token / STRIP, strip_bytes(&strips)), token % STRIP);
+        match *op {
+            Elementwise::Add => x(0) + x(1),
+            Elementwise::Bias => x(0) + vector(1),
+            Elementwise::Mul => x(0) * x(1),
+            Elementwise::Silu => silu(x(0)),
+            Elementwise::Sigmoid => sigmoid(x(0)),
+            Elementwise::Decay => decay(x(0), vector(1), vector(2)),
+            Elementwise::Convert => x(0),
+            Elementwise::Slice(slice) => load(0, row, source_column(slice, column)),
+            Elementwise::Pick => load(0, step.picked(row), column),
+            Elementwise::EmbedInt8(ref strips) => {
+                let token = step.token(row);
+                let strip = weight(1).nth(token / STRIP, strip_bytes(strips));
+                let lane = token % STRIP;
                 let word =
                     |first: usize| (strip + FACTOR_BYTES + (column + first) * STRIP).words(lane).ints(32, 1);
                 let bytes = Int::of_lanes((0..BLOCK).step_by(4).map(word)).as_ints(8);
                 (bytes.zero_extend(32).to_float() - f32::from(INT8_OFFSET)) * strip.words(lane).floats(1)
             }
-            Op::Embed => {
-                let embedding =
-                    weight(1).nth(step.token(row), Format::Bf16.element_bytes(signature.inputs[1].width()));
+            Elementwise::EmbedBf16 { width } => {
+                let embedding = weight(1).nth(step.token(row), Format::Bf16.element_bytes(width));
                 decode_bf16((embedding + column * 2).ints(16, BLOCK))
             }
-            Op::Concat => {
-                let first = signature.inputs[0].width();
-                column
-                    .lt(first)
-                    .select(load(0, row, column.min(first - BLOCK)), load(1, row, (column - first).max(0)))
+            Elementwise::Concat { first_width } => {
+                let is_first = column.lt(first_width);
+                let of_first = load(0, row, column.min(first_width - BLOCK));
+                let of_second = load(1, row, (column - first_width).max(0));
+                is_first.select(of_first, of_second)
             }
-            _ => unreachable!("`{}` is not elementwise", signature.op.name()),
         }
     }
 }

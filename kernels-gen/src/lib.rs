@@ -12,6 +12,7 @@ mod emit;
 mod epilogue;
 mod gpu;
 mod math;
+mod norm;
 mod packing;
 mod rounding;
 mod shapes;
@@ -54,6 +55,11 @@ pub struct Code {
 
 /// The error says why an op has no kernel.
 type Checked<T> = Result<T, String>;
+
+/// The reason for an op that reaches a skeleton that is not its own, or has none.
+fn not_lowerable<T>() -> Checked<T> {
+    Err("it is not lowerable: no kernel implements it".into())
+}
 
 impl Target {
     pub fn needs(self) -> DeviceNeeds {
@@ -119,7 +125,7 @@ impl Target {
 
 /// `suffix` tells the stages of one op apart; the main one has none.
 fn kernel_name(signature: &Signature, suffix: &str) -> String {
-    if suffix.is_empty() { signature.op.name() } else { format!("{}.{suffix}", signature.op.name()) }
+    if suffix.is_empty() { signature.op.name().into() } else { format!("{}.{suffix}", signature.op.name()) }
 }
 
 #[derive(Debug, thiserror::Error)]

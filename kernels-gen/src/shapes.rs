@@ -1,10 +1,11 @@
 //! What every target asks of an op's sizes.
 
 use eitri_ir::number::BLOCK;
-use eitri_ir::{Format, GatedDelta, Op, Rope, Signature, Type};
+use eitri_ir::operands::{gated_delta, rope_append};
+use eitri_ir::{Format, FusedAttention, GatedDelta, Op, Rope, Signature, Slice, Type};
 
-use crate::Checked;
 use crate::elementwise::check_slice;
+use crate::{Checked, not_lowerable};
 
 pub fn whole_blocks(what: &str, sizes: &[usize]) -> Checked<()> {
     match sizes.iter().find(|size| !size.is_multiple_of(BLOCK)) {
@@ -36,22 +37,31 @@ pub fn window(ty: &Type, max_taps: usize) -> Checked<(usize, usize)> {
     }
 }
 
+/// The columns of the gate, if the attention has one.
+pub fn attention_gate(signature: &Signature) -> Checked<Option<Slice>> {
+    let Op::FusedAttention(FusedAttention { gate: Some(gate), .. }) = signature.op else { return Ok(None) };
+    check_slice(gate)?;
+    Ok(Some(gate))
+}
+
 /// The rotation of a `rope` or a `rope-append`.
 pub fn rotation(signature: &Signature) -> Checked<Rope> {
     let rope = match signature.op {
         Op::Rope(rope) => rope,
         Op::RopeAppend(op) => {
-            op.query.map_or(Ok(()), check_slice)?;
-            if signature.inputs[3..].iter().any(|ty| ty.width() != op.rope.dim)
-                || op.query.is_some_and(|query| !query.len.is_multiple_of(op.rope.dim))
-            {
+            if let Some(query) = op.query {
+                check_slice(query)?;
+            }
+            let cache_and_norms = &signature.inputs[rope_append::CACHE..];
+            let cuts_a_head = op.query.is_some_and(|query| !query.len.is_multiple_of(op.rope.dim));
+            if cuts_a_head || cache_and_norms.iter().any(|ty| ty.width() != op.rope.dim) {
                 return Err(
                     "the slice, the norms, the rotation and the cache must agree on the head size".into()
                 );
             }
             op.rope
         }
-        _ => unreachable!("`{}` does not rotate", signature.op.name()),
+        _ => return not_lowerable(),
     };
     whole_blocks("the head size", &[rope.dim])?;
     if rope.rotary.is_multiple_of(4) { Ok(rope) } else { Err("`rotary` must be a multiple of 4".into()) }
@@ -59,9 +69,8 @@ pub fn rotation(signature: &Signature) -> Checked<Rope> {
 
 /// The key heads of a `gated-delta`.
 pub fn delta_key_heads(signature: &Signature, op: GatedDelta) -> Checked<usize> {
-    let [qkv, .., state, z, norm_weight] = &signature.inputs[..10] else {
-        unreachable!("it has ten operands")
-    };
+    use gated_delta::{NORM_WEIGHT, QKV, STATE, Z};
+    let [qkv, state, z, norm_weight] = [QKV, STATE, Z, NORM_WEIGHT].map(|input| &signature.inputs[input]);
     if state.shape()[1..] != [op.l2.dim, norm_weight.width()] {
         return Err("each norm must span one head".into());
     }

@@ -35,12 +35,9 @@ fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(lim
     let optimise =
         |fuse| eitri::optimise(definition, Options { fuse, ..fixtures::options(precision) }).unwrap();
     let modules = [optimise(false), optimise(true)];
-    let ops: Vec<String> =
+    let ops: Vec<&str> =
         modules.iter().flat_map(|module| &module.functions[0].nodes).map(|node| node.op.name()).collect();
-    assert!(
-        kernels.split(' ').all(|kernel| ops.iter().any(|op| op == kernel)),
-        "{kernels} are not all in {ops:?}"
-    );
+    assert!(kernels.split(' ').all(|kernel| ops.contains(&kernel)), "{kernels} are not all in {ops:?}");
 
     let runs = modules.iter().flat_map(|module| runnable_isas().into_iter().map(move |isa| (module, isa)));
     let runs: Vec<Vec<Rows>> =

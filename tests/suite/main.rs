@@ -18,6 +18,7 @@ mod habits;
 mod hub;
 mod kernels;
 mod operation;
+mod ops;
 mod outputs;
 mod published;
 mod quality;

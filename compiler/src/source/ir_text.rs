@@ -18,7 +18,7 @@ pub fn is_plain(module: &Module) -> bool {
     module.functions.iter().all(|function| {
         function.nodes.iter().all(|node| {
             let is_unrounded = node.results.iter().all(|&result| function.ty(result).format() == Format::F32);
-            is_unrounded && node.op.definition(&function.types(&node.inputs)).is_none()
+            is_unrounded && !node.op.is_fused()
         })
     })
 }

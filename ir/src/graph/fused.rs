@@ -18,7 +18,7 @@ impl Op {
             _ => return None,
         };
         let mut module = Module::default();
-        let mut b = Builder::new(&mut module, &self.name());
+        let mut b = Builder::new(&mut module, self.name());
         let params: Vec<Value> = inputs.iter().map(|ty| b.param(ty.clone())).collect();
         let (operands, scale) =
             params.split_at(params.len().saturating_sub(usize::from(to.has_tensor_scale())));

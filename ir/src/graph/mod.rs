@@ -5,6 +5,7 @@ mod fused;
 mod infer;
 mod inline;
 mod op;
+pub mod operands;
 mod signature;
 mod types;
 mod verify;
@@ -19,7 +20,7 @@ pub use verify::VerifyError;
 
 /// The entry point that runs the model: `(tokens, states..) -> (hidden, logits, top, states..)`.
 pub const STEP: &str = "step";
-/// The entry point that runs the MTP head. It takes `hidden` after `tokens` and returns as `step` does.
+/// The entry point that runs the MTP layer. It takes `hidden` after `tokens` and returns as `step` does.
 pub const DRAFT: &str = "draft";
 
 /// A list of functions, each after those it calls.

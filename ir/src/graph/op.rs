@@ -165,22 +165,70 @@ attributes! {
 
 impl Op {
     /// The op's name in IR text.
-    pub fn name(&self) -> String {
-        self.spelling().0
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Weight { .. } => "weight",
+            Self::Constant { .. } => "constant",
+            Self::Call { .. } => "call",
+            Self::Embed => "embed",
+            Self::Linear => "linear",
+            Self::RmsNorm(_) => "rms-norm",
+            Self::L2Norm(_) => "l2-norm",
+            Self::Add => "add",
+            Self::Bias => "bias",
+            Self::Mul => "mul",
+            Self::Silu => "silu",
+            Self::Sigmoid => "sigmoid",
+            Self::Decay => "decay",
+            Self::Concat => "concat",
+            Self::Slice(_) => "slice",
+            Self::Rope(_) => "rope",
+            Self::Quantize { .. } => "quantize",
+            Self::Widen => "widen",
+            Self::KvAppend => "kv-append",
+            Self::Attention => "attention",
+            Self::Conv => "conv",
+            Self::DeltaRule => "delta-rule",
+            Self::Pick => "pick",
+            Self::TopK { .. } => "top-k",
+            Self::Commit => "commit",
+            Self::FusedNorm(_) => "fused-norm",
+            Self::Matmul(_) => "matmul",
+            Self::RopeAppend(_) => "rope-append",
+            Self::FusedAttention(_) => "fused-attention",
+            Self::GatedDelta(_) => "gated-delta",
+        }
     }
 
     /// The op of this name, if it is one that has no attributes.
     pub fn without_attributes(name: &str) -> Option<Self> {
-        serde_json::from_value(serde_json::json!({ "op": name })).ok()
+        use Op::*;
+        let bare = [
+            Embed, Linear, Add, Bias, Mul, Silu, Sigmoid, Decay, Concat, Widen, KvAppend, Attention, Conv,
+            DeltaRule, Pick, Commit,
+        ];
+        bare.into_iter().find(|op| op.name() == name)
     }
 
-    /// The name and the attributes.
-    pub(crate) fn spelling(&self) -> (String, serde_json::Map<String, serde_json::Value>) {
+    /// The attributes as IR text spells them.
+    pub(crate) fn attributes(&self) -> serde_json::Map<String, serde_json::Value> {
         let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(self) else {
             unreachable!("an op serialises as a tagged object")
         };
-        let name = fields.shift_remove("op").and_then(|tag| tag.as_str().map(String::from));
-        (name.unwrap_or_default(), fields)
+        fields.shift_remove("op");
+        fields
+    }
+
+    /// Whether the op stands for several plain ones. [`Op::definition`] gives those.
+    pub fn is_fused(&self) -> bool {
+        matches!(
+            self,
+            Self::FusedNorm(_)
+                | Self::Matmul(_)
+                | Self::RopeAppend(_)
+                | Self::FusedAttention(_)
+                | Self::GatedDelta(_)
+        )
     }
 
     /// Whether the result is known at compile time, so that the op launches nothing.

@@ -13,6 +13,7 @@ use state::State;
 pub use walk::Walks;
 
 use crate::number::round;
+use crate::operands::{attention, conv, delta_rule, kv_append};
 use crate::step::Step;
 use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Function, Module, Op, Type, Value};
@@ -163,15 +164,26 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Widen => x(0).clone(),
         Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
-        Op::Attention => state::attention(x(0), inputs[1].state(), step),
+        Op::Attention => state::attention(x(attention::QUERIES), inputs[attention::CACHE].state(), step),
         Op::KvAppend => {
-            return vec![Data::State(Arc::new(state::kv_append(inputs[0].state(), x(1), x(2), step)))];
+            use kv_append::{CACHE, KEYS, VALUES};
+            let cache = state::kv_append(inputs[CACHE].state(), x(KEYS), x(VALUES), step);
+            return vec![Data::State(Arc::new(cache))];
         }
-        Op::Conv => return with_state(state::conv(x(0), x(1), inputs[2].state(), step)),
+        Op::Conv => {
+            return with_state(state::conv(x(conv::X), x(conv::FILTER), inputs[conv::HISTORY].state(), step));
+        }
         Op::DeltaRule => {
-            return with_state(state::delta_rule([0, 1, 2, 3, 4].map(x), inputs[5].state(), step));
+            use delta_rule::{BETA, DECAY, KEYS, QUERIES, STATE, VALUES};
+            let streams = [QUERIES, KEYS, VALUES, DECAY, BETA].map(x);
+            return with_state(state::delta_rule(streams, inputs[STATE].state(), step));
         }
-        _ => unreachable!("`{}` is not evaluated within a step", op.name()),
+        Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } | Op::Commit => {
+            unreachable!("`{}` is not evaluated within a step", op.name())
+        }
+        Op::FusedNorm(_) | Op::Matmul(_) | Op::RopeAppend(_) | Op::FusedAttention(_) | Op::GatedDelta(_) => {
+            unreachable!("`{}` is evaluated through its definition", op.name())
+        }
     };
     vec![Data::Rows(Arc::new(result))]
 }

@@ -245,7 +245,7 @@ fn op_from(name: &str, attributes: Map<String, Json>) -> Parsed<Op> {
     fields.insert("op".into(), name.into());
     let op: Op = serde_json::from_value(fields.into()).map_err(|error| format!("in `{name}`: {error}"))?;
     // Serde lets an op without attributes ignore any that it is given.
-    let known = op.spelling().1;
+    let known = op.attributes();
     match attributes.keys().find(|key| !known.contains_key(*key)) {
         Some(key) => Err(format!("`{name}` has no attribute `{key}`")),
         None => Ok(op),

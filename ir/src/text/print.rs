@@ -24,7 +24,8 @@ fn attribute(value: &Json) -> String {
 impl Function {
     /// One node as it is printed, without its result types.
     pub fn node_text(&self, node: &Node) -> String {
-        let (name, fields) = node.op.spelling();
+        let name = node.op.name();
+        let fields = node.op.attributes();
         let inputs =
             if node.inputs.is_empty() { String::new() } else { format!("({})", self.names(&node.inputs)) };
         let attributes =

@@ -9,17 +9,19 @@ use std::ops::Range;
 use eitri_ir::Signature;
 use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::attention::{CACHE, GATE, QUERIES};
 use eitri_ir::step::PAGE_TOKENS;
-use eitri_ir::{Extent, Op, Slice};
+use eitri_ir::{Extent, Slice};
 use half::f16;
 
 use super::activations::each_block;
 use super::frame::Frame;
 use super::kv::{HeadPage, Pages};
 use super::{Checked, Stage, even_part};
-use crate::elementwise::{check_slice, source_column};
+use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{exp, sigmoid};
+use crate::shapes;
 
 const SPLITS: usize = 4;
 const TILE_ROWS: usize = 32;
@@ -39,10 +41,9 @@ struct Attention {
 }
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
-    let pages = Pages::of(&signature.inputs[1])?;
-    let gate = if let Op::FusedAttention(op) = signature.op { op.gate } else { None };
-    gate.map_or(Ok(()), check_slice)?;
-    let group = signature.inputs[0].width() / (pages.heads * pages.dim);
+    let pages = Pages::of(&signature.inputs[CACHE])?;
+    let gate = shapes::attention_gate(signature)?;
+    let group = signature.inputs[QUERIES].width() / (pages.heads * pages.dim);
     let op = Attention { pages, group, gate, tile_rows: max_rows.min(TILE_ROWS) };
     let grid = |tasks_per_tile| Grid { extent: Extent::Rows, tile_rows: op.tile_rows, tasks_per_tile };
     let head_bytes = SPLITS * op.split_bytes();
@@ -148,7 +149,7 @@ impl<'f, 'k> Task<'f, 'k> {
     }
 
     fn load_queries(&self) {
-        let (q, pages) = (self.f.input(0), self.op.pages);
+        let (q, pages) = (self.f.input(QUERIES), self.op.pages);
         let scale = pages.reduction() / (pages.dim as f32).sqrt();
         self.each_query(|query| {
             let ((row, first), out) = (self.locate(query), self.queries + query * self.op.record_bytes());
@@ -160,7 +161,7 @@ impl<'f, 'k> Task<'f, 'k> {
 
     fn run_split(&self, split: Int<'k>, splits: Ptr<'k>) {
         let (k, step, Attention { pages, group, .. }) = (self.f.k, self.f.step, self.op);
-        let (cache, records) = (pages.at(self.f, 1), splits + split * self.op.split_bytes());
+        let (cache, records) = (pages.at(self.f, CACHE), splits + split * self.op.split_bytes());
         self.each_query(|query| {
             let running = self.running(records, query);
             each_block(k, pages.dim + BLOCK, |column| running.mixed.words(column).store(k.zeros(BLOCK)));
@@ -295,7 +296,7 @@ impl<'f, 'k> Task<'f, 'k> {
 
     fn merge(&self, splits: Ptr<'k>) {
         let (f, pages, out) = (self.f, self.op.pages, self.f.output(0));
-        let gate = self.op.gate.map(|columns| (f.input(2), columns));
+        let gate = self.op.gate.map(|columns| (f.input(GATE), columns));
         self.each_query(|query| {
             let parts: [Running; SPLITS] =
                 std::array::from_fn(|split| self.running(splits + split * self.op.split_bytes(), query));

@@ -5,6 +5,8 @@
 use eitri_ir::Type;
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::commit;
+use eitri_ir::operands::conv::{FILTER, HISTORY, X};
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::activations::{Rows, each_block, row_bytes};
@@ -108,7 +110,7 @@ pub fn stage(history: &Type) -> Checked<Stage> {
     Ok(Stage::new(by_parts(window.channels / len), move |f| {
         let (first, out) = (f.part * len, f.output(0));
         let put = |row, offset, block| out.store(row, first + offset, block);
-        window.at(f, 2).convolve(f, (f.input(0), f.pointer(1)), (first, len), put);
+        window.at(f, HISTORY).convolve(f, (f.input(X), f.pointer(FILTER)), (first, len), put);
     }))
 }
 
@@ -116,7 +118,7 @@ pub fn commit_stage(history: &Type) -> Checked<Stage> {
     let window = Window::of(history)?;
     let len = window.task_channels();
     Ok(Stage::new(by_parts(window.channels / len), move |f| {
-        let history = window.at(f, 0);
+        let history = window.at(f, commit::STATE);
         history.save(history.log, f.step.accepted(), (f.part * len, len), history.committed);
     }))
 }

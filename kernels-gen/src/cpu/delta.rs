@@ -7,6 +7,7 @@
 use eitri_ir::Signature;
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::{commit, delta_rule, gated_delta};
 use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{GatedDelta, Type};
 
@@ -17,7 +18,7 @@ use super::norm::{l2_norm, rms_norm};
 use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
-use crate::shapes;
+use crate::{not_lowerable, shapes};
 
 const WORD: usize = size_of::<f32>();
 
@@ -31,7 +32,7 @@ pub struct Matrices {
 impl Matrices {
     pub fn of(ty: &Type) -> Checked<Self> {
         let Type::Recurrent { heads, key_dim, value_dim } = *ty else {
-            unreachable!("{ty} is not recurrent")
+            return not_lowerable();
         };
         whole_blocks("each head size", &[key_dim, value_dim])?;
         Ok(Self { heads, key_dim, value_dim })
@@ -170,14 +171,15 @@ impl<'k> Panel<'k> {
 }
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let shape = Matrices::of(&signature.inputs[5])?;
-    let group = shape.heads / (signature.inputs[1].width() / shape.key_dim);
+    use delta_rule::{BETA, DECAY, KEYS, QUERIES, STATE, VALUES};
+    let shape = Matrices::of(&signature.inputs[STATE])?;
+    let group = shape.heads / (signature.inputs[KEYS].width() / shape.key_dim);
     let stage = Stage::new(by_parts(shape.heads), move |f| {
         let head = f.part;
-        let [q, k] = [0, 1].map(|input| f.input(input).starting_at(head / group * shape.key_dim));
-        let [v, out] = [f.input(2), f.output(0)].map(|x| x.starting_at(head * shape.value_dim));
-        let gates = [f.input(3), f.input(4)];
-        shape.run(f, 5, head, Streams { q, k, v, out }, &|row| gates.map(|x| x.at(row, head).floats(1)));
+        let [q, k] = [QUERIES, KEYS].map(|input| f.input(input).starting_at(head / group * shape.key_dim));
+        let [v, out] = [f.input(VALUES), f.output(0)].map(|x| x.starting_at(head * shape.value_dim));
+        let gates = [f.input(DECAY), f.input(BETA)];
+        shape.run(f, STATE, head, Streams { q, k, v, out }, &|row| gates.map(|x| x.at(row, head).floats(1)));
     });
     Ok(stage.with_scratch(shape.matrix_bytes()))
 }
@@ -185,17 +187,18 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
 pub fn commit_stage(state: &Type) -> Checked<Stage> {
     let shape = Matrices::of(state)?;
     Ok(Stage::new(by_parts(shape.heads), move |f| {
-        shape.each_panel(f, 0, f.part, |panel| panel.replay(f.step.lineage(f.step.accepted())));
+        shape.each_panel(f, commit::STATE, f.part, |panel| panel.replay(f.step.lineage(f.step.accepted())));
     }))
 }
 
 /// A task takes one key head and the value heads that it serves, from convolution to gate.
 pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
-    let [qkv, filter, history, a, a_log, bias, b, state, z, norm_weight] = std::array::from_fn(|arg| arg);
-    let (window, shape) = (Window::of(&signature.inputs[history])?, Matrices::of(&signature.inputs[state])?);
+    use gated_delta::{A, A_LOG, B, BIAS, FILTER, HISTORY, NORM_WEIGHT, QKV, STATE, Z};
+    let window = Window::of(&signature.inputs[HISTORY])?;
+    let shape = Matrices::of(&signature.inputs[STATE])?;
     let Matrices { heads, key_dim, value_dim } = shape;
 
-    let columns = GatedDelta::columns(signature.inputs[qkv].width(), heads * value_dim);
+    let columns = GatedDelta::columns(signature.inputs[QKV].width(), heads * value_dim);
     let key_heads = shapes::delta_key_heads(signature, op)?;
     let group = heads / key_heads;
     let staged_width = 2 * key_dim + group * value_dim;
@@ -206,9 +209,9 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
         for (out, source) in [q, k, values].into_iter().zip(columns) {
             let len = source.len / key_heads;
             let put = |row, offset, block| out.store(row, offset, silu(block));
-            window.at(f, history).convolve(
+            window.at(f, HISTORY).convolve(
                 f,
-                (f.input(qkv), f.pointer(filter)),
+                (f.input(QKV), f.pointer(FILTER)),
                 (f.part * len + source.start, len),
                 put,
             );
@@ -218,16 +221,16 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
         }
         f.k.each(0..group, |member| {
             let (head, v) = (f.part * group + member, values.starting_at(member * value_dim));
-            let [a_log, bias] = [a_log, bias].map(|weight| f.pointer(weight).words(head).floats(1));
+            let [a_log, bias] = [A_LOG, BIAS].map(|weight| f.pointer(weight).words(head).floats(1));
             let gates = |row| {
-                let [a, b] = [a, b].map(|input| f.input(input).at(row, head).floats(1));
+                let [a, b] = [A, B].map(|input| f.input(input).at(row, head).floats(1));
                 [decay(a, a_log, bias), sigmoid(b)]
             };
-            shape.run(f, state, head, Streams { q, k, v, out: v }, &gates);
+            shape.run(f, STATE, head, Streams { q, k, v, out: v }, &gates);
 
-            let [z, out] = [f.input(z), f.output(0)].map(|x| x.starting_at(head * value_dim));
+            let [z, out] = [f.input(Z), f.output(0)].map(|x| x.starting_at(head * value_dim));
             f.each_row(|row| {
-                rms_norm(v.at(row, 0), value_dim, f.pointer(norm_weight), op.norm, |column, block| {
+                rms_norm(v.at(row, 0), value_dim, f.pointer(NORM_WEIGHT), op.norm, |column, block| {
                     z.prefetch(row, column);
                     out.store(row, column, block * silu(z.load(row, column)));
                 });

@@ -6,20 +6,21 @@ use super::Stage;
 use super::activations::each_block;
 use super::frame::by_rows;
 use crate::Checked;
-use crate::elementwise::{Operands, check};
+use crate::elementwise::{Elementwise, Operands};
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    check(signature)?;
-    let (signature, extent) = (signature.clone(), signature.outputs[0].extent());
+    let op = Elementwise::of(signature)?;
+    let extent = signature.outputs[0].extent();
+    let width = signature.outputs[0].width();
     Ok(Stage::new(by_rows(extent), move |f| {
         let operands = Operands {
             step: f.step,
             load: &|input, row, column| f.input(input).load(row, column),
             weight: &|input| f.pointer(input),
         };
-        let (out, width) = (f.output(0), signature.outputs[0].width());
+        let out = f.output(0);
         f.each_row(|row| {
-            each_block(f.k, width, |column| out.store(row, column, operands.block(&signature, row, column)))
+            each_block(f.k, width, |column| out.store(row, column, operands.block(&op, row, column)))
         });
     }))
 }

@@ -5,6 +5,8 @@
 
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::commit;
+use eitri_ir::operands::kv_append::{CACHE, KEYS, VALUES};
 use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Extent, Format, Type};
 
@@ -155,7 +157,7 @@ impl<'k> Entry<'k> {
 pub fn append_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_rows(Extent::Rows), move |f| {
-        let (cache, inputs) = (pages.at(f, 0), [f.input(1), f.input(2)]);
+        let (cache, inputs) = (pages.at(f, CACHE), [f.input(KEYS), f.input(VALUES)]);
         f.each_row(|row| {
             f.k.each(0..pages.heads, |head| {
                 let blocks = |column| inputs.map(|x| x.load(row, head * pages.dim + column));
@@ -169,7 +171,7 @@ pub fn append_stage(cache: &Type) -> Checked<Stage> {
 pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_parts(pages.heads), move |f| {
-        let (cache, head) = (pages.at(f, 0), f.part);
+        let (cache, head) = (pages.at(f, commit::STATE), f.part);
         cache.each_ancestor(head, f.step.accepted(), |slot, entry| cache.entry(head, slot).copy_from(entry));
     }))
 }

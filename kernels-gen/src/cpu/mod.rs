@@ -20,12 +20,13 @@ mod top_k;
 pub(crate) use activations::row_bytes;
 use eitri_ir::artifact::{Grid, Schedule, StateLayout};
 use eitri_ir::layout::WeightLayout;
+use eitri_ir::operands::{self, commit, kv_append};
 use eitri_ir::{Op, Signature, Type};
 use frame::Frame;
 pub use isa::Isa;
 
 use crate::emit::Emitter;
-use crate::{Checked, Code, Lowering, even_part, kernel_name, packing, whole_blocks};
+use crate::{Checked, Code, Lowering, even_part, kernel_name, not_lowerable, packing, whole_blocks};
 
 const MAX_ROWS: usize = 256;
 /// The most rows of each plan. Few rows must be spread over the cores in other ways than many.
@@ -49,21 +50,37 @@ pub(crate) fn lower(signature: &Signature, isa: Isa, max_rows: usize) -> Checked
     })
 }
 
+/// Every op is named here, so that a new one does not compile until it has a kernel or a refusal.
 fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
-    let stage = match (&signature.op, &signature.inputs[..]) {
-        (Op::Linear | Op::Matmul(_), _) => return matmul::stages(signature, max_rows),
-        (Op::Attention | Op::FusedAttention(_), _) => return attention::stages(signature, max_rows),
-        (Op::TopK { k }, [logits]) => return Ok(top_k::stages(logits.width(), *k, max_rows)),
-        (Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_), _) => norm::stage(signature),
-        (Op::Rope(_) | Op::RopeAppend(_), _) => rope::stage(signature),
-        (Op::KvAppend, [cache, ..]) => kv::append_stage(cache),
-        (Op::Conv, [.., history]) => conv::stage(history),
-        (Op::DeltaRule, _) => delta::stage(signature),
-        (Op::GatedDelta(op), _) => delta::gated_stage(signature, *op),
-        (Op::Commit, [cache @ Type::Kv { .. }]) => kv::commit_stage(cache),
-        (Op::Commit, [history @ Type::Conv { .. }]) => conv::commit_stage(history),
-        (Op::Commit, [state]) => delta::commit_stage(state),
-        _ => elementwise::stage(signature),
+    let inputs = &signature.inputs;
+    let stage = match signature.op {
+        Op::Linear | Op::Matmul(_) => return matmul::stages(signature, max_rows),
+        Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
+        Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
+        Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => norm::stage(signature),
+        Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature),
+        Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE]),
+        Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
+        Op::DeltaRule => delta::stage(signature),
+        Op::GatedDelta(op) => delta::gated_stage(signature, op),
+        Op::Commit => match &inputs[commit::STATE] {
+            cache @ Type::Kv { .. } => kv::commit_stage(cache),
+            history @ Type::Conv { .. } => conv::commit_stage(history),
+            state => delta::commit_stage(state),
+        },
+        Op::Embed
+        | Op::Add
+        | Op::Bias
+        | Op::Mul
+        | Op::Silu
+        | Op::Sigmoid
+        | Op::Decay
+        | Op::Concat
+        | Op::Slice(_)
+        | Op::Quantize { .. }
+        | Op::Widen
+        | Op::Pick => elementwise::stage(signature),
+        Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };
     Ok((vec![stage?], 0))
 }

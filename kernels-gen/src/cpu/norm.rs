@@ -2,43 +2,41 @@
 
 use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
-use eitri_ir::{FusedNorm, L2Norm, Op, RmsNorm};
+use eitri_ir::{L2Norm, RmsNorm};
 
 use super::activations::each_block;
 use super::frame::{Frame, by_rows};
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
+use crate::norm::Norm;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let (x, op) = (&signature.inputs[0], signature.op.clone());
-    let run = match op {
-        Op::L2Norm(norm) => norm.dim,
-        Op::FusedNorm(FusedNorm { add: true, .. }) => signature.inputs[2].width(),
-        _ => signature.inputs[1].width(),
-    };
+    let x = &signature.inputs[0];
+    let norm = Norm::of(&signature.op)?;
+    let run = norm.run_len(signature);
     whole_blocks("the length that is normalised", &[run])?;
     let width = x.width();
     Ok(Stage::new(by_rows(x.extent()), move |f| {
-        f.each_row(|row| f.k.each_by(0..width, run, |start| normalise_run(f, &op, row, start, run)));
+        f.each_row(|row| f.k.each_by(0..width, run, |start| normalise_run(f, norm, row, start, run)));
     }))
 }
 
-fn normalise_run<'k>(f: &Frame<'k>, op: &Op, row: Int<'k>, start: Int<'k>, run: usize) {
+fn normalise_run<'k>(f: &Frame<'k>, norm: Norm, row: Int<'k>, start: Int<'k>, run: usize) {
     let into = |output: usize| {
         let out = f.output(output).starting_at(start);
         move |column: Int<'k>, block: Float<'k>| out.store(row, column, block)
     };
-    match *op {
-        Op::L2Norm(norm) => l2_norm(f.input(0).at(row, start), norm, into(0)),
-        Op::FusedNorm(FusedNorm { add: true, norm, .. }) => {
-            let ([residual, x], put_sum) = ([0, 1].map(|input| f.input(input).starting_at(start)), into(0));
+    match norm {
+        Norm::L2(norm) => l2_norm(f.input(0).at(row, start), norm, into(0)),
+        Norm::Rms(norm) => {
+            rms_norm(f.input(0).at(row, start), run, f.pointer(Norm::RMS_WEIGHT), norm, into(0))
+        }
+        Norm::AddRms(norm) => {
+            let [residual, x] = [0, 1].map(|input| f.input(input).starting_at(start));
+            let put_sum = into(0);
             each_block(f.k, run, |column| put_sum(column, residual.load(row, column) + x.load(row, column)));
-            rms_norm(f.output(0).at(row, start), run, f.pointer(2), norm, into(1));
+            rms_norm(f.output(0).at(row, start), run, f.pointer(Norm::ADD_RMS_WEIGHT), norm, into(1));
         }
-        Op::RmsNorm(norm) | Op::FusedNorm(FusedNorm { norm, .. }) => {
-            rms_norm(f.input(0).at(row, start), run, f.pointer(1), norm, into(0));
-        }
-        _ => unreachable!("`{}` is not a norm", op.name()),
     }
 }
 

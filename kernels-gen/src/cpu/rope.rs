@@ -2,6 +2,7 @@
 
 use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::rope_append::{CACHE, KEY_NORM, KEYS, QUERIES, QUERY_NORM, VALUES};
 use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
 
 use super::activations::each_block;
@@ -19,7 +20,7 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
     let Op::RopeAppend(op) = signature.op else {
         return Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)));
     };
-    let pages = Pages::of(&signature.inputs[3])?;
+    let pages = Pages::of(&signature.inputs[CACHE])?;
     let stage = Stage::new(by_rows(Extent::Rows), move |f| rope_append(f, op, pages, width));
     Ok(stage.with_scratch(pages.dim * size_of::<f32>()))
 }
@@ -34,8 +35,9 @@ fn rope_only(f: &Frame, rope: Rope, width: usize) {
 
 fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
     let ([q, keys, values], out, cache) =
-        ([0, 1, 2].map(|input| f.input(input)), f.output(0), pages.at(f, 3));
-    let [query_norm, key_norm] = [4, 5].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
+        ([QUERIES, KEYS, VALUES].map(|input| f.input(input)), f.output(0), pages.at(f, CACHE));
+    let [query_norm, key_norm] =
+        [QUERY_NORM, KEY_NORM].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
     f.each_row(|row| {
         let turn = Turn::at(f.step.position(row), op.rope);
         f.k.each_by(0..query_width, pages.dim, |head| {

@@ -5,6 +5,8 @@
 use eitri_ir::Type;
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::commit;
+use eitri_ir::operands::conv::{FILTER, HISTORY, X};
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::Stage;
@@ -33,7 +35,7 @@ impl Window {
 
     /// The convolution of an op whose first arguments are the inputs, the filter and the history.
     pub fn of_op<'f, 'k>(self, f: &'f Frame<'k>) -> Convolution<'f, 'k> {
-        Convolution { f, window: self, x: f.input(0).floats, history: 2 }
+        Convolution { f, window: self, x: f.input(X).floats, history: HISTORY }
     }
 
     fn rows(self, base: Ptr<'_>) -> Floats<'_> {
@@ -67,7 +69,7 @@ impl<'k> Convolution<'_, 'k> {
     }
 
     pub fn block(self, row: Int<'k>, channel: Int<'k>) -> Float<'k> {
-        let (k, filter) = (self.f.k, self.window.rows(self.f.pointer(1)));
+        let (k, filter) = (self.f.k, self.window.rows(self.f.pointer(FILTER)));
         let inputs = self.inputs(row, channel, self.window.taps).into_iter().enumerate();
         inputs
             .fold(k.zeros(BLOCK), |sum, (tap, input)| input.mul_add(filter.load(k.index(tap), channel), sum))
@@ -113,7 +115,8 @@ pub fn stage(history: &Type) -> Checked<Stage> {
 pub fn commit_stage(history: &Type) -> Checked<Stage> {
     let window = Window::of(history)?;
     Ok(Stage::of_items(window.channels / BLOCK, move |f| {
-        let logged = Convolution { f, window, x: window.rows(f.pointer(0)), history: 0 };
+        let logged =
+            Convolution { f, window, x: window.rows(f.pointer(commit::STATE)), history: commit::STATE };
         f.each_item(window.channels / BLOCK, |item| {
             logged.save(f.step.accepted(), item * BLOCK, f.step.state_slot)
         });

@@ -4,6 +4,8 @@
 
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::commit;
+use eitri_ir::operands::kv_append::{CACHE, KEYS, VALUES};
 use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Format, Type};
 
@@ -58,14 +60,9 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     Ok(Stage::of_items(bucket.max_rows * blocks, move |f| {
         f.each_item(f.rows * blocks, |item| {
             let (row, column) = (item / blocks, item % blocks * BLOCK);
-            let entry = pages.entry(f, 0, column / pages.dim, f.step.next_kv_slot + row);
-            for half in 0..2 {
-                pages.write(
-                    f,
-                    entry,
-                    column % pages.dim + half * pages.dim,
-                    f.input(1 + half).load(row, column),
-                );
+            let entry = pages.entry(f, CACHE, column / pages.dim, f.step.next_kv_slot + row);
+            for (input, start) in [(KEYS, 0), (VALUES, pages.dim)] {
+                pages.write(f, entry, column % pages.dim + start, f.input(input).load(row, column));
             }
         });
     }))
@@ -77,7 +74,8 @@ pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let vectors = pages.entry_bytes() / VECTOR_BYTES;
     Ok(Stage::of_items(pages.heads * vectors, move |f| {
         f.each_item(pages.heads * vectors, |item| {
-            let vector = |slot| pages.entry(f, 0, item / vectors, slot) + item % vectors * VECTOR_BYTES;
+            let vector =
+                |slot| pages.entry(f, commit::STATE, item / vectors, slot) + item % vectors * VECTOR_BYTES;
             f.k.each_bit(f.step.lineage(f.step.accepted()), |row| {
                 let (from, to) = (f.step.next_kv_slot + row, f.step.first_kv_slot + f.step.position(row));
                 f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));

@@ -26,11 +26,12 @@ mod top_k;
 pub(crate) use activations::{buffer_bytes, row_bytes};
 use eitri_ir::artifact::{Schedule, StateLayout};
 use eitri_ir::gpu::GpuSpec;
+use eitri_ir::operands::{self, commit, kv_append};
 use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
 use frame::Frame;
 
-use crate::{Checked, Code, KernelError, Lowering, packing};
+use crate::{Checked, Code, KernelError, Lowering, not_lowerable, packing};
 
 /// The most rows of each plan: the usual tree, the largest, and prefill.
 pub(crate) const BUCKETS: [usize; 3] = [16, MAX_TREE_ROWS, MAX_ROWS];
@@ -131,21 +132,37 @@ pub(crate) fn lower(signature: &Signature, gpu: &'static GpuSpec, max_rows: usiz
     Ok(Lowering { stages: stages.collect::<Checked<_>>()?, temporary_bytes, packings })
 }
 
+/// Every op is named here, so that a new one does not compile until it has a kernel or a refusal.
 fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
-    let stage = match (&signature.op, &signature.inputs[..]) {
-        (Op::Linear | Op::Matmul(_), _) => return matmul::stages(signature, bucket),
-        (Op::Attention | Op::FusedAttention(_), _) => return attention::stages(signature, bucket),
-        (Op::GatedDelta(op), _) => return delta::gated_stages(signature, *op, bucket),
-        (Op::TopK { k }, [logits]) => return Ok(top_k::stages(logits.width(), *k, bucket)),
-        (Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_), _) => rowwise::norm_stage(signature, bucket),
-        (Op::Rope(_) | Op::RopeAppend(_), _) => rope::stage(signature, bucket),
-        (Op::KvAppend, [cache, ..]) => kv::append_stage(cache, bucket),
-        (Op::Conv, [.., history]) => conv::stage(history),
-        (Op::DeltaRule, _) => delta::stage(signature),
-        (Op::Commit, [cache @ Type::Kv { .. }]) => kv::commit_stage(cache),
-        (Op::Commit, [history @ Type::Conv { .. }]) => conv::commit_stage(history),
-        (Op::Commit, [state]) => delta::commit_stage(state),
-        _ => rowwise::elementwise_stage(signature, bucket),
+    let inputs = &signature.inputs;
+    let stage = match signature.op {
+        Op::Linear | Op::Matmul(_) => return matmul::stages(signature, bucket),
+        Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, bucket),
+        Op::GatedDelta(op) => return delta::gated_stages(signature, op, bucket),
+        Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
+        Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => rowwise::norm_stage(signature, bucket),
+        Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, bucket),
+        Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE], bucket),
+        Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
+        Op::DeltaRule => delta::stage(signature),
+        Op::Commit => match &inputs[commit::STATE] {
+            cache @ Type::Kv { .. } => kv::commit_stage(cache),
+            history @ Type::Conv { .. } => conv::commit_stage(history),
+            state => delta::commit_stage(state),
+        },
+        Op::Embed
+        | Op::Add
+        | Op::Bias
+        | Op::Mul
+        | Op::Silu
+        | Op::Sigmoid
+        | Op::Decay
+        | Op::Concat
+        | Op::Slice(_)
+        | Op::Quantize { .. }
+        | Op::Widen
+        | Op::Pick => rowwise::elementwise_stage(signature, bucket),
+        Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };
     Ok((vec![stage?], 0))
 }

@@ -3,6 +3,7 @@
 //! A block takes a row. It tabulates the position's sines and cosines once, and a team turns each head.
 
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::rope_append::{CACHE, KEY_NORM, KEYS, QUERIES, QUERY_NORM, VALUES};
 use eitri_ir::{Op, RmsNorm, Rope, RopeAppend, Signature};
 
 use super::frame::Frame;
@@ -20,7 +21,7 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let rope = shapes::rotation(signature)?;
     let (teams, heads) = (Teams::of_head(rope.dim)?, signature.outputs[0].width() / rope.dim);
     let fused = match signature.op {
-        Op::RopeAppend(op) => Some((op, Pages::of(&signature.inputs[3])?)),
+        Op::RopeAppend(op) => Some((op, Pages::of(&signature.inputs[CACHE])?)),
         _ => None,
     };
     let stage = Stage::new(bucket.max_rows, THREADS, move |f| {
@@ -30,8 +31,8 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             teams.each(f, heads, |head, member| {
                 let (start, op) = (head * rope.dim, fused.map(|(op, _)| op));
                 let source = op.and_then(|op| op.query).map_or(start, |slice| source_column(slice, start));
-                let norm = op.and_then(|op| op.norm).map(|norm| (norm, f.pointer(4)));
-                let query = turn.apply(member, f.input(0).floats.at(row, source), norm);
+                let norm = op.and_then(|op| op.norm).map(|norm| (norm, f.pointer(QUERY_NORM)));
+                let query = turn.apply(member, f.input(QUERIES).floats.at(row, source), norm);
                 member.write(|| f.output(0).store(row, start + member.column, query));
             });
             if let Some((op, pages)) = fused {
@@ -50,13 +51,13 @@ fn append<'k>(
     [row, head]: [Int<'k>; 2],
     member: Member<'_, 'k>,
 ) {
-    let value = f.input(2).load(row, head * pages.dim + member.column);
+    let value = f.input(VALUES).load(row, head * pages.dim + member.column);
     let key = turn.apply(
         member,
-        f.input(1).floats.at(row, head * pages.dim),
-        op.norm.map(|norm| (norm, f.pointer(5))),
+        f.input(KEYS).floats.at(row, head * pages.dim),
+        op.norm.map(|norm| (norm, f.pointer(KEY_NORM))),
     );
-    let entry = pages.entry(f, 3, head, f.step.next_kv_slot + row);
+    let entry = pages.entry(f, CACHE, head, f.step.next_kv_slot + row);
     member.write(|| {
         pages.write(f, entry, member.column, key);
         pages.write(f, entry, member.column + pages.dim, value);

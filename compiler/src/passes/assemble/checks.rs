@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use eitri_ir::operands::delta_rule;
 use eitri_ir::{Format, Function, L2Norm, Node, Op, Signature, Type, Value};
 use indexmap::IndexMap;
 
@@ -58,11 +59,9 @@ impl Check {
             let made = check.function.push(node.op.clone(), inputs, signature.outputs);
             copies.extend(node.results.iter().copied().zip(made.iter().copied()));
             for (old, new) in original.updates(node) {
-                check
-                    .states
-                    .iter_mut()
-                    .filter(|state| **state == copies[&old])
-                    .for_each(|state| *state = copies[&new]);
+                if let Some(state) = check.states.iter_mut().find(|state| **state == copies[&old]) {
+                    *state = copies[&new];
+                }
             }
             results.extend(made);
         }
@@ -84,18 +83,21 @@ impl Check {
             }
             Type::Rows { format, .. } => {
                 let x = self.function.add_param(ty.with_format(Format::F32));
-                let (op, scale) = match (&signature.op, position) {
+                let mut inputs = vec![x];
+                let op = match (&signature.op, position) {
                     // The rule is stable only for unit keys, and gates between 0 and 1.
-                    (Op::DeltaRule, 1) => {
-                        (Op::L2Norm(L2Norm { dim: signature.inputs[5].shape()[1], eps: 0.0.into() }), None)
+                    (Op::DeltaRule, delta_rule::KEYS) => {
+                        let key_dim = signature.inputs[delta_rule::STATE].shape()[1];
+                        Op::L2Norm(L2Norm { dim: key_dim, eps: 0.0.into() })
                     }
-                    (Op::DeltaRule, 3 | 4) => (Op::Sigmoid, None),
+                    (Op::DeltaRule, delta_rule::DECAY | delta_rule::BETA) => Op::Sigmoid,
                     _ if format == Format::F32 => return x,
-                    _ => {
-                        (Op::Quantize { to: format }, format.has_tensor_scale().then(|| self.tensor_scale()))
-                    }
+                    _ => Op::Quantize { to: format },
                 };
-                self.function.push(op, [x].into_iter().chain(scale).collect(), vec![ty])[0]
+                if format.has_tensor_scale() {
+                    inputs.push(self.tensor_scale());
+                }
+                self.function.push(op, inputs, vec![ty])[0]
             }
             _ => {
                 let (is_state, param) = (ty.is_state(), self.function.add_param(ty));

@@ -124,8 +124,11 @@ pub fn import(module: &Module, function: &Function) -> (Graph, Vec<Id>) {
 /// Adds a well-typed op, and returns the classes of its results.
 pub fn add(graph: &mut Graph, op: &Op, inputs: &[Id]) -> Vec<Id> {
     let name = op.name();
-    let attributes = Op::without_attributes(&name).is_none().then(|| graph.add(Term::Attributes(op.clone())));
-    let whole = graph.add(Term::Apply(name, attributes.into_iter().chain(inputs.iter().copied()).collect()));
+    let mut children = inputs.to_vec();
+    if Op::without_attributes(name).is_none() {
+        children.insert(0, graph.add(Term::Attributes(op.clone())));
+    }
+    let whole = graph.add(Term::Apply(name.into(), children));
     match graph[whole].data.len() {
         1 => vec![whole],
         count => (0..count).map(|index| graph.add(Term::Get(index, whole))).collect(),

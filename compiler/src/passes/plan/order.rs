@@ -51,7 +51,7 @@ mod tests {
 
     use super::*;
 
-    fn order_of(body: &str) -> Result<Vec<String>> {
+    fn order_of(body: &str) -> Result<Vec<&'static str>> {
         let text = format!("eitri-ir 1 func @f(%q: f32[rows x 16], %kv: kv.f32[1 x 16]) {{ {body} }}");
         let module: Module = text.parse()?;
         module.verify()?;

@@ -12,6 +12,7 @@ use eitri_ir::artifact::Grid;
 use eitri_ir::layout::lanes::{INT8_OFFSET, strip_bytes};
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::matmul::{WEIGHTS, X};
 use eitri_ir::{Epilogue, Format, Signature};
 use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
@@ -21,7 +22,7 @@ use super::isa::Tile;
 use super::top_k::Summaries;
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
-use crate::epilogue;
+use crate::{epilogue, not_lowerable};
 
 const TILE_ROWS: usize = 128;
 const SUMS_BYTES: usize = TILE_ROWS * STRIP * size_of::<f32>();
@@ -31,8 +32,8 @@ const TASK_BYTES: usize = 16 << 10;
 const RUN_BLOCKS: usize = 20;
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
-    let (op, strips) = Strips::of(signature).expect("the op is a matmul");
-    let x = &signature.inputs[0];
+    let Some((op, strips)) = Strips::of(signature) else { return not_lowerable() };
+    let x = &signature.inputs[X];
     whole_blocks("the number of inputs", &[strips.depth])?;
 
     let accumulate: Accumulate = match (strips.format, x.format()) {
@@ -60,7 +61,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
         let first = f.part * strips_per_task;
         let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
         f.k.each(first..(first + strips_per_task).min(strips.count()), |strip| {
-            let weights = Strip::new(f.isa, strips.format, f.pointer(1) + strip * strip_bytes(&strips));
+            let weights = Strip::new(f.isa, strips.format, f.pointer(WEIGHTS) + strip * strip_bytes(&strips));
             multiply_strip(f, &strips, weights, accumulate);
             let factors = weights.factors();
             f.each_row(|row| {
@@ -92,7 +93,7 @@ fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, weights: Strip<'k>, accumu
     let (k, blocks, tiles) = (f.k, strips.depth / BLOCK, f.isa.matmul_tiles());
     f.each_row(|row| staged_sums(f, row).store(k.zeros(STRIP)));
     let directly = || multiply(f, weights, k.index(0)..k.index(blocks), accumulate);
-    if strips.format != Format::Nvfp4 || !f.input(0).has_blocks() {
+    if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
         return directly();
     }
     let rows = f.rows.end - f.rows.start;
@@ -107,7 +108,7 @@ fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, weights: Strip<'k>, accumu
 
 /// Adds the products of some blocks to each row's sums, a register tile at a time.
 fn multiply<'k>(f: &Frame<'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accumulate: Accumulate) {
-    let (k, x, lanes, tiles) = (f.k, f.input(0), f.isa.lanes(), f.isa.matmul_tiles());
+    let (k, x, lanes, tiles) = (f.k, f.input(X), f.isa.lanes(), f.isa.matmul_tiles());
     let heights: Vec<usize> = tiles.iter().map(|tile| tile.rows).collect();
     k.each_tile(f.rows.clone(), &heights, |first_row, height| {
         let Tile { rows, vectors } =

@@ -8,9 +8,10 @@
 
 mod softmax;
 
+use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::attention::{CACHE, GATE, QUERIES};
 use eitri_ir::step::MAX_TREE_ROWS;
-use eitri_ir::{FusedAttention, Op, Signature};
 use softmax::{KEYS, Softmax, WARP_QUERIES};
 
 use super::frame::Frame;
@@ -18,14 +19,10 @@ use super::kv::Pages;
 use super::pipeline::Pipeline;
 use super::ptx::{self, VECTOR_BYTES, WARP};
 use super::{Bucket, Stage, Stages};
-use crate::Checked;
-use crate::elementwise::{check_slice, source_column};
+use crate::elementwise::source_column;
 use crate::emit::{Int, Ptr};
 use crate::math::sigmoid;
-
-const QUERIES: usize = 0;
-const CACHE: usize = 1;
-const GATE: usize = 2;
+use crate::{Checked, shapes};
 
 const WINDOW: usize = MAX_TREE_ROWS;
 const MAX_WARPS: usize = 8;
@@ -34,8 +31,7 @@ const MIN_WARPS: usize = 4;
 const MAX_DIM: usize = 256;
 
 pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
-    let gate = if let Op::FusedAttention(FusedAttention { gate, .. }) = signature.op { gate } else { None };
-    gate.map_or(Ok(()), check_slice)?;
+    let gate = shapes::attention_gate(signature)?;
     let tiling =
         Tiling::new(Pages::of(&signature.inputs[CACHE])?, signature.inputs[QUERIES].width(), bucket)?;
 

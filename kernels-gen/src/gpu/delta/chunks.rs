@@ -5,8 +5,9 @@
 //! rows 2t and 2t + 1 of each half of the chunk.
 
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::gated_delta::{STATE, Z};
 
-use super::mixer::{Mixer, STATE, Z};
+use super::mixer::Mixer;
 use super::prepare::{self, CHUNK, Halves, HeadPart, Record};
 use super::state::{Panel, tiles};
 use crate::emit::{Float, Int, Ptr};

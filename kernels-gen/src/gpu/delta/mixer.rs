@@ -1,6 +1,7 @@
 //! What `gated-delta` does before and after the delta rule, whichever way that runs.
 
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::gated_delta::{A, A_LOG, B, BIAS, HISTORY, NORM_WEIGHT, STATE};
 use eitri_ir::{GatedDelta, Signature};
 
 use super::state::Matrices;
@@ -10,15 +11,6 @@ use crate::gpu::frame::Frame;
 use crate::gpu::team::{Member, Teams};
 use crate::math::{log_decay, sigmoid, silu};
 use crate::{Checked, shapes};
-
-const HISTORY: usize = 2;
-const A: usize = 3;
-const A_LOG: usize = 4;
-const BIAS: usize = 5;
-const B: usize = 6;
-pub const STATE: usize = 7;
-pub const Z: usize = 8;
-const NORM_WEIGHT: usize = 9;
 
 #[derive(Clone, Copy)]
 pub struct Mixer {

@@ -4,9 +4,10 @@
 //! `commit`, starts again from the committed state and replays the updates along its path.
 
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::{commit, delta_rule, gated_delta};
 use eitri_ir::{Signature, Type};
 
-use super::mixer::{Mixer, STATE, Z};
+use super::mixer::Mixer;
 use super::state::{Matrices, Panel, TILE_KEYS, tiles};
 use crate::Checked;
 use crate::emit::{Float, Int, Ptr};
@@ -121,19 +122,21 @@ fn by_panels(shape: Matrices, arg: usize, body: impl Fn(Panel) + Send + Sync + '
 }
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let shape = Matrices::of(&signature.inputs[5])?;
-    let group = shape.heads / (signature.inputs[1].width() / shape.key_dim);
-    Ok(by_panels(shape, 5, move |panel| {
+    use delta_rule::{BETA, DECAY, KEYS, QUERIES, STATE, VALUES};
+    let shape = Matrices::of(&signature.inputs[STATE])?;
+    let group = shape.heads / (signature.inputs[KEYS].width() / shape.key_dim);
+    Ok(by_panels(shape, STATE, move |panel| {
         let Panel { f, head, .. } = panel;
-        let [q, k] = [0, 1].map(|input| f.input(input).floats.starting_at(head / group * shape.key_dim));
-        let [v, out] = [f.input(2), f.output(0)].map(|x| x.floats.starting_at(head * shape.value_dim));
-        let [decay, beta] = [3, 4].map(|input| f.input(input).floats.starting_at(head));
+        let [q, k] =
+            [QUERIES, KEYS].map(|input| f.input(input).floats.starting_at(head / group * shape.key_dim));
+        let [v, out] = [f.input(VALUES), f.output(0)].map(|x| x.floats.starting_at(head * shape.value_dim));
+        let [decay, beta] = [DECAY, BETA].map(|input| f.input(input).floats.starting_at(head));
         panel.run(Streams { q, k, v, decay, beta, out });
     }))
 }
 
 pub fn commit_stage(state: &Type) -> Checked<Stage> {
-    Ok(by_panels(Matrices::of(state)?, 0, |panel| {
+    Ok(by_panels(Matrices::of(state)?, commit::STATE, |panel| {
         let step = panel.f.step;
         let state = panel.replay(step.lineage(step.accepted()), |row| {
             let [key, _, decay] = panel.logged(row);
@@ -184,7 +187,7 @@ fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
         let member = panel / shape.panels();
         let (v, [decay, beta]) =
             (values.starting_at(member * shape.value_dim), [decays, betas].map(|x| x.starting_at(member)));
-        shape.panel(f, STATE, key_head * (group * shape.panels()) + panel).run(Streams {
+        shape.panel(f, gated_delta::STATE, key_head * (group * shape.panels()) + panel).run(Streams {
             q,
             k,
             v,
@@ -202,7 +205,7 @@ fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
             f,
             member,
             [row, head],
-            [out, f.input(Z).load(row, head * shape.value_dim + member.column)],
+            [out, f.input(gated_delta::Z).load(row, head * shape.value_dim + member.column)],
         );
     });
     f.sync();

@@ -11,7 +11,7 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
-use crate::{Checked, whole_blocks};
+use crate::{Checked, not_lowerable, whole_blocks};
 
 pub const PANEL: usize = 16;
 /// The key dimensions of one tile.
@@ -29,7 +29,7 @@ pub struct Matrices {
 impl Matrices {
     pub fn of(ty: &Type) -> Checked<Self> {
         let Type::Recurrent { heads, key_dim, value_dim } = *ty else {
-            unreachable!("{ty} is not recurrent")
+            return not_lowerable();
         };
         whole_blocks("each head size", &[key_dim, value_dim])?;
         if key_dim.max(value_dim) > MAX_DIM {

@@ -9,6 +9,7 @@ mod slabs;
 use eitri_ir::gpu::{GpuSpec, MatmulKind};
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::matmul::{WEIGHTS, X};
 use eitri_ir::{Epilogue, Format, Signature};
 
 use super::activations::Floats;
@@ -16,10 +17,8 @@ use super::frame::Frame;
 use super::top_k::Summaries;
 use super::{Bucket, Stages, target};
 use crate::emit::{Float, Int, Ptr};
-use crate::{Checked, epilogue};
+use crate::{Checked, epilogue, not_lowerable};
 
-const X: usize = 0;
-const WEIGHTS: usize = 1;
 /// A strip's sums are turned in shared memory, in rows that start in different banks.
 const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
 
@@ -40,7 +39,7 @@ pub fn weight_layout(signature: &Signature, gpu: &'static GpuSpec, strips: Strip
 }
 
 pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
-    let (op, strips) = Strips::of(signature).expect("the op is a matmul");
+    let Some((op, strips)) = Strips::of(signature) else { return not_lowerable() };
     let top = match op.epilogue {
         Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
         _ => None,

@@ -105,11 +105,13 @@ impl Side {
 }
 
 fn block(function: &Function, node: &Node, weights: Vec<String>, row_top: usize) -> Block {
-    let (op, note) =
-        (node.op.name(), if let Op::Quantize { to } = node.op { to.to_string() } else { weights.join(", ") });
+    let (op, note) = (
+        node.op.name().to_string(),
+        if let Op::Quantize { to } = node.op { to.to_string() } else { weights.join(", ") },
+    );
     Block {
         results: function.types(&node.results).into_iter().map(String::from).collect(),
-        is_fused: node.op.definition(&function.types(&node.inputs)).is_some(),
+        is_fused: node.op.is_fused(),
         top: row_top + MARGIN,
         height: ROW - 2 * MARGIN,
         width: (op.len() + note.len() + 3) * LETTER,

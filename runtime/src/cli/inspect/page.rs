@@ -114,7 +114,7 @@ impl Meter<'_> {
         let launched = || plan.launches.iter().map(|launch| &self.kernels[launch.kernel]);
         let (mut total, mut by_op) = (Flow::default(), BTreeMap::<_, Flow>::new());
         for kernel in launched().filter(|kernel| kernel.is_main_stage()) {
-            let (op, weights) = (kernel.signature.op.name(), self.weights_of(&kernel.signature));
+            let (op, weights) = (kernel.signature.op.name().to_string(), self.weights_of(&kernel.signature));
             let own =
                 by_op.entry((op.clone(), weights.clone())).or_insert(Flow { op, weights, ..Flow::default() });
             for flow in [own, &mut total] {
