@@ -16,11 +16,11 @@ use eitri_runtime::text::Tokenizer;
 use crate::passes::assemble::ptxas::Ptxas;
 use crate::passes::assemble::{Contents, assemble, plan};
 use crate::passes::calibrate::calibrate;
-use crate::passes::fuse::{Fusions, explain, fuse, rules};
+use crate::passes::fuse::{Fused, Fusions, fuse, rules};
 use crate::passes::quantize::kv_scales::Rescaled;
 use crate::passes::quantize::{Precision, Recipe, head_of};
 use crate::source::{Loaded, ir_text};
-use crate::{Numbers, Source};
+use crate::{Source, WeightSource};
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Options {
@@ -41,16 +41,19 @@ pub fn host_isa() -> Result<Isa> {
     )
 }
 
-/// It returns the formats that the artifact has, for people.
+/// Writes the artifact, and returns a description of its number formats.
 pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String> {
     let Loaded { config, definition: Definition { module: definition, vocabulary, max_context }, checkpoint } =
         source.load()?;
-    let random = if let Numbers::Random(seed) = source.numbers { Some(RandomWeights(seed)) } else { None };
-    let mut weights = checkpoint
-        .as_ref()
-        .map(|checkpoint| checkpoint as &dyn Weights)
-        .or(random.as_ref().map(|random| random as _));
-    checkpoint.as_ref().map_or(Ok(()), |checkpoint| check_tensors(&definition, checkpoint))?;
+    let random = match source.weights {
+        WeightSource::Random(seed) => Some(RandomWeights(seed)),
+        WeightSource::Checkpoint | WeightSource::Absent => None,
+    };
+    let mut weights = random.as_ref().map(|random| random as &dyn Weights);
+    if let Some(checkpoint) = &checkpoint {
+        check_tensors(&definition, checkpoint)?;
+        weights = Some(checkpoint);
+    }
     let (mut text, mut tokenizer) = (TextFiles::default(), None);
     if let Some(folder) = &source.folder {
         text = TextFiles::read(folder, &config, checkpoint.is_some())?;
@@ -60,7 +63,6 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         })?;
     }
 
-    // A graph that has its formats already is compiled as it stands.
     let is_plain = ir_text::is_plain(&definition);
     let (calibrated, rescaled);
     if let Some(calibration) = &source.extras.calibration {
@@ -77,9 +79,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         rescaled = Rescaled::new(&definition, given)?;
         weights = Some(&rescaled);
     }
-    let quantized =
-        if is_plain { recipe(&definition, options, weights).apply(&definition)? } else { definition.clone() };
-    let module = if is_plain { fused(quantized.clone(), options)? } else { quantized.clone() };
+    let Fused { module, fusions } = optimise_with(&definition, options, weights)?;
 
     let model = ModelInfo {
         name: source.name.clone(),
@@ -96,7 +96,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         tokenizer: text.tokenizer.or_else(|| random.as_ref().map(|_| stand_in_tokenizer(vocabulary))),
         definition: is_plain.then_some(&definition),
         formats: formats_of(&module),
-        fusions: if is_plain { explain(&quantized, &module, &rules())? } else { Fusions::new() },
+        fusions,
         weights,
         has_checks: true,
         ptxas: match options.target {
@@ -104,17 +104,18 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
             _ => None,
         },
     };
-    assemble(&module, contents, options.target, path).map(|()| formats_of(&module))
+    assemble(&module, contents, options.target, path)?;
+    Ok(formats_of(&module))
 }
 
 /// Checks and plans all that needs no weight to be read. It returns their bytes, and the formats.
 pub(crate) fn dry_run(source: &Source, options: Options) -> Result<(usize, String)> {
-    let Loaded { definition: Definition { mut module, .. }, checkpoint, .. } = source.load()?;
-    let weights = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn Weights);
-    checkpoint.as_ref().map_or(Ok(()), |checkpoint| check_tensors(&module, checkpoint))?;
-    if ir_text::is_plain(&module) {
-        module = fused(recipe(&module, options, weights).apply(&module)?, options)?;
+    let Loaded { definition, checkpoint, .. } = source.load()?;
+    if let Some(checkpoint) = &checkpoint {
+        check_tensors(&definition.module, checkpoint)?;
     }
+    let weights = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn Weights);
+    let module = optimise_with(&definition.module, options, weights)?.module;
     Ok((plan(&module, weights, options.target)?, formats_of(&module)))
 }
 
@@ -135,20 +136,26 @@ pub(crate) fn sixteen_bits(is_cpu: bool) -> Format {
 
 /// Quantizes and fuses a model's definition, with no checkpoint to say otherwise.
 pub fn optimise(definition: &Module, options: Options) -> Result<Module> {
-    fused(recipe(definition, options, None).apply(definition)?, options)
+    Ok(quantize_and_fuse(definition, options, None)?.module)
 }
 
-fn fused(quantized: Module, Options { target, fuse: fuses, .. }: Options) -> Result<Module> {
+/// A graph that has its formats already is compiled as it stands.
+fn optimise_with(definition: &Module, options: Options, weights: Option<&dyn Weights>) -> Result<Fused> {
+    if ir_text::is_plain(definition) {
+        quantize_and_fuse(definition, options, weights)
+    } else {
+        Ok(Fused { module: definition.clone(), fusions: Fusions::new() })
+    }
+}
+
+fn quantize_and_fuse(definition: &Module, options: Options, weights: Option<&dyn Weights>) -> Result<Fused> {
+    let quantized = recipe(definition, options, weights).apply(definition)?;
     quantized.verify().context("the model's shapes do not suit these formats")?;
-    // An op is a candidate only if every bucket has a kernel for it. Decoding's launches count.
-    let launches = |signature: &Signature| {
-        let stages = target
-            .buckets()
-            .iter()
-            .map(|&max_rows| Some(target.lower(signature, max_rows).ok()?.stages.len()));
-        stages.collect::<Option<Vec<usize>>>()?.first().copied()
-    };
-    if fuses { fuse(&quantized, &rules(), &launches) } else { Ok(quantized) }
+    if options.fuse {
+        fuse(&quantized, &rules(), options.target)
+    } else {
+        Ok(Fused { module: quantized, fusions: Fusions::new() })
+    }
 }
 
 /// Compiles a module as it stands, into an artifact with no tokenizer, checks or cubins.
@@ -168,8 +175,10 @@ fn formats_of(module: &Module) -> String {
     let [mut weights, mut activations, mut kv] = [(); 3].map(|()| BTreeSet::new());
     for function in &module.functions {
         for signature in function.nodes.iter().map(|node| Signature::of(function, node)) {
-            weights.extend(Strips::of(&signature).map(|(_, strips)| strips.format));
-            activations.extend(Strips::of(&signature).map(|_| signature.inputs[0].format()));
+            if let Some((_, strips)) = Strips::of(&signature) {
+                weights.insert(strips.format);
+                activations.insert(signature.inputs[0].format());
+            }
             kv.extend(signature.inputs.iter().filter(|ty| matches!(ty, Type::Kv { .. })).map(Type::format));
         }
     }
@@ -181,7 +190,9 @@ fn formats_of(module: &Module) -> String {
 /// An unknown tensor of a module that is used, such as a bias, would change what that computes.
 fn check_tensors(definition: &Module, checkpoint: &Checkpoint) -> Result<()> {
     let weights = definition.weights();
-    weights.iter().try_for_each(|(name, ty)| checkpoint.find(name, ty).map(drop))?;
+    for (name, ty) in &weights {
+        checkpoint.find(name, ty)?;
+    }
     let used: HashSet<&str> = weights.iter().map(|(name, _)| name.as_str()).collect();
     let unused: Vec<&str> = checkpoint.unused(&used).collect();
     let is_beside_a_weight = |name: &&&str| {
@@ -194,7 +205,7 @@ fn check_tensors(definition: &Module, checkpoint: &Checkpoint) -> Result<()> {
     }
     if let [first, rest @ ..] = &unused[..] {
         let others = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        eprintln!("warning: the model's definition does not use the tensor `{first}`{others}");
+        log::warn!("the model's definition does not use the tensor `{first}`{others}");
     }
     Ok(())
 }

@@ -9,4 +9,4 @@ mod progress;
 mod source;
 
 pub use compile::{Options, compile, compile_module, host_isa, optimise};
-pub use source::{Extras, Numbers, Source};
+pub use source::{Extras, Source, WeightSource};

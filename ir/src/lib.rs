@@ -1,9 +1,10 @@
 //! What Eitri's compiler and runtime must agree on: the graph IR and its meaning, the number
-//! formats, the step descriptor, weight layouts and the artifact.
+//! formats, the step descriptor, weight layouts, the GPUs, the cost model and the artifact.
 //!
 //! This crate is internal to Eitri. Of what it defines, only the two file formats stay stable.
 
 pub mod artifact;
+pub mod cost;
 pub mod gpu;
 mod graph;
 pub mod interp;
@@ -15,3 +16,8 @@ mod text;
 
 pub use graph::*;
 pub use text::ParseError;
+
+/// A size as every message and report writes it, such as `1.5 MiB`.
+pub fn human_bytes(bytes: usize) -> String {
+    bytesize::ByteSize(bytes as u64).display().iec().to_string()
+}

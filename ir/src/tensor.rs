@@ -23,7 +23,7 @@ pub struct WeightError {
 /// Where `weight` ops find their numbers.
 pub trait Weights {
     /// The tensor called `name`, which must have the shape of `ty`. It should be cheap: borrow, do not read.
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError>;
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError>;
 
     /// One of the scales that a quantized checkpoint may have beside a linear's weight.
     fn scale(&self, _name: &str) -> Result<Option<f32>, WeightError> {
@@ -35,9 +35,9 @@ pub trait Weights {
 pub struct RandomWeights(pub u64);
 
 impl Weights for RandomWeights {
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         let bound = if let [_, depth] = ty.shape()[..] { (3.0 / depth as f32).sqrt() } else { 1.0 };
-        Ok(Given::Random { seed: xxh3_64_with_seed(name.as_bytes(), self.0), bound })
+        Ok(SourceTensor::Random { seed: xxh3_64_with_seed(name.as_bytes(), self.0), bound })
     }
 }
 
@@ -50,7 +50,7 @@ pub enum Element {
 
 /// Numbers as their source has them, row by row.
 #[derive(Clone, Debug)]
-pub enum Given<'a> {
+pub enum SourceTensor<'a> {
     /// Little-endian.
     Stored {
         element: Element,
@@ -68,9 +68,9 @@ pub enum Given<'a> {
     Nvfp4(Nvfp4<'a>),
 }
 
-impl Given<'_> {
-    pub fn from_f32(values: &[f32]) -> Given<'static> {
-        Given::Stored {
+impl SourceTensor<'_> {
+    pub fn from_f32(values: &[f32]) -> SourceTensor<'static> {
+        SourceTensor::Stored {
             element: Element::F32,
             bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
         }
@@ -131,7 +131,7 @@ impl Given<'_> {
 #[derive(Clone, Debug)]
 pub enum Tensor<'a> {
     /// It is rounded to the format as it is read.
-    Dense(Given<'a>, Format),
+    Dense(SourceTensor<'a>, Format),
     Fp8 {
         codes: Cow<'a, [u8]>,
         scale: f32,
@@ -151,7 +151,7 @@ impl<'a> Tensor<'a> {
         let len = ty.shape().iter().product();
         let (name, given) = match leaf {
             Op::Weight { name } => (name.clone(), weights.find(name, ty)?),
-            Op::Constant { value } => (value.to_string(), Given::from_f32(&vec![value.0 as f32; len])),
+            Op::Constant { value } => (value.to_string(), SourceTensor::from_f32(&vec![value.0 as f32; len])),
             other => panic!("`{}` is not a leaf", other.name()),
         };
         let problem =
@@ -159,22 +159,22 @@ impl<'a> Tensor<'a> {
         Self::of_given(given, ty).ok_or_else(|| WeightError { name, problem: problem.into() })
     }
 
-    fn of_given(given: Given<'a>, ty: &Type) -> Option<Self> {
+    fn of_given(given: SourceTensor<'a>, ty: &Type) -> Option<Self> {
         let (len, format) = (ty.shape().iter().product(), ty.format());
         let greatest =
             |codes: &[u8], mask: u8| e4m3::decode(codes.iter().fold(0, |max, code| max.max(code & mask)));
         let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
         let max = match given {
-            Given::Fp8 { codes, scale } if format == Format::Fp8 => {
+            SourceTensor::Fp8 { codes, scale } if format == Format::Fp8 => {
                 return greatest(codes, !e4m3::SIGN)
                     .is_finite()
                     .then_some(Self::Fp8 { codes: codes.into(), scale });
             }
-            Given::Nvfp4(quantized) if format == Format::Nvfp4 => {
+            SourceTensor::Nvfp4(quantized) if format == Format::Nvfp4 => {
                 let top = greatest(&quantized.block_scales, u8::MAX);
                 return (top.is_finite() && top.is_sign_positive()).then_some(Self::Nvfp4(quantized));
             }
-            Given::Random { bound, .. } => bound,
+            SourceTensor::Random { bound, .. } => bound,
             _ => given.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b)))?,
         };
         Some(match format {

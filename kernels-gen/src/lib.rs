@@ -19,6 +19,7 @@ mod shapes;
 mod step;
 
 use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
+use eitri_ir::cost::CostModel;
 use eitri_ir::gpu::GpuSpec;
 use eitri_ir::{Signature, Type};
 pub use packing::Packing;
@@ -73,6 +74,13 @@ impl Target {
         match self {
             Self::Cpu(_) => None,
             Self::Gpu(spec) => Some(spec.roofline()),
+        }
+    }
+
+    pub fn cost_model(self) -> CostModel {
+        match self {
+            Self::Cpu(_) => CostModel::CPU,
+            Self::Gpu(spec) => CostModel::of(&spec.roofline()),
         }
     }
 

@@ -16,7 +16,7 @@
 //! What this page lists stays stable. Hidden modules serve Eitri's compiler and tests, and may change at any time.
 
 mod bench;
-mod cost;
+
 mod embed;
 
 pub use embed::{Error, Options, Runner};
@@ -35,8 +35,6 @@ pub mod device;
 pub mod draft;
 #[doc(hidden)]
 pub mod engine;
-#[doc(hidden)]
-pub mod messages;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]

@@ -8,7 +8,7 @@ mod smollm2;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use eitri::{Numbers, Source};
+use eitri::{Source, WeightSource};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 type Test = fn(&Path);
@@ -36,7 +36,7 @@ fn main() {
 }
 
 fn hub_model() -> Result<PathBuf, String> {
-    let source = Source::find(Path::new(smollm2::MODEL), Numbers::Checkpoint);
+    let source = Source::find(Path::new(smollm2::MODEL), WeightSource::Checkpoint);
     source.map(|source| source.folder.unwrap()).map_err(|error| format!("{error:#}"))
 }
 

@@ -1,6 +1,6 @@
 //! Each GPU kernel against the interpreter.
 
-use eitri::{Numbers, Options};
+use eitri::{Options, WeightSource};
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, Module, Op};
 use eitri_tests::compare::{assert_within, errors};
@@ -20,24 +20,28 @@ fn compiled(definition: &Module, options: Options) -> (Module, Compiled) {
 
 /// With 70, 41, 16 and 1 rows.
 pub fn at_the_27b_dimensions(bench: Bench) {
-    kernels_are_right(&compile(&slice_of_the_27b(), Numbers::Absent, bench.options(W4A4)), 70, bench.seed);
+    kernels_are_right(
+        &compile(&slice_of_the_27b(), WeightSource::Absent, bench.options(W4A4)),
+        70,
+        bench.seed,
+    );
 }
 
 pub fn in_every_format(bench: Bench) {
     for (config, precision) in
         [(odd_hybrid(), W8A8), (odd_hybrid(), SIXTEEN), (odd_llama(), W4A16), (odd_llama(), W8A16)]
     {
-        kernels_are_right(&compile(&config, Numbers::Absent, bench.options(precision)), 75, bench.seed);
+        kernels_are_right(&compile(&config, WeightSource::Absent, bench.options(precision)), 75, bench.seed);
     }
 }
 
 pub fn under_each_schedule(bench: Bench) {
-    kernels_are_right(&compile(&odd_hybrid(), Numbers::Absent, bench.options(W4A4)), 197, bench.seed);
+    kernels_are_right(&compile(&odd_hybrid(), WeightSource::Absent, bench.options(W4A4)), 197, bench.seed);
 }
 
 pub fn unfused(bench: Bench) {
     let options = Options { fuse: false, ..bench.options(W4A4) };
-    kernels_are_right(&compile(&odd_hybrid(), Numbers::Absent, options), 67, bench.seed);
+    kernels_are_right(&compile(&odd_hybrid(), WeightSource::Absent, options), 67, bench.seed);
 }
 
 /// Rings and accumulators go round several times, and the last tile is ragged both ways.

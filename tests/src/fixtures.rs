@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Pod;
 use eitri::passes::quantize::Precision;
-use eitri::{Numbers, Options, Source};
+use eitri::{Options, Source, WeightSource};
 use eitri_ir::artifact::{Artifact, ArtifactWriter, Manifest};
 use eitri_ir::interp::Rows;
 use eitri_ir::{Format, Module};
@@ -53,7 +53,7 @@ pub fn definition(folder: &Path) -> (Module, Checkpoint) {
 
 pub fn compile(folder: &Path, options: Options) -> TempPath {
     let artifact = NamedTempFile::new().unwrap().into_temp_path();
-    eitri::compile(&Source::find(folder, Numbers::Checkpoint).unwrap(), options, &artifact).unwrap();
+    eitri::compile(&Source::find(folder, WeightSource::Checkpoint).unwrap(), options, &artifact).unwrap();
     artifact
 }
 

@@ -1,6 +1,6 @@
 //! Models that have a config and no checkpoint.
 
-use eitri::{Numbers, Options, Source};
+use eitri::{Options, Source, WeightSource};
 use eitri_ir::Module;
 use eitri_models::Config;
 use serde_json::{Value, json};
@@ -36,7 +36,7 @@ pub fn odd_llama() -> Value {
     })
 }
 
-pub fn compile(config: &Value, numbers: Numbers, options: Options) -> TempPath {
+pub fn compile(config: &Value, numbers: WeightSource, options: Options) -> TempPath {
     let (folder, artifact) = (TempDir::new().unwrap(), NamedTempFile::new().unwrap().into_temp_path());
     std::fs::write(folder.path().join(Config::FILE), config.to_string()).unwrap();
     eitri::compile(&Source::find(folder.path(), numbers).unwrap(), options, &artifact).unwrap();

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use eitri_ir::interp::Rows;
 use eitri_ir::step::{MAX_PICKED, Row, Step};
-use eitri_ir::tensor::{Given, WeightError, Weights};
+use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -30,7 +30,7 @@ pub fn rows(random: &mut StdRng, count: usize, width: usize) -> Rows {
 pub struct RandomWeights;
 
 impl Weights for RandomWeights {
-    fn find(&self, name: &str, ty: &eitri_ir::Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &eitri_ir::Type) -> Result<SourceTensor<'_>, WeightError> {
         let shape = &ty.shape()[..];
         let (mut random, len) = (seeded(name), shape.iter().product::<usize>());
         let values: Vec<f32> = match *shape {
@@ -40,7 +40,7 @@ impl Weights for RandomWeights {
             [_, depth] => (0..len).map(|_| number(&mut random) / (depth as f32).sqrt()).collect(),
             _ => (0..len).map(|_| number(&mut random)).collect(),
         };
-        Ok(Given::from_f32(&values))
+        Ok(SourceTensor::from_f32(&values))
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use eitri_ir::Module;
-use eitri_runtime::messages::size;
+use eitri_ir::human_bytes;
 use eitri_tests::binaries::{assert_refused, compile_with, eitri, runner, succeed};
 use eitri_tests::fixtures::{self, Case, SIXTEEN};
 use serde_json::Value;
@@ -127,7 +127,7 @@ fn the_page_shows_fusions_and_bytes_and_loads_nothing() {
     let [layers, hidden, width] = ["num_hidden_layers", "hidden_size", "intermediate_size"]
         .map(|key| config["text_config"][key].as_u64().unwrap() as usize);
     let row = fused.lines().skip_while(|line| !line.contains("gate_proj, up_proj")).nth(1).unwrap();
-    assert!(row.contains(&format!("{} of weights", size(layers * 2 * hidden * width * 2))), "{row}");
+    assert!(row.contains(&format!("{} of weights", human_bytes(layers * 2 * hidden * width * 2))), "{row}");
 }
 
 #[test]

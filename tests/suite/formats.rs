@@ -3,7 +3,7 @@
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::Interpreter;
 use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
-use eitri_ir::tensor::{Given, WeightError, Weights};
+use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
 use eitri_ir::{Format, Module, STEP, Type};
 use eitri_tests::binaries::{compile_with, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
@@ -15,10 +15,11 @@ use eitri_tests::runners::{Compiled, Runner};
 struct Fitted<'a>(&'a dyn Weights);
 
 impl Weights for Fitted<'_> {
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         let given = self.0.find(name, ty)?;
         let values = given.values(0..ty.shape().iter().product());
-        let fitted = || Given::Nvfp4(Nvfp4::encode(&values, TensorScale::fitting(max_magnitude(&values))));
+        let fitted =
+            || SourceTensor::Nvfp4(Nvfp4::encode(&values, TensorScale::fitting(max_magnitude(&values))));
         Ok(if ty.format() == Format::Nvfp4 { fitted() } else { given })
     }
 }

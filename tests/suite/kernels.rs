@@ -4,7 +4,7 @@
 //! the interpreter up to the order of sums.
 
 use eitri::passes::quantize::Precision;
-use eitri::{Numbers, Options};
+use eitri::{Options, WeightSource};
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, L2Norm, Module, Op, Rope, Slice, Type};
@@ -298,6 +298,6 @@ fn snapshots_are_taken_inside_a_chain() {
 fn the_checks_of_an_artifact_pass() {
     for (precision, fuse) in [(DEFAULT, false), (W4A4, true), (W8A8, true)] {
         let options = Options { fuse, ..fixtures::options(precision) };
-        kernels_are_right(&models::compile(&models::odd_hybrid(), Numbers::Absent, options), 70, 0);
+        kernels_are_right(&models::compile(&models::odd_hybrid(), WeightSource::Absent, options), 70, 0);
     }
 }

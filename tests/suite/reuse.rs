@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use eitri::Numbers;
+use eitri::WeightSource;
 use eitri_runtime::chat::{Chat, Message};
 use eitri_runtime::engine::{Finish, Prompt};
 use eitri_tests::binaries::{assert_refused, runner};
@@ -69,7 +69,7 @@ fn a_dense_model_answers_any_history_as_a_cold_run_does() {
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let artifact = folder.path().join("dense.eitri");
     eitri::compile(
-        &eitri::Source::find(folder.path(), Numbers::Random(1)).unwrap(),
+        &eitri::Source::find(folder.path(), WeightSource::Random(1)).unwrap(),
         fixtures::options(DEFAULT),
         &artifact,
     )

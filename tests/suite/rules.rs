@@ -3,33 +3,39 @@
 
 use eitri::passes::fuse::{Rule, fuse, rules};
 use eitri::passes::quantize::quantize;
-use eitri_ir::Signature;
-use eitri_ir::{Builder, Module, Op, Value};
+use eitri_ir::{Builder, Module, Op, Value, gpu};
+use eitri_kernels_gen::Target;
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{DEFAULT, W4A4, options};
 use eitri_tests::regions::{Attention, DeltaNet, input, interpret, norm, region, rounded, swiglu};
 
-fn fused(module: &Module, rules: &[Rule]) -> Module {
-    fuse(module, rules, &|signature: &Signature| {
-        Some(options(DEFAULT).target.lower(signature, 8).ok()?.stages.len())
-    })
-    .unwrap()
+fn cpu() -> Target {
+    options(DEFAULT).target
 }
 
+/// Every target and precision must agree on the answer, and fusion must change no bit.
 fn fires(rule: &str, definition: &Module) -> bool {
     let mut others = rules();
     others.retain(|other| other.name != rule);
     assert_eq!(others.len() + 1, rules().len(), "there is no rule {rule}");
-    let [without_scales, with_scales] = [DEFAULT, W4A4].map(|precision| {
-        let (plain, script) = (quantize(definition, precision), [(5, false), (4, true), (2, false)]);
-        let all = fused(&plain, &rules());
-        for (actual, expected) in interpret(&all, &script).iter().zip(interpret(&plain, &script)) {
+    let cases =
+        [(cpu(), DEFAULT), (cpu(), W4A4), (Target::Gpu(gpu::THOR), W4A4), (Target::Gpu(gpu::SM80), W4A4)];
+    let answers = cases.map(|(target, precision)| {
+        let plain = quantize(definition, precision);
+        let fused = |rules: &[Rule]| fuse(&plain, rules, target).unwrap();
+        let all = fused(&rules());
+        let script = [(5, false), (4, true), (2, false)];
+        for (actual, expected) in interpret(&all.module, &script).iter().zip(interpret(&plain, &script)) {
             assert_same_bits(actual, &expected, rule);
         }
-        all != fused(&plain, &others)
+        let has_fired = all.module != fused(&others).module;
+        let mut ops = all.module.functions[0].nodes.iter().map(|node| &node.op);
+        let is_credited = ops.any(|op| all.fusions.get(op).is_some_and(|names| names.contains(&rule)));
+        assert_eq!(is_credited, has_fired, "the record of {rule} on {target:?}");
+        has_fired
     });
-    assert_eq!(without_scales, with_scales);
-    with_scales
+    assert_eq!(answers, [answers[0]; 4]);
+    answers[0]
 }
 
 /// `build` makes the region that the rule is for if it is given `true`, or else a near miss.
@@ -99,7 +105,7 @@ rule_tests! {
     };
     matmul_quantize: |b, fits| {
         let inputs = two_inputs(b, true);
-        let y = swiglu(b, inputs, 48);
+        let y = swiglu(b, inputs, 64);
         then_round(b, y, fits)
     };
     head_top_k: |b, fits| {
@@ -138,4 +144,30 @@ fn a_fusion_that_would_repeat_work_loses_on_cost() {
         vec![y, rounded(b, y)]
     });
     assert!(!fires("matmul-quantize", &unrounded_is_needed_too));
+}
+
+/// The gate of a SwiGLU is a result too. Fusing reads the gate's weights twice and saves a launch.
+/// So it pays only on a target where a launch costs more than reading those weights.
+#[test]
+fn the_best_program_differs_by_target() {
+    let program = |target: Target, gate_kilobytes: usize| {
+        const DEPTH: usize = 4096;
+        // NVFP4 takes 4.5 bits a weight.
+        let width = (gate_kilobytes * 1000 * 16 / 9 / DEPTH).next_multiple_of(16);
+        let definition = region(|b| {
+            let x = input(b, DEPTH);
+            let gate = b.linear("gate", x, width);
+            let up = b.linear("up", x, width);
+            let activated = b.silu(gate);
+            vec![gate, b.mul(activated, up)]
+        });
+        let fused = fuse(&quantize(&definition, W4A4), &rules(), target).unwrap().module;
+        let launched = fused.functions[0].nodes.iter().filter(|node| !node.op.is_leaf());
+        launched.map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
+    };
+    let (merged, swiglu) = ("quantize matmul silu mul", "quantize linear matmul");
+    // A launch is worth 64 kB on a CPU, 570 kB on Orin and 780 kB on Thor.
+    let targets = [cpu(), Target::Gpu(gpu::SM80), Target::Gpu(gpu::THOR)];
+    assert_eq!(targets.map(|target| program(target, 300)), [merged, swiglu, swiglu]);
+    assert_eq!(targets.map(|target| program(target, 3000)), [merged; 3]);
 }

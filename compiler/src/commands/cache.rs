@@ -8,13 +8,13 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail};
 use clap::Subcommand;
-use eitri_runtime::messages::{log, size};
+use eitri_ir::human_bytes;
 use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::commands::choices::Choices;
 use crate::source::{built_in, hub_id};
-use crate::{Numbers, Source, compile};
+use crate::{Source, WeightSource, compile};
 
 #[derive(Subcommand)]
 pub enum Cache {
@@ -34,7 +34,7 @@ impl Cache {
         let mut all = cached(&root).with_context(|| format!("cannot read {}", root.display()))?;
         let Self::Clear { models } = self else {
             for Cached { model, bytes, path } in &all {
-                writeln!(io::stdout(), "{model}\t{}\t{}", size(*bytes), path.display())?;
+                writeln!(io::stdout(), "{model}\t{}\t{}", human_bytes(*bytes), path.display())?;
             }
             return Ok(());
         };
@@ -51,7 +51,7 @@ impl Cache {
             // A folder stays if it has files that are not ours.
             _ = path.parent().map(fs::remove_dir);
         }
-        log(format_args!("freed {} in {}", size(all.iter().map(|one| one.bytes).sum()), root.display()));
+        log::info!("freed {} in {}", human_bytes(all.iter().map(|one| one.bytes).sum()), root.display());
         Ok(())
     }
 }
@@ -85,7 +85,7 @@ pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
     {
         return Ok(argument.into());
     }
-    let source = Source::find(argument, Numbers::Checkpoint)?;
+    let source = Source::find(argument, WeightSource::Checkpoint)?;
     let options = Choices::default().options(&source)?;
     let files = source.folder.as_deref().expect("a checkpoint has a folder");
     let identity = if source.revision.is_some() { digest(&source.name) } else { digest(&files) };
@@ -96,7 +96,7 @@ pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
         let unwritable =
             || format!("cannot write to {}; set XDG_CACHE_HOME to another folder", folder.display());
         fs::create_dir_all(&folder).with_context(unwritable)?;
-        eprintln!("compiling {} into {}", source.name, path.display());
+        log::info!("compiling {} into {}", source.name, path.display());
         compile(&source, options, &path)?;
         let mut outdated = artifacts_in(&folder)?.into_iter().filter(|other| *other != path);
         outdated.try_for_each(fs::remove_file).with_context(unwritable)?;

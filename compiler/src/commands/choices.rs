@@ -11,7 +11,7 @@ use eitri_models::Checkpoint;
 use crate::compile::sixteen_bits;
 use crate::passes::quantize::{Precision, head_of};
 use crate::source::Loaded;
-use crate::{Numbers, Options, Source, host_isa};
+use crate::{Options, Source, WeightSource, host_isa};
 
 /// Four bits cost a head nearly as much exactness as all the other weights together. Eight are worth
 /// their time unless it is a larger part of the model than this.
@@ -139,7 +139,7 @@ impl Choices {
     pub fn options(&self, source: &Source) -> Result<Options> {
         let (target, Loaded { definition, checkpoint, .. }) = (self.target()?, source.load()?);
         let has = |feature: fn(&Checkpoint) -> bool| checkpoint.as_ref().is_some_and(feature);
-        let takes_recipe = source.numbers == Numbers::Absent || source.folder.is_none();
+        let takes_recipe = source.weights == WeightSource::Absent || source.folder.is_none();
         let (is_quantized, is_calibrated) =
             (has(Checkpoint::is_quantized), source.extras.calibration.is_some());
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use eitri_ir::artifact::Artifact;
-use eitri_ir::step::{MAX_PICKED, PAGE_TOKENS, Step};
+use eitri_ir::step::{MAX_PICKED, Output, PAGE_TOKENS, Step};
 use eitri_ir::{Format, Module, STEP};
 use eitri_kernels_gen::Target;
 use eitri_models::read_text;
@@ -18,9 +18,7 @@ use serde_json::json;
 
 use super::cache;
 use crate::passes::quantize::Precision;
-use crate::{Numbers, Options, Source, compile, host_isa, progress};
-
-const LOGITS: usize = 1;
+use crate::{Options, Source, WeightSource, compile, host_isa, progress};
 
 #[derive(Args)]
 pub struct Eval {
@@ -83,19 +81,20 @@ impl Eval {
         let (reference_perplexity, perplexity) =
             (mean(|score| score.losses[0]).exp(), mean(|score| score.losses[1]).exp());
         let (percent, tokens) = (100.0 * top1, scores.len());
-        let report = match self.json {
-            true => json!({
+        let report = if self.json {
+            json!({
                 "kl": kl, "top1": top1, "bits_per_weight": bits_per_weight,
                 "perplexity": perplexity, "reference_perplexity": reference_perplexity, "tokens": tokens,
             })
-            .to_string(),
-            false => format!(
+            .to_string()
+        } else {
+            format!(
                 "KL divergence    {kl:.4}\n\
                  same top token   {percent:.1}%\n\
                  perplexity       {perplexity:.2}, against {reference_perplexity:.2}\n\
                  bits per weight  {bits_per_weight:.2}\n\
                  tokens scored    {tokens}"
-            ),
+            )
         };
         Ok(writeln!(io::stdout(), "{report}")?)
     }
@@ -106,7 +105,7 @@ fn reference(model: &Path) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
     let options =
         Options { precision, head: None, target: Target::Cpu(host_isa()?), fuse: true, assembles: false };
-    let (source, folder) = (Source::find(model, Numbers::Checkpoint)?, cache::scratch_folder()?);
+    let (source, folder) = (Source::find(model, WeightSource::Checkpoint)?, cache::scratch_folder()?);
     let path = folder.path().join("reference.eitri");
     compile(&source, options, &path)?;
     Ok(Artifact::open(&path)?)
@@ -141,8 +140,8 @@ fn score_window(programs: &mut [Program; 2], window: &[u32], scores: &mut Vec<Sc
         programs
             .iter_mut()
             .try_for_each(|program| program.step(Sequence { pages: &pages, slot: 0 }, &step, &[]))?;
-        let rows: Vec<_> =
-            programs[0].output(LOGITS).zip(programs[1].output(LOGITS)).zip(step.picked()).collect();
+        let [expected, actual] = programs.each_ref().map(|program| program.output(Output::Logits.index()));
+        let rows: Vec<_> = expected.zip(actual).zip(step.picked()).collect();
         scores.par_extend(
             rows.into_par_iter().map(|(logits, row)| score(logits.into(), window[start + row + 1] as usize)),
         );

@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
+use eitri_ir::human_bytes;
 use eitri_runtime::cli::{parse, report};
-use eitri_runtime::messages::size;
 
 use crate::commands::bundle::Bundle;
 use crate::commands::cache::Cache;
@@ -22,7 +22,7 @@ use crate::commands::choices::Choices;
 use crate::commands::eval::Eval;
 use crate::compile::dry_run;
 use crate::passes::calibrate::Calibration;
-use crate::{Extras, Numbers, Source, compile};
+use crate::{Extras, Source, WeightSource, compile};
 
 /// Compiles a language model into one artifact of generated kernels, and runs or serves it.
 ///
@@ -103,8 +103,8 @@ struct Compile {
 
 impl Compile {
     fn run(self) -> Result<()> {
-        let given = if self.no_weights { Numbers::Absent } else { Numbers::Checkpoint };
-        let numbers = self.random_weights.map_or(given, Numbers::Random);
+        let given = if self.no_weights { WeightSource::Absent } else { WeightSource::Checkpoint };
+        let weights = self.random_weights.map_or(given, WeightSource::Random);
         let calibration =
             self.calibration.map(|file| Calibration { file, max_samples: self.calibration_samples.get() });
         let inputs = [self.graph.as_ref(), calibration.as_ref().map(|calibration| &calibration.file)];
@@ -117,7 +117,7 @@ impl Compile {
         let started = Instant::now();
         let source = Source::find_with(
             &self.model,
-            numbers,
+            weights,
             Extras { revision: self.revision, graph: self.graph, calibration },
         )?;
         let options = self.choices.options(&source)?;
@@ -132,8 +132,8 @@ impl Compile {
             path.display()
         );
         let formats = compile(&source, options, &path)?;
-        let (size, seconds) = (size(path.metadata()?.len() as usize), started.elapsed().as_secs_f64());
-        eprintln!("wrote {} ({size}; {formats}) in {seconds:.1} s", path.display());
+        let (size, seconds) = (human_bytes(path.metadata()?.len() as usize), started.elapsed().as_secs_f64());
+        log::info!("wrote {} ({size}; {formats}) in {seconds:.1} s", path.display());
         Ok(())
     }
 }

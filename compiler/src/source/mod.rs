@@ -12,7 +12,7 @@ use crate::passes::calibrate::Calibration;
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Numbers {
+pub enum WeightSource {
     Checkpoint,
     Random(u64),
     Absent,
@@ -41,34 +41,34 @@ pub struct Source {
     /// A built-in definition has none.
     pub folder: Option<PathBuf>,
     pub revision: Option<String>,
-    pub numbers: Numbers,
+    pub weights: WeightSource,
     pub extras: Extras,
 }
 
 impl Source {
-    pub fn find(model: &Path, numbers: Numbers) -> Result<Self> {
-        Self::find_with(model, numbers, Extras::default())
+    pub fn find(model: &Path, weights: WeightSource) -> Result<Self> {
+        Self::find_with(model, weights, Extras::default())
     }
 
     /// A folder wins over a built-in definition or a hub id of the same spelling.
-    pub fn find_with(model: &Path, numbers: Numbers, extras: Extras) -> Result<Self> {
+    pub fn find_with(model: &Path, weights: WeightSource, extras: Extras) -> Result<Self> {
         if extras.revision.is_some() && (model.exists() || built_in(model).is_some()) {
             bail!("--revision goes with a hub id; leave it out");
         }
         if model.is_dir() {
             let folder = model.canonicalize().with_context(|| format!("cannot open {}", model.display()))?;
             let name = folder.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
-            return Ok(Self { name, folder: Some(folder), revision: None, numbers, extras });
+            return Ok(Self { name, folder: Some(folder), revision: None, weights, extras });
         }
         if model.exists() {
             bail!("{} is a file; name the checkpoint's folder, which holds config.json", model.display());
         }
         match (built_in(model), hub_id(model)) {
-            (Some(name), _) if numbers == Numbers::Checkpoint => bail!(
+            (Some(name), _) if weights == WeightSource::Checkpoint => bail!(
                 "{name} is a definition without weights; name a checkpoint, or run `eitri compile {name}` with --no-weights or --random-weights SEED"
             ),
-            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, numbers, extras }),
-            (_, Some((owner, name))) => hub::download(owner, name, numbers, extras),
+            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, weights, extras }),
+            (_, Some((owner, name))) => hub::download(owner, name, weights, extras),
             _ => bail!(
                 "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct or one of {}",
                 model.display(),
@@ -85,7 +85,7 @@ impl Source {
         let checkpoint = self
             .folder
             .as_deref()
-            .filter(|_| self.numbers == Numbers::Checkpoint)
+            .filter(|_| self.weights == WeightSource::Checkpoint)
             .map(Checkpoint::open)
             .transpose()?;
         let definition = match &checkpoint {

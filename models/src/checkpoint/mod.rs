@@ -8,7 +8,7 @@ use std::path::{Component, Path};
 
 use eitri_ir::Type;
 use eitri_ir::artifact::map_file;
-use eitri_ir::tensor::{Element, Given, WeightError, Weights};
+use eitri_ir::tensor::{Element, SourceTensor, WeightError, Weights};
 use memmap2::Mmap;
 pub use quantized::RECIPE_FILE;
 pub(crate) use quantized::check_method;
@@ -117,7 +117,7 @@ impl Checkpoint {
         Ok((stored.dtype, &self.shards[stored.shard][stored.bytes.clone()]))
     }
 
-    fn dense(&self, name: &str, shape: &[usize]) -> Result<Given<'_>, WeightError> {
+    fn dense(&self, name: &str, shape: &[usize]) -> Result<SourceTensor<'_>, WeightError> {
         let element = match self.tensors.get(name).map(|stored| stored.dtype) {
             Some(Dtype::F32) | None => Element::F32,
             Some(Dtype::F16) => Element::F16,
@@ -129,7 +129,7 @@ impl Checkpoint {
                 ));
             }
         };
-        Ok(Given::Stored { element, bytes: self.bytes(name, shape)?.1.into() })
+        Ok(SourceTensor::Stored { element, bytes: self.bytes(name, shape)?.1.into() })
     }
 }
 
@@ -138,7 +138,7 @@ fn fault(name: &str, problem: String) -> WeightError {
 }
 
 impl Weights for Checkpoint {
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         let shape = ty.shape();
         if let (Some(module), &[rows, depth]) = (name.strip_suffix(".weight"), &shape[..])
             && let Some(given) = self.quantized(module, rows, depth)?
@@ -146,7 +146,7 @@ impl Weights for Checkpoint {
             return Ok(given);
         }
         match self.scale(name)? {
-            Some(scale) if shape == [1] => Ok(Given::from_f32(&[scale])),
+            Some(scale) if shape == [1] => Ok(SourceTensor::from_f32(&[scale])),
             _ => self.dense(name, &shape),
         }
     }

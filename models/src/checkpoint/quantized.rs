@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use eitri_ir::number::{BLOCK, Nvfp4, TensorScale};
-use eitri_ir::tensor::{Given, WeightError};
+use eitri_ir::tensor::{SourceTensor, WeightError};
 use safetensors::Dtype;
 use serde_json::Value as Json;
 
@@ -97,7 +97,7 @@ impl Checkpoint {
         module: &str,
         rows: usize,
         depth: usize,
-    ) -> Result<Option<Given<'_>>, WeightError> {
+    ) -> Result<Option<SourceTensor<'_>>, WeightError> {
         let name = |part: &str| format!("{module}.{part}");
         let part = |part: &str, dtype: Dtype, depth: usize| match self.bytes(&name(part), &[rows, depth])? {
             (found, bytes) if found == dtype => Ok(bytes),
@@ -116,7 +116,7 @@ impl Checkpoint {
         };
         let (codes, tensor_scale) = match self.tensors.get(&name("weight")).map(|stored| stored.dtype) {
             Some(Dtype::F8_E4M3) => {
-                return Ok(Some(Given::Fp8 {
+                return Ok(Some(SourceTensor::Fp8 {
                     codes: part("weight", Dtype::F8_E4M3, depth)?,
                     scale: scalar("weight_scale")?,
                 }));
@@ -131,7 +131,11 @@ impl Checkpoint {
             part(codes, Dtype::U8, depth.div_ceil(2))?,
             part("weight_scale", Dtype::F8_E4M3, depth.div_ceil(BLOCK))?,
         );
-        Ok(Some(Given::Nvfp4(Nvfp4 { codes: codes.into(), block_scales: block_scales.into(), tensor_scale })))
+        Ok(Some(SourceTensor::Nvfp4(Nvfp4 {
+            codes: codes.into(),
+            block_scales: block_scales.into(),
+            tensor_scale,
+        })))
     }
 
     /// By ModelOpt's name for it, in either dialect.

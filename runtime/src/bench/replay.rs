@@ -8,7 +8,6 @@ use serde_json::json;
 
 use super::client::Timing;
 use super::{Chart, Client, Conversation};
-use crate::messages::log;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -54,13 +53,13 @@ pub fn run(client: &Client, model: String, conversations: &[Conversation], max_t
         match outcome.flatten() {
             Ok(timing) => {
                 let Timing { output_tokens, latency_ms, .. } = timing;
-                log(format_args!(
+                log::info!(
                     "{number}/{total} {id}, turn {turn}: {output_tokens} tokens in {latency_ms:.0} ms"
-                ));
+                );
                 done.push(Turn { conversation: id.clone(), turn, timing });
             }
             Err(error) => {
-                log(format_args!("{number}/{total} {id}, turn {turn} failed: {error:#}"));
+                log::info!("{number}/{total} {id}, turn {turn} failed: {error:#}");
                 first_error.get_or_insert_with(|| format!("{error:#}"));
             }
         }

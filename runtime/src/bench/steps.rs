@@ -12,10 +12,9 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use super::Chart;
-use crate::cost::{Costed, Load};
 use crate::device::{Capacity, Device, Program, Sequence};
 use crate::engine::TOP;
-use crate::messages::log;
+use eitri_ir::cost::{KernelOp, StepSize};
 
 /// A measurement is repeated until it has taken this long, or this often.
 const BUDGET: Duration = Duration::from_millis(700);
@@ -89,7 +88,7 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
     };
     let mut filled = 0;
     for &depth in depths {
-        log(format_args!("measuring after {depth} tokens"));
+        log::info!("measuring after {depth} tokens");
         // Pages that nothing wrote would all be one page of zeros, in the CPU's cache.
         bench.prefill(filled, depth - filled)?;
         filled = depth;
@@ -137,7 +136,7 @@ fn median(mut times: Vec<Duration>) -> f64 {
 /// One sequence of random tokens. A step may run again at its position, since no result is used.
 struct Bench<'a> {
     program: Program,
-    kernels: Vec<Costed<'a>>,
+    kernels: Vec<KernelOp<'a>>,
     pages: Vec<u32>,
     tokens: Vec<u32>,
 }
@@ -150,7 +149,7 @@ impl<'a> Bench<'a> {
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
             program,
-            kernels: Costed::all(&manifest.kernels)?,
+            kernels: KernelOp::all(&manifest.kernels)?,
             pages: (0..pages as u32).collect(),
             tokens: (0..positions)
                 .map(|_| random.random_range(0..manifest.model.vocabulary as u32))
@@ -187,7 +186,7 @@ impl<'a> Bench<'a> {
             .plan()
             .launches
             .iter()
-            .map(|launch| self.kernels[launch.kernel].bytes(Load::of(step)))
+            .map(|launch| self.kernels[launch.kernel].work(StepSize::of(step)).bytes)
             .sum()
     }
 
@@ -216,14 +215,14 @@ impl<'a> Bench<'a> {
                 .push(median(passes.iter().map(|pass| pass[index]).collect()));
         }
         let summary = |(kernel, times): (usize, Vec<f64>)| {
-            let (costed, seconds) = (&self.kernels[kernel], times.iter().sum::<f64>());
+            let (launched, seconds) = (&self.kernels[kernel], times.iter().sum::<f64>());
             KernelTime {
                 kernel,
-                name: costed.kernel.name.clone(),
-                shape: costed.shape(),
+                name: launched.kernel.name.clone(),
+                shape: launched.shape(),
                 launches: times.len(),
                 ms: 1e3 * seconds,
-                gb_per_s: (times.len() * costed.bytes(Load::of(step))) as f64 / seconds / 1e9,
+                gb_per_s: (times.len() * launched.work(StepSize::of(step)).bytes) as f64 / seconds / 1e9,
             }
         };
         let mut kernels: Vec<KernelTime> = totals.into_iter().map(summary).collect();

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use eitri_ir::artifact::{Entry, StateLayout};
+use eitri_ir::human_bytes;
 use eitri_ir::step::PAGE_TOKENS;
 
 use crate::device::Capacity;
-use crate::messages::size;
 
 const DEFAULT_CONTEXTS: usize = 3;
 const DEFAULT_SLOTS: usize = 16;
@@ -57,8 +57,8 @@ impl Prices {
         ensure!(
             least <= budget,
             "a context of {context} tokens needs {} of cache, and --cache-memory is {}; raise it, or lower --context",
-            size(least),
-            size(budget)
+            human_bytes(least),
+            human_bytes(budget)
         );
         let most_pages = (budget / self.page.max(1)).min(MAX_PAGES);
         // More snapshots than pages would have nothing to point at.

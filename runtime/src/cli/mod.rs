@@ -16,8 +16,6 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Subcommand};
 use clap_complete::Shell;
 
-use crate::messages::log;
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Answer a prompt, or chat
@@ -98,7 +96,7 @@ pub fn report(result: Result<()>) -> ExitCode {
         Err(error)
             if error.downcast_ref().is_none_or(|io: &io::Error| io.kind() != io::ErrorKind::BrokenPipe) =>
         {
-            log(format_args!("error: {error:#}"));
+            log::error!("{error:#}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

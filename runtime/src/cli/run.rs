@@ -11,7 +11,6 @@ use clap::Args;
 use super::keyboard::Keyboard;
 use crate::chat::{Chat, Message};
 use crate::engine::{Engine, Listener, Prompt, Request, Token};
-use crate::messages::log;
 use crate::model::{Model, ModelOptions};
 use crate::sampling::Sampling;
 
@@ -48,10 +47,7 @@ impl Run {
         model.prompter()?;
         let (mut keyboard, mut messages) = (Keyboard::open()?, vec![]);
         if keyboard.is_some() {
-            log(format_args!(
-                "Chatting with {}. Ctrl-C stops a reply, and Ctrl-D ends the chat.",
-                model.info.name
-            ));
+            log::info!("Chatting with {}. Ctrl-C stops a reply, and Ctrl-D ends the chat.", model.info.name);
         }
         let piped = || io::stdin().lines().next().transpose().context("cannot read the input as UTF-8 text");
         while let Some(line) = keyboard.as_mut().map_or_else(piped, Keyboard::line)? {
@@ -62,7 +58,7 @@ impl Run {
             let prompt = model.chat_prompt(Chat::of(&messages));
             match prompt.and_then(|(prompt, _)| Ok(model.check_prompt(&prompt.tokens).map(|()| prompt)?)) {
                 Err(error) if keyboard.is_some() => {
-                    log(format_args!("error: {error}"));
+                    log::error!("{error}");
                     messages.pop();
                 }
                 prompt => match self.answer(model, engine, prompt?, keyboard.as_ref())? {
@@ -87,7 +83,7 @@ impl Run {
         let outcome = engine.generate(&request, &mut printer)?;
         printer.written?;
         writeln!(io::stdout())?;
-        log(outcome.summary());
+        log::info!("{}", outcome.summary());
         Ok(printer.reply)
     }
 

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Manifest};
+use eitri_ir::human_bytes;
 
-use crate::cost::Costed;
 use crate::device::Device;
-use crate::messages::size;
 use crate::verify::{self, Finding, Options};
+use eitri_ir::cost::KernelOp;
 
 #[derive(Args)]
 pub struct Verify {
@@ -43,7 +43,7 @@ impl Verify {
             "kernel", "rows", "error", "", "time (us)", "GB/s"
         )?;
 
-        let kernels = Costed::all(&manifest.kernels)?;
+        let kernels = KernelOp::all(&manifest.kernels)?;
         let mut unseen: BTreeSet<usize> = manifest.launches().map(|launch| launch.kernel).collect();
         let (total, mut wrong) = (unseen.len(), 0);
         let options = Options { prefill_rows: self.prefill_rows, seed: self.seed, takes_times: true };
@@ -60,7 +60,7 @@ impl Verify {
             writeln!(
                 out,
                 "* what it moves fits the cache of {}, so this is not memory's speed",
-                size(bytes)
+                human_bytes(bytes)
             )?;
         }
         ensure!(
@@ -76,13 +76,13 @@ impl Verify {
     }
 }
 
-fn line(costed: &Costed, finding: &Finding, cache_bytes: Option<usize>) -> String {
+fn line(launched: &KernelOp, finding: &Finding, cache_bytes: Option<usize>) -> String {
     let Finding { kernel, rows, bytes, difference, time } = *finding;
     let (seconds, verdict) =
         (time.unwrap_or_default().as_secs_f64(), if difference.is_wrong { "WRONG" } else { "ok" });
     let rate = if bytes > 0 { format!("{:.2}", bytes as f64 / seconds / 1e9) } else { "-".into() };
     let mark = if bytes > 0 && cache_bytes.is_some_and(|cache| bytes <= cache) { '*' } else { ' ' };
-    let (name, error, shape) = (&costed.kernel.name, difference.error, costed.shape());
+    let (name, error, shape) = (&launched.kernel.name, difference.error, launched.shape());
     format!(
         "{kernel:03} {name:<22} {rows:>5} {error:>8.1e} {verdict:>5} {:>10.1} {rate:>8}{mark}  {shape}",
         seconds * 1e6

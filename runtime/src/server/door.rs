@@ -8,13 +8,13 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use eitri_ir::human_bytes;
 use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 
 use super::error::ApiError;
 use super::{HEALTH, Server};
-use crate::messages::{log, size};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
@@ -42,7 +42,7 @@ pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Ne
     if !response.status().is_success() && response.extensions().get::<Queued>().is_none() {
         server.metrics.count(response.status().as_str());
         // The message may quote the request.
-        log(format_args!("refused a request to {route}: {}", response.status()));
+        log::info!("refused a request to {route}: {}", response.status());
     }
     response
 }
@@ -75,7 +75,7 @@ async fn read(body: Body) -> Result<Bytes, ApiError> {
     discard(Body::from_stream(chunks));
     Err(ApiError::new(
         StatusCode::PAYLOAD_TOO_LARGE,
-        format_args!("a body may have {}; send less", size(MAX_BODY_BYTES)),
+        format_args!("a body may have {}; send less", human_bytes(MAX_BODY_BYTES)),
     ))
 }
 

@@ -35,7 +35,6 @@ use worker::Worker;
 
 use crate::constraint::STACK_BYTES;
 use crate::engine::Engine;
-use crate::messages::log;
 use crate::model::Model;
 
 const HEALTH: &str = "/health";
@@ -109,9 +108,9 @@ pub(crate) fn serve(
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut signalled =
             async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
-        log(format_args!("serving {} at http://{}", server.model.info.name, listener.local_addr()?));
+        log::info!("serving {} at http://{}", server.model.info.name, listener.local_addr()?);
         if server.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
-            log("warning: anyone who can reach this address can use the model; set --api-key");
+            log::warn!("anyone who can reach this address can use the model; set --api-key");
         }
         let (stop, stopping) = oneshot::channel();
         let serving = axum::serve(undelayed(listener)?, router(server.clone()))
@@ -119,7 +118,7 @@ pub(crate) fn serve(
         let serving = tokio::spawn(serving.into_future());
 
         signalled().await;
-        log("finishing the requests that were taken; a second signal stops at once");
+        log::info!("finishing the requests that were taken; a second signal stops at once");
         _ = stop.send(());
         tokio::select! {
             served = serving => Ok(served??),

@@ -13,7 +13,6 @@ use super::job::{Client, Ending, Event, Job};
 use super::metrics::Metrics;
 use crate::constraint::STACK_BYTES;
 use crate::engine::Engine;
-use crate::messages::log;
 
 /// Dropping it cancels the request.
 pub type Events = UnboundedReceiver<Event>;
@@ -88,7 +87,7 @@ impl Worker {
         {
             self.metrics.waiting.dec();
             self.metrics.count("cancelled");
-            log(format_args!("{} cancelled in the queue", left.id));
+            log::info!("{} cancelled in the queue", left.id);
         }
         queue
     }
@@ -113,7 +112,7 @@ impl Worker {
                 self.metrics.add(&outcome);
                 self.metrics.count(reason);
                 if self.logs_replies {
-                    log(format_args!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary()));
+                    log::info!("{id} {reason}; waited {waited:.2} s; {}", outcome.summary());
                 }
                 Event::Done(ending)
             }
@@ -121,10 +120,10 @@ impl Worker {
                 let (told, error) = (format!("{cause:#}"), ApiError::of_engine(cause));
                 self.metrics.count(error.status.as_str());
                 // A schema's fault may quote the request.
-                log(format_args!(
+                log::info!(
                     "{id} failed: {}",
                     if error.status.is_server_error() { &told } else { "its schema" }
-                ));
+                );
                 Event::Failed(error)
             }
         };

@@ -17,8 +17,8 @@ use memmap2::MmapMut;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-use crate::cost::{Costed, Load};
 use crate::device::{Capacity, Device, Program, Sequence};
+use eitri_ir::cost::{KernelOp, StepSize};
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -41,7 +41,7 @@ pub struct Finding {
 /// Gives a finding for each kernel of the check.
 pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Finding>> {
     let manifest = &device.artifact.manifest;
-    let (kernels, weights) = (Costed::all(&manifest.kernels)?, RandomWeights(options.seed));
+    let (kernels, weights) = (KernelOp::all(&manifest.kernels)?, RandomWeights(options.seed));
     let module: Module = check.ir.parse()?;
     module.verify()?;
     let function = module.functions.first().context("a check has no function")?;
@@ -82,7 +82,7 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
         Ok(Finding {
             kernel,
             rows: step.rows.len(),
-            bytes: kernels[kernel].bytes(Load::of(step)),
+            bytes: kernels[kernel].work(StepSize::of(step)).bytes,
             difference,
             time,
         })

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Partial, map_file};
-use eitri_runtime::messages::{log, size};
+use eitri_ir::human_bytes;
 use sha2::{Digest, Sha256};
 
 use super::cache;
@@ -58,13 +58,10 @@ impl Bundle {
         write(&self.output, files).with_context(|| format!("cannot write into {}", self.output.display()))?;
 
         if artifact.manifest.weights.is_none() {
-            log("warning: the artifact has no weights, so the device can verify it but not serve it");
+            log::warn!("the artifact has no weights, so the device can verify it but not serve it");
         }
-        let bytes = size(artifact.file().len() + program.len());
-        log(format_args!(
-            "wrote {} ({bytes}); {UNIT} begins with the steps to install it",
-            self.output.display()
-        ));
+        let bytes = human_bytes(artifact.file().len() + program.len());
+        log::info!("wrote {} ({bytes}); {UNIT} begins with the steps to install it", self.output.display());
         Ok(())
     }
 

@@ -77,7 +77,12 @@ impl Kernels {
                 entry.or_insert_with(|| Kernel {
                     name: stage.name.clone(),
                     ir: signature.module().to_string(),
-                    fusions: fusions.get(signature).cloned().unwrap_or_default(),
+                    fusions: fusions
+                        .get(&signature.op)
+                        .into_iter()
+                        .flatten()
+                        .map(|&rule| rule.into())
+                        .collect(),
                     code: written[index].0,
                     entry_offset: distinct[index].entry_offset,
                     schedule: stage.schedule,

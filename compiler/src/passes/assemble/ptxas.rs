@@ -1,6 +1,6 @@
 //! Assembles PTX with NVIDIA's ptxas, if this machine has one.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
@@ -18,37 +18,36 @@ pub struct Assembled {
 }
 
 impl Ptxas {
-    /// `PTXAS` names the program, or if empty asks for none. Else it is looked for on the path and
-    /// in the CUDA toolkit. Architectures that it does not know are left to the driver.
+    /// Takes the program that `PTXAS` names, or else `ptxas` from the path. An empty `PTXAS` asks for none.
+    /// Architectures that it does not know are left to the driver.
     pub fn find(wanted: &[&'static str]) -> Result<Option<Self>> {
-        let toolkits =
-            ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
-        let path = env::var_os("PATH").unwrap_or_default();
-        let folders = env::split_paths(&path).chain(toolkits.map(|toolkit| Path::new(&toolkit).join("bin")));
         let program = match env::var_os("PTXAS") {
             Some(named) if named.is_empty() => return Ok(None),
-            Some(named) => Some(named.into()),
-            None => folders.map(|folder| folder.join("ptxas")).find(|program| program.is_file()),
+            Some(named) => which::which(&named).with_context(|| {
+                format!("cannot run {}; set PTXAS to a working ptxas, or to nothing", named.display())
+            })?,
+            None => {
+                let Ok(program) = which::which("ptxas") else {
+                    log::info!(
+                        "note: there is no ptxas on the path, so the driver will compile the kernels at the first start; to avoid that, set PTXAS, for example to /usr/local/cuda/bin/ptxas"
+                    );
+                    return Ok(None);
+                };
+                program
+            }
         };
-        let Some(program) = program else {
-            eprintln!(
-                "note: no ptxas was found, so the driver will compile the kernels at the first start; set PTXAS to avoid that"
-            );
-            return Ok(None);
-        };
-        let help = Command::new(&program).arg("--help").output();
-        let help = help.with_context(|| {
-            format!("cannot run {}; set PTXAS to a working ptxas, or to nothing", program.display())
-        })?;
-        let help = String::from_utf8_lossy(&help.stdout);
-        let (architectures, unknown): (Vec<&str>, Vec<&str>) =
-            wanted.iter().partition(|name| help.contains(&format!("'{name}'")));
-        if !unknown.is_empty() {
-            eprintln!(
-                "note: {} is too old for {}, so the driver will compile those kernels",
-                program.display(),
-                unknown.join(" and ")
-            );
+        let mut architectures = vec![];
+        for &architecture in wanted {
+            // It checks the architecture before it prints its version.
+            let probe = Command::new(&program).args(["-arch", architecture, "--version"]).output();
+            if probe.with_context(|| format!("cannot run {}", program.display()))?.status.success() {
+                architectures.push(architecture);
+            } else {
+                log::info!(
+                    "note: {} is too old for {architecture}, so the driver will compile those kernels",
+                    program.display()
+                );
+            }
         }
         Ok(Some(Self { program, architectures }))
     }
@@ -57,12 +56,7 @@ impl Ptxas {
         let folder = tempfile::tempdir().context("cannot make a temporary folder for ptxas; set TMPDIR")?;
         fs::write(folder.path().join("kernel.ptx"), ptx)?;
         // Relative names keep the folder's out of the cubin.
-        let mut command = Command::new(if self.program.is_file() {
-            std::path::absolute(&self.program)?
-        } else {
-            self.program.clone()
-        });
-        let output = command
+        let output = Command::new(&self.program)
             .current_dir(&folder)
             .args(["-v", "-arch", architecture, "kernel.ptx", "-o", "kernel.cubin"])
             .output()?;

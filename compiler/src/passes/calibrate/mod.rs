@@ -15,7 +15,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use eitri_ir::interp::{Rows, Walks};
 use eitri_ir::number::{BLOCK, NVFP4_RANGE, Nvfp4, TensorScale, e4m3, max_magnitude};
-use eitri_ir::tensor::{Given, Tensor, WeightError, Weights};
+use eitri_ir::tensor::{SourceTensor, Tensor, WeightError, Weights};
 use eitri_ir::{DRAFT, Format, Function, Module, Node, Op, STEP, Type, Value};
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
@@ -164,7 +164,7 @@ impl<'a> Calibrated<'a> {
         Ok(())
     }
 
-    fn round(&mut self, name: &str, given: &Given, ty: &Type, inputs: &Inputs) -> Result<()> {
+    fn round(&mut self, name: &str, given: &SourceTensor, ty: &Type, inputs: &Inputs) -> Result<()> {
         let (depth, len, start) = (ty.width(), ty.shape().iter().product::<usize>(), self.spilled);
         let parts = || {
             (0..len)
@@ -194,7 +194,7 @@ fn matrix(rows: &Rows) -> Array2<f32> {
 
 impl Weights for Calibrated<'_> {
     /// A tied embedding asks for another format than the head, and gets the original.
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         match (self.rounded.get(name), self.scales.get(name)) {
             (Some((place, tensor_scale)), _) if ty.format() == Format::Nvfp4 => {
                 let (mut codes, lost) = (vec![0; place.len()], |error| WeightError {
@@ -203,9 +203,13 @@ impl Weights for Calibrated<'_> {
                 });
                 self.spill.read_exact_at(&mut codes, place.start as u64).map_err(lost)?;
                 let block_scales = codes.split_off(ty.shape().iter().product::<usize>() / 2).into();
-                Ok(Given::Nvfp4(Nvfp4 { codes: codes.into(), block_scales, tensor_scale: *tensor_scale }))
+                Ok(SourceTensor::Nvfp4(Nvfp4 {
+                    codes: codes.into(),
+                    block_scales,
+                    tensor_scale: *tensor_scale,
+                }))
             }
-            (_, Some(&scale)) => Ok(Given::from_f32(&[scale])),
+            (_, Some(&scale)) => Ok(SourceTensor::from_f32(&[scale])),
             _ => self.weights.find(name, ty),
         }
     }

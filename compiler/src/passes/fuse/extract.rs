@@ -4,22 +4,25 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use egg::Id;
-use eitri_ir::{Function, Op, Type, Value};
+use eitri_ir::cost::{StepSize, Work};
+use eitri_ir::{Function, Signature, Value};
+use eitri_kernels_gen::Target;
 use good_lp::{Expression, ProblemVariables, Solution, SolverModel, Variable, microlp, variable};
 
-use super::Launches;
 use super::graph::{Application, Graph, Term, types};
 
-/// A launch takes about as long as moving this much.
-const LAUNCH_KIB: f64 = 64.0;
-/// The row count at which activations are weighed against weights.
-const TYPICAL_ROWS: usize = 16;
+/// Programs are compared on a draft tree of the usual size, since most steps are decoding.
+const TYPICAL_STEP: StepSize = StepSize::tree(16, 0);
 
-pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], launches: Launches) -> Result<Function> {
+pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], target: Target) -> Result<Function> {
     let roots: Vec<Id> = roots.iter().map(|&root| graph.find(root)).collect();
-    let priced = |candidate: Application| Some((cost(graph, &candidate, launches)?, candidate));
-    let candidates: Vec<(f64, Application)> =
-        Application::all(graph).into_iter().filter_map(priced).collect();
+    let mut candidates = vec![];
+    for candidate in Application::all(graph) {
+        if let Some(seconds) = modelled_seconds(&candidate.signature(graph), target) {
+            // The solver's tolerances are absolute, and would take a few microseconds for zero.
+            candidates.push((seconds * 1e9, candidate));
+        }
+    }
     let chosen = choose(graph, &candidates, &roots)?;
 
     let mut rebuilt =
@@ -32,26 +35,22 @@ pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], launches: Laun
     Ok(rebuilt.function)
 }
 
-/// KiB moved plus launches. A plain op stays a candidate even if the target lacks it, so that
-/// lowering can say why.
-fn cost(graph: &Graph, candidate: &Application, launches: Launches) -> Option<f64> {
-    let (op, signature) = (&candidate.op, candidate.signature(graph));
-    let launches = match op {
-        Op::Call { .. } => 1,
-        _ => launches(&signature).or(op.definition(&signature.inputs).is_none().then_some(1))?,
-    };
-    let elements = |ty: &Type| match ty {
-        Type::Rows { width, .. } => width * TYPICAL_ROWS,
-        Type::Weight { shape, .. } => shape.iter().product(),
-        _ => 0,
-    };
-    let bits: f64 = signature
-        .inputs
-        .iter()
-        .chain(&signature.outputs)
-        .map(|ty| elements(ty) as f64 * ty.format().bits())
-        .sum();
-    Some(bits / 8192.0 + launches as f64 * LAUNCH_KIB)
+/// The time of an op in the typical step, or `None` for a fused op that some bucket has no kernel for.
+fn modelled_seconds(signature: &Signature, target: Target) -> Option<f64> {
+    let model = target.cost_model();
+    let seconds =
+        |name: &str, teraflops| model.seconds(Work::of_stage(signature, name, TYPICAL_STEP), teraflops);
+    let lowerings: Result<Vec<_>, _> =
+        target.buckets().iter().map(|&max_rows| target.lower(signature, max_rows)).collect();
+    match lowerings {
+        Ok(lowerings) => {
+            let decoding = &lowerings[0].stages;
+            Some(decoding.iter().map(|stage| seconds(&stage.name, stage.schedule.tensor_teraflops())).sum())
+        }
+        Err(_) if signature.op.is_fused() => None,
+        // A call is inlined later. Any other plain op stays a candidate, so that lowering can say what it lacks.
+        Err(_) => Some(seconds(signature.op.name(), None)),
+    }
 }
 
 fn choose<'c>(
@@ -65,7 +64,8 @@ fn choose<'c>(
     let mut variables = ProblemVariables::new();
     let runs: Vec<Variable> = variables.add_vector(variable().binary(), candidates.len());
     let mut total = Expression::default();
-    let (mut producers, mut writers) = (BTreeMap::<Id, Expression>::new(), BTreeMap::<Id, Expression>::new());
+    let mut producers = BTreeMap::<Id, Expression>::new();
+    let mut writers = BTreeMap::<Id, Expression>::new();
     for ((cost, candidate), &run) in candidates.iter().zip(&runs) {
         total += *cost * run;
         candidate.results.iter().for_each(|&result| *producers.entry(result).or_default() += run);

@@ -10,6 +10,8 @@ use std::mem::{Discriminant, discriminant};
 use egg::{Analysis, DidMerge, EGraph, FromOp, Id, Language};
 use eitri_ir::{Function, Module, Op, Signature, Type, Value};
 
+use super::Fusions;
+
 pub type Graph = EGraph<Term, Types>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -69,6 +71,8 @@ impl FromOp for Term {
 pub struct Types {
     function: Function,
     callee_results: HashMap<String, Vec<Type>>,
+    /// Rules record themselves here as they fire.
+    pub fusions: Fusions,
 }
 
 impl Analysis<Term> for Types {
@@ -106,7 +110,7 @@ pub fn attributes(graph: &Graph, class: Id) -> &Op {
 /// The e-graph of a verified function, and the classes of its results.
 pub fn import(module: &Module, function: &Function) -> (Graph, Vec<Id>) {
     let callee_results = module.functions.iter().map(|f| (f.name.clone(), f.types(&f.results))).collect();
-    let mut graph = Graph::new(Types { function: function.clone(), callee_results });
+    let mut graph = Graph::new(Types { function: function.clone(), callee_results, fusions: Fusions::new() });
     let mut classes: HashMap<Value, Id> =
         function.params.iter().map(|&param| (param, graph.add(Term::Source(param)))).collect();
     for node in &function.nodes {

@@ -9,15 +9,29 @@ use super::graph::{self, Application, Graph, Term, Types};
 pub struct Rule {
     pub name: &'static str,
     patterns: Vec<String>,
-    propose: fn(&Match) -> Vec<Application>,
+    propose: fn(&Match) -> Vec<Proposal>,
+}
+
+/// A fused op that a rule offers for a region.
+pub(super) struct Proposal {
+    pub fused: Application,
+    /// The op that it takes more into, if an earlier rule may have made that.
+    pub grown_from: Option<Op>,
 }
 
 impl Rule {
+    /// Notes that the proposed op comes of this rule, and of those that made what it grew from.
+    fn record(&self, graph: &mut Graph, proposal: Proposal) {
+        let fusions = &mut graph.analysis.fusions;
+        let mut names = proposal.grown_from.and_then(|op| fusions.get(&op).cloned()).unwrap_or_default();
+        names.push(self.name);
+        fusions.entry(proposal.fused.op).or_insert(names);
+    }
     /// Each of `patterns` is one way to write the region. `propose` declines by giving nothing.
     pub(super) fn new<P: Into<String>>(
         name: &'static str,
         patterns: impl IntoIterator<Item = P>,
-        propose: fn(&Match) -> Vec<Application>,
+        propose: fn(&Match) -> Vec<Proposal>,
     ) -> Self {
         Self { name, patterns: patterns.into_iter().map(P::into).collect(), propose }
     }
@@ -34,9 +48,16 @@ impl Rule {
 impl Applier<Term, Types> for Rule {
     fn apply_matches(&self, graph: &mut Graph, matches: &[SearchMatches<Term>], _: Symbol) -> Vec<Id> {
         let substitutions = matches.iter().flat_map(|found| &found.substs);
-        let proposals: Vec<Application> =
+        let proposals: Vec<Proposal> =
             substitutions.flat_map(|subst| (self.propose)(&Match { graph, subst })).collect();
-        let changed = proposals.iter().flat_map(|fused| accept(graph, fused)).collect();
+        let mut changed = vec![];
+        for proposal in proposals {
+            let classes = accept(graph, &proposal.fused);
+            if !classes.is_empty() {
+                self.record(graph, proposal);
+            }
+            changed.extend(classes);
+        }
         graph.rebuild();
         changed
     }
@@ -54,12 +75,13 @@ fn accept(graph: &mut Graph, fused: &Application) -> Vec<Id> {
         return vec![];
     }
     let added = graph::add(graph, &fused.op, &fused.inputs);
-    added
-        .into_iter()
-        .zip(&fused.results)
-        .filter(|&(new, &old)| graph.union(new, old))
-        .map(|(new, _)| new)
-        .collect()
+    let mut changed = vec![];
+    for (new, &old) in added.into_iter().zip(&fused.results) {
+        if graph.union(new, old) {
+            changed.push(new);
+        }
+    }
+    changed
 }
 
 /// One place where a pattern matched. Variables are named without their `?`.
@@ -97,12 +119,12 @@ impl Match<'_> {
     }
 
     /// Proposes that `op` of `inputs` yields `results`, where a tuple stands for its members.
-    pub fn fuse(&self, op: Op, inputs: &str, results: &str) -> Vec<Application> {
+    /// If the pattern binds `?op`, that is the fused op which this one grows.
+    pub fn fuse(&self, op: Op, inputs: &str, results: &str) -> Vec<Proposal> {
         let members = |class| graph::results_of(self.graph, class);
-        vec![Application {
-            op,
-            inputs: self.classes(inputs),
-            results: self.classes(results).into_iter().flat_map(members).collect(),
-        }]
+        let results = self.classes(results).into_iter().flat_map(members).collect();
+        let fused = Application { op, inputs: self.classes(inputs), results };
+        let grown_from = self.bound("op").map(|class| graph::attributes(self.graph, class).clone());
+        vec![Proposal { fused, grown_from }]
     }
 }

@@ -3,7 +3,7 @@
 use eitri_ir::{Epilogue, Format, FusedAttention, FusedNorm, GatedDelta, Matmul, Op, RopeAppend};
 
 use super::graph::Application;
-use super::rule::{Match, Rule};
+use super::rule::{Match, Proposal, Rule};
 
 pub fn rules() -> Vec<Rule> {
     vec![
@@ -51,11 +51,12 @@ fn merge_linears() -> Rule {
         if linears.len() < 2 {
             return vec![];
         }
-        vec![Application {
+        let fused = Application {
             op: Op::Matmul(Matmul { epilogue: Epilogue::Split, to: Format::F32 }),
             inputs: [x].into_iter().chain(linears.iter().map(|linear| linear.inputs[1])).collect(),
             results: linears.iter().map(|linear| linear.results[0]).collect(),
-        }]
+        };
+        vec![Proposal { fused, grown_from: None }]
     })
 }
 
@@ -178,13 +179,17 @@ fn product(context: &str, a: &str, b: &str) -> [String; 2] {
 const QUANTIZE: [&str; 2] = ["?y = (quantize ?to ?x)", "?y = (quantize ?to ?x ?scale)"];
 
 /// Moves a matched `quantize` into each op whose last activation it rounds, as `rounding` rewrites it.
-fn round_in_producer(m: &Match, rounding: fn(&Op, Format) -> Option<Op>) -> Vec<Application> {
+fn round_in_producer(m: &Match, rounding: fn(&Op, Format) -> Option<Op>) -> Vec<Proposal> {
     let &Op::Quantize { to } = m.op("to") else { return vec![] };
     let absorb = |mut producer: Application| {
         let last = producer.results.iter_mut().rfind(|result| !m.ty(**result).is_state())?;
-        (*last == m.class("x")).then(|| *last = m.class("y"))?;
+        if *last != m.class("x") {
+            return None;
+        }
+        *last = m.class("y");
         producer.inputs.extend(m.classes("scale"));
-        Some(Application { op: rounding(&producer.op, to)?, ..producer })
+        let fused = Application { op: rounding(&producer.op, to)?, ..producer };
+        Some(Proposal { fused, grown_from: Some(producer.op) })
     };
     m.all_ops().into_iter().filter_map(absorb).collect()
 }

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use eitri_ir::number::{Nvfp4, TensorScale};
-use eitri_ir::tensor::{Given, WeightError, Weights};
+use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
 use eitri_ir::{Function, Module, Node, Op, Type, Value};
 
 use super::{INPUT_SCALE, sibling};
@@ -48,9 +48,7 @@ impl<'a> Rescaled<'a> {
             let Some(name) = scale_name(function, value, part) else { continue };
             let Some(scale) = self.weights.scale(&name)? else { continue };
             let (Some(own), Some(partners)) = (carriers(function, value), partners) else {
-                eprintln!(
-                    "warning: this definition has no weight that can take in `{name}`, so that scale is 1"
-                );
+                log::warn!("this definition has no weight that can take in `{name}`, so that scale is 1");
                 continue;
             };
             let power = scale.log2().ceil().exp2();
@@ -103,21 +101,23 @@ fn projection_after(function: &Function, value: Value) -> Option<&str> {
 }
 
 impl Weights for Rescaled<'_> {
-    fn find(&self, name: &str, ty: &Type) -> Result<Given<'_>, WeightError> {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         let given = self.weights.find(name, ty)?;
         let Some(&(factor, offset)) = self.changes.get(name) else { return Ok(given) };
         Ok(match given {
-            Given::Fp8 { codes, scale } => Given::Fp8 { codes, scale: scale * factor },
-            Given::Nvfp4(quantized) => {
+            SourceTensor::Fp8 { codes, scale } => SourceTensor::Fp8 { codes, scale: scale * factor },
+            SourceTensor::Nvfp4(quantized) => {
                 let tensor_scale = match quantized.tensor_scale {
                     TensorScale::Multiplier(scale) => TensorScale::Multiplier(scale * factor),
                     TensorScale::Divisor(scale) => TensorScale::Divisor(scale / factor),
                 };
-                Given::Nvfp4(Nvfp4 { tensor_scale, ..quantized })
+                SourceTensor::Nvfp4(Nvfp4 { tensor_scale, ..quantized })
             }
             dense => {
                 let values = dense.values(0..ty.shape().iter().product()).into_iter();
-                Given::from_f32(&values.map(|value| (value + offset) * factor - offset).collect::<Vec<_>>())
+                SourceTensor::from_f32(
+                    &values.map(|value| (value + offset) * factor - offset).collect::<Vec<_>>(),
+                )
             }
         })
     }

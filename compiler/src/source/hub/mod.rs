@@ -18,11 +18,11 @@ use eitri_models::{
 use settings::Settings;
 use store::{Store, is_commit};
 
-use super::{Extras, Numbers, Source};
+use super::{Extras, Source, WeightSource};
 
 const DEFAULT_REVISION: &str = "main";
 
-pub fn download(owner: &str, name: &str, numbers: Numbers, extras: Extras) -> Result<Source> {
+pub fn download(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> Result<Source> {
     let id = format!("{owner}/{name}");
     let revision = extras.revision.as_deref().unwrap_or(DEFAULT_REVISION);
     let snapshot = Snapshot::open(&id, revision, &Settings::from_env()?)?;
@@ -40,13 +40,13 @@ pub fn download(owner: &str, name: &str, numbers: Numbers, extras: Extras) -> Re
         Some(index) => shard_names(&index)?,
         None => [SINGLE_FILE.into()].into(),
     };
-    if numbers == Numbers::Checkpoint {
+    if weights == WeightSource::Checkpoint {
         for shard in shards {
             snapshot.required(&shard)?;
         }
     }
     let folder = snapshot.store.snapshot_folder(&snapshot.commit);
-    Ok(Source { name: id.clone(), folder: Some(folder), revision: Some(snapshot.commit), numbers, extras })
+    Ok(Source { name: id.clone(), folder: Some(folder), revision: Some(snapshot.commit), weights, extras })
 }
 
 /// The files of one commit of a repository.

@@ -7,7 +7,7 @@ use eitri_ir::{Function, Node, Op, Signature, Value};
 use serde::Serialize;
 
 use super::layout::{Block, Drawing};
-use crate::cost::Costed;
+use eitri_ir::cost::KernelOp;
 
 const ROW: usize = 48;
 const MARGIN: usize = 11;
@@ -33,16 +33,16 @@ pub fn weight_names(function: &Function, values: &[Value]) -> Vec<String> {
 
 impl Diagram {
     /// `function` is verified.
-    pub fn of(function: &Function, kernels: &[Costed]) -> Self {
+    pub fn of(function: &Function, kernels: &[KernelOp]) -> Self {
         let (mut before, mut after, mut bands, mut top) = (Side::default(), Side::default(), vec![], 0);
         for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
             let signature = Signature::of(function, node);
             let height = ROW * before.add_parts(function, node, top);
             let mut whole = block(function, node, weight_names(function, &node.inputs), top);
-            if let Some(costed) =
-                kernels.iter().find(|costed| whole.is_fused && costed.signature == signature)
+            if let Some(launched) =
+                kernels.iter().find(|launched| whole.is_fused && launched.signature == signature)
             {
-                whole.note = costed.kernel.fusions.join(", ");
+                whole.note = launched.kernel.fusions.join(", ");
             }
             after.producers.extend(node.results.iter().map(|&result| (result, after.blocks.len())));
             after.blocks.push(Block {

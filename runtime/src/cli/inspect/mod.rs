@@ -13,9 +13,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Schedule};
+use eitri_ir::human_bytes;
 use report::{KernelReport, PlanReport, Report};
-
-use crate::messages::size;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -77,7 +76,12 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "limits   {} token ids, {} positions", report.vocabulary, report.max_context)?;
     writeln!(out, "formats  {}", report.formats)?;
     writeln!(out, "target   {}: {needs}", report.target)?;
-    writeln!(out, "file     {} by {}{weights}, checksum verified", size(report.file_bytes), report.compiler)?;
+    writeln!(
+        out,
+        "file     {} by {}{weights}, checksum verified",
+        human_bytes(report.file_bytes),
+        report.compiler
+    )?;
     if let Some(roofline) = &report.roofline {
         let (device, rate) = (&roofline.device, roofline.gigabytes_per_second);
         writeln!(out, "times    modelled, not measured: {device} at {rate} GB/s and its tensor rates")?;
@@ -90,7 +94,7 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         }
     }
     for entry in &report.entries {
-        let (kv, recurrent) = (size(entry.kv_bytes_per_token), size(entry.recurrent_bytes));
+        let (kv, recurrent) = (human_bytes(entry.kv_bytes_per_token), human_bytes(entry.recurrent_bytes));
         writeln!(out, "\n@{}: {kv} of KV a token, {recurrent} of recurrent state", entry.name)?;
         entry.plans.iter().try_for_each(|plan| print_plan(report, plan, out))?;
     }
@@ -104,9 +108,14 @@ fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::R
         out,
         "\n  up to {max_rows} rows: {} launches, {} of activations",
         launches.len(),
-        size(*arena_bytes)
+        human_bytes(*arena_bytes)
     )?;
-    writeln!(out, "  {max_rows} rows after {} tokens move {}{modelled}", report.context, size(*bytes_moved))?;
+    writeln!(
+        out,
+        "  {max_rows} rows after {} tokens move {}{modelled}",
+        report.context,
+        human_bytes(*bytes_moved)
+    )?;
     let mut line = |name: &str,
                     [launches, weights, moved]: [&str; 3],
                     [time, registers, shared]: [&str; 3],
@@ -128,7 +137,7 @@ fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::R
         let KernelReport { name, results, fusions, shared_bytes, cubins, .. } = &report.kernels[index];
         let [weights, moved] =
             [own().map(|launch| launch.weight_bytes).sum(), own().map(|launch| launch.bytes_moved).sum()]
-                .map(size);
+                .map(human_bytes);
         let time = format!("{:.3}", own().filter_map(|launch| launch.modelled_ms).sum::<f64>());
         let registers =
             cubins.iter().map(|cubin| cubin.registers).max().map_or("-".into(), |most| most.to_string());
@@ -136,7 +145,7 @@ fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::R
         line(
             &format!("{index:03} {name}"),
             [&own().count().to_string(), &weights, &moved],
-            [&time, &registers, &size(shared_bytes.unwrap_or(0))],
+            [&time, &registers, &human_bytes(shared_bytes.unwrap_or(0))],
             &(results.join(", ") + &fusions),
         )?;
     }

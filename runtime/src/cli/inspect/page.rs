@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use eitri_ir::artifact::{Artifact, Plan};
+use eitri_ir::human_bytes;
 use eitri_ir::{DRAFT, Function, Module, Op, STEP, Signature, Type};
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
@@ -11,8 +12,7 @@ use serde::Serialize;
 
 use super::diagram::{Diagram, weight_names};
 use super::report::Report;
-use crate::cost::{Costed, Load};
-use crate::messages::size;
+use eitri_ir::cost::{KernelOp, StepSize, bytes_moved};
 
 /// Weights, state and activations.
 const KINDS: [fn(&Type) -> bool; 3] = [
@@ -49,24 +49,23 @@ struct Layer {
 
 pub fn render(artifact: &Artifact, report: &Report) -> Result<String> {
     let manifest = &artifact.manifest;
-    let (module, kernels) = (artifact.text(manifest.ir).parse::<Module>()?, Costed::all(&manifest.kernels)?);
+    let (module, kernels) =
+        (artifact.text(manifest.ir).parse::<Module>()?, KernelOp::all(&manifest.kernels)?);
     module.verify()?;
-    let plans = manifest.entries.iter().find(|entry| entry.name == STEP).map_or(&[][..], |step| &step.plans);
+    let plans = manifest.entry(STEP).map_or(&[][..], |step| &step.plans);
     let meter = Meter { module: &module, kernels: &kernels, report };
     let mut steps = vec![];
     if let Some((few, many)) = plans.first().zip(plans.last()) {
-        steps.push(meter.traffic("Decoding one token".into(), few, 1, false));
-        steps.push(meter.traffic(
-            format!("Verifying a tree of {} tokens", few.max_rows),
-            few,
-            few.max_rows,
-            true,
-        ));
-        steps.push(meter.traffic(format!("Prefilling {} tokens", many.max_rows), many, many.max_rows, false));
+        let context = report.context;
+        let verifying = format!("Verifying a tree of {} tokens", few.max_rows);
+        let prefilling = format!("Prefilling {} tokens", many.max_rows);
+        steps.push(meter.traffic("Decoding one token".into(), few, StepSize::chain(1, context)));
+        steps.push(meter.traffic(verifying, few, StepSize::tree(few.max_rows, context)));
+        steps.push(meter.traffic(prefilling, many, StepSize::chain(many.max_rows, context)));
     }
 
     let mut jinja = Environment::new();
-    jinja.add_filter("size", size);
+    jinja.add_filter("size", human_bytes);
     // The name turns escaping on.
     jinja.add_template("page.html", include_str!("page.html"))?;
     let figures = context! { report => Serde(report), steps => Serde(steps), layers => Serde(layers(&module, &kernels)) };
@@ -74,7 +73,7 @@ pub fn render(artifact: &Artifact, report: &Report) -> Result<String> {
 }
 
 /// The functions that call no other, the most used first.
-fn layers(module: &Module, kernels: &[Costed]) -> Vec<Layer> {
+fn layers(module: &Module, kernels: &[KernelOp]) -> Vec<Layer> {
     let mut uses: HashMap<&str, usize> = module.entries().map(|entry| (entry.name.as_str(), 1)).collect();
     let mut layers = vec![];
     // Callers come after their callees.
@@ -103,14 +102,12 @@ fn callees(function: &Function) -> impl Iterator<Item = &str> {
 
 struct Meter<'a> {
     module: &'a Module,
-    kernels: &'a [Costed<'a>],
+    kernels: &'a [KernelOp<'a>],
     report: &'a Report,
 }
 
 impl Meter<'_> {
-    fn traffic(&self, title: String, plan: &Plan, rows: usize, is_tree: bool) -> Traffic {
-        let load =
-            Load { rows, picked: if is_tree { rows } else { 1 }, committed: self.report.context, is_tree };
+    fn traffic(&self, title: String, plan: &Plan, step: StepSize) -> Traffic {
         let launched = || plan.launches.iter().map(|launch| &self.kernels[launch.kernel]);
         let (mut total, mut by_op) = (Flow::default(), BTreeMap::<_, Flow>::new());
         for kernel in launched().filter(|kernel| kernel.is_main_stage()) {
@@ -118,14 +115,17 @@ impl Meter<'_> {
             let own =
                 by_op.entry((op.clone(), weights.clone())).or_insert(Flow { op, weights, ..Flow::default() });
             for flow in [own, &mut total] {
-                (0..KINDS.len()).for_each(|kind| flow.kinds[kind] += kernel.bytes_of(load, KINDS[kind]));
-                (flow.count, flow.bytes) = (flow.count + 1, flow.kinds.iter().sum());
+                for (bytes, is_of_kind) in flow.kinds.iter_mut().zip(KINDS) {
+                    *bytes += bytes_moved(&kernel.signature, step, is_of_kind);
+                }
+                flow.count += 1;
+                flow.bytes = flow.kinds.iter().sum();
             }
         }
         let mut ops: Vec<Flow> = by_op.into_values().collect();
         ops.sort_by_key(|flow| std::cmp::Reverse(flow.bytes));
         let time =
-            |roofline| 1e3 * launched().map(|kernel| kernel.modelled_seconds(load, roofline)).sum::<f64>();
+            |roofline| 1e3 * launched().map(|kernel| kernel.modelled_seconds(step, roofline)).sum::<f64>();
         Traffic {
             title,
             launches: plan.launches.len(),

@@ -1,11 +1,11 @@
 //! The facts that `inspect` shows. Scripts read them as JSON, so fields may only be added.
 
 use anyhow::Result;
-use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Plan, Roofline, Schedule, StateLayout};
-use eitri_ir::step::{MAX_TREE_ROWS, PAGE_TOKENS};
+use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Limits, Plan, Roofline, Schedule, StateLayout};
+
 use serde::Serialize;
 
-use crate::cost::{Costed, Load};
+use eitri_ir::cost::{KernelOp, StepSize};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -72,8 +72,13 @@ pub struct LaunchReport {
 
 impl Report {
     pub fn of(artifact: &Artifact, context: usize) -> Result<Self> {
-        let (manifest, kernels) = (artifact.manifest.clone(), Costed::all(&artifact.manifest.kernels)?);
-        let costing = Costing { kernels: &kernels, roofline: artifact.manifest.roofline.as_ref(), context };
+        let (manifest, kernels) = (artifact.manifest.clone(), KernelOp::all(&artifact.manifest.kernels)?);
+        let costing = Costing {
+            kernels: &kernels,
+            roofline: artifact.manifest.roofline.as_ref(),
+            limits: manifest.limits,
+            context,
+        };
         Ok(Self {
             kernels: kernels.iter().map(KernelReport::of).collect(),
             entries: manifest.entries.iter().map(|entry| costing.entry(entry)).collect(),
@@ -95,7 +100,7 @@ impl Report {
 }
 
 impl KernelReport {
-    fn of(Costed { kernel, signature }: &Costed) -> Self {
+    fn of(KernelOp { kernel, signature }: &KernelOp) -> Self {
         let (threads, shared_bytes) = match kernel.schedule {
             Schedule::Gpu { threads, shared_bytes, .. } => (Some(threads), Some(shared_bytes)),
             Schedule::Cpu { .. } => (None, None),
@@ -118,8 +123,9 @@ impl KernelReport {
 }
 
 struct Costing<'a> {
-    kernels: &'a [Costed<'a>],
+    kernels: &'a [KernelOp<'a>],
     roofline: Option<&'a Roofline>,
+    limits: Limits,
     context: usize,
 }
 
@@ -128,7 +134,9 @@ impl Costing<'_> {
         let (mut kv_bytes_per_token, mut recurrent_bytes) = (0, 0);
         for state in &entry.states {
             match state {
-                StateLayout::Paged { page_bytes } => kv_bytes_per_token += page_bytes / PAGE_TOKENS,
+                StateLayout::Paged { page_bytes } => {
+                    kv_bytes_per_token += page_bytes / self.limits.page_tokens
+                }
                 StateLayout::Slotted { slot_bytes, .. } => recurrent_bytes += slot_bytes,
             }
         }
@@ -138,10 +146,14 @@ impl Costing<'_> {
 
     /// A full plan: a tree whose rows all ask for logits, or else a prefill chunk whose last does.
     fn plan(&self, plan: &Plan) -> PlanReport {
-        let (rows, is_tree) = (plan.max_rows, plan.max_rows <= MAX_TREE_ROWS);
-        let load = Load { rows, picked: if is_tree { rows } else { 1 }, committed: self.context, is_tree };
+        let rows = plan.max_rows;
+        let step = if rows <= self.limits.max_tree_rows {
+            StepSize::tree(rows, self.context)
+        } else {
+            StepSize::chain(rows, self.context)
+        };
         let launches: Vec<LaunchReport> =
-            plan.launches.iter().map(|launch| self.launch(launch, load)).collect();
+            plan.launches.iter().map(|launch| self.launch(launch, step)).collect();
         PlanReport {
             max_rows: rows,
             arena_bytes: plan.arena_bytes,
@@ -151,7 +163,7 @@ impl Costing<'_> {
         }
     }
 
-    fn launch(&self, launch: &Launch, load: Load) -> LaunchReport {
+    fn launch(&self, launch: &Launch, step: StepSize) -> LaunchReport {
         let kernel = &self.kernels[launch.kernel];
         let mut spans: Vec<_> = launch
             .args
@@ -163,8 +175,8 @@ impl Costing<'_> {
         LaunchReport {
             kernel: launch.kernel,
             weight_bytes: if kernel.is_main_stage() { spans.iter().map(|span| span.len).sum() } else { 0 },
-            bytes_moved: kernel.bytes(load),
-            modelled_ms: self.roofline.map(|roofline| kernel.modelled_seconds(load, roofline) * 1e3),
+            bytes_moved: kernel.work(step).bytes,
+            modelled_ms: self.roofline.map(|roofline| kernel.modelled_seconds(step, roofline) * 1e3),
         }
     }
 }

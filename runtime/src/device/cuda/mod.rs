@@ -13,10 +13,10 @@ pub use driver::Buffer;
 use driver::{Function, Gpu};
 use eitri_ir::artifact::{Artifact, Entry, GpuNeeds, Schedule, symbol};
 use eitri_ir::gpu::SM80;
+use eitri_ir::human_bytes;
 use executor::CudaExecutor;
 
 use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
-use crate::messages::size;
 
 /// The driver stages an upload, so a large one goes in pieces.
 const UPLOAD_BYTES: usize = 64 << 20;
@@ -93,7 +93,7 @@ impl Cuda {
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         Buffer::new(&self.gpu, bytes)
-            .with_context(|| format!("cannot get {} of GPU memory; {MEMORY_REMEDY}", size(bytes)))
+            .with_context(|| format!("cannot get {} of GPU memory; {MEMORY_REMEDY}", human_bytes(bytes)))
     }
 }
 
@@ -126,12 +126,12 @@ impl Backend for Cuda {
         let meminfo = is_integrated.then(|| std::fs::read_to_string("/proc/meminfo").ok()).flatten();
         let free = available(self.gpu.free_bytes()?, meminfo.as_deref());
         let state = sizes.states.iter().fold(0, |sum: usize, &bytes| sum.saturating_add(bytes));
-        let [weights, cache, activations] = [weight_bytes, state, sizes.arena].map(size);
+        let [weights, cache, activations] = [weight_bytes, state, sizes.arena].map(human_bytes);
         ensure!(
             state.saturating_add(weight_bytes + sizes.arena) <= free,
             "the model needs {weights} for weights, {cache} for its cache and {activations} for activations, and {} has {} free; {MEMORY_REMEDY}",
             self.name,
-            size(free)
+            human_bytes(free)
         );
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Reads the tools that a request offers, and the shape that it demands of the reply.
 
+use eitri_ir::human_bytes;
 use serde_json::{Map, Value, json};
 
 use super::fields::{Field, Read};
 use crate::constraint::{Calls, Constraint, Shape};
-use crate::messages::size;
 use crate::model::Model;
 use crate::output::{Parser, Reasoning};
 use crate::tools::Tool;
@@ -144,7 +144,7 @@ fn check_size(field: &Field, schema: &Value) -> Read<()> {
     if values > MAX_SCHEMA_VALUES || widest > MAX_PROPERTIES || schema.to_string().len() > MAX_SCHEMA_BYTES {
         let most = format!(
             "{}, {MAX_SCHEMA_VALUES} JSON values and {MAX_PROPERTIES} properties in an object",
-            size(MAX_SCHEMA_BYTES)
+            human_bytes(MAX_SCHEMA_BYTES)
         );
         return Err(field.error(format_args!("is too large: a schema may have {most}; shorten it")));
     }
