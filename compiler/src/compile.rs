@@ -35,7 +35,7 @@ pub struct Options {
 
 /// The fastest instruction set that this machine runs.
 pub fn host_isa() -> Result<Isa> {
-    let runs = |isa: &Isa| eitri_runtime::device::check_host(&isa.needs()).is_ok();
+    let runs = |isa: &Isa| eitri_device::check_host(&isa.needs()).is_ok();
     Isa::ALL.into_iter().find(runs).context(
         "this CPU has neither AVX2 nor NEON's dot products; to compile for another machine, pass --cpu",
     )

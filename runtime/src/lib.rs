@@ -29,8 +29,7 @@ pub mod chat;
 pub mod cli;
 #[doc(hidden)]
 pub mod constraint;
-#[doc(hidden)]
-pub mod device;
+
 #[doc(hidden)]
 pub mod draft;
 #[doc(hidden)]
@@ -49,5 +48,3 @@ pub mod text;
 pub mod tls;
 #[doc(hidden)]
 pub mod tools;
-#[doc(hidden)]
-pub mod verify;

@@ -10,14 +10,14 @@ use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, ModelInfo, Span};
 use eitri_ir::step::PAGE_TOKENS;
 
-use crate::cache::Prices;
+use crate::cache::StateSizes;
 use crate::chat::{Chat, Prompter};
 use crate::constraint::Grammars;
-use crate::device::{Device, weights_of};
 use crate::draft::DraftOptions;
 use crate::engine::{Engine, Prompt};
 use crate::output::Reasoning;
 use crate::text::Tokenizer;
+use eitri_device::{Device, weights_of};
 
 const DEFAULT_CONTEXT: usize = 32_768;
 pub(crate) const MAX_THREADS: u16 = 1024;
@@ -93,19 +93,19 @@ impl Model {
         let limit = info.max_context;
         let entries = &artifact.manifest.entries;
         let strategy = options.drafts.strategy(entries.iter().any(|entry| entry.name == DRAFT))?;
-        let prices = Prices::of(entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp));
+        let sizes = StateSizes::of(entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp));
         let usual = limit.min(DEFAULT_CONTEXT);
         let affordable = options
             .cache_memory
-            .map_or(usual, |budget| prices.longest_context(budget).max(PAGE_TOKENS).min(usual));
+            .map_or(usual, |budget| sizes.longest_context(budget).max(PAGE_TOKENS).min(usual));
         let context = options.context.map_or(affordable, NonZero::get);
         ensure!(
             context <= limit,
             "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
         );
 
-        let budgeted = prices.capacity(context, options.cache_memory)?;
-        let capacity = if options.no_prefix_cache { Prices::least(context) } else { budgeted };
+        let budgeted = sizes.capacity(context, options.cache_memory)?;
+        let capacity = if options.no_prefix_cache { StateSizes::least(context) } else { budgeted };
         let tokenizer = tokenizer
             .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?
             .context("cannot read the artifact's tokenizer")?;

@@ -1,11 +1,11 @@
 //! tiny-hybrid as a whole, against transformers and the interpreter.
 
 use eitri::passes::quantize::quantize;
+use eitri_device::{Capacity, Device};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;
 use eitri_ir::{Format, STEP};
-use eitri_runtime::device::{Capacity, Device};
 use eitri_tests::compare::{assert_within, errors, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
 use eitri_tests::properties::matches_the_goldens;

@@ -2,11 +2,11 @@
 
 use std::{env, fs};
 
+use eitri_device::Capacity;
 use eitri_ir::artifact::{Artifact, ModelInfo};
 use eitri_ir::step::{PAGE_TOKENS, Step};
 use eitri_ir::tensor::RandomWeights;
 use eitri_ir::{Module, Op, Type};
-use eitri_runtime::device::Capacity;
 use eitri_tests::fixtures::W4A4;
 use eitri_tests::models::the_27b;
 use eitri_tests::random;

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use eitri_device::verify::{self, Options};
+use eitri_device::{Device, Sequence};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{Snapshot, Step};
 use eitri_ir::{DRAFT, Module, STEP};
-use eitri_runtime::device::{Device, Sequence};
-use eitri_runtime::verify::{self, Options};
 
 use crate::compare::assert_within;
 use crate::fixtures::{Case, Golden};

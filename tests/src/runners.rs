@@ -3,13 +3,13 @@
 use std::num::NonZero;
 use std::path::Path;
 
+use eitri_device::{Capacity, Device, Program, Sequence, check_host};
 use eitri_ir::artifact::{Artifact, ModelInfo};
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::Step;
 use eitri_ir::{Module, STEP};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
-use eitri_runtime::device::{Capacity, Device, Program, Sequence, check_host};
 use rand::seq::SliceRandom;
 use tempfile::NamedTempFile;
 

@@ -1,9 +1,9 @@
 //! A row's logits have the same bits however the work is cut, spread, fused or drafted.
 
 use eitri::Options;
+use eitri_device::Sequence;
 use eitri_ir::STEP;
 use eitri_ir::step::{Snapshot, Step};
-use eitri_runtime::device::Sequence;
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, DEFAULT, SIXTEEN, W4A4};
 use eitri_tests::random;

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use eitri_device::{Capacity, Device, Program, Sequence};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::step::{MAX_PICKED, Output, PAGE_TOKENS, Step};
 use eitri_ir::{Format, Module, STEP};
 use eitri_kernels_gen::Target;
 use eitri_models::read_text;
-use eitri_runtime::device::{Capacity, Device, Program, Sequence};
 use eitri_runtime::text::Tokenizer;
 use rayon::prelude::*;
 use serde_json::json;

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use eitri_ir::STEP;
-use eitri_ir::step::{MAX_TREE_ROWS, PAGE_TOKENS, Step};
+use eitri_ir::step::{MAX_TREE_ROWS, Output, PAGE_TOKENS, Step};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use super::Chart;
-use crate::device::{Capacity, Device, Program, Sequence};
-use crate::engine::TOP;
+use eitri_device::{Capacity, Device, Program, Sequence};
+
 use eitri_ir::cost::{KernelOp, StepSize};
 
 /// A measurement is repeated until it has taken this long, or this often.
@@ -145,7 +145,7 @@ impl<'a> Bench<'a> {
     fn new(device: &'a Device, positions: usize) -> Result<Self> {
         let (manifest, pages) = (&device.artifact.manifest, positions.div_ceil(PAGE_TOKENS));
         let mut program = device.program(STEP, Capacity { pages, slots: 1 })?;
-        program.want(&[TOP]);
+        program.want(&[Output::Top]);
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
             program,

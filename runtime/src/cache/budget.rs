@@ -5,7 +5,7 @@ use eitri_ir::artifact::{Entry, StateLayout};
 use eitri_ir::human_bytes;
 use eitri_ir::step::PAGE_TOKENS;
 
-use crate::device::Capacity;
+use eitri_device::Capacity;
 
 const DEFAULT_CONTEXTS: usize = 3;
 const DEFAULT_SLOTS: usize = 16;
@@ -17,7 +17,7 @@ const MAX_PAGES: usize = 1 << 24;
 
 /// The bytes of a page and of a slot, over all the entry points that are loaded.
 #[derive(Clone, Copy)]
-pub struct Prices {
+pub struct StateSizes {
     page: usize,
     slot: usize,
 }
@@ -27,7 +27,7 @@ fn pages_for(context: usize) -> usize {
     context.div_ceil(PAGE_TOKENS) + 1
 }
 
-impl Prices {
+impl StateSizes {
     pub fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
         entries.into_iter().flat_map(|entry| &entry.states).fold(Self { page: 0, slot: 0 }, |sum, state| {
             match *state {
@@ -77,12 +77,12 @@ mod tests {
     #[test]
     fn a_budget_is_never_exceeded_and_always_holds_its_longest_context() {
         for (page, slot) in [(65_536, 320_000), (2 << 20, 157 << 20), (1 << 20, 0)] {
-            let prices = Prices { page, slot };
+            let sizes = StateSizes { page, slot };
             for budget in (2..400).map(|pages| 2 * slot + pages * pages * page / 2 + 7) {
-                let longest = prices.longest_context(budget);
-                assert!(prices.capacity(longest + 1, Some(budget)).is_err());
+                let longest = sizes.longest_context(budget);
+                assert!(sizes.capacity(longest + 1, Some(budget)).is_err());
                 for context in [longest, longest / 3 + 1] {
-                    let Capacity { pages, slots } = prices.capacity(context, Some(budget)).unwrap();
+                    let Capacity { pages, slots } = sizes.capacity(context, Some(budget)).unwrap();
                     assert!(
                         pages * page + slots * slot <= budget
                             && pages >= pages_for(context)

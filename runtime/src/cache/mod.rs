@@ -6,13 +6,13 @@ mod budget;
 mod pool;
 mod tree;
 
-pub use budget::Prices;
+pub use budget::StateSizes;
 use eitri_ir::step::{MAX_SNAPSHOTS, PAGE_TOKENS};
 use pool::Pool;
 pub use tree::common_prefix;
-use tree::{Node, NodeId, Snapshot, Tree};
+use tree::{Node, NodeId, Role, Snapshot, Tree};
 
-use crate::device::{Capacity, Sequence};
+use eitri_device::{Capacity, Sequence};
 
 /// A branch that is seen this far past a snapshot earns one of its own.
 const MIN_BRANCH_TOKENS: usize = 32;
@@ -23,13 +23,13 @@ const SUPERSEDED: f32 = 1.0 / 256.0;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mark {
     pub len: usize,
-    /// Whether several are, as after a system prompt, rather than the next turn alone.
+    /// Whether several requests are expected to part there, as after a system prompt, or only the next turn.
     pub is_shared: bool,
 }
 
 /// The pages and slots that one running request holds.
 pub struct Lease {
-    /// Those that its state holds so far.
+    /// The tokens that its state holds so far.
     pub tokens: Vec<u32>,
     pages: Vec<u32>,
     slot: u32,
@@ -37,8 +37,8 @@ pub struct Lease {
     pub snapshots: Vec<(usize, Snapshot)>,
     /// The tree's nodes that it starts from, which are the last to be given up.
     path: Vec<NodeId>,
-    /// How much of it a snapshot covers that is being kept for its own sake.
-    fallback: usize,
+    /// The tokens that an older snapshot covers, if that one stays worth keeping. A new one saves only the rest.
+    covered: usize,
 }
 
 impl Lease {
@@ -47,14 +47,20 @@ impl Lease {
     }
 }
 
-/// What makes a lease's state that of its tokens.
+/// The copies that bring a new lease's state up to its cached tokens.
 #[derive(Default)]
 pub struct Restore {
     /// The snapshot's slot, or `None` for the state of no tokens.
     pub slot: Option<usize>,
     pub hidden: Vec<f32>,
-    /// A partial page, and the copy of it that the lease writes to.
-    pub page: Option<(u32, u32)>,
+    pub page_copy: Option<PageCopy>,
+}
+
+/// A lease that resumes inside a page writes to a copy of that page.
+#[derive(Clone, Copy)]
+pub struct PageCopy {
+    pub from: u32,
+    pub to: u32,
 }
 
 pub struct Cache {
@@ -80,70 +86,86 @@ impl Cache {
     pub fn begin(&mut self, prompt: &[u32], marks: &[Mark]) -> (Lease, Restore) {
         self.now += 1;
         let mut path = self.tree.descend(&prompt[..prompt.len() - 1]);
-        let branch = Mark { len: self.tree.nodes[path[path.len() - 1]].end(), is_shared: true };
+        let matched = self.end_of(&path).end();
         if self.needs_snapshots {
-            path.truncate(
-                1 + path.iter().rposition(|&id| self.tree.nodes[id].snapshot.is_some()).unwrap_or(0),
-            );
+            let last_snapshot = path.iter().rposition(|&id| self.tree.nodes[id].snapshot.is_some());
+            path.truncate(1 + last_snapshot.unwrap_or(0));
         }
-        let (origin, pages) = (path[path.len() - 1], self.tree.page_table(&path));
-        let len = self.tree.nodes[origin].end();
-        pages.iter().for_each(|&page| self.tree.pages.retain(page));
+        let len = self.end_of(&path).end();
+        let pages = self.tree.page_table(&path);
+        for &page in &pages {
+            self.tree.pages.retain(page);
+        }
 
-        let mut wanted: Vec<Mark> =
-            marks.iter().copied().filter(|mark| (len + 1..prompt.len()).contains(&mark.len)).collect();
-        if branch.len >= len + MIN_BRANCH_TOKENS && wanted.iter().all(|mark| mark.len != branch.len) {
-            wanted.push(branch);
+        let mut wanted = marks.to_vec();
+        wanted.retain(|mark| len < mark.len && mark.len < prompt.len());
+        if matched >= len + MIN_BRANCH_TOKENS && wanted.iter().all(|mark| mark.len != matched) {
+            wanted.push(Mark { len: matched, is_shared: true });
         }
         let moves_on = wanted.iter().any(|mark| !mark.is_shared);
         self.note_use(&path, marks, moves_on);
-        let from = self.tree.nodes[origin].snapshot.as_ref();
-        let mut restore = from.map_or_else(Restore::default, |from| Restore {
-            slot: Some(from.slot as usize),
-            hidden: from.hidden.clone(),
-            page: None,
-        });
 
-        let slot = self.take_slot(f32::INFINITY).expect("no other lease holds a slot");
-        let mut lease = Lease {
-            tokens: prompt[..len].into(),
-            pages,
-            slot,
-            snapshots: vec![],
-            path,
-            fallback: if moves_on { 0 } else { len },
-        };
-        if !len.is_multiple_of(PAGE_TOKENS) {
-            let copy = self.take_page(&lease.path);
-            let page = std::mem::replace(&mut lease.pages[len / PAGE_TOKENS], copy);
-            self.tree.replace_page(&lease.path, page, copy);
-            self.tree.pages.release(page);
-            restore.page = Some((page, copy));
+        let mut restore = Restore::default();
+        if let Some(snapshot) = &self.end_of(&path).snapshot {
+            restore.slot = Some(snapshot.slot as usize);
+            restore.hidden = snapshot.hidden.clone();
         }
-        // The next turn's comes first, in case slots are few.
-        wanted.sort_by_key(|mark| mark.is_shared);
-        for Mark { len, is_shared } in
-            wanted.into_iter().take(if self.needs_snapshots { MAX_SNAPSHOTS } else { 0 })
-        {
-            let snapshot = |slot| (len, Snapshot { slot, hidden: vec![], worth: len as f32, is_shared });
-            lease.snapshots.extend(self.take_slot(len as f32).map(snapshot));
+        let slot = self.take_slot(f32::INFINITY).expect("no other lease holds a slot");
+        let covered = if moves_on { 0 } else { len };
+        let mut lease = Lease { tokens: prompt[..len].into(), pages, slot, snapshots: vec![], path, covered };
+        if !len.is_multiple_of(PAGE_TOKENS) {
+            restore.page_copy = Some(self.copy_last_page(&mut lease));
+        }
+        if self.needs_snapshots {
+            self.plan_snapshots(&mut lease, wanted);
         }
         (lease, restore)
     }
 
-    /// A conversation that `moves_on` seldom returns to where it was. If one does, others may too.
+    fn end_of(&self, path: &[NodeId]) -> &Node {
+        &self.tree.nodes[path[path.len() - 1]]
+    }
+
+    fn copy_last_page(&mut self, lease: &mut Lease) -> PageCopy {
+        let to = self.take_page(&lease.path);
+        let from = std::mem::replace(&mut lease.pages[lease.tokens.len() / PAGE_TOKENS], to);
+        self.tree.replace_page(&lease.path, from, to);
+        self.tree.pages.release(from);
+        PageCopy { from, to }
+    }
+
+    /// Gives the lease a slot for each wanted snapshot that is worth more than one which the cache has.
+    fn plan_snapshots(&mut self, lease: &mut Lease, mut wanted: Vec<Mark>) {
+        // The next turn's comes first, in case slots are few.
+        wanted.sort_by_key(|mark| mark.is_shared);
+        for Mark { len, is_shared } in wanted.into_iter().take(MAX_SNAPSHOTS) {
+            let worth = len as f32;
+            if let Some(slot) = self.take_slot(worth) {
+                let role = if is_shared { Role::Shared } else { Role::Latest };
+                lease.snapshots.push((len, Snapshot { slot, hidden: vec![], worth, role }));
+            }
+        }
+    }
+
+    /// Updates the roles and the worth of the snapshots that a request passes or resumes from. It
+    /// `moves_on` if it will leave a snapshot further along for its conversation's next turn.
     fn note_use(&mut self, path: &[NodeId], marks: &[Mark], moves_on: bool) {
         for (index, &id) in path.iter().enumerate() {
-            let (node, is_origin) = (&mut self.tree.nodes[id], index + 1 == path.len());
+            let node = &mut self.tree.nodes[id];
             let len = node.end();
             node.last_used = self.now;
             let Some(snapshot) = &mut node.snapshot else { continue };
-            let was_superseded = snapshot.worth == len as f32 * SUPERSEDED;
-            snapshot.is_shared |=
-                marks.contains(&Mark { len, is_shared: true }) || (is_origin && was_superseded);
-            if snapshot.is_shared || (is_origin && !moves_on) {
+
+            // A conversation seldom returns to where it was. If one does, others may too.
+            let is_resumed = index + 1 == path.len();
+            let is_revisited = is_resumed && snapshot.role == Role::Superseded;
+            if is_revisited || marks.contains(&Mark { len, is_shared: true }) {
+                snapshot.role = Role::Shared;
+            }
+            if snapshot.role == Role::Shared || (is_resumed && !moves_on) {
                 snapshot.worth = len as f32;
             } else if moves_on {
+                snapshot.role = Role::Superseded;
                 snapshot.worth = len as f32 * SUPERSEDED;
             }
         }
@@ -165,18 +187,10 @@ impl Cache {
             .into_iter()
             .for_each(|id| self.tree.nodes[id].last_used = self.now);
         if self.needs_snapshots && len > 0 {
-            let saved = len
-                - lease
-                    .snapshots
-                    .iter()
-                    .map(|&(at, _)| at)
-                    .filter(|&at| at <= len)
-                    .max()
-                    .unwrap_or(lease.fallback);
+            let reached = lease.snapshots.iter().map(|&(at, _)| at).filter(|&at| at <= len);
+            let worth = (len - reached.max().unwrap_or(lease.covered)) as f32;
             self.slots.retain(lease.slot);
-            lease
-                .snapshots
-                .push((len, Snapshot { slot: lease.slot, hidden, worth: saved as f32, is_shared: false }));
+            lease.snapshots.push((len, Snapshot { slot: lease.slot, hidden, worth, role: Role::Latest }));
         }
         for (at, snapshot) in lease.snapshots.extract_if(.., |&mut (at, _)| at <= len) {
             let path = self.tree.descend(&lease.tokens[..at]);
@@ -191,12 +205,10 @@ impl Cache {
     /// Ends a lease without keeping anything of it.
     pub fn discard(&mut self, lease: Lease) {
         lease.pages.into_iter().for_each(|page| self.tree.pages.release(page));
-        lease
-            .snapshots
-            .iter()
-            .map(|(_, snapshot)| snapshot.slot)
-            .chain([lease.slot])
-            .for_each(|slot| self.slots.release(slot));
+        for (_, snapshot) in lease.snapshots {
+            self.slots.release(snapshot.slot);
+        }
+        self.slots.release(lease.slot);
     }
 
     /// Whether, between requests, every page and slot is either free or in the tree.
@@ -206,34 +218,35 @@ impl Cache {
             && self.slots.is_held_by(nodes().filter_map(|node| Some(node.snapshot.as_ref()?.slot)))
     }
 
-    /// Work saved, over the requests since it was last used.
+    /// The work that a node saves, divided by the requests since it was last used.
     fn value(&self, node: &Node) -> f32 {
-        let unmarked = if self.needs_snapshots { 0.0 } else { node.end() as f32 };
-        node.snapshot.as_ref().map_or(unmarked, |snapshot| snapshot.worth)
-            / (1 + self.now - node.last_used) as f32
+        let worth = match &node.snapshot {
+            Some(snapshot) => snapshot.worth,
+            None if self.needs_snapshots => 0.0,
+            None => node.end() as f32,
+        };
+        worth / (1 + self.now - node.last_used) as f32
     }
 
     fn drop_snapshot(&mut self, id: NodeId) {
-        self.tree.nodes[id]
-            .snapshot
-            .take()
-            .into_iter()
-            .for_each(|snapshot| self.slots.release(snapshot.slot));
+        if let Some(snapshot) = self.tree.nodes[id].snapshot.take() {
+            self.slots.release(snapshot.slot);
+        }
     }
 
     /// A free slot, or that of the least valuable snapshot if it is worth no more than `worth`.
     fn take_slot(&mut self, worth: f32) -> Option<u32> {
-        self.slots.take().or_else(|| {
-            let values = self
-                .tree
-                .live()
-                .filter(|(_, node)| node.snapshot.is_some())
-                .map(|(id, node)| (id, self.value(node)));
-            let (least, _) =
-                values.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, value)| value <= worth)?;
-            self.drop_snapshot(least);
-            self.slots.take()
-        })
+        if let Some(slot) = self.slots.take() {
+            return Some(slot);
+        }
+        let holders = self.tree.live().filter(|(_, node)| node.snapshot.is_some());
+        let values = holders.map(|(id, node)| (id, self.value(node)));
+        let (least, value) = values.min_by(|a, b| a.1.total_cmp(&b.1))?;
+        if value > worth {
+            return None;
+        }
+        self.drop_snapshot(least);
+        self.slots.take()
     }
 
     fn take_page(&mut self, in_use: &[NodeId]) -> u32 {

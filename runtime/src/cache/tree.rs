@@ -13,12 +13,22 @@ pub const ROOT: NodeId = 0;
 /// The state after a node's last token that KV pages cannot give back.
 pub struct Snapshot {
     pub slot: u32,
-    /// The last token's, which the MTP head goes on from.
+    /// The last token's hidden vector, which the MTP layer goes on from.
     pub hidden: Vec<f32>,
     /// About how many tokens of work it saves the request that it is kept for.
     pub worth: f32,
-    /// Whether more than one continuation is expected to start here.
-    pub is_shared: bool,
+    pub role: Role,
+}
+
+/// What a snapshot is kept for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// More than one continuation is expected to start here, as after a system prompt.
+    Shared,
+    /// It is where one conversation's next turn is expected to resume.
+    Latest,
+    /// Its conversation has a later snapshot.
+    Superseded,
 }
 
 #[derive(Default)]
@@ -113,7 +123,9 @@ impl Tree {
     /// Takes the last page from a leaf that has no snapshot, and the leaf too if that was its only one.
     pub fn trim(&mut self, leaf: NodeId) {
         let node = &mut self.nodes[leaf];
-        node.pages.pop().into_iter().for_each(|page| self.pages.release(page));
+        if let Some(page) = node.pages.pop() {
+            self.pages.release(page);
+        }
         let end = (node.start / PAGE_TOKENS + node.pages.len()) * PAGE_TOKENS;
         node.tokens.truncate(end.saturating_sub(node.start));
         if node.tokens.is_empty() {
@@ -144,12 +156,12 @@ impl Tree {
     }
 
     fn add(&mut self, node: Node) -> NodeId {
-        let free = (ROOT + 1..self.nodes.len())
-            .find(|&id| self.nodes[id].tokens.is_empty())
-            .unwrap_or(self.nodes.len());
-        self.nodes.resize_with(self.nodes.len().max(free + 1), Node::default);
-        self.nodes[free] = node;
-        free
+        if let Some(free) = (ROOT + 1..self.nodes.len()).find(|&id| self.nodes[id].tokens.is_empty()) {
+            self.nodes[free] = node;
+            return free;
+        }
+        self.nodes.push(node);
+        self.nodes.len() - 1
     }
 }
 

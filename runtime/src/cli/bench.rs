@@ -12,9 +12,9 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use serde::Serialize;
 
 use crate::bench::{Chart, Client, Conversation, draw, replay, steps};
-use crate::device::Device;
 use crate::model::{Model, ModelOptions};
 use crate::server;
+use eitri_device::Device;
 
 /// Those that only shape the server which a replay starts for an artifact.
 const SERVING_FLAGS: [&str; 5] =

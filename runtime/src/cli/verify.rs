@@ -9,8 +9,8 @@ use clap::Args;
 use eitri_ir::artifact::{Artifact, Manifest};
 use eitri_ir::human_bytes;
 
-use crate::device::Device;
-use crate::verify::{self, Finding, Options};
+use eitri_device::Device;
+use eitri_device::verify::{self, Finding, Options};
 use eitri_ir::cost::KernelOp;
 
 #[derive(Args)]

@@ -1,45 +1,91 @@
 //! A tree whose shape is known before its tokens are, so that a GPU can run a whole round unwatched.
 //!
-//! The head follows its likeliest tokens. Every node takes one of that chain's guesses for its depth.
+//! The MTP layer follows its likeliest tokens. Every node takes one of that chain's guesses for its depth.
 
-use eitri_ir::step::Row;
+use anyhow::Result;
+use eitri_device::{Device, Links, Relay, Sequence, TokenLink};
+use eitri_ir::step::{Row, Step};
 
-use super::tree::Limits;
+use super::mtp::Mtp;
+use super::tree::{Limits, ROOT};
 
-/// Orders the nodes beside the chain: each token counts for less than its parent, and one that was
-/// not the best guess for much less.
+/// These order the nodes beside the chain. Each token counts for less than its parent, and one that
+/// was not the best guess counts for much less.
 const BEST_GUESS: f32 = 0.85;
 const SECOND_GUESS: f32 = 0.1;
 
 #[derive(Clone, Copy)]
-pub struct Place {
-    pub row: Row,
-    pub depth: usize,
-    pub rank: usize,
+struct Place {
+    parent: Option<usize>,
+    depth: usize,
+    /// Which of its depth's guesses it takes, from the likeliest.
+    rank: usize,
     weight: f32,
 }
 
-/// The root, the chain, and then the other nodes, likeliest first. Any prefix is a tree.
-pub fn shape(limits: Limits) -> Vec<Place> {
+pub struct FixedTree {
+    /// The root comes first, then the chain, then the other nodes from the likeliest. So any prefix is a tree.
+    places: Vec<Place>,
+    depth: usize,
+    relay: Relay,
+    token_links: Vec<TokenLink>,
+}
+
+impl FixedTree {
+    pub fn new(device: &Device, mtp: &Mtp, limits: Limits) -> Result<Self> {
+        Ok(Self {
+            places: shape(Limits { branches: limits.branches.min(mtp.ranks()), ..limits }),
+            depth: limits.depth,
+            relay: device.relay(mtp.relay_layout().bytes(limits.depth))?,
+            token_links: vec![],
+        })
+    }
+
+    /// Starts the MTP passes, and adds a row to `step` for each guess. The rows' tokens stay on the
+    /// device, and the links say where. There are none if `limits` leave room for the root alone.
+    pub fn start(
+        &mut self,
+        mtp: &mut Mtp,
+        sequence: Sequence,
+        tokens: &[u32],
+        limits: Limits,
+        step: &mut Step,
+    ) -> Result<Option<Links<'_>>> {
+        let mut rows = self.places.len().min(limits.nodes);
+        if limits.depth < self.depth {
+            // The chain comes first, so a cut there keeps it as deep as the reply can use.
+            rows = rows.min(limits.depth + 1);
+        }
+        let guesses = &self.places[1..rows];
+        let Some(passes) = guesses.iter().map(|place| place.depth).max() else { return Ok(None) };
+        mtp.start_chain(sequence, tokens, passes, &mut self.relay)?;
+
+        let layout = mtp.relay_layout();
+        self.token_links.clear();
+        for place in guesses {
+            self.token_links
+                .push(TokenLink { row: step.rows.len(), slot: layout.token(place.depth, place.rank) });
+            step.rows.push(Row { token: 0, parent: place.parent, wants_logits: true });
+        }
+        step.is_tree = true;
+        Ok(Some(Links { relay: &mut self.relay, tokens: &self.token_links, input: None, kept: &[] }))
+    }
+}
+
+fn shape(limits: Limits) -> Vec<Place> {
     let child = |places: &[Place], parent: usize, rank: usize| Place {
-        row: Row { token: 0, parent: Some(parent), wants_logits: true },
+        parent: Some(parent),
         depth: places[parent].depth + 1,
         rank,
         weight: places[parent].weight * if rank == 0 { BEST_GUESS } else { SECOND_GUESS / rank as f32 },
     };
-    let mut places = vec![Place {
-        row: Row { token: 0, parent: None, wants_logits: true },
-        depth: 0,
-        rank: 0,
-        weight: 1.0,
-    }];
-    for parent in 0..limits.depth.min(limits.nodes - 1) {
+    let mut places = vec![Place { parent: None, depth: 0, rank: 0, weight: 1.0 }];
+    for parent in ROOT..limits.depth.min(limits.nodes - 1) {
         places.push(child(&places, parent, 0));
     }
     while places.len() < limits.nodes {
         let all = (0..places.len()).flat_map(|parent| (0..limits.branches).map(move |rank| (parent, rank)));
-        let is_new =
-            |new: &Place| places.iter().all(|old| (old.row.parent, old.rank) != (new.row.parent, new.rank));
+        let is_new = |new: &Place| places.iter().all(|old| (old.parent, old.rank) != (new.parent, new.rank));
         let open = all
             .map(|(parent, rank)| child(&places, parent, rank))
             .filter(|new| new.depth <= limits.depth && is_new(new));

@@ -1,151 +1,129 @@
-//! Speculation: drafters guess a tree of next tokens, which the model then verifies in one step.
+//! Speculative decoding: drafters guess a tree of next tokens, which the model then verifies in one step.
 //!
 //! Nothing here can change an answer. The engine draws each token from the model's own logits, and
 //! a guess only decides whether the logits after it are there already.
 
+mod acceptance;
 mod fixed;
 pub mod lookup;
 mod mtp;
-mod odds;
 mod options;
-mod pace;
+mod timer;
 pub mod tree;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use eitri_device::{Capacity, Device, Links, Sequence};
 use eitri_ir::DRAFT;
 use eitri_ir::step::{MAX_TREE_ROWS, Step};
+use fixed::FixedTree;
 use lookup::Lookup;
-pub use mtp::Mtp;
+use mtp::Mtp;
 pub use options::{DraftOptions, Strategy};
-use pace::{Costs, Pace};
+use timer::{Costs, StepTimer};
 use tree::{Limits, ROOT, Tree};
 
-use crate::device::{Capacity, Device, Links, Program, Relay, Sequence};
-
-/// What a further row is taken to cost, in steps, until that has been measured.
-const CPU_ROW_COST: f32 = 0.2;
-const GPU_ROW_COST: f32 = 0.01;
-/// The most nodes that one pass of the head guesses children for.
+/// The most nodes that one MTP pass guesses children for.
 const FRONTIER: usize = 4;
-/// A head that has not been worth running is tried again after this many rounds.
+/// An MTP layer that has not been worth running is tried again after this many rounds.
 const RETRY_ROUNDS: usize = 32;
 
-/// What a round works on. `tokens` end with one that the model has not seen.
+/// What one round of drafting and verifying works on.
 #[derive(Clone, Copy)]
 pub struct Round<'a> {
     pub sequence: Sequence<'a>,
+    /// They end with the root of the tree, which the model has not seen.
     pub tokens: &'a [u32],
-    /// The most rows that the context has room for, and the most tokens that the reply may still get.
+    /// The most rows that the context has room for.
     pub room: usize,
+    /// The most tokens that the reply may still get.
     pub wanted: usize,
+}
+
+/// Where the tokens of a proposed tree are.
+pub enum Proposal<'a> {
+    InStep,
+    /// They go from pass to pass on the device, so the host waits only for the model's step.
+    OnDevice(Links<'a>),
 }
 
 pub struct Drafter {
     pub mtp: Option<Mtp>,
     pub lookup: Option<Lookup>,
     limits: Limits,
-    fixed: Option<(Vec<fixed::Place>, Relay)>,
+    fixed: Option<FixedTree>,
     tree: Tree,
-    pace: Pace,
+    timer: StepTimer,
     max_costs: Costs,
-    /// How likely the head's best guess has been of late.
+    /// How likely the MTP layer's best guess has been of late.
     mtp_chance: f32,
     rounds_without_mtp: usize,
     frontier: Vec<usize>,
-    relayed: Vec<(usize, usize)>,
 }
 
 impl Drafter {
     pub fn new(device: &Device, capacity: Capacity, strategy: Strategy) -> Result<Self> {
-        let mtp = strategy.uses_mtp.then(|| device.program(DRAFT, capacity)).transpose()?.map(Mtp::new);
-        let mut fixed = None;
-        if let Some(mtp) = mtp.as_ref().filter(|_| strategy.is_fixed) {
-            let limits = Limits { branches: strategy.limits.branches.min(mtp.ranks()), ..strategy.limits };
-            fixed = Some((fixed::shape(limits), device.relay(mtp.relayed(limits.depth + 1, 0))?));
-        }
+        let mtp = if strategy.uses_mtp { Some(Mtp::new(device.program(DRAFT, capacity)?)) } else { None };
+        let fixed = match &mtp {
+            Some(mtp) if strategy.is_fixed => Some(FixedTree::new(device, mtp, strategy.limits)?),
+            _ => None,
+        };
         Ok(Self {
             mtp,
             lookup: strategy.uses_lookup.then(Lookup::default),
             limits: strategy.limits,
             fixed,
             tree: Tree::default(),
-            pace: Pace::new(if device.artifact.manifest.roofline.is_some() {
-                GPU_ROW_COST
-            } else {
-                CPU_ROW_COST
-            }),
+            timer: StepTimer::new(device.row_cost_prior()),
             max_costs: strategy.max_costs,
             mtp_chance: 1.0,
             rounds_without_mtp: 0,
             frontier: vec![],
-            relayed: vec![],
         })
     }
 
-    /// Drafts a tree into `step` and has the model run it. A tree of the root alone runs as a chain.
-    pub fn verify(&mut self, model: &mut Program, round: Round, step: &mut Step) -> Result<()> {
-        let root = &round.tokens[round.tokens.len() - 1..];
+    /// Makes `step` the tree for the model to verify. A tree of the root alone is a chain.
+    pub fn propose(&mut self, round: Round, step: &mut Step) -> Result<Proposal<'_>> {
+        let committed = round.tokens.len() - 1;
+        let root = round.tokens[committed];
         let limits = Limits {
             nodes: self.limits.nodes.min(round.room),
             depth: self.limits.depth.min(round.wanted - 1),
             ..self.limits
         };
-        self.tree.reset(root[0]);
-        step.set_chain(round.tokens.len() - 1, root, true);
-        if self.fixed.is_some() {
-            return self.verify_fixed(model, round, limits, step);
+        self.tree.reset(root);
+        step.set_chain(committed, &[root], true);
+        if self.fixed.is_none() {
+            self.grow(round, limits)?;
+            self.tree.fill(&self.tree.chosen, step);
+            step.is_tree = step.rows.len() > 1;
         }
-        self.grow(round, limits)?;
-        self.tree.fill(&self.tree.chosen, step);
-        step.is_tree = step.rows.len() > 1;
-        let started = Instant::now();
-        model.step(round.sequence, step, &[])?;
-        self.pace.record_step(step.rows.len(), started.elapsed());
-        Ok(())
+        let (Some(fixed), Some(mtp)) = (&mut self.fixed, &mut self.mtp) else { return Ok(Proposal::InStep) };
+        let links = fixed.start(mtp, round.sequence, round.tokens, limits, step)?;
+        Ok(links.map_or(Proposal::InStep, Proposal::OnDevice))
+    }
+
+    /// Learns what rows cost from the time that the model took over a proposal.
+    pub fn record_step(&mut self, rows: usize, time: Duration) {
+        self.timer.record_step(rows, time);
     }
 
     /// Learns from the tokens that the round gave.
     pub fn learn(&mut self, tokens: &[u32]) {
         self.tree.learn(tokens);
         if let Some(lookup) = &mut self.lookup {
-            tokens.iter().for_each(|&token| lookup.push(token));
+            for &token in tokens {
+                lookup.push(token);
+            }
         }
     }
 
-    /// The tokens go from pass to pass on the device, and the host waits only for the model's step.
-    fn verify_fixed(
-        &mut self,
-        model: &mut Program,
-        round: Round,
-        limits: Limits,
-        step: &mut Step,
-    ) -> Result<()> {
-        let (Some(mtp), Some((places, relay))) = (&mut self.mtp, &mut self.fixed) else {
-            unreachable!("a fixed tree has a head")
-        };
-        // The chain comes first, so a cut there keeps it as deep as the reply can use.
-        let rows = if limits.depth < self.limits.depth { limits.depth + 1 } else { limits.nodes };
-        let places = &places[1..places.len().min(rows).min(limits.nodes)];
-        let Some(steps) = places.iter().map(|place| place.depth).max() else {
-            return model.step(round.sequence, step, &[]);
-        };
-        mtp.start_chain(round.sequence, round.tokens, steps, relay)?;
-        step.rows.extend(places.iter().map(|place| place.row));
-        step.is_tree = true;
-        self.relayed.clear();
-        self.relayed
-            .extend((1..).zip(places).map(|(row, place)| (row, mtp.relayed(place.depth, place.rank))));
-        model.linked_step(round.sequence, step, &[], Some(Links::new(relay).taking(&self.relayed, None)))?;
-        step.rows.iter_mut().zip(model.tokens()).for_each(|(row, &token)| row.token = token);
-        Ok(())
-    }
-
-    /// Runs the head for as long as a pass is expected to bring more tokens than its time would
+    /// Runs the MTP layer for as long as a pass is expected to bring more tokens than its time would
     /// bring otherwise, and chooses the nodes to verify.
     fn grow(&mut self, round: Round, limits: Limits) -> Result<()> {
-        let (Costs { row, pass }, mut spent) = (self.pace.costs().min(self.max_costs), 0.0);
+        let Costs { row, pass } = self.timer.costs().min(self.max_costs);
+        let mut spent = 0.0;
         loop {
             let lookup = self.lookup.as_mut().map(|lookup| (lookup, round.tokens));
             let rate = self.tree.choose(lookup, limits, spent, row);
@@ -154,7 +132,9 @@ impl Drafter {
             let is_first = self.tree.nodes[ROOT].hidden.is_none();
             let is_due = is_first && self.rounds_without_mtp >= RETRY_ROUNDS;
             if gain <= rate * pass && !is_due {
-                self.rounds_without_mtp += usize::from(is_first);
+                if is_first {
+                    self.rounds_without_mtp += 1;
+                }
                 return Ok(());
             }
             let (started, backlog) = (Instant::now(), mtp.backlog(round.tokens.len()));
@@ -171,14 +151,15 @@ impl Drafter {
                     limits.branches,
                 )?;
             }
+            // A pass that also caught up on a prompt says nothing about the usual one.
             if backlog <= limits.depth + 1 {
-                self.pace.record_pass(started.elapsed());
+                self.timer.record_pass(started.elapsed());
             }
             spent += pass;
         }
     }
 
-    /// Finds the chosen nodes that most need the head's guesses, and returns the tokens that those
+    /// Finds the chosen nodes that most need the MTP layer's guesses, and returns the tokens that those
     /// should add, less `row_price` for each.
     fn find_frontier(&mut self, limits: Limits, row_price: f32) -> f32 {
         let tree = &self.tree;

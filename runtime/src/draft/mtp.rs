@@ -1,51 +1,86 @@
-//! The model's MTP head: keeping its KV cache abreast of the model's, and running it on guesses.
+//! The model's MTP layer: keeping its KV cache abreast of the model's, and running it on guesses.
 //!
-//! The head's row for token s takes the hidden vector of token s - 1, and lies in slot s of the
+//! The layer's row for token s takes the hidden vector of token s - 1, and lies at position s of the
 //! same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten.
 
 use anyhow::Result;
-use eitri_ir::step::{Step, Top};
+use eitri_device::{KeptOutput, Links, Program, Relay, RelaySlot, Sequence, TokenLink};
+use eitri_ir::step::{Output, Step, Top};
 
-use super::odds::Guess;
+use super::acceptance::Guess;
 use super::tree::{ROOT, Source, Tree};
-use crate::device::{Links, Program, Relay, Sequence};
-use crate::engine::{HIDDEN, TOP};
 
-const WORD: usize = size_of::<u32>();
+/// What becomes of the results of the last row that is caught up on.
+enum LastRow<'a> {
+    /// It asks for no logits.
+    Silent,
+    ToHost,
+    ToRelay(Links<'a>),
+}
+
+/// A relay holds the layer's last hidden vector, and then the ranked tokens of each pass.
+#[derive(Clone, Copy)]
+pub struct RelayLayout {
+    hidden_words: usize,
+    top_words: usize,
+}
+
+impl RelayLayout {
+    const HIDDEN: RelaySlot = RelaySlot(0);
+
+    /// The bytes that a chain of so many passes needs.
+    pub fn bytes(self, passes: usize) -> usize {
+        (self.hidden_words + passes * self.top_words) * size_of::<u32>()
+    }
+
+    /// Where the token of some rank lies that was guessed for `depth`, which counts from 1.
+    pub fn token(self, depth: usize, rank: usize) -> RelaySlot {
+        RelaySlot(self.bytes(depth - 1) + rank * size_of::<u32>())
+    }
+
+    /// What the pass that guesses for `depth` leaves in the relay.
+    fn kept(self, depth: usize) -> [KeptOutput; 2] {
+        [
+            KeptOutput { output: Output::Hidden, slot: Self::HIDDEN },
+            KeptOutput { output: Output::Top, slot: self.token(depth, 0) },
+        ]
+    }
+}
 
 pub struct Mtp {
     pub program: Program,
-    width: usize,
+    hidden_width: usize,
     /// The tokens before this one have their rows. The first token needs none.
     done: usize,
     /// The model's hidden vectors from token `done - 1` on.
     pending: Vec<f32>,
-    /// The head's own hidden vectors for this round's nodes.
+    /// The layer's own hidden vectors for this round's nodes.
     guessed: Vec<f32>,
+    // These three are kept between passes, so that a pass does not allocate.
     step: Step,
-    rows: Vec<usize>,
+    nodes: Vec<usize>,
     inputs: Vec<f32>,
 }
 
 impl Mtp {
     pub fn new(mut program: Program) -> Self {
-        program.want(&[HIDDEN, TOP]);
-        let width = program.plan().outputs[HIDDEN].words;
+        program.want(&[Output::Hidden, Output::Top]);
         Self {
+            hidden_width: program.width(Output::Hidden),
             program,
-            width,
             done: 1,
             pending: vec![],
             guessed: vec![],
             step: Step::default(),
-            rows: vec![],
+            nodes: vec![],
             inputs: vec![],
         }
     }
 
     /// Goes on from `len` tokens, the last of which has this hidden vector.
     pub fn resume(&mut self, len: usize, hidden: Vec<f32>) {
-        (self.done, self.pending) = (len.max(1), hidden);
+        self.done = len.max(1);
+        self.pending = hidden;
     }
 
     /// Takes the model's hidden vector for the sequence's next token.
@@ -60,20 +95,32 @@ impl Mtp {
 
     /// Gives all of `tokens` their rows, and returns the hidden vectors that are left.
     pub fn catch_up(&mut self, sequence: Sequence, tokens: &[u32]) -> Result<&[f32]> {
-        self.absorb(sequence, tokens, None)?;
+        self.run_backlog(sequence, tokens, LastRow::Silent)?;
         Ok(&self.pending)
     }
 
-    /// With `links`, the last row asks for logits, and its step takes them.
-    fn absorb(&mut self, sequence: Sequence, tokens: &[u32], mut links: Option<Option<Links>>) -> Result<()> {
-        while self.done < tokens.len() {
-            let end = tokens.len().min(self.done + self.program.max_rows());
-            let (links, len) = (links.take_if(|_| end == tokens.len()), (end - self.done) * self.width);
-            self.step.set_chain(self.done - 1, &tokens[self.done..end], links.is_some());
-            self.program.linked_step(sequence, &self.step, &[&self.pending[..len]], links.flatten())?;
-            self.pending.drain(..len);
-            self.done = end;
+    fn run_backlog(&mut self, sequence: Sequence, tokens: &[u32], last_row: LastRow) -> Result<()> {
+        let max_rows = self.program.max_rows();
+        while self.backlog(tokens.len()) > max_rows {
+            self.run_chunk(sequence, &tokens[self.done..][..max_rows], LastRow::Silent)?;
         }
+        if self.backlog(tokens.len()) > 0 {
+            self.run_chunk(sequence, &tokens[self.done..], last_row)?;
+        }
+        Ok(())
+    }
+
+    fn run_chunk(&mut self, sequence: Sequence, chunk: &[u32], last_row: LastRow) -> Result<()> {
+        let (wants_logits, links) = match last_row {
+            LastRow::Silent => (false, None),
+            LastRow::ToHost => (true, None),
+            LastRow::ToRelay(links) => (true, Some(links)),
+        };
+        let words = chunk.len() * self.hidden_width;
+        self.step.set_chain(self.done - 1, chunk, wants_logits);
+        self.program.linked_step(sequence, &self.step, &[&self.pending[..words]], links)?;
+        self.pending.drain(..words);
+        self.done += chunk.len();
         Ok(())
     }
 
@@ -85,9 +132,9 @@ impl Mtp {
         tree: &mut Tree,
         branches: usize,
     ) -> Result<()> {
-        self.absorb(sequence, tokens, Some(None))?;
+        self.run_backlog(sequence, tokens, LastRow::ToHost)?;
         self.guessed.clear();
-        self.harvest(tree, ROOT, [self.step.rows.len() - 1, 0], branches);
+        self.add_children(tree, ROOT, self.step.rows.len() - 1, 0, branches);
         Ok(())
     }
 
@@ -101,77 +148,91 @@ impl Mtp {
         room: usize,
         branches: usize,
     ) -> Result<()> {
-        self.rows.clear();
-        for &node in frontier {
-            let (before, ancestors) = (self.rows.len(), tree.lineage(node).filter(|&node| node != ROOT));
-            ancestors.for_each(|node| self.rows.extend((!self.rows.contains(&node)).then_some(node)));
-            self.rows.truncate(if self.rows.len() > room { before } else { room });
-        }
-        self.rows.sort_unstable();
-        tree.fill(&self.rows, &mut self.step);
-        (self.step.committed, self.step.is_tree) = (self.done - 1, true);
+        self.collect_nodes(tree, frontier, room);
+        tree.fill(&self.nodes, &mut self.step);
+        self.step.committed = self.done - 1;
+        self.step.is_tree = true;
         self.inputs.clear();
-        for (row, &node) in self.step.rows.iter_mut().zip(&self.rows) {
-            let kept = tree.nodes[node]
-                .parent
-                .and_then(|parent| tree.nodes[parent].hidden)
-                .expect("its parent was run");
-            self.inputs.extend(&self.guessed[kept..][..self.width]);
+        for (row, &node) in self.step.rows.iter_mut().zip(&self.nodes) {
+            let parent = tree.nodes[node].parent.expect("the root is not among the rows");
+            let start = tree.nodes[parent].hidden.expect("its parent was run");
+            self.inputs.extend(&self.guessed[start..][..self.hidden_width]);
             row.wants_logits = tree.nodes[node].hidden.is_none();
         }
         self.program.step(sequence, &self.step, &[&self.inputs])?;
+
         let mut picked = 0;
-        for row in 0..self.rows.len() {
+        for row in 0..self.nodes.len() {
             if self.step.rows[row].wants_logits {
-                self.harvest(tree, self.rows[row], [row, picked], branches);
+                self.add_children(tree, self.nodes[row], row, picked, branches);
                 picked += 1;
             }
         }
         Ok(())
     }
 
-    fn harvest(&mut self, tree: &mut Tree, node: usize, [row, picked]: [usize; 2], branches: usize) {
+    /// Lists the nodes of `frontier` that fit in `room` rows together with their ancestors, parents first.
+    fn collect_nodes(&mut self, tree: &Tree, frontier: &[usize], room: usize) {
+        self.nodes.clear();
+        for &leaf in frontier {
+            let before = self.nodes.len();
+            for node in tree.lineage(leaf) {
+                if node != ROOT && !self.nodes.contains(&node) {
+                    self.nodes.push(node);
+                }
+            }
+            if self.nodes.len() > room {
+                self.nodes.truncate(before);
+            }
+        }
+        self.nodes.sort_unstable();
+    }
+
+    /// `node` ran as `row` of the last pass, and was number `picked` of those that asked for logits.
+    fn add_children(&mut self, tree: &mut Tree, node: usize, row: usize, picked: usize, branches: usize) {
         tree.nodes[node].hidden = Some(self.guessed.len());
-        self.guessed.extend(self.program.row(HIDDEN, row));
-        let top = Top::from_words(self.program.row(TOP, picked));
+        self.guessed.extend(self.program.row(Output::Hidden, row));
+        let top = Top::from_words(self.program.row(Output::Top, picked));
         // `max` turns NaN into no chance.
         let guess = |rank: usize| Guess::by_mtp(rank, (top.logits[rank] - top.log_sum_exp).exp().max(0.0));
         let ranked = top.tokens.iter().enumerate().take(branches);
         tree.add(node, Source::Mtp, ranked.map(|(rank, &token)| (token, guess(rank))));
     }
 
-    /// Starts `steps` passes along the likeliest tokens, and waits for none. The relay gets the
-    /// head's last hidden vector, then each pass's best tokens.
+    /// Starts `passes` passes along the likeliest tokens, and waits for none. `tokens` end with the root.
     pub fn start_chain(
         &mut self,
         sequence: Sequence,
         tokens: &[u32],
-        steps: usize,
+        passes: usize,
         relay: &mut Relay,
     ) -> Result<()> {
-        let kept = [(HIDDEN, 0), (TOP, self.relayed(1, 0))];
-        self.absorb(sequence, tokens, Some(Some(Links::new(relay).keeping(&kept))))?;
-        for depth in 2..=steps {
-            let (token, kept) =
-                ([(0, self.relayed(depth - 1, 0))], [(HIDDEN, 0), (TOP, self.relayed(depth, 0))]);
-            self.step.set_chain(self.done + depth - 3, &[0], true);
-            self.program.linked_step(
-                sequence,
-                &self.step,
-                &[],
-                Some(Links::new(relay).taking(&token, Some(0)).keeping(&kept)),
-            )?;
+        let layout = self.relay_layout();
+        let links = Links { relay, tokens: &[], input: None, kept: &layout.kept(1) };
+        self.run_backlog(sequence, tokens, LastRow::ToRelay(links))?;
+
+        // Token s has the layer's row s - 1, and the root is token `done - 1`.
+        let root_row = self.done - 2;
+        for depth in 1..passes {
+            let links = Links {
+                relay,
+                tokens: &[TokenLink { row: 0, slot: layout.token(depth, 0) }],
+                input: Some(RelayLayout::HIDDEN),
+                kept: &layout.kept(depth + 1),
+            };
+            // The relay's token replaces this placeholder on the device.
+            self.step.set_chain(root_row + depth, &[0], true);
+            self.program.linked_step(sequence, &self.step, &[], Some(links))?;
         }
         Ok(())
     }
 
-    /// Where the relay holds the token of some rank that was guessed for `depth`.
-    pub fn relayed(&self, depth: usize, rank: usize) -> usize {
-        (self.width + (depth - 1) * self.program.plan().outputs[TOP].words + rank) * WORD
+    pub fn relay_layout(&self) -> RelayLayout {
+        RelayLayout { hidden_words: self.hidden_width, top_words: self.program.width(Output::Top) }
     }
 
-    /// How many tokens the head ranks.
+    /// How many tokens a pass ranks.
     pub fn ranks(&self) -> usize {
-        self.program.plan().outputs[TOP].words / 2
+        self.program.width(Output::Top) / 2
     }
 }

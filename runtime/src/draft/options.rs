@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use eitri_ir::step::MAX_TREE_ROWS;
 
-use super::pace::Costs;
+use super::timer::Costs;
 use super::tree::Limits;
 
 const MAX_DEPTH: u8 = 24;

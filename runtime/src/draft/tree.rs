@@ -2,8 +2,8 @@
 
 use eitri_ir::step::{Row, Step};
 
+use super::acceptance::{AcceptanceModel, Evidence, Guess};
 use super::lookup::{Continuation, Lookup, MAX_MATCH};
-use super::odds::{Evidence, Guess, Odds};
 
 pub const ROOT: usize = 0;
 
@@ -19,12 +19,12 @@ pub struct Node {
     pub parent: Option<usize>,
     pub depth: usize,
     evidence: Evidence,
-    /// That it comes next if its parent does.
+    /// The probability that it comes next, given that its parent does.
     chance: f32,
-    /// That the whole path to it comes. It is set when the node is offered for choice.
+    /// The probability of the whole path to it. It is set when the node is offered for choice.
     pub reach: f32,
     is_looked_up: bool,
-    /// Where the MTP head's hidden vector for it is kept, once the head has guessed its children.
+    /// Where the MTP layer's hidden vector for it is kept, once that layer has guessed its children.
     pub hidden: Option<usize>,
 }
 
@@ -39,10 +39,12 @@ pub struct Limits {
 #[derive(Default)]
 pub struct Tree {
     pub nodes: Vec<Node>,
-    /// Those to verify, each after its parent.
+    /// The nodes to verify, each after its parent.
     pub chosen: Vec<usize>,
-    pub odds: Odds,
+    acceptance: AcceptanceModel,
+    /// The children of chosen nodes that are not chosen themselves.
     offered: Vec<usize>,
+    // These two are kept between lookups, so that a lookup does not allocate.
     recent: Vec<u32>,
     found: Vec<Continuation>,
 }
@@ -75,12 +77,16 @@ impl Tree {
                 });
                 self.nodes.len() - 1
             });
-            self.nodes[child].evidence.guesses[source as usize] = Some(guess);
+            let evidence = &mut self.nodes[child].evidence;
+            match source {
+                Source::Mtp => evidence.mtp = Some(guess),
+                Source::Lookup => evidence.lookup = Some(guess),
+            }
         }
-        let head_has_run = self.nodes[parent].hidden.is_some();
+        let mtp_has_run = self.nodes[parent].hidden.is_some();
         for child in self.nodes[parent..].iter_mut().filter(|node| node.parent == Some(parent)) {
-            child.evidence.head_has_run = head_has_run;
-            child.chance = self.odds.of(child.evidence);
+            child.evidence.mtp_has_run = mtp_has_run;
+            child.chance = self.acceptance.chance(child.evidence);
         }
     }
 
@@ -111,13 +117,12 @@ impl Tree {
             }
             let reach = |&index: &usize| self.nodes[self.offered[index]].reach;
             let best = (0..self.offered.len()).max_by(|a, b| reach(a).total_cmp(&reach(b)));
-            match best
-                .filter(|best| self.chosen.len() < limits.nodes && reach(best) > row_cost * tokens / time)
-            {
-                Some(best) => next = self.offered.swap_remove(best),
-                None => return tokens / time,
-            }
-            (tokens, time) = (tokens + self.nodes[next].reach, time + row_cost);
+            let pays =
+                |best: &usize| self.chosen.len() < limits.nodes && reach(best) > row_cost * tokens / time;
+            let Some(best) = best.filter(pays) else { return tokens / time };
+            next = self.offered.swap_remove(best);
+            tokens += self.nodes[next].reach;
+            time += row_cost;
         }
     }
 
@@ -133,9 +138,10 @@ impl Tree {
 
     /// `history` ends with the root.
     fn look_up(&mut self, lookup: &mut Lookup, history: &[u32], node: usize, branches: usize) {
-        if std::mem::replace(&mut self.nodes[node].is_looked_up, true) {
+        if self.nodes[node].is_looked_up {
             return;
         }
+        self.nodes[node].is_looked_up = true;
         let (mut recent, mut found) = (std::mem::take(&mut self.recent), std::mem::take(&mut self.found));
         recent.clear();
         let drafted = self.lineage(node).map(|node| self.nodes[node].token);
@@ -163,7 +169,7 @@ impl Tree {
         let mut parent = ROOT;
         for &token in tokens {
             for node in self.nodes.iter().filter(|node| node.parent == Some(parent)) {
-                self.odds.record(node.evidence, node.token == token);
+                self.acceptance.record(node.evidence, node.token == token);
             }
             let Some(child) = self.children(parent).find(|&child| self.nodes[child].token == token) else {
                 return;

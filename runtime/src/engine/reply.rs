@@ -1,14 +1,14 @@
 //! One reply on its way out: each token's drawing, its text, and whether it is the last.
 
 use anyhow::{Result, ensure};
-use eitri_ir::step::Top;
+use eitri_ir::step::{Output, Top};
 
-use super::{Finish, LOGITS, Listener, Request, TOP, Token};
+use super::request::{Finish, Listener, Request, Token};
 use crate::constraint::Constraint;
-use crate::device::Program;
 use crate::model::Model;
 use crate::sampling::{Sampler, likeliest};
 use crate::text::{Decoder, StopStrings};
+use eitri_device::Program;
 
 pub struct Reply<'a> {
     stop_tokens: &'a [u32],
@@ -43,12 +43,14 @@ impl<'a> Reply<'a> {
 
     /// Draws the token after one of the last step's picked rows, and tells the listener.
     pub fn draw(&mut self, program: &Program, row: usize, listener: &mut dyn Listener) -> Result<u32> {
-        let (top, logits) = (Top::from_words(program.row(TOP, row)), program.row(LOGITS, row));
+        let top = Top::from_words(program.row(Output::Top, row));
+        let logits = program.row(Output::Logits, row);
         ensure!(
             top.log_sum_exp.is_finite(),
             "the model's logits are not finite; check the checkpoint's weights"
         );
         let id = self.choose(logits, top.tokens[0])?;
+        // Without the whole logits, the token is the best one.
         let log_probability = logits.get(id as usize).unwrap_or(&top.logits[0]) - top.log_sum_exp;
 
         self.wanted -= 1;
@@ -58,16 +60,20 @@ impl<'a> Reply<'a> {
         if is_last {
             text += &self.decoder.held_back()?;
         }
-        let (text, is_stopped) = self.stops.push(&text);
-        let text = if is_last { text + &self.stops.held_back } else { text };
+        let (mut text, stop_string) = self.stops.push(&text);
+        if is_last {
+            text += &self.stops.held_back;
+        }
         let alternatives =
             likeliest(logits, self.alternatives).map(|(id, logit)| (id, logit - top.log_sum_exp)).collect();
         let is_enough = listener.token(Token { id, text, log_probability, alternatives }).is_break();
-        self.finish = if is_eos || is_stopped || is_enough {
-            Some(Finish::Stop)
-        } else {
-            is_last.then_some(Finish::Length)
-        };
+        if let Some(index) = stop_string {
+            self.finish = Some(Finish::StopString(index));
+        } else if is_eos || is_enough {
+            self.finish = Some(Finish::Complete);
+        } else if is_last {
+            self.finish = Some(Finish::Length);
+        }
         Ok(id)
     }
 

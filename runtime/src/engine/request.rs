@@ -47,7 +47,7 @@ impl Request {
         }
     }
 
-    /// Whether the best token is not enough.
+    /// Whether drawing a token takes all the logits, and not only the best.
     pub(super) fn needs_logits(&self) -> bool {
         self.sampling.needs_logits() || self.constraint.is_some() || self.alternatives > 0
     }
@@ -57,22 +57,28 @@ pub struct Token {
     pub id: u32,
     /// The text that is ready by now, which may be none.
     pub text: String,
-    /// The model's own, before any sampling option.
+    /// This is the model's own probability, before any sampling option.
     pub log_probability: f32,
     pub alternatives: Vec<(u32, f32)>,
 }
 
 /// Receives a reply as it is made.
 pub trait Listener {
+    /// The request has the engine, and this many of its prompt's tokens need no prefill.
+    fn started(&mut self, _cached_tokens: usize) {}
     /// A break makes this token the last.
     fn token(&mut self, token: Token) -> ControlFlow<()>;
-    /// Asked between steps.
+    /// The engine asks between steps, and cancels the request if the listener has left.
     fn has_left(&self) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Finish {
-    Stop,
+    /// The model ended its turn, or the listener had all that it needs.
+    Complete,
+    /// The reply reached the request's stop string with this index.
+    StopString(usize),
+    /// It reached `max_tokens` or the end of the context.
     Length,
     #[default]
     Cancelled,
@@ -95,7 +101,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Counts and speeds, for people.
+    /// Describes the counts and speeds in one line of a log.
     pub fn summary(&self) -> String {
         let Self { prompt_tokens, cached_tokens, reply_tokens, drafted_tokens, accepted_tokens, .. } = *self;
         let rate = |tokens: usize, time: Duration| match tokens {

@@ -40,10 +40,14 @@ impl Job {
         let mut parsing = Parsing { parser, ends_at_a_call, has_call: false, client };
         let generate = AssertUnwindSafe(|| {
             let outcome = engine.generate(&request, &mut parsing)?;
-            let pieces = parsing.parser.finish(outcome.finish != Finish::Stop);
+            let pieces = parsing.parser.finish(matches!(outcome.finish, Finish::Length | Finish::Cancelled));
             let reason = match outcome.finish {
-                Finish::Stop if parsing.has_call || pieces.contains(&Piece::CallComplete) => "tool_calls",
-                Finish::Stop => "stop",
+                Finish::Complete | Finish::StopString(_)
+                    if parsing.has_call || pieces.contains(&Piece::CallComplete) =>
+                {
+                    "tool_calls"
+                }
+                Finish::Complete | Finish::StopString(_) => "stop",
                 Finish::Length => "length",
                 Finish::Cancelled => "cancelled",
             };

@@ -5,6 +5,9 @@ use anyhow::Result;
 use super::Tokenizer;
 
 /// Decodes a reply token by token, giving out only whole characters.
+///
+/// The `DecodeStream` of tokenizers cannot give up the bytes that it holds when a reply ends. It also
+/// skips either all special tokens or none, and the parser of replies needs some of them.
 pub struct Decoder<'t> {
     tokenizer: &'t Tokenizer,
     /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
@@ -56,17 +59,18 @@ impl<'s> StopStrings<'s> {
         Self { stops, held_back: String::new() }
     }
 
-    /// The text that is now safe to give out, and whether a stop string follows it.
-    pub fn push(&mut self, text: &str) -> (String, bool) {
+    /// The text that is now safe to give out, and the index of the stop string that follows it, if one does.
+    pub fn push(&mut self, text: &str) -> (String, Option<usize>) {
         let held = &mut self.held_back;
         held.push_str(text);
-        if let Some(end) = self.stops.iter().filter_map(|stop| held.find(stop)).min() {
+        let found = self.stops.iter().enumerate().filter_map(|(index, stop)| Some((held.find(stop)?, index)));
+        if let Some((end, index)) = found.min() {
             held.truncate(end);
-            return (std::mem::take(held), true);
+            return (std::mem::take(held), Some(index));
         }
         let begins_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&held[start..]));
         let safe = held.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(held.len());
-        (held.drain(..safe).collect(), false)
+        (held.drain(..safe).collect(), None)
     }
 }
 
@@ -85,9 +89,9 @@ mod tests {
             let (whole, stops) = (pieces.concat(), [stop.clone()]);
             let (mut filter, mut out) = (StopStrings::new(&stops), String::new());
             let stopped = pieces.iter().any(|piece| {
-                let (text, stopped) = filter.push(piece);
+                let (text, found) = filter.push(piece);
                 out += &text;
-                stopped
+                found.is_some()
             });
             prop_assert_eq!(stopped, whole.contains(&stop));
             prop_assert_eq!(out + &filter.held_back, whole.split(&stop).next().unwrap());

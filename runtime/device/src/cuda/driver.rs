@@ -2,6 +2,9 @@
 //!
 //! Everything here makes the context current first, so any thread may use it. Memory waits for the
 //! stream before it is freed.
+//!
+//! cudarc's safe types do not fit a step that must wait only once. Its pinned memory records an event
+//! for each copy, and waits for that event whenever the host reads it.
 
 use std::ffi::{CString, c_void};
 use std::sync::Arc;

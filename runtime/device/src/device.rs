@@ -1,79 +1,15 @@
-//! Where an artifact's kernels run: this machine's cores, or a GPU.
-
-mod cpu;
-mod cuda;
-mod program;
-mod relay;
+//! Opens the device that an artifact is for, and loads the artifact's entry points onto it.
 
 use std::num::NonZero;
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use cpu::check_host;
-use eitri_ir::artifact::{Artifact, Entry, Launch, Limits, Manifest, Span};
-pub use program::{Capacity, Program, Sequence};
-use relay::Transfer;
-pub use relay::{Links, Relay};
+use eitri_ir::artifact::{Artifact, Entry, Limits, Manifest, Span};
 
-/// Packed weights in the host's memory.
-pub(crate) type WeightBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
-
-/// Packed weights where kernels can read them.
-struct Weights {
-    address: u64,
-    _memory: Box<dyn Send + Sync>,
-}
-
-/// The memory that a program needs besides its weights.
-struct Sizes {
-    descriptor: usize,
-    arena: usize,
-    states: Vec<usize>,
-}
-
-trait Backend: Send + Sync {
-    fn name(&self) -> String;
-    /// The size of the last cache before memory, if it is known.
-    fn cache_bytes(&self) -> Option<usize>;
-    /// The least time that memory took to move about `bytes`, in a few tries.
-    fn time_memory(&self, bytes: usize) -> Result<Duration>;
-    /// Refuses, before any is taken, more memory than there is.
-    fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()>;
-    fn place(&self, bytes: WeightBytes) -> Result<Weights>;
-    fn relay(&self, bytes: usize) -> Result<Relay>;
-    /// How often the host has waited for a GPU.
-    fn waits(&self) -> u64;
-    fn executor(
-        self: Arc<Self>,
-        entry: &Entry,
-        sizes: &Sizes,
-        weights: Arc<Weights>,
-    ) -> Result<Box<dyn Executor>>;
-}
-
-/// One entry point's memory and launches. It trusts [`Program`] to have checked each request.
-trait Executor: Send {
-    fn descriptor(&mut self) -> &mut [u8];
-    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
-    /// Runs a plan between its transfers. Each result that is wanted has a range of the arena. It
-    /// waits unless something goes out to the relay; the descriptor then has the tokens that came in.
-    fn run(
-        &mut self,
-        plan: usize,
-        results: &[Range<usize>],
-        relay: Option<&mut Relay>,
-        transfers: &[Transfer],
-    ) -> Result<()>;
-    /// The bytes of a result, given the range that it was run with.
-    fn result(&self, index: usize, range: Range<usize>) -> &[u8];
-    fn commit(&mut self, accepted: u32) -> Result<()>;
-    /// Fills a range of a state from another offset, or with zeros.
-    fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()>;
-    /// How long it takes to repeat one launch with the present descriptor.
-    fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration>;
-}
+use crate::backend::{Backend, WeightBytes, Weights};
+use crate::program::{Capacity, Program};
+use crate::relay::Relay;
+use crate::{cpu, cuda};
 
 /// What the entry points of one artifact share.
 pub struct Device {
@@ -111,8 +47,13 @@ impl Device {
         self.backend.cache_bytes()
     }
 
-    /// Bytes a second, measured on far more than a cache holds.
-    pub(crate) fn bandwidth(&self) -> Result<f64> {
+    /// What a further row adds to a step of one row, as a share of it, until that has been measured.
+    pub fn row_cost_prior(&self) -> f32 {
+        self.backend.row_cost_prior()
+    }
+
+    /// Measures the memory's bytes a second, on far more than a cache holds.
+    pub fn bandwidth(&self) -> Result<f64> {
         const BYTES: usize = 1 << 30;
         Ok(BYTES as f64 / self.backend.time_memory(BYTES)?.as_secs_f64())
     }
@@ -128,8 +69,8 @@ impl Device {
     /// Loads one of the model's entry points.
     pub fn program(&self, name: &str, capacity: Capacity) -> Result<Program> {
         let manifest = &self.artifact.manifest;
-        let entry = manifest.entries.iter().find(|entry| entry.name == name);
-        let entry = entry.with_context(|| format!("the artifact has no entry point `{name}`"))?;
+        let entry =
+            manifest.entry(name).with_context(|| format!("the artifact has no entry point `{name}`"))?;
         let (span, sizes) = (weights_of(&self.artifact)?, capacity.sizes(entry));
         self.backend.check_room(if self.weights.get().is_some() { 0 } else { span.len }, &sizes)?;
         let weights = match self.weights.get() {
@@ -158,7 +99,7 @@ impl Device {
     }
 }
 
-pub(crate) fn weights_of(artifact: &Artifact) -> Result<Span> {
+pub fn weights_of(artifact: &Artifact) -> Result<Span> {
     artifact.manifest.weights.context(
         "the artifact was compiled with --no-weights, so it can only be inspected and verified; compile it from a checkpoint",
     )

@@ -11,9 +11,10 @@ use eitri_ir::step::Descriptor;
 
 use super::Cpu;
 use super::native::{Address, Memory};
-use crate::device::relay::{self, Direction, Relay, Transfer};
-use crate::device::{Executor, Sizes, Weights};
+use crate::backend::{Executor, Sizes, Weights};
+use crate::relay::{Direction, Relay, Transfer};
 
+/// A launch with its arguments resolved to addresses.
 struct Bound {
     kernel: usize,
     grid: Grid,
@@ -105,19 +106,23 @@ impl Executor for CpuExecutor {
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()> {
-        let relay: &mut [u8] =
-            if let Some(Relay(relay::Memory::Host(bytes))) = relay { bytes } else { &mut [] };
-        for &Transfer { kind, relayed, own, len } in
-            transfers.iter().filter(|transfer| transfer.kind != Direction::OutOfArena)
-        {
-            let memory = if kind == Direction::IntoArena { &mut self.arena } else { &mut self.descriptor };
-            memory.bytes_mut()[own..][..len].copy_from_slice(&relay[relayed..][..len]);
+        let Some(relay) = Relay::buffer::<Vec<u8>>(relay)? else {
+            self.launch(&self.plans[plan]);
+            return Ok(());
+        };
+        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
+            let memory = match direction {
+                Direction::IntoArena => &mut self.arena,
+                Direction::IntoDescriptor => &mut self.descriptor,
+                Direction::OutOfArena => continue,
+            };
+            memory.bytes_mut()[own_offset..][..len].copy_from_slice(&relay[relay_offset..][..len]);
         }
         self.launch(&self.plans[plan]);
-        for &Transfer { relayed, own, len, .. } in
-            transfers.iter().filter(|transfer| transfer.kind == Direction::OutOfArena)
-        {
-            relay[relayed..][..len].copy_from_slice(&self.arena.bytes()[own..][..len]);
+        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
+            if direction == Direction::OutOfArena {
+                relay[relay_offset..][..len].copy_from_slice(&self.arena.bytes()[own_offset..][..len]);
+            }
         }
         Ok(())
     }
@@ -127,8 +132,8 @@ impl Executor for CpuExecutor {
     }
 
     fn commit(&mut self, accepted: u32) -> Result<()> {
-        bytemuck::from_bytes_mut::<Descriptor>(&mut self.descriptor.bytes_mut()[..size_of::<Descriptor>()])
-            .accepted = accepted;
+        let bytes = &mut self.descriptor.bytes_mut()[..size_of::<Descriptor>()];
+        bytemuck::from_bytes_mut::<Descriptor>(bytes).accepted = accepted;
         self.launch(&self.commit);
         Ok(())
     }

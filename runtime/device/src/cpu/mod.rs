@@ -17,7 +17,8 @@ pub use host::check_host;
 use native::Kernels;
 use pool::Pool;
 
-use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
+use crate::backend::{Backend, Executor, Sizes, WeightBytes, Weights};
+use crate::relay::Relay;
 
 pub struct Cpu {
     artifact: Arc<Artifact>,
@@ -47,6 +48,11 @@ impl Backend for Cpu {
         None
     }
 
+    /// A CPU soon runs out of arithmetic, so rows are dear.
+    fn row_cost_prior(&self) -> f32 {
+        0.2
+    }
+
     fn time_memory(&self, bytes: usize) -> Result<Duration> {
         bandwidth::time_reading(&mut self.pool.lock().unwrap_or_else(PoisonError::into_inner), bytes)
             .context("cannot reserve memory to measure its bandwidth; stop other programs")
@@ -65,7 +71,7 @@ impl Backend for Cpu {
     }
 
     fn relay(&self, bytes: usize) -> Result<Relay> {
-        Ok(Relay(relay::Memory::Host(vec![0; bytes])))
+        Ok(Relay::new(vec![0u8; bytes]))
     }
 
     fn waits(&self) -> u64 {

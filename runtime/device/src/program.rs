@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytemuck::Zeroable;
 use eitri_ir::Extent;
 use eitri_ir::artifact::{Entry, Launch, Plan, Port, StateLayout};
-use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
+use eitri_ir::step::{Descriptor, Output, PAGE_TOKENS, Segment, Step};
 
-use super::relay::{Direction, Links, Transfer};
-use super::{Executor, Sizes};
+use crate::backend::{Executor, Sizes};
+use crate::relay::{Direction, KeptOutput, Links, RelaySlot, TokenLink, Transfer};
 
 const SEGMENT_OFFSET: usize = size_of::<Descriptor>();
 const PAGE_TABLE_OFFSET: usize = SEGMENT_OFFSET + size_of::<Segment>();
@@ -92,8 +92,11 @@ impl Program {
     }
 
     /// Later steps bring back only these results. At first they bring all.
-    pub fn want(&mut self, results: &[usize]) {
-        self.wanted.iter_mut().enumerate().for_each(|(index, wanted)| *wanted = results.contains(&index));
+    pub fn want(&mut self, outputs: &[Output]) {
+        self.wanted.fill(false);
+        for output in outputs {
+            self.wanted[output.index()] = true;
+        }
     }
 
     /// Runs a step. Each of `inputs` is an activation parameter, row after row.
@@ -101,6 +104,7 @@ impl Program {
         self.linked_step(sequence, step, inputs, None)
     }
 
+    /// Runs a step that may take from a relay and leave results there.
     pub fn linked_step(
         &mut self,
         sequence: Sequence,
@@ -109,17 +113,29 @@ impl Program {
         links: Option<Links>,
     ) -> Result<()> {
         self.describe(sequence, step)?;
-        let (tokens, relayed_input, kept) =
-            links.as_ref().map_or((&[][..], None, &[][..]), |links| (links.tokens, links.input, links.kept));
-        let (plan, picked) = (&self.entry.plans[self.last_plan], step.picked().count());
-        let rows = |port: &Port| if port.extent == Extent::Picked { picked } else { step.rows.len() };
-        let fits = |(port, input): (&Port, &&[f32])| input.len() == rows(port) * port.words;
+        let has_relayed_input = links.as_ref().is_some_and(|links| links.input.is_some());
+        self.write_inputs(step, inputs, has_relayed_input)?;
+        self.transfers.clear();
+        if let Some(links) = &links {
+            self.plan_transfers(step, links);
+        }
+        if links.as_ref().is_none_or(|links| links.kept.is_empty()) {
+            self.locate_results(step);
+        }
+        self.executor.run(self.last_plan, &self.results, links.map(|links| links.relay), &self.transfers)?;
+        self.pending_rows = if step.is_tree { step.rows.len() } else { 0 };
+        Ok(())
+    }
+
+    fn write_inputs(&mut self, step: &Step, inputs: &[&[f32]], has_relayed_input: bool) -> Result<()> {
+        let ports = &self.entry.plans[self.last_plan].inputs;
+        let fits = |(port, input): (&Port, &&[f32])| input.len() == rows_of(port, step) * port.words;
         ensure!(
-            plan.inputs.len() == inputs.len() + relayed_input.iter().len()
-                && plan.inputs.iter().zip(inputs).all(fits),
+            ports.len() == inputs.len() + usize::from(has_relayed_input)
+                && ports.iter().zip(inputs).all(fits),
             "the inputs do not fit the entry point"
         );
-        for (port, input) in plan.inputs.iter().zip(inputs) {
+        for (port, input) in ports.iter().zip(inputs) {
             self.staged.clear();
             for values in input.chunks(port.words) {
                 self.staged.extend(bytemuck::cast_slice::<f32, u8>(values));
@@ -127,32 +143,41 @@ impl Program {
             }
             self.executor.write_arena(port.offset, &self.staged)?;
         }
-        for ((range, port), &is_wanted) in self.results.iter_mut().zip(&plan.outputs).zip(&self.wanted) {
-            *range = port.offset
-                ..port.offset + if is_wanted && kept.is_empty() { rows(port) * port.row_bytes } else { 0 };
-        }
-        let token = |&(row, relayed): &(usize, usize)| {
-            let own = offset_of!(Descriptor, tokens) + row * size_of::<u32>();
-            Transfer { kind: Direction::IntoDescriptor, relayed, own, len: size_of::<u32>() }
-        };
-        let last_row = |kind, port: &Port, relayed| Transfer {
-            kind,
-            relayed,
-            own: port.offset + (rows(port) - 1) * port.row_bytes,
+        Ok(())
+    }
+
+    fn plan_transfers(&mut self, step: &Step, links: &Links) {
+        let plan = &self.entry.plans[self.last_plan];
+        let last_row = |direction, port: &Port, RelaySlot(relay_offset)| Transfer {
+            direction,
+            relay_offset,
+            own_offset: port.offset + (rows_of(port, step) - 1) * port.row_bytes,
             len: port.words * size_of::<f32>(),
         };
-        self.transfers.clear();
-        self.transfers.extend(tokens.iter().map(token));
-        self.transfers.extend(
-            relayed_input.map(|relayed| last_row(Direction::IntoArena, &plan.inputs[inputs.len()], relayed)),
-        );
-        self.transfers.extend(
-            kept.iter()
-                .map(|&(result, relayed)| last_row(Direction::OutOfArena, &plan.outputs[result], relayed)),
-        );
-        self.executor.run(self.last_plan, &self.results, links.map(|links| links.relay), &self.transfers)?;
-        self.pending_rows = if step.is_tree { step.rows.len() } else { 0 };
-        Ok(())
+        for &TokenLink { row, slot: RelaySlot(relay_offset) } in links.tokens {
+            let len = size_of::<u32>();
+            let own_offset = offset_of!(Descriptor, tokens) + row * len;
+            self.transfers.push(Transfer {
+                direction: Direction::IntoDescriptor,
+                relay_offset,
+                own_offset,
+                len,
+            });
+        }
+        if let (Some(slot), Some(port)) = (links.input, plan.inputs.last()) {
+            self.transfers.push(last_row(Direction::IntoArena, port, slot));
+        }
+        for &KeptOutput { output, slot } in links.kept {
+            self.transfers.push(last_row(Direction::OutOfArena, &plan.outputs[output.index()], slot));
+        }
+    }
+
+    fn locate_results(&mut self, step: &Step) {
+        for (index, port) in self.entry.plans[self.last_plan].outputs.iter().enumerate() {
+            if self.wanted[index] {
+                self.results[index] = port.offset..port.offset + rows_of(port, step) * port.row_bytes;
+            }
+        }
     }
 
     /// Commits the path of the last step, a tree, that ends at row `accepted`.
@@ -169,9 +194,14 @@ impl Program {
         rows.map(|row| &bytemuck::cast_slice(row)[..port.words])
     }
 
-    /// One of those rows, which is empty if the result was not wanted.
-    pub fn row(&self, index: usize, row: usize) -> &[f32] {
-        self.output(index).nth(row).unwrap_or(&[])
+    /// One row of one of a model's outputs. It is empty if the output was not wanted.
+    pub fn row(&self, output: Output, row: usize) -> &[f32] {
+        self.output(output.index()).nth(row).unwrap_or(&[])
+    }
+
+    /// The 32-bit words in a row of one of a model's outputs.
+    pub fn width(&self, output: Output) -> usize {
+        self.plan().outputs[output.index()].words
     }
 
     /// The last step's tokens, with those that came from a relay.
@@ -228,7 +258,7 @@ impl Program {
     }
 
     /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
-    pub(crate) fn time_launches(&mut self, sequence: Sequence, step: &Step) -> Result<Vec<Duration>> {
+    pub fn time_launches(&mut self, sequence: Sequence, step: &Step) -> Result<Vec<Duration>> {
         self.describe(sequence, step)?;
         self.entry.plans[self.last_plan].launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
     }
@@ -254,10 +284,8 @@ impl Program {
         let is_paged = self.entry.states.iter().any(|layout| matches!(layout, StateLayout::Paged { .. }));
         let needed = if is_paged { (next_kv_slot + step.rows.len()).div_ceil(PAGE_TOKENS) } else { 0 };
         let pool = self.capacity.pages;
-        let pages = sequence
-            .pages
-            .get(..needed)
-            .filter(|pages| needed <= pool && pages.iter().all(|&page| (page as usize) < pool));
+        let are_in_pool = |pages: &&[u32]| needed <= pool && pages.iter().all(|&page| (page as usize) < pool);
+        let pages = sequence.pages.get(..needed).filter(are_in_pool);
         let pages = pages.with_context(|| format!("the step needs {needed} pages from a pool of {pool}"))?;
         self.check_slot(sequence.slot)?;
         for slot in step.snapshots.iter().map(|snapshot| snapshot.slot as usize) {
@@ -265,8 +293,8 @@ impl Program {
             ensure!(slot != sequence.slot, "a snapshot cannot go to the sequence's own slot");
         }
 
-        let (head, table) = self.executor.descriptor().split_at_mut(PAGE_TABLE_OFFSET);
-        let (descriptor, segment) = head.split_at_mut(SEGMENT_OFFSET);
+        let (front, table) = self.executor.descriptor().split_at_mut(PAGE_TABLE_OFFSET);
+        let (descriptor, segment) = front.split_at_mut(SEGMENT_OFFSET);
         let descriptor: &mut Descriptor = bytemuck::from_bytes_mut(descriptor);
         descriptor.set_rows(step);
         descriptor.accepted = descriptor.row_count - 1;
@@ -285,5 +313,12 @@ impl Program {
         segment.snapshots[..step.snapshots.len()].copy_from_slice(&step.snapshots);
         bytemuck::cast_slice_mut(table)[..needed].copy_from_slice(pages);
         Ok(())
+    }
+}
+
+fn rows_of(port: &Port, step: &Step) -> usize {
+    match port.extent {
+        Extent::Rows => step.rows.len(),
+        Extent::Picked => step.picked().count(),
     }
 }

@@ -14,19 +14,25 @@ use eitri_ir::step::Descriptor;
 
 use super::Cuda;
 use super::driver::{Buffer, Graph, Pinned};
-use crate::device::relay::{self, Direction, Relay, Transfer};
-use crate::device::{Executor, Sizes, Weights};
+use crate::backend::{Executor, Sizes, Weights};
+use crate::relay::{Direction, Relay, Transfer};
 
 const FAILED: &str =
     "the GPU failed; restart, and run `eitri-runner verify` on the artifact to find the kernel";
+
+/// A copy of the descriptor for a step that may not have been waited for.
+struct InFlight {
+    descriptor: Pinned,
+    /// The count of waits when the step started. Once that has grown, the copy is free.
+    waits_at_start: u64,
+}
 
 pub struct CudaExecutor {
     // The graphs come first, so that they are dropped before the memory that they use.
     plans: Vec<Graph>,
     commit: Option<Graph>,
     host_descriptor: Pinned,
-    /// Copies of it for steps that have not been waited for, and the count of waits at each one's start.
-    in_flight: Vec<(Pinned, u64)>,
+    in_flight: Vec<InFlight>,
     host_results: Vec<Pinned>,
     descriptor: Buffer,
     arena: Buffer,
@@ -63,7 +69,9 @@ impl CudaExecutor {
         };
         executor.plans =
             entry.plans.iter().map(|plan| executor.capture(&plan.launches)).collect::<Result<_>>()?;
-        executor.commit = (!entry.commit.is_empty()).then(|| executor.capture(&entry.commit)).transpose()?;
+        if !entry.commit.is_empty() {
+            executor.commit = Some(executor.capture(&entry.commit)?);
+        }
         Ok(executor)
     }
 
@@ -77,27 +85,49 @@ impl CudaExecutor {
         let kernels: Vec<_> =
             launches.iter().map(|launch| self.cuda.kernel(launch.kernel)).collect::<Result<_>>()?;
         let record = || {
-            launches.iter().zip(&kernels).try_for_each(|(launch, kernel)| {
+            for (launch, kernel) in launches.iter().zip(&kernels) {
                 let args = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address).collect();
                 // SAFETY: these are the launch's arguments, in memory that we own and sized as the
                 // entry asks. The program checks each step before the graph is started.
-                unsafe { kernel.function.start(kernel.blocks, args) }
-            })
+                unsafe { kernel.function.start(kernel.blocks, args) }?;
+            }
+            Ok(())
         };
         self.cuda.gpu.capture(record).context("cannot build a CUDA graph")
     }
 
     fn describe_without_waiting(&mut self) -> Result<()> {
         let (waits, bytes) = (self.cuda.gpu.waits(), self.host_descriptor.bytes());
-        let index = self.in_flight.iter().position(|&(_, sent)| sent < waits).unwrap_or(self.in_flight.len());
-        if index == self.in_flight.len() {
-            self.in_flight.push((Pinned::zeroed(&self.cuda.gpu, bytes.len())?, waits));
+        let free = self.in_flight.iter().position(|copy| copy.waits_at_start < waits);
+        let index = free.unwrap_or(self.in_flight.len());
+        if free.is_none() {
+            let descriptor = Pinned::zeroed(&self.cuda.gpu, bytes.len())?;
+            self.in_flight.push(InFlight { descriptor, waits_at_start: waits });
         }
-        let (copy, sent) = &mut self.in_flight[index];
-        copy.bytes_mut().copy_from_slice(bytes);
-        *sent = waits;
+        let copy = &mut self.in_flight[index];
+        copy.descriptor.bytes_mut().copy_from_slice(bytes);
+        copy.waits_at_start = waits;
         // SAFETY: the copy is not written again until the count of waits has grown.
-        unsafe { self.descriptor.upload(copy) }
+        unsafe { self.descriptor.upload(&copy.descriptor) }
+    }
+
+    /// Starts the copies from the relay, then the plan, and then the copies to the relay.
+    fn start(&self, plan: usize, relay: Option<&Buffer>, transfers: &[Transfer]) -> Result<()> {
+        let Some(relay) = relay else { return self.plans[plan].start() };
+        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
+            match direction {
+                Direction::IntoDescriptor => self.descriptor.copy(own_offset, relay, relay_offset, len)?,
+                Direction::IntoArena => self.arena.copy(own_offset, relay, relay_offset, len)?,
+                Direction::OutOfArena => {}
+            }
+        }
+        self.plans[plan].start()?;
+        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
+            if direction == Direction::OutOfArena {
+                relay.copy(relay_offset, &self.arena, own_offset, len)?;
+            }
+        }
+        Ok(())
     }
 
     /// Sends the descriptor, has `body` start work, and waits for all of it even if that fails.
@@ -124,36 +154,25 @@ impl Executor for CudaExecutor {
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()> {
-        let relay = if let Some(Relay(relay::Memory::Gpu(buffer))) = relay { Some(&*buffer) } else { None };
-        let has = |kind| transfers.iter().any(|transfer| transfer.kind == kind);
-        let start = |this: &Self| {
-            let transfer = |goes_out: bool| {
-                let mut due =
-                    transfers.iter().filter(|transfer| (transfer.kind == Direction::OutOfArena) == goes_out);
-                due.try_for_each(|&Transfer { kind, relayed, own, len }| {
-                    match (kind, relay.context("the relay is another device's")?) {
-                        (Direction::IntoDescriptor, relay) => this.descriptor.copy(own, relay, relayed, len),
-                        (Direction::IntoArena, relay) => this.arena.copy(own, relay, relayed, len),
-                        (Direction::OutOfArena, relay) => relay.copy(relayed, &this.arena, own, len),
-                    }
-                })
-            };
-            transfer(false).and_then(|()| this.plans[plan].start()).and_then(|()| transfer(true))
-        };
+        let relay = Relay::buffer::<Buffer>(relay)?.map(|buffer| &*buffer);
+        let has = |direction| transfers.iter().any(|transfer| transfer.direction == direction);
         if has(Direction::OutOfArena) {
-            return self.describe_without_waiting().and_then(|()| start(self)).context(FAILED);
+            self.describe_without_waiting().context(FAILED)?;
+            return self.start(plan, relay, transfers).context(FAILED);
         }
         self.described(|this| {
-            start(this)?;
+            this.start(plan, relay, transfers)?;
             if has(Direction::IntoDescriptor) {
                 // SAFETY: `described` waits, and the stream has sent the descriptor by now.
                 unsafe { this.descriptor.download(0, size_of::<Descriptor>(), &mut this.host_descriptor) }?;
             }
-            let mut wanted =
-                results.iter().zip(&mut this.host_results).filter(|(range, _)| !range.is_empty());
-            // SAFETY: `described` waits.
-            wanted
-                .try_for_each(|(range, host)| unsafe { this.arena.download(range.start, range.len(), host) })
+            for (range, host) in results.iter().zip(&mut this.host_results) {
+                if !range.is_empty() {
+                    // SAFETY: `described` waits.
+                    unsafe { this.arena.download(range.start, range.len(), host) }?;
+                }
+            }
+            Ok(())
         })
     }
 

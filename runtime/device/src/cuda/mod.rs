@@ -4,19 +4,19 @@ mod driver;
 mod executor;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
-pub use driver::Buffer;
-use driver::{Function, Gpu};
+use driver::{Buffer, Function, Gpu};
 use eitri_ir::artifact::{Artifact, Entry, GpuNeeds, Schedule, symbol};
 use eitri_ir::gpu::SM80;
 use eitri_ir::human_bytes;
 use executor::CudaExecutor;
 
-use super::{Backend, Executor, Relay, Sizes, WeightBytes, Weights, relay};
+use crate::backend::{Backend, Executor, Sizes, WeightBytes, Weights};
+use crate::relay::Relay;
 
 /// The driver stages an upload, so a large one goes in pieces.
 const UPLOAD_BYTES: usize = 64 << 20;
@@ -30,6 +30,8 @@ pub struct Cuda {
     sm_count: usize,
     /// Each is loaded when a program first needs it.
     kernels: Mutex<HashMap<usize, Arc<Kernel>>>,
+    /// A driver that refuses one cubin refuses all, so only the first is reported.
+    cubin_warning: Once,
 }
 
 struct Kernel {
@@ -60,7 +62,7 @@ impl Cuda {
         );
         driver::check_version(needs.min_driver)?;
         let sm_count = gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        Ok(Self { artifact, gpu, name, sm, sm_count, kernels: Mutex::default() })
+        Ok(Self { artifact, gpu, name, sm, sm_count, kernels: Mutex::default(), cubin_warning: Once::new() })
     }
 
     fn kernel(&self, index: usize) -> Result<Arc<Kernel>> {
@@ -83,8 +85,17 @@ impl Cuda {
         };
         let own = format!("sm_{}", self.sm);
         let cubin = kernel.cubins.iter().find(|cubin| cubin.architecture.trim_end_matches('a') == own);
-        // A driver that is older than the cubin can still compile the PTX.
-        let function = cubin.and_then(|cubin| load(cubin.code).ok()).map_or_else(|| load(kernel.code), Ok);
+        let function = match cubin.map(|cubin| load(cubin.code)) {
+            Some(Ok(function)) => Ok(function),
+            // A driver that is older than the cubin can still compile the PTX.
+            Some(Err(error)) => {
+                self.cubin_warning.call_once(|| {
+            log::warn!("the driver refused the cubins for {own} ({error}), so it compiles the PTX; upgrade the driver to start sooner");
+        });
+                load(kernel.code)
+            }
+            None => load(kernel.code),
+        };
         let function = function
             .with_context(|| format!("the driver cannot load the kernel `{}`; upgrade it", kernel.name))?;
         let blocks = max_blocks.min(self.sm_count * function.blocks_per_sm()?).max(1);
@@ -109,6 +120,11 @@ impl Backend for Cuda {
         self.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).ok()
     }
 
+    /// Tensor cores have arithmetic to spare, so rows are nearly free.
+    fn row_cost_prior(&self) -> f32 {
+        0.01
+    }
+
     /// A copy reads half of the bytes and writes the other half.
     fn time_memory(&self, bytes: usize) -> Result<Duration> {
         let (buffer, half, mut least) = (self.allocate(bytes)?, bytes / 2, Duration::MAX);
@@ -123,7 +139,7 @@ impl Backend for Cuda {
 
     fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()> {
         let is_integrated = self.gpu.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        let meminfo = is_integrated.then(|| std::fs::read_to_string("/proc/meminfo").ok()).flatten();
+        let meminfo = if is_integrated { std::fs::read_to_string("/proc/meminfo").ok() } else { None };
         let free = available(self.gpu.free_bytes()?, meminfo.as_deref());
         let state = sizes.states.iter().fold(0, |sum: usize, &bytes| sum.saturating_add(bytes));
         let [weights, cache, activations] = [weight_bytes, state, sizes.arena].map(human_bytes);
@@ -149,7 +165,7 @@ impl Backend for Cuda {
     }
 
     fn relay(&self, bytes: usize) -> Result<Relay> {
-        Ok(Relay(relay::Memory::Gpu(self.allocate(bytes)?)))
+        Ok(Relay::new(self.allocate(bytes)?))
     }
 
     fn waits(&self) -> u64 {

@@ -17,7 +17,8 @@ use memmap2::MmapMut;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-use crate::device::{Capacity, Device, Program, Sequence};
+use crate::device::Device;
+use crate::program::{Capacity, Program, Sequence};
 use eitri_ir::cost::{KernelOp, StepSize};
 
 #[derive(Clone, Copy)]
@@ -36,6 +37,13 @@ pub struct Finding {
     /// The worst in any step that ran it. Kernels that share a state are judged together.
     pub difference: Difference,
     pub time: Option<Duration>,
+}
+
+/// The first step and launch that ran a kernel, and the worst difference in any.
+struct Sighting<'a> {
+    step: &'a Step,
+    launch: Launch,
+    worst: Difference,
 }
 
 /// Gives a finding for each kernel of the check.
@@ -57,19 +65,22 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     let mut program = device.program_with(&check.entry, Box::new(pack(check, &weights)?), capacity)?;
     let mut interpreter = Interpreter::new(&module, function, &weights)?;
 
-    let mut seen: BTreeMap<usize, (&Step, Launch, Difference)> = BTreeMap::new();
+    let mut seen: BTreeMap<usize, Sighting> = BTreeMap::new();
     let mut awaiting_proof: Option<&Step> = None;
     for step in &steps {
         let inputs = script::inputs(function, step, &mut random);
-        let difference = compare_step(function, (&mut program, sequence), &mut interpreter, step, &inputs)?;
+        let difference = compare_step(function, &mut program, sequence, &mut interpreter, step, &inputs)?;
         // A commit shows in the step after it.
-        let commits = awaiting_proof
-            .take()
-            .into_iter()
-            .flat_map(|tree| check.entry.commit.iter().map(move |launch| (tree, launch)));
-        for (step, launch) in program.plan().launches.iter().map(|launch| (step, launch)).chain(commits) {
-            let (.., worst) = seen.entry(launch.kernel).or_insert((step, launch.clone(), difference));
-            *worst = worst.max(difference);
+        let mut judge = |step, launches: &[Launch]| {
+            for launch in launches {
+                let first = Sighting { step, launch: launch.clone(), worst: difference };
+                let sighting = seen.entry(launch.kernel).or_insert(first);
+                sighting.worst = sighting.worst.max(difference);
+            }
+        };
+        judge(step, &program.plan().launches);
+        if let Some(tree) = awaiting_proof.take() {
+            judge(tree, &check.entry.commit);
         }
         if step.is_tree {
             program.commit(step.rows.len() - 1)?;
@@ -77,17 +88,13 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
             awaiting_proof = Some(step);
         }
     }
-    let finding = |(kernel, (step, launch, difference)): (usize, (&Step, Launch, Difference))| {
-        let time = options.takes_times.then(|| program.time(sequence, step, &launch)).transpose()?;
-        Ok(Finding {
-            kernel,
-            rows: step.rows.len(),
-            bytes: kernels[kernel].work(StepSize::of(step)).bytes,
-            difference,
-            time,
-        })
-    };
-    seen.into_iter().map(finding).collect()
+    let mut findings = vec![];
+    for (kernel, Sighting { step, launch, worst }) in seen {
+        let time = if options.takes_times { Some(program.time(sequence, step, &launch)?) } else { None };
+        let bytes = kernels[kernel].work(StepSize::of(step)).bytes;
+        findings.push(Finding { kernel, rows: step.rows.len(), bytes, difference: worst, time });
+    }
+    Ok(findings)
 }
 
 fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
@@ -101,7 +108,8 @@ fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
 
 fn compare_step(
     function: &Function,
-    (program, sequence): (&mut Program, Sequence),
+    program: &mut Program,
+    sequence: Sequence,
     interpreter: &mut Interpreter,
     step: &Step,
     inputs: &[Rows],

@@ -29,12 +29,18 @@ struct Queue {
 
 impl Queue {
     fn take(&self, from_front: bool) -> Option<usize> {
-        let split = |word: u64| (word as u32 as usize, (word >> 32) as usize);
+        let untaken = |word: u64| word as u32 as usize..(word >> 32) as usize;
         let shrink = |word: u64| {
-            (split(word).0 < split(word).1).then(|| if from_front { word + 1 } else { word - (1 << 32) })
+            if untaken(word).is_empty() {
+                None
+            } else if from_front {
+                Some(word + 1)
+            } else {
+                Some(word - (1 << 32))
+            }
         };
-        let (first, end) = split(self.tasks.fetch_update(Acquire, Relaxed, shrink).ok()?);
-        Some(if from_front { first } else { end - 1 })
+        let before = untaken(self.tasks.fetch_update(Acquire, Relaxed, shrink).ok()?);
+        Some(if from_front { before.start } else { before.end - 1 })
     }
 }
 
@@ -58,7 +64,10 @@ impl Shared {
                 done += 1;
             }
         }
-        done > 0 && self.unfinished.fetch_sub(done, Release) > 0
+        if done > 0 {
+            self.unfinished.fetch_sub(done, Release);
+        }
+        done > 0
     }
 
     fn serve(&self, thread: usize) {
@@ -114,7 +123,10 @@ impl Pool {
     pub fn run(&mut self, tasks: usize, job: Job) {
         let (shared, threads) = (&self.shared, self.shared.queues.len());
         if tasks <= 1 || threads == 1 {
-            return (0..tasks).for_each(|task| job(0, task));
+            for task in 0..tasks {
+                job(0, task);
+            }
+            return;
         }
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.unfinished.store(tasks, Relaxed);

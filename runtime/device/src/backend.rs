@@ -1,0 +1,87 @@
+//! What each kind of device implements.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use eitri_ir::artifact::{Entry, Launch};
+
+use crate::relay::{Relay, Transfer};
+
+/// Packed weights in the host's memory.
+pub type WeightBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Packed weights where kernels can read them.
+pub struct Weights {
+    pub address: u64,
+    /// Dropping it frees the weights.
+    pub _memory: Box<dyn Send + Sync>,
+}
+
+/// The bytes that a program needs besides its weights.
+pub struct Sizes {
+    pub descriptor: usize,
+    pub arena: usize,
+    pub states: Vec<usize>,
+}
+
+pub trait Backend: Send + Sync {
+    fn name(&self) -> String;
+
+    /// The size of the last cache before memory, if it is known.
+    fn cache_bytes(&self) -> Option<usize>;
+
+    /// What a further row is taken to add to a step, as a share of a step of one row.
+    fn row_cost_prior(&self) -> f32;
+
+    /// The least time that memory took to move about `bytes`, in a few tries.
+    fn time_memory(&self, bytes: usize) -> Result<Duration>;
+
+    /// Refuses a program that needs more memory than there is, before any is taken.
+    fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()>;
+
+    fn place(&self, bytes: WeightBytes) -> Result<Weights>;
+
+    fn relay(&self, bytes: usize) -> Result<Relay>;
+
+    /// How often the host has waited for a GPU.
+    fn waits(&self) -> u64;
+
+    fn executor(
+        self: Arc<Self>,
+        entry: &Entry,
+        sizes: &Sizes,
+        weights: Arc<Weights>,
+    ) -> Result<Box<dyn Executor>>;
+}
+
+/// One entry point's memory and launches. It trusts its `Program` to have checked each step.
+pub trait Executor: Send {
+    fn descriptor(&mut self) -> &mut [u8];
+
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Runs a plan between its transfers. `results` has the range of the arena for each wanted result.
+    ///
+    /// It waits for the device unless a transfer goes out to the relay. After a wait, the descriptor has
+    /// the tokens that came from the relay.
+    fn run(
+        &mut self,
+        plan: usize,
+        results: &[Range<usize>],
+        relay: Option<&mut Relay>,
+        transfers: &[Transfer],
+    ) -> Result<()>;
+
+    /// The bytes of a result, given the range that it was run with.
+    fn result(&self, index: usize, range: Range<usize>) -> &[u8];
+
+    fn commit(&mut self, accepted: u32) -> Result<()>;
+
+    /// Fills a range of a state from another offset, or with zeros.
+    fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()>;
+
+    /// How long it takes to repeat one launch with the present descriptor.
+    fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration>;
+}

@@ -1,0 +1,63 @@
+//! Memory through which one step's results reach a later step without the host seeing them.
+
+use std::any::Any;
+
+use anyhow::{Context, Result};
+use eitri_ir::step::Output;
+
+/// A buffer of the backend that made it.
+pub struct Relay(Box<dyn Any + Send>);
+
+impl Relay {
+    pub(crate) fn new(buffer: impl Any + Send) -> Self {
+        Self(Box::new(buffer))
+    }
+
+    pub(crate) fn buffer<T: Any>(relay: Option<&mut Self>) -> Result<Option<&mut T>> {
+        relay.map(|relay| relay.0.downcast_mut().context("the relay is another device's")).transpose()
+    }
+}
+
+/// A place in a relay, in bytes from its start.
+#[derive(Clone, Copy)]
+pub struct RelaySlot(pub usize);
+
+/// A row whose token comes from a relay. It must be an id that the device chose.
+#[derive(Clone, Copy)]
+pub struct TokenLink {
+    pub row: usize,
+    pub slot: RelaySlot,
+}
+
+/// A result whose last row goes to a relay.
+#[derive(Clone, Copy)]
+pub struct KeptOutput {
+    pub output: Output,
+    pub slot: RelaySlot,
+}
+
+/// What a step takes from a relay and leaves there.
+pub struct Links<'a> {
+    pub relay: &'a mut Relay,
+    pub tokens: &'a [TokenLink],
+    /// Where the step's one row of input lies.
+    pub input: Option<RelaySlot>,
+    /// If any is kept, the host gets no results and does not wait.
+    pub kept: &'a [KeptOutput],
+}
+
+/// A copy between a relay and a program's own memory.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub direction: Direction,
+    pub relay_offset: usize,
+    pub own_offset: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    IntoDescriptor,
+    IntoArena,
+    OutOfArena,
+}
