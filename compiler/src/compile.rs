@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use eitri_chat::tokenizer::Tokenizer;
 use eitri_ir::artifact::ModelInfo;
 use eitri_ir::layout::Strips;
 use eitri_ir::tensor::{RandomWeights, Weights};
@@ -11,7 +12,6 @@ use eitri_ir::{Format, Module, Signature, Type};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_models::{Checkpoint, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
-use eitri_runtime::text::Tokenizer;
 
 use crate::passes::assemble::ptxas::Ptxas;
 use crate::passes::assemble::{Contents, assemble, plan};

@@ -6,35 +6,35 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use eitri_api::openai::{self, Route};
+use eitri_engine::{Engine, LoadOptions, MAX_THREADS, Model};
 use serde_json::Value;
 
-use crate::engine::Engine;
-use crate::model::{MAX_THREADS, Model, ModelOptions};
-use crate::server::{Route, local};
+use crate::local;
 
 /// How to load a model. The defaults are those of `eitri-runner serve`.
 #[derive(Clone, Debug, Default)]
-pub struct Options(ModelOptions);
+pub struct Options(LoadOptions);
 
 impl Options {
     /// The most tokens in a prompt and its reply. Zero keeps the default: the model's limit, up to 32768.
     pub fn context(self, tokens: usize) -> Self {
-        Self(ModelOptions { context: NonZero::new(tokens), ..self.0 })
+        Self(LoadOptions { context: NonZero::new(tokens), ..self.0 })
     }
 
     /// The threads that run kernels on a CPU. Zero keeps the default: one for each core.
     pub fn threads(self, threads: usize) -> Self {
-        Self(ModelOptions { threads: Some(threads.min(MAX_THREADS.into()) as u16), ..self.0 })
+        Self(LoadOptions { threads: NonZero::new(threads.min(MAX_THREADS.into())), ..self.0 })
     }
 
     /// The memory for KV pages and snapshots. By default there is room for three contexts.
     pub fn cache_memory(self, bytes: usize) -> Self {
-        Self(ModelOptions { cache_memory: Some(bytes), ..self.0 })
+        Self(LoadOptions { cache_memory: Some(bytes), ..self.0 })
     }
 
     /// A Jinja template to use instead of the checkpoint's.
     pub fn chat_template(self, file: impl Into<PathBuf>) -> Self {
-        Self(ModelOptions { chat_template: Some(file.into()), ..self.0 })
+        Self(LoadOptions { chat_template: Some(file.into()), ..self.0 })
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Runner {
 impl Runner {
     /// Checks an artifact and loads it onto its device. An artifact is code: open only those you trust.
     pub fn open(artifact: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
-        let loaded = Model::load(artifact.as_ref(), &options.0);
+        let loaded = eitri_engine::load(artifact.as_ref(), &options.0);
         let (model, engine) = loaded.map_err(|error| Error { message: format!("{error:#}"), code: None })?;
         Ok(Self { model, engine })
     }
@@ -93,8 +93,8 @@ impl Runner {
         if request.is_object() {
             request["stream"] = is_streamed.into();
         }
-        local::answer((&self.model, &mut self.engine), route, &request, receive)
-            .map_err(|error| Error { message: error.message, code: error.code })
+        local::answer(&self.model, &mut self.engine, route, &request, receive)
+            .map_err(|error| Error { message: error.message, code: openai::error_code(error.kind) })
     }
 }
 

@@ -17,34 +17,13 @@
 
 mod bench;
 
-mod embed;
-
-pub use embed::{Error, Options, Runner};
-
-#[doc(hidden)]
-pub mod cache;
-#[doc(hidden)]
-pub mod chat;
 #[doc(hidden)]
 pub mod cli;
-#[doc(hidden)]
-pub mod constraint;
-
-#[doc(hidden)]
-pub mod draft;
-#[doc(hidden)]
-pub mod engine;
-#[doc(hidden)]
-pub mod model;
-#[doc(hidden)]
-pub mod output;
-#[doc(hidden)]
-pub mod sampling;
-#[doc(hidden)]
-pub mod server;
-#[doc(hidden)]
-pub mod text;
+mod embed;
+mod http;
+mod inspect;
+mod local;
 #[doc(hidden)]
 pub mod tls;
-#[doc(hidden)]
-pub mod tools;
+
+pub use embed::{Error, Options, Runner};

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use eitri_runtime::cache::common_prefix;
-use eitri_runtime::chat::{Chat, Message};
-use eitri_runtime::draft::lookup::Lookup;
-use eitri_runtime::draft::tree::{Limits, ROOT, Tree};
-use eitri_runtime::engine::Prompt;
+use eitri_chat::Prompt;
+use eitri_chat::common_prefix;
+use eitri_chat::{Chat, Message, Role, ToolCall};
+use eitri_engine::draft::lookup::Lookup;
+use eitri_engine::draft::tree::{Limits, ROOT, Tree};
 use eitri_tests::api;
 use eitri_tests::engines::{Drawn, MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
@@ -39,24 +39,26 @@ impl Conversation {
             );
             if row["role"] == "user" {
                 let messages = vec![
-                    Message::new("system", &text(&row["system"])),
-                    Message::new("user", &text(&row["content"])),
+                    Message::new(Role::System, &text(&row["system"])),
+                    Message::new(Role::User, &text(&row["content"])),
                 ];
                 all.push(Self { id: text(&row["conversation_id"]), tools: list("tools"), messages });
             }
             let messages = &mut all.last_mut().unwrap().messages;
             messages.extend(
-                list("tool_results").iter().map(|result| Message::new("tool", &text(&result["content"]))),
+                list("tool_results").iter().map(|result| Message::new(Role::Tool, &text(&result["content"]))),
             );
             if row["role"] == "assistant" {
-                let mut tool_calls = list("tool_calls");
-                for arguments in tool_calls.iter_mut().map(|call| &mut call["function"]["arguments"]) {
-                    *arguments = text(arguments).parse().unwrap();
-                }
+                let call = |call: &Value| ToolCall {
+                    id: call["id"].as_str().map(String::from),
+                    name: text(&call["function"]["name"]),
+                    arguments: text(&call["function"]["arguments"]).parse().unwrap(),
+                };
+                let tool_calls = list("tool_calls").iter().map(call).collect();
                 messages.push(Message {
                     reasoning_content: Some(text(&row["reasoning_content"])),
                     tool_calls,
-                    ..Message::new("assistant", "")
+                    ..Message::new(Role::Assistant, "")
                 });
             }
         }
@@ -65,7 +67,7 @@ impl Conversation {
 
     /// Where each recorded reply lies among the messages.
     fn turns(&self) -> impl Iterator<Item = usize> {
-        (0..self.messages.len()).filter(|&index| self.messages[index].role == "assistant")
+        (0..self.messages.len()).filter(|&index| self.messages[index].role == Role::Assistant)
     }
 
     fn chat(&self, len: usize) -> Chat {

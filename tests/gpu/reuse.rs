@@ -1,9 +1,9 @@
 //! The prefix cache and the drafters on a GPU.
 
 use eitri::passes::quantize::quantize;
+use eitri_chat::Prompt;
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
-use eitri_runtime::engine::Prompt;
 use eitri_tests::engines::{MLPERF_TREE, Served, greedy, ids};
 use eitri_tests::fixtures::{self, Case, W4A4};
 use eitri_tests::histories::Histories;

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Parser;
+use eitri_chat::Prompt;
+use eitri_engine::{Engine, Listener, Model, Outcome, Request, Sampling, Token};
 use eitri_ir::artifact::SamplingDefaults;
-use eitri_runtime::engine::{Engine, Listener, Outcome, Prompt, Request, Token};
-use eitri_runtime::model::{Model, ModelOptions};
-use eitri_runtime::sampling::Sampling;
+use eitri_runtime::cli::ModelFlags;
 
 pub const COLD: &str = "--draft off --no-prefix-cache";
 pub const MLPERF_TREE: &str = "--draft-steps 8 --draft-top-k 2 --draft-nodes 16";
@@ -16,7 +16,7 @@ pub const MLPERF_TREE: &str = "--draft-steps 8 --draft-top-k 2 --draft-nodes 16"
 #[derive(Parser)]
 struct Flags {
     #[command(flatten)]
-    options: ModelOptions,
+    model: ModelFlags,
 }
 
 pub struct Served {
@@ -46,8 +46,9 @@ impl Listener for Recorder {
 
 impl Served {
     pub fn load(artifact: &Path, flags: &str) -> Self {
-        let options = Flags::parse_from(["serve"].into_iter().chain(flags.split_whitespace())).options;
-        let (model, engine) = Model::load(artifact, &options).unwrap();
+        let options =
+            Flags::parse_from(["serve"].into_iter().chain(flags.split_whitespace())).model.options();
+        let (model, engine) = eitri_engine::load(artifact, &options).unwrap();
         Self { model, engine }
     }
 

@@ -1,8 +1,9 @@
 //! Random requests that extend, edit, repeat and interleave conversations.
 
-use eitri_runtime::cache::Mark;
-use eitri_runtime::engine::{Prompt, Request};
-use eitri_runtime::sampling::Sampling;
+use eitri_chat::Mark;
+use eitri_chat::Prompt;
+use eitri_engine::Request;
+use eitri_engine::Sampling;
 use rand::RngExt;
 use rand::rngs::StdRng;
 

@@ -1,8 +1,9 @@
 //! Replies as models write them, for the parser of reasoning and tool calls.
 
+use eitri_chat::Reasoning;
+use eitri_chat::parser::{Answer, Parser, Piece};
+use eitri_chat::tools::Tool;
 use eitri_ir::artifact::ToolCallDialect;
-use eitri_runtime::output::{Answer, Parser, Piece, Reasoning};
-use eitri_runtime::tools::Tool;
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! The parsers of requests and of replies, on mutations of good input.
 
-use eitri_runtime::output::Piece;
-use eitri_runtime::server::{Route, request};
+use eitri_api::openai::{self, Route};
+use eitri_chat::parser::Piece;
 use eitri_tests::api::{bash, chat, greedy, tool, with};
 use eitri_tests::engines::{COLD, Served};
 use eitri_tests::fixtures::{self, DEFAULT};
@@ -98,9 +98,9 @@ fn requests() {
         if random.random_bool(0.2) {
             mutate_bytes(&mut bytes, WORDS, random);
         }
-        match request::read(route, &bytes, &served.model) {
+        match openai::prepare(route, &bytes, &served.model) {
             Err(error) => assert!(
-                error.status == 400 && !error.body().to_string().contains("panic"),
+                error.kind.http_status() == 400 && !error.message.contains("panic"),
                 "{error:?} for {body}"
             ),
             Ok((mut job, _)) if random.random_bool(0.05) => {

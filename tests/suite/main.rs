@@ -30,3 +30,4 @@ mod server;
 mod snapshots;
 mod text;
 mod tools;
+mod turns;

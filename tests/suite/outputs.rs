@@ -1,7 +1,7 @@
 //! The parser of reasoning and tool calls.
 
-use eitri_runtime::output::{Answer, Piece};
-use eitri_runtime::text::Decoder;
+use eitri_chat::parser::{Answer, Piece};
+use eitri_chat::tokenizer::Decoder;
 use eitri_tests::outputs::Output;
 use serde_json::{Value, json};
 

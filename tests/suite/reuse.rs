@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use eitri::WeightSource;
-use eitri_runtime::chat::{Chat, Message};
-use eitri_runtime::engine::{Finish, Prompt};
+use eitri_chat::Prompt;
+use eitri_chat::{Chat, Message, Role};
+use eitri_engine::Finish;
 use eitri_tests::binaries::{assert_refused, runner};
 use eitri_tests::engines::{COLD, MLPERF_TREE, Served, greedy, ids};
 use eitri_tests::fixtures::{self, Case, DEFAULT, W4A4};
@@ -77,7 +78,7 @@ fn a_dense_model_answers_any_history_as_a_cold_run_does() {
     compare_with_cold_runs(&artifact, 2, &["", "--cache-memory 440K", "--cache-memory 700K"]);
     assert_refused(
         runner().arg("serve").arg(&artifact).args(["--draft", "mtp"]),
-        &["no MTP head", "--draft lookup"],
+        &["no MTP layer", "--draft lookup"],
     );
 }
 
@@ -102,7 +103,7 @@ fn the_head_guesses_the_same_from_the_cache_as_from_the_start() {
 #[test]
 fn chats_resume_where_the_template_lets_them() {
     let mut served = Served::load(&hybrid(), "--reasoning off");
-    let system = Message::new("system", &"Answer with one shell command, and nothing else. ".repeat(6));
+    let system = Message::new(Role::System, &"Answer with one shell command, and nothing else. ".repeat(6));
     let mut turn = |messages: &[Message]| {
         let prompt = served.model.chat_prompt(Chat::of(messages)).unwrap().0;
         let outcome = served.ask(&greedy(prompt.clone(), 12)).1;
@@ -110,7 +111,7 @@ fn chats_resume_where_the_template_lets_them() {
         [..outcome.cached_tokens, ..prompt.tokens.len()]
             .map(|part| served.model.tokenizer.decode(&prompt.tokens[part]).unwrap())
     };
-    let mut messages = vec![system.clone(), Message::new("user", "List the tests.")];
+    let mut messages = vec![system.clone(), Message::new(Role::User, "List the tests.")];
     assert_eq!(turn(&messages)[0], "");
     let first_question = "List the tests.\nassistant\n";
     assert!(turn(&messages)[0].ends_with(first_question));
@@ -119,14 +120,14 @@ fn chats_resume_where_the_template_lets_them() {
     for result in ["a.py", "b.py"] {
         let before = turn(&messages)[1].clone();
         messages.extend([
-            Message { reasoning_content: Some("Look.".into()), ..Message::new("assistant", "ls") },
-            Message::new("tool", result),
+            Message { reasoning_content: Some("Look.".into()), ..Message::new(Role::Assistant, "ls") },
+            Message::new(Role::Tool, result),
         ]);
         assert!(turn(&messages)[0].len() >= before.len() - "<think>\n\n</think>\n\n".len());
     }
-    messages.extend([Message::new("assistant", "Done."), Message::new("user", "Thanks.")]);
+    messages.extend([Message::new(Role::Assistant, "Done."), Message::new(Role::User, "Thanks.")]);
     assert!(turn(&messages)[0].ends_with(first_question));
-    assert!(turn(&[system, Message::new("user", "Who are you?")])[0].ends_with("nothing else.\nuser\n"));
+    assert!(turn(&[system, Message::new(Role::User, "Who are you?")])[0].ends_with("nothing else.\nuser\n"));
 }
 
 #[test]

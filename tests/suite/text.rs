@@ -1,7 +1,7 @@
 //! Tokens and chat prompts against transformers'.
 
+use eitri_chat::tokenizer::{BREAK, Controls, Decoder, Tokenizer};
 use eitri_models::{Config, TextFiles};
-use eitri_runtime::text::{BREAK, Controls, Decoder, Tokenizer};
 use eitri_tests::api::{CHAT, serve, with};
 use eitri_tests::fixtures::{self, Case, DEFAULT};
 use eitri_tests::random::seeded;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use eitri_runtime::constraint::{Calls, Grammars, Shape};
+use eitri_chat::grammar::{Calls, Grammars, Shape};
 use eitri_tests::api::*;
 use eitri_tests::binaries::{Server, client, succeed};
 use eitri_tests::engines::MLPERF_TREE;

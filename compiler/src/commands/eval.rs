@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Capacity, Device, Program, Sequence};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::step::{MAX_PICKED, Output, PAGE_TOKENS, Step};
 use eitri_ir::{Format, Module, STEP};
 use eitri_kernels_gen::Target;
 use eitri_models::read_text;
-use eitri_runtime::text::Tokenizer;
 use rayon::prelude::*;
 use serde_json::json;
 

@@ -11,14 +11,14 @@ use eitri_ir::artifact::Artifact;
 use eitri_ir::step::MAX_TREE_ROWS;
 use serde::Serialize;
 
+use super::model_flags::ModelFlags;
 use crate::bench::{Chart, Client, Conversation, draw, replay, steps};
-use crate::model::{Model, ModelOptions};
-use crate::server;
+use crate::http;
 use eitri_device::Device;
 
-/// Those that only shape the server which a replay starts for an artifact.
+/// These flags only shape the server which a replay starts for an artifact.
 const SERVING_FLAGS: [&str; 5] =
-    ["DraftOptions", "cache_memory", "no_prefix_cache", "reasoning", "chat_template"];
+    ["DraftFlags", "cache_memory", "no_prefix_cache", "reasoning", "chat_template"];
 const USUAL_DEPTHS: [usize; 3] = [0, 1024, 4096];
 
 #[derive(Args)]
@@ -63,17 +63,19 @@ pub struct Bench {
     #[arg(long, value_name = "FILE.svg", value_parser = svg_path)]
     plot: Option<PathBuf>,
     #[command(flatten)]
-    serving: ModelOptions,
+    serving: ModelFlags,
 }
 
 /// A slip must neither overwrite an input nor come to light after the run.
 fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     let path = Path::new(text);
-    match path.parent().is_some_and(|folder| Path::new(".").join(folder).is_dir()) {
-        _ if !text.to_ascii_lowercase().ends_with(".svg") => Err("the name must end in .svg"),
-        false => Err("its folder does not exist"),
-        true => Ok(path.into()),
+    if !text.to_ascii_lowercase().ends_with(".svg") {
+        return Err("the name must end in .svg");
     }
+    if !path.parent().is_some_and(|folder| Path::new(".").join(folder).is_dir()) {
+        return Err("its folder does not exist");
+    }
+    Ok(path.into())
 }
 
 impl Bench {
@@ -88,7 +90,8 @@ impl Bench {
     fn time_steps(&self, path: &Path) -> Result<()> {
         let (artifact, prefill_tokens) = (Artifact::open(path)?, self.prefill_tokens.get());
         let limit = artifact.manifest.model.max_context;
-        let context = self.serving.context.map_or(limit, |context| limit.min(context.get()));
+        let options = self.serving.options();
+        let context = options.context.map_or(limit, |context| limit.min(context.get()));
         let fits = |depth: &usize| depth.saturating_add(prefill_tokens.max(MAX_TREE_ROWS)) <= context;
         let mut depths = if self.depths.is_empty() {
             USUAL_DEPTHS.into_iter().filter(fits).collect()
@@ -101,7 +104,7 @@ impl Bench {
         );
         depths.sort();
         depths.dedup();
-        let device = Device::open(artifact, self.serving.threads())
+        let device = Device::open(artifact, options.threads)
             .with_context(|| format!("cannot run {}", path.display()))?;
         let report = steps::run(&device, &steps::Options { depths, prefill_tokens, profiles: self.profile })?;
         self.show(&report, &report.charts())
@@ -115,9 +118,9 @@ impl Bench {
             .for_each(|one| one.turns.truncate(self.turns.map_or(usize::MAX, NonZero::get)));
         let client = match artifact {
             Some(artifact) => {
-                let (model, engine) = Model::load(artifact, &self.serving)?;
+                let (model, engine) = eitri_engine::load(artifact, &self.serving.options())?;
                 model.prompter()?;
-                Client::new(&server::serve_in_background(model, engine)?.to_string(), None)
+                Client::new(&http::serve_in_background(model, engine)?.to_string(), None)
             }
             None => {
                 let api_key = super::api_key(self.api_key.as_ref());

@@ -4,6 +4,7 @@ mod bench;
 mod inspect;
 mod keyboard;
 mod logging;
+mod model_flags;
 mod run;
 mod serve;
 mod verify;
@@ -15,6 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Subcommand};
 use clap_complete::Shell;
+pub use model_flags::ModelFlags;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -92,13 +94,10 @@ fn api_key(flag: Option<&String>) -> Option<String> {
 
 /// Prints a command's error, if any. A reader that stopped reading, as `head` does, is none.
 pub fn report(result: Result<()>) -> ExitCode {
-    match result {
-        Err(error)
-            if error.downcast_ref().is_none_or(|io: &io::Error| io.kind() != io::ErrorKind::BrokenPipe) =>
-        {
-            log::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
     }
+    log::error!("{error:#}");
+    ExitCode::FAILURE
 }

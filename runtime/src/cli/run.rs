@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use eitri_chat::{Chat, Message, Prompt, Role};
+use eitri_engine::{Engine, Listener, Model, Request, Sampling, Token};
 
 use super::keyboard::Keyboard;
-use crate::chat::{Chat, Message};
-use crate::engine::{Engine, Listener, Prompt, Request, Token};
-use crate::model::{Model, ModelOptions};
-use crate::sampling::Sampling;
+use super::model_flags::ModelFlags;
 
 #[derive(Args)]
 pub struct Run {
@@ -28,17 +27,23 @@ pub struct Run {
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
     #[command(flatten)]
-    model: ModelOptions,
+    model: ModelFlags,
 }
 
 impl Run {
     pub fn run(&self, artifact: &Path) -> Result<()> {
-        let (model, mut engine) = Model::load(artifact, &self.model)?;
+        let (model, mut engine) = eitri_engine::load(artifact, &self.model.options())?;
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
         let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
         let prompt = match model.prompter() {
-            Ok(_) => model.chat_prompt(Chat::of(&[Message::new("user", text)]))?.0,
-            Err(_) => model.text_prompt(text)?,
+            Ok(_) => model.chat_prompt(Chat::of(&[Message::new(Role::User, text)]))?.0,
+            Err(error) => {
+                // A base model has no template, and is meant to continue text.
+                if model.info.chat.as_ref().is_some_and(|chat| chat.template.is_some()) {
+                    log::warn!("continuing the prompt as plain text, since {error}");
+                }
+                model.text_prompt(text)?
+            }
         };
         self.answer(&model, &mut engine, prompt, None).map(drop)
     }
@@ -54,18 +59,23 @@ impl Run {
             if line.trim().is_empty() {
                 continue;
             }
-            messages.push(Message::new("user", &line));
-            let prompt = model.chat_prompt(Chat::of(&messages));
-            match prompt.and_then(|(prompt, _)| Ok(model.check_prompt(&prompt.tokens).map(|()| prompt)?)) {
+            messages.push(Message::new(Role::User, &line));
+            let prompt = match checked_prompt(model, &messages) {
+                Ok(prompt) => prompt,
+                // A person can try a shorter line.
                 Err(error) if keyboard.is_some() => {
                     log::error!("{error}");
                     messages.pop();
+                    continue;
                 }
-                prompt => match self.answer(model, engine, prompt?, keyboard.as_ref())? {
-                    // A question that was stopped before its answer began is taken back.
-                    reply if reply.is_empty() => _ = messages.pop(),
-                    reply => messages.push(Message::new("assistant", &reply)),
-                },
+                Err(error) => return Err(error),
+            };
+            let reply = self.answer(model, engine, prompt, keyboard.as_ref())?;
+            if reply.is_empty() {
+                // A question that was stopped before its answer began is taken back.
+                messages.pop();
+            } else {
+                messages.push(Message::new(Role::Assistant, &reply));
             }
         }
         Ok(())
@@ -91,6 +101,12 @@ impl Run {
         let recommended = Sampling::recommended(model.info.sampling, 0.0);
         Sampling { temperature: self.temperature.unwrap_or(recommended.temperature), ..recommended }
     }
+}
+
+fn checked_prompt(model: &Model, messages: &[Message]) -> Result<Prompt> {
+    let (prompt, _) = model.chat_prompt(Chat::of(messages))?;
+    model.check_prompt(&prompt.tokens)?;
+    Ok(prompt)
 }
 
 struct Printer<'a> {

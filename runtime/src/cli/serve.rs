@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::model::{Model, ModelOptions};
-use crate::server;
+use super::model_flags::ModelFlags;
+use crate::http;
 
 #[derive(Args)]
 pub struct Serve {
@@ -26,7 +26,7 @@ pub struct Serve {
     #[arg(long, value_name = "N", default_value_t = 16)]
     max_queue: usize,
     #[command(flatten)]
-    model: ModelOptions,
+    model: ModelFlags,
 }
 
 impl Serve {
@@ -38,15 +38,15 @@ impl Serve {
                 .is_none_or(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
             "the API key is empty, or has more than ASCII's visible characters; check --api-key or EITRI_API_KEY"
         );
-        let (model, engine) = Model::load(artifact, &self.model)?;
+        let (model, engine) = eitri_engine::load(artifact, &self.model.options())?;
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port))
             .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        server::serve(
+        http::serve(
             listener,
             model,
             engine,
-            server::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
+            http::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
         )
     }
 }

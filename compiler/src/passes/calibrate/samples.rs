@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use eitri_api::openai::read_chat;
+use eitri_chat::Prompter;
+use eitri_chat::tokenizer::Tokenizer;
 use eitri_ir::artifact::ChatInfo;
 use eitri_models::read_text;
-use eitri_runtime::chat::Prompter;
-use eitri_runtime::server::request::read_chat;
-use eitri_runtime::text::Tokenizer;
 use serde_json::Value;
 
 /// Memory grows with the samples' tokens, and time with the square of each one's.
@@ -60,7 +60,7 @@ fn tokens_of(record: &Value, tokenizer: &Tokenizer, prompter: &Result<Prompter>)
     }
     ensure!(record["messages"].is_array(), "it needs `messages` or `text`");
     let (prompter, mut chat) = match prompter {
-        Ok(prompter) => (prompter, read_chat(record)?),
+        Ok(prompter) => (prompter, read_chat(record).map_err(|error| anyhow!(error.message))?),
         Err(error) => bail!("{error:#}, or calibrate on `text`"),
     };
     // A template without tools would drop them, and with them most of the record.

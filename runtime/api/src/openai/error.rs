@@ -1,0 +1,38 @@
+//! Errors in OpenAI's shape.
+
+use serde_json::{Value, json};
+
+use crate::error::{ApiError, ErrorKind};
+use crate::job::TurnError;
+
+pub fn error_body(error: &ApiError) -> Value {
+    let kind = match error.kind {
+        ErrorKind::Busy { .. } => "rate_limit_error",
+        ErrorKind::Internal => "server_error",
+        _ => "invalid_request_error",
+    };
+    json!({ "error": { "message": error.message, "type": kind, "param": error.field, "code": error_code(error.kind) } })
+}
+
+pub fn error_code(kind: ErrorKind) -> Option<&'static str> {
+    match kind {
+        ErrorKind::ContextExceeded => Some("context_length_exceeded"),
+        ErrorKind::Unauthorized => Some("invalid_api_key"),
+        ErrorKind::Busy { .. } => Some("rate_limit_exceeded"),
+        _ => None,
+    }
+}
+
+pub fn of_turn(error: TurnError) -> ApiError {
+    match error {
+        TurnError::Prompt(error) => error,
+        TurnError::NoToolDialect => ApiError::about(
+            "tools",
+            "needs a chat template with Qwen's or Hermes' tool calls; supply one with --chat-template",
+        ),
+        TurnError::ToolSchemas(cause) => ApiError::about("tools", format_args!("is refused: {cause}")),
+        TurnError::AnswerSchema(cause) => {
+            ApiError::about("response_format", format_args!("is refused: {cause}"))
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Everything between a conversation and a model's tokens. It runs no model, and knows no protocol.
+//!
+//! On the way in, a [`Prompter`] renders a [`Chat`] with the checkpoint's template and tokenizes it.
+//! On the way out, [`parser`] parts the reply into reasoning, content and tool calls, and [`grammar`]
+//! holds it to a schema where one is demanded.
+//!
+//! This crate is internal to Eitri.
+
+pub mod grammar;
+mod markup;
+mod message;
+pub mod parser;
+mod prompt;
+mod prompter;
+mod template;
+pub mod tokenizer;
+pub mod tools;
+
+pub use markup::Reasoning;
+pub use message::{Chat, Message, Role, ToolCall};
+pub use prompt::{Mark, Prompt, PromptError, common_prefix};
+pub use prompter::Prompter;

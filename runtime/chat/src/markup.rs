@@ -1,0 +1,17 @@
+//! The tags with which a model sets off its reasoning and its tool calls.
+
+pub const THINK: &str = "<think>";
+pub const END_THINK: &str = "</think>";
+pub const CALL: &str = "<tool_call>";
+pub const END_CALL: &str = "</tool_call>";
+pub const MARKUP: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
+
+/// How the prompt leaves the think block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reasoning {
+    /// The reply starts inside it.
+    Open,
+    /// The reply may open one itself.
+    Possible,
+    Closed,
+}

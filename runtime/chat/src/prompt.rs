@@ -1,0 +1,43 @@
+//! A prompt's tokens, with the places where a later prompt is likely to part from them.
+
+#[derive(Clone)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub marks: Vec<Mark>,
+}
+
+impl Prompt {
+    /// A prompt that no template made. A later prompt that repeats or extends it needs only its last
+    /// token again, since more text may merge with that.
+    pub fn raw(tokens: Vec<u32>) -> Self {
+        Self { marks: vec![Mark { len: tokens.len().saturating_sub(1), is_shared: false }], tokens }
+    }
+}
+
+/// A place in a prompt where later requests are expected to part from it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mark {
+    pub len: usize,
+    /// Whether several requests are expected to part there, as after a system prompt, or only the next turn.
+    pub is_shared: bool,
+}
+
+pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    #[error("the prompt is empty; it needs at least one token")]
+    Empty,
+    #[error(
+        "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it, or raise --context and any --cache-memory"
+    )]
+    TooLong { tokens: usize, context: usize },
+    #[error(
+        "the prompt is far longer than the context of {context} tokens; shorten it, or raise --context and any --cache-memory"
+    )]
+    FarTooLong { context: usize },
+    #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]
+    UnknownToken { token: u32, vocabulary: usize },
+}

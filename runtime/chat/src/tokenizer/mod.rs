@@ -1,0 +1,104 @@
+//! Turns text into tokens and back.
+
+mod control;
+mod stream;
+
+use std::collections::HashSet;
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow};
+pub use control::{BREAK, Controls};
+use llguidance::toktrie::TokTrie;
+pub use stream::{Decoder, StopStrings};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
+
+use crate::markup::MARKUP;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The special tokens, but for the markup that a reply's parser reads.
+    silent: HashSet<u32>,
+    spellings: OnceLock<Result<Vec<Vec<u8>>>>,
+}
+
+impl Tokenizer {
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        // Naming the usual model spares a copy of its whole vocabulary as JSON values, and much of a start's time.
+        let usual = serde_json::from_slice::<
+            TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
+        >(json);
+        let mut inner = usual
+            .map(Into::into)
+            .or_else(|_| tokenizers::Tokenizer::from_bytes(json))
+            .map_err(|error| anyhow!(error))?;
+        // Some files keep the settings of a training run, which would cut or pad prompts in silence.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let added = inner.get_added_tokens_decoder().into_iter();
+        let silent = added.filter(|(_, token)| token.special && !MARKUP.contains(&token.content.as_str()));
+        Ok(Self { silent: silent.map(|(id, _)| id).collect(), inner, spellings: OnceLock::new() })
+    }
+
+    /// `framed` adds what the model expects around raw text, such as a BOS token. A chat template
+    /// writes those itself.
+    pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, framed).map_err(cannot_tokenize)?.get_ids().to_vec())
+    }
+
+    /// Whether `text` is sure to have more than `limit` tokens. It reads little more than those.
+    pub fn exceeds(&self, text: &str, limit: usize) -> Result<bool> {
+        const USUAL_BYTES_PER_TOKEN: usize = 6;
+        const PIECE_BYTES: usize = 16 << 10;
+        const TOKENS_ADDED_BY_A_CUT: usize = 16;
+        if text.len() <= limit * USUAL_BYTES_PER_TOKEN {
+            return Ok(false);
+        }
+        let mut rest = text;
+        let mut count = 0;
+        while !rest.is_empty() && count <= limit {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            count += self.encode(piece, false)?.len().saturating_sub(TOKENS_ADDED_BY_A_CUT);
+        }
+        Ok(count > limit)
+    }
+
+    /// The text of `tokens`, without control tokens.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        let spoken: Vec<u32> = tokens.iter().copied().filter(|token| !self.silent.contains(token)).collect();
+        self.inner.decode(&spoken, false).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// Each token's bytes, which need not be whole characters. A control token's start with
+    /// llguidance's marker. The table is built when it is first needed.
+    pub fn spellings(&self) -> Result<&[Vec<u8>]> {
+        let build = || {
+            let mut all = llguidance::token_bytes_from_tokenizer_json(&serde_json::to_value(&self.inner)?)?;
+            for (id, tag) in MARKUP.into_iter().filter_map(|tag| Some((self.id_of(tag)?, tag))) {
+                all[id as usize] = tag.into();
+            }
+            Ok(all)
+        };
+        let spellings = self.spellings.get_or_init(build).as_deref();
+        spellings.map_err(|error| anyhow!("the tokenizer does not give its tokens' bytes: {error}"))
+    }
+
+    /// A token's bytes, where a control token's are its name.
+    pub fn bytes_of(&self, token: u32) -> &[u8] {
+        let spelling = self.spellings().ok().and_then(|all| all.get(token as usize));
+        match spelling.map_or(&[][..], Vec::as_slice) {
+            [TokTrie::SPECIAL_TOKEN_MARKER, name @ ..] if !name.is_empty() => name,
+            bytes => bytes,
+        }
+    }
+}
+
+fn cannot_tokenize(error: tokenizers::Error) -> anyhow::Error {
+    anyhow!("cannot tokenize: {error}")
+}

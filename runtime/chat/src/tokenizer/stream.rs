@@ -1,0 +1,100 @@
+//! A reply's text as its tokens come.
+
+use anyhow::Result;
+
+use super::Tokenizer;
+
+/// Decodes a reply token by token, giving out only whole characters.
+///
+/// The `DecodeStream` of tokenizers cannot give up the bytes that it holds when a reply ends. It also
+/// skips either all special tokens or none, and the parser of replies needs some of them.
+pub struct Decoder<'t> {
+    tokenizer: &'t Tokenizer,
+    /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
+    window: Vec<u32>,
+    given: usize,
+}
+
+impl<'t> Decoder<'t> {
+    pub fn new(tokenizer: &'t Tokenizer, prompt: &[u32]) -> Result<Self> {
+        let last = &prompt[prompt.len().saturating_sub(1)..];
+        let window = if is_unfinished(&tokenizer.decode(last)?) { vec![] } else { last.to_vec() };
+        Ok(Self { tokenizer, given: window.len(), window })
+    }
+
+    pub fn push(&mut self, token: u32) -> Result<String> {
+        self.window.push(token);
+        let text = self.held_back()?;
+        if text.is_empty() || is_unfinished(&text) {
+            return Ok(String::new());
+        }
+        self.window.drain(..self.given);
+        self.given = self.window.len();
+        Ok(text)
+    }
+
+    /// The text that has not been given out, which may end in a broken character.
+    pub fn held_back(&self) -> Result<String> {
+        let (before, all) =
+            (self.tokenizer.decode(&self.window[..self.given])?, self.tokenizer.decode(&self.window)?);
+        match all.strip_prefix(&before) {
+            Some(rest) => Ok(rest.into()),
+            None => self.tokenizer.decode(&self.window[self.given..]),
+        }
+    }
+}
+
+fn is_unfinished(text: &str) -> bool {
+    text.ends_with(char::REPLACEMENT_CHARACTER)
+}
+
+/// Ends a stream of text before the first stop string, holding back what might begin one.
+pub struct StopStrings<'s> {
+    stops: &'s [String],
+    pub held_back: String,
+}
+
+impl<'s> StopStrings<'s> {
+    pub fn new(stops: &'s [String]) -> Self {
+        Self { stops, held_back: String::new() }
+    }
+
+    /// The text that is now safe to give out, and the index of the stop string that follows it, if one does.
+    pub fn push(&mut self, text: &str) -> (String, Option<usize>) {
+        let held = &mut self.held_back;
+        held.push_str(text);
+        let found = self.stops.iter().enumerate().filter_map(|(index, stop)| Some((held.find(stop)?, index)));
+        if let Some((end, index)) = found.min() {
+            held.truncate(end);
+            return (std::mem::take(held), Some(index));
+        }
+        let begins_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&held[start..]));
+        let safe = held.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(held.len());
+        (held.drain(..safe).collect(), None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn text_ends_before_the_stop_however_it_is_cut(pieces in prop::collection::vec("[abé]{0,3}", 0..12), stop in "[abé]{1,4}") {
+            let (whole, stops) = (pieces.concat(), [stop.clone()]);
+            let (mut filter, mut out) = (StopStrings::new(&stops), String::new());
+            let stopped = pieces.iter().any(|piece| {
+                let (text, found) = filter.push(piece);
+                out += &text;
+                found.is_some()
+            });
+            prop_assert_eq!(stopped, whole.contains(&stop));
+            prop_assert_eq!(out + &filter.held_back, whole.split(&stop).next().unwrap());
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Guesses the next token from what followed the same tokens before, in any recent prompt or reply.
+//!
+//! The text lies in a ring of fixed size. For each of a few lengths, a hash chain links the places
+//! that follow the same run of that many tokens, newest first.
+
+use eitri_chat::common_prefix;
+
+const RING: usize = 1 << 19;
+const BUCKET_BITS: u32 = 18;
+/// The longest come first, since those places are the most telling.
+const RUNS: [usize; 5] = [16, 8, 4, 2, 1];
+const PLACES_PER_RUN: usize = 16;
+pub const MAX_MATCH: usize = 32;
+/// Prompts repeat their conversations, so they are recognised in pieces of this many tokens.
+const PIECE: usize = 64;
+const PIECE_BUCKETS: usize = 4 * RING / PIECE;
+/// A place this many tokens back counts for about 0.7 of a new one.
+const RECENT_TOKENS: f32 = 1000.0;
+/// The model is likelier to repeat what it wrote than what it read.
+const REPLY_WEIGHT: f32 = 4.0;
+
+/// A token that has followed the context.
+#[derive(Clone, Copy)]
+pub struct Continuation {
+    pub token: u32,
+    /// The most tokens of the context that any of its places repeats.
+    pub longest_match: usize,
+    /// How many tokens back its newest place is.
+    pub age: usize,
+    /// Its part of all the evidence.
+    pub share: f32,
+}
+
+/// A place is a count of tokens since the start, and 0 means none.
+pub struct Lookup {
+    ring: Vec<u32>,
+    is_reply: Vec<bool>,
+    end: usize,
+    /// For each run and bucket, the newest place.
+    newest: Vec<usize>,
+    /// For each token of the ring and each run, how far back the next place of its chain is.
+    earlier: Vec<[u32; RUNS.len()]>,
+    /// The hash of a prompt up to a piece's end, and where that piece went.
+    pieces: Vec<(u64, usize)>,
+    seen: Vec<usize>,
+}
+
+fn mix(hash: u64, token: &u32) -> u64 {
+    (hash.rotate_left(23) ^ (u64::from(*token) + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// `recent` is newest first.
+fn bucket(index: usize, recent: &[u32]) -> Option<usize> {
+    let hash = recent.get(..RUNS[index])?.iter().fold(0, mix);
+    Some(index << BUCKET_BITS | (hash >> (64 - BUCKET_BITS)) as usize)
+}
+
+impl Default for Lookup {
+    fn default() -> Self {
+        Self {
+            ring: vec![0; RING],
+            is_reply: vec![false; RING],
+            end: 0,
+            newest: vec![0; RUNS.len() << BUCKET_BITS],
+            earlier: vec![[0; RUNS.len()]; RING],
+            pieces: vec![(0, 0); PIECE_BUCKETS],
+            seen: vec![],
+        }
+    }
+}
+
+impl Lookup {
+    /// Adds the part of a prompt that it does not hold yet.
+    pub fn add_prompt(&mut self, prompt: &[u32]) {
+        let mut hash = 0;
+        for piece in prompt.chunks(PIECE) {
+            hash = piece.iter().fold(hash, mix);
+            let known = &mut self.pieces[(hash >> 32) as usize % PIECE_BUCKETS];
+            if piece.len() < PIECE || known.0 != hash || self.end - known.1 > RING / 2 {
+                *known = (hash, self.end);
+                piece.iter().for_each(|&token| self.append(token, false));
+            }
+        }
+    }
+
+    /// Adds a token of a reply.
+    pub fn push(&mut self, token: u32) {
+        self.append(token, true);
+    }
+
+    fn append(&mut self, token: u32, is_reply: bool) {
+        let (recent, len) = self.before::<{ RUNS[0] }>(self.end);
+        for index in 0..RUNS.len() {
+            let last = bucket(index, &recent[..len])
+                .map_or(0, |bucket| std::mem::replace(&mut self.newest[bucket], self.end));
+            self.earlier[self.end % RING][index] =
+                if self.holds(last) { (self.end - last) as u32 } else { 0 };
+        }
+        (self.ring[self.end % RING], self.is_reply[self.end % RING]) = (token, is_reply);
+        self.end += 1;
+    }
+
+    fn holds(&self, place: usize) -> bool {
+        place > 0 && self.end - place < RING - MAX_MATCH
+    }
+
+    /// The tokens before a place, newest first, and how many there are.
+    fn before<const N: usize>(&self, place: usize) -> ([u32; N], usize) {
+        (std::array::from_fn(|back| self.ring[place.wrapping_sub(back + 1) % RING]), place.min(N))
+    }
+
+    /// Fills `found` with what has followed `recent`, which is newest first. The likeliest come first.
+    pub fn continuations(&mut self, recent: &[u32], found: &mut Vec<Continuation>) {
+        found.clear();
+        self.seen.clear();
+        for index in 0..RUNS.len() {
+            let mut place = bucket(index, recent).map_or(0, |bucket| self.newest[bucket]);
+            for _ in 0..PLACES_PER_RUN {
+                if !self.holds(place) {
+                    break;
+                }
+                if !self.seen.contains(&place) {
+                    self.seen.push(place);
+                    self.weigh(place, recent, found);
+                }
+                let back = self.earlier[place % RING][index] as usize;
+                place = if back == 0 { 0 } else { place - back };
+            }
+        }
+        let total: f32 = found.iter().map(|one| one.share).sum();
+        found.iter_mut().for_each(|one| one.share /= total);
+        found.sort_unstable_by(|a, b| b.share.total_cmp(&a.share));
+    }
+
+    fn weigh(&self, place: usize, recent: &[u32], found: &mut Vec<Continuation>) {
+        let (before, len) = self.before::<MAX_MATCH>(place);
+        let (token, matched) = (self.ring[place % RING], common_prefix(&before[..len], recent));
+        if matched == 0 {
+            return;
+        }
+        let (age, author) = (self.end - place, if self.is_reply[place % RING] { REPLY_WEIGHT } else { 1.0 });
+        let weight = author * (matched as f32).powi(3) / (1.0 + age as f32 / RECENT_TOKENS).sqrt();
+        match found.iter_mut().find(|one| one.token == token) {
+            Some(one) => {
+                *one = Continuation {
+                    token,
+                    longest_match: one.longest_match.max(matched),
+                    age: one.age.min(age),
+                    share: one.share + weight,
+                }
+            }
+            None => found.push(Continuation { token, longest_match: matched, age, share: weight }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn next(lookup: &mut Lookup, recent: &[u32]) -> Vec<(u32, usize)> {
+        let mut found = vec![];
+        lookup.continuations(recent, &mut found);
+        found.iter().map(|one| (one.token, one.age)).collect()
+    }
+
+    #[test]
+    fn a_longer_match_outweighs_a_newer_one() {
+        let mut lookup = Lookup::default();
+        lookup.add_prompt(&[1, 2, 3, 4, 9, 3, 5]);
+        assert_eq!(next(&mut lookup, &[3, 2, 1]), [(4, 4), (5, 1)]);
+        assert_eq!(next(&mut lookup, &[7]), []);
+    }
+
+    #[test]
+    fn a_repeated_prompt_counts_once_and_old_text_is_forgotten() {
+        let (mut lookup, prompt) = (Lookup::default(), (100..400).collect::<Vec<u32>>());
+        (0..3).for_each(|_| lookup.add_prompt(&prompt));
+        assert_eq!(next(&mut lookup, &[200, 199]), [(201, 199 + 2 * (300 % PIECE))]);
+        (0..RING as u32).for_each(|index| lookup.push(index % 50));
+        assert_eq!(next(&mut lookup, &[200, 199]), []);
+        lookup.add_prompt(&prompt);
+        assert_eq!(next(&mut lookup, &[200, 199]), [(201, 199)]);
+    }
+}

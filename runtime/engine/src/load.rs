@@ -1,0 +1,98 @@
+//! Opens an artifact, and decides how much context and cache it gets.
+
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use eitri_chat::Prompter;
+use eitri_chat::tokenizer::Tokenizer;
+use eitri_device::{Device, weights_of};
+use eitri_ir::DRAFT;
+use eitri_ir::artifact::{Artifact, ChatInfo, Span};
+use eitri_ir::step::PAGE_TOKENS;
+
+use crate::cache::StateSizes;
+use crate::draft::DraftOptions;
+use crate::engine::Engine;
+use crate::model::Model;
+
+const DEFAULT_CONTEXT: usize = 32_768;
+pub const MAX_THREADS: u16 = 1024;
+
+/// What is left open gets a default that suits the artifact and the device.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    /// The most tokens in a prompt and its reply.
+    pub context: Option<NonZero<usize>>,
+    pub threads: Option<NonZero<usize>>,
+    pub drafts: DraftOptions,
+    /// The bytes for KV pages and snapshots.
+    pub cache_memory: Option<usize>,
+    pub no_prefix_cache: bool,
+    /// Whether the chat template asks the model to think first.
+    pub reasoning: Option<bool>,
+    /// A file to use instead of the checkpoint's template.
+    pub chat_template: Option<PathBuf>,
+}
+
+pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> {
+    // A large vocabulary takes longer to read than a small model's checksum, so the two overlap.
+    let (artifact, tokenizer) = Artifact::open_while(path, |manifest, file| {
+        let Span { offset, len } = manifest.model.tokenizer?;
+        Some(Tokenizer::from_json(file.get(offset..)?.get(..len)?))
+    })?;
+    weights_of(&artifact)?;
+
+    let manifest = &artifact.manifest;
+    let strategy = options.drafts.strategy(manifest.entry(DRAFT).is_some())?;
+    let sizes =
+        StateSizes::of(manifest.entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp));
+    let context = choose_context(manifest.model.max_context, sizes, options)?;
+    let budgeted = sizes.capacity(context, options.cache_memory)?;
+    let capacity = if options.no_prefix_cache { StateSizes::least(context) } else { budgeted };
+
+    let tokenizer = tokenizer
+        .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?
+        .context("cannot read the artifact's tokenizer")?;
+    let mut info = manifest.model.clone();
+    let chat = chat_info(info.chat.clone().unwrap_or_default(), options)?;
+    if let Some(eos) = chat.eos_token.as_deref().and_then(|token| tokenizer.id_of(token)) {
+        info.stop_tokens.push(eos);
+    }
+    let prompter = match Prompter::new(&chat, options.reasoning, &tokenizer) {
+        Err(error) if options.chat_template.is_some() => return Err(error),
+        // Without a usable template the model still completes text, and each chat is told why it fails.
+        prompter => prompter,
+    };
+
+    let device =
+        Device::open(artifact, options.threads).with_context(|| format!("cannot run {}", path.display()))?;
+    let model = Arc::new(Model::new(info, context, tokenizer, prompter));
+    let engine = Engine::new(model.clone(), device, capacity, strategy, !options.no_prefix_cache)?;
+    Ok((model, engine))
+}
+
+fn choose_context(limit: usize, sizes: StateSizes, options: &LoadOptions) -> Result<usize> {
+    if let Some(context) = options.context {
+        ensure!(
+            context.get() <= limit,
+            "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
+        );
+        return Ok(context.get());
+    }
+    let usual = limit.min(DEFAULT_CONTEXT);
+    Ok(match options.cache_memory {
+        Some(budget) => sizes.longest_context(budget).max(PAGE_TOKENS).min(usual),
+        None => usual,
+    })
+}
+
+fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {
+    if let Some(file) = &options.chat_template {
+        let text = std::fs::read_to_string(file)
+            .with_context(|| format!("cannot read the chat template {}", file.display()))?;
+        chat.template = Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+    }
+    Ok(chat)
+}

@@ -1,0 +1,68 @@
+//! The parts of a loaded model that any thread may use: its facts, and what turns text into prompts.
+
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow, ensure};
+use eitri_chat::grammar::Grammars;
+use eitri_chat::tokenizer::Tokenizer;
+use eitri_chat::{Chat, Prompt, PromptError, Prompter, Reasoning};
+use eitri_ir::artifact::ModelInfo;
+
+pub struct Model {
+    pub info: ModelInfo,
+    pub context: usize,
+    pub tokenizer: Tokenizer,
+    /// A model without a usable template still completes raw text.
+    prompter: Result<Prompter>,
+    grammars: OnceLock<Result<Grammars>>,
+}
+
+impl Model {
+    pub(crate) fn new(
+        info: ModelInfo,
+        context: usize,
+        tokenizer: Tokenizer,
+        prompter: Result<Prompter>,
+    ) -> Self {
+        Self { info, context, tokenizer, prompter, grammars: OnceLock::new() }
+    }
+
+    pub fn prompter(&self) -> Result<&Prompter> {
+        self.prompter.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    /// They are set up when they are first needed, which takes a moment for a large vocabulary.
+    pub fn grammars(&self) -> Result<&Grammars> {
+        let build = || Grammars::new(&self.tokenizer, self.info.vocabulary, &self.info.stop_tokens);
+        self.grammars
+            .get_or_init(build)
+            .as_ref()
+            .map_err(|error| anyhow!("this model's replies cannot be constrained: {error:#}"))
+    }
+
+    pub fn chat_prompt(&self, chat: Chat) -> Result<(Prompt, Reasoning)> {
+        self.prompter()?.prompt(&self.tokenizer, chat, self.context)
+    }
+
+    pub fn text_prompt(&self, text: &str) -> Result<Prompt> {
+        ensure!(
+            !self.tokenizer.exceeds(text, 2 * self.context)?,
+            PromptError::FarTooLong { context: self.context }
+        );
+        self.tokenizer.encode(text, true).map(Prompt::raw)
+    }
+
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), PromptError> {
+        let vocabulary = self.info.vocabulary;
+        if prompt.is_empty() {
+            return Err(PromptError::Empty);
+        }
+        if prompt.len() >= self.context {
+            return Err(PromptError::TooLong { tokens: prompt.len(), context: self.context });
+        }
+        if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(PromptError::UnknownToken { token, vocabulary });
+        }
+        Ok(())
+    }
+}

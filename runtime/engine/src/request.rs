@@ -1,0 +1,109 @@
+//! What the engine is asked, and what it tells.
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use crate::sampling::Sampling;
+use eitri_chat::Prompt;
+use eitri_chat::grammar::Constraint;
+
+#[derive(Clone)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// The reply also ends where the context does.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    pub constraint: Option<Constraint>,
+    /// How many of the likeliest tokens to list with each one drawn.
+    pub alternatives: usize,
+}
+
+impl Request {
+    pub fn new(prompt: Prompt, max_tokens: Option<usize>, sampling: Sampling) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            sampling,
+            stop: vec![],
+            ignore_eos: false,
+            constraint: None,
+            alternatives: 0,
+        }
+    }
+
+    /// Whether drawing a token takes all the logits, and not only the best.
+    pub(super) fn needs_logits(&self) -> bool {
+        self.sampling.needs_logits() || self.constraint.is_some() || self.alternatives > 0
+    }
+}
+
+pub struct Token {
+    pub id: u32,
+    /// The text that is ready by now, which may be none.
+    pub text: String,
+    /// This is the model's own probability, before any sampling option.
+    pub log_probability: f32,
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+/// Receives a reply as it is made.
+pub trait Listener {
+    /// The request has the engine, and this many of its prompt's tokens need no prefill.
+    fn started(&mut self, _cached_tokens: usize) {}
+    /// A break makes this token the last.
+    fn token(&mut self, token: Token) -> ControlFlow<()>;
+    /// The engine asks between steps, and cancels the request if the listener has left.
+    fn has_left(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Finish {
+    /// The model ended its turn, or the listener had all that it needs.
+    Complete,
+    /// The reply reached the request's stop string with this index.
+    StopString(usize),
+    /// It reached `max_tokens` or the end of the context.
+    Length,
+    #[default]
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub reply_tokens: usize,
+    /// The guesses that the model verified, and those of them that it kept.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
+    /// The passes over the model's weights.
+    pub prefill_steps: usize,
+    pub decode_steps: usize,
+    pub prefill: Duration,
+    pub decode: Duration,
+}
+
+impl Outcome {
+    /// Describes the counts and speeds in one line of a log.
+    pub fn summary(&self) -> String {
+        let Self { prompt_tokens, cached_tokens, reply_tokens, drafted_tokens, accepted_tokens, .. } = *self;
+        let rate = |tokens: usize, time: Duration| match tokens {
+            0 => String::new(),
+            _ => format!(" at {:.1} tokens/s", tokens as f64 / time.as_secs_f64()),
+        };
+        // The first token of a reply comes from the prompt's last step.
+        let decode = rate(reply_tokens.saturating_sub(1), self.decode);
+        let prefill = rate(if reply_tokens > 0 { prompt_tokens - cached_tokens } else { 0 }, self.prefill);
+        let drafts = if drafted_tokens > 0 {
+            format!(" ({accepted_tokens} of {drafted_tokens} drafted were accepted)")
+        } else {
+            String::new()
+        };
+        format!(
+            "prompt: {prompt_tokens} tokens ({cached_tokens} cached){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
+        )
+    }
+}

@@ -1,0 +1,98 @@
+//! The HTTP server, from its start to its last reply. One thread speaks HTTP and another owns the engine.
+
+mod metrics;
+mod middleware;
+mod response;
+mod routes;
+mod state;
+mod worker;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{Result, bail};
+use axum::serve::{Listener, ListenerExt};
+use eitri_chat::grammar::STACK_BYTES;
+use eitri_engine::{Engine, Model};
+use routes::router;
+use state::Server;
+pub use state::Settings;
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+use worker::Worker;
+
+/// Requests are turned into prompts on this many threads, so that a long one holds up no other.
+const PREPARING_THREADS: usize = 2;
+/// Once a stopping server has no work, how long its clients get to read their replies.
+const LAST_READS: Duration = Duration::from_secs(5);
+
+fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread()
+        .max_blocking_threads(PREPARING_THREADS)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()
+}
+
+/// A streamed token should not wait for the next one; failing to say so only costs time.
+fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAddr>> {
+    listener.set_nonblocking(true)?;
+    Ok(tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true)))
+}
+
+/// Serves this process, on a free port of the loopback, until it ends.
+pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<SocketAddr> {
+    let server = Server::start(model, engine, Settings { api_key: None, max_queue: 1, logs_replies: false })?;
+    let (runtime, listener) = (runtime()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+    let address = listener.local_addr()?;
+    thread::Builder::new()
+        .spawn(move || runtime.block_on(async { axum::serve(undelayed(listener)?, router(server)).await }))?;
+    Ok(address)
+}
+
+/// It returns once a signal has come and the requests that were taken are answered.
+pub(crate) fn serve(
+    listener: TcpListener,
+    model: Arc<Model>,
+    engine: Engine,
+    settings: Settings,
+) -> Result<()> {
+    let server = Server::start(model, engine, settings)?;
+    runtime()?.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut signalled =
+            async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+        log::info!("serving {} at http://{}", server.model.info.name, listener.local_addr()?);
+        if server.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
+            log::warn!("anyone who can reach this address can use the model; set --api-key");
+        }
+        let (stop, stopping) = oneshot::channel();
+        let serving = axum::serve(undelayed(listener)?, router(server.clone()))
+            .with_graceful_shutdown(async { _ = stopping.await });
+        let serving = tokio::spawn(serving.into_future());
+
+        signalled().await;
+        log::info!("finishing the requests that were taken; a second signal stops at once");
+        _ = stop.send(());
+        tokio::select! {
+            served = serving => Ok(served??),
+            () = stays_idle(&server.worker) => Ok(()),
+            () = signalled() => bail!("stopped with requests unanswered"),
+        }
+    })
+}
+
+async fn stays_idle(worker: &Worker) {
+    let mut last_busy = Instant::now();
+    while last_busy.elapsed() < LAST_READS {
+        sleep(LAST_READS / 50).await;
+        if !worker.is_idle() {
+            last_busy = Instant::now();
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The report as tables for a terminal.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+
+use eitri_ir::human_bytes;
+
+use super::report::{KernelReport, PlanReport, Report};
+
+pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    let revision = report.revision.as_ref().map(|commit| format!(" at {commit}")).unwrap_or_default();
+    let needs = [&[report.architecture.clone()][..], &report.features].concat().join(" ");
+    let weights = if report.has_weights { "" } else { ", without weights" };
+    writeln!(out, "model    {}{revision}", report.model)?;
+    writeln!(out, "limits   {} token ids, {} positions", report.vocabulary, report.max_context)?;
+    writeln!(out, "formats  {}", report.formats)?;
+    writeln!(out, "target   {}: {needs}", report.target)?;
+    writeln!(
+        out,
+        "file     {} by {}{weights}, checksum verified",
+        human_bytes(report.file_bytes),
+        report.compiler
+    )?;
+    if let Some(roofline) = &report.roofline {
+        let (device, rate) = (&roofline.device, roofline.gigabytes_per_second);
+        writeln!(out, "times    modelled, not measured: {device} at {rate} GB/s and its tensor rates")?;
+        match &report.kernels[0].cubins[..] {
+            [] => writeln!(out, "cubins   none, and so no register counts: no ptxas was found")?,
+            cubins => {
+                let architectures: Vec<&str> = cubins.iter().map(|cubin| &cubin.architecture[..]).collect();
+                writeln!(out, "cubins   {}", architectures.join(" "))?
+            }
+        }
+    }
+    for entry in &report.entries {
+        let (kv, recurrent) = (human_bytes(entry.kv_bytes_per_token), human_bytes(entry.recurrent_bytes));
+        writeln!(out, "\n@{}: {kv} of KV a token, {recurrent} of recurrent state", entry.name)?;
+        entry.plans.iter().try_for_each(|plan| print_plan(report, plan, out))?;
+    }
+    Ok(())
+}
+
+fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::Result<()> {
+    let PlanReport { max_rows, arena_bytes, bytes_moved, modelled_ms, launches } = plan;
+    let modelled = modelled_ms.map(|time| format!(", in {time:.2} ms (modelled)")).unwrap_or_default();
+    writeln!(
+        out,
+        "\n  up to {max_rows} rows: {} launches, {} of activations",
+        launches.len(),
+        human_bytes(*arena_bytes)
+    )?;
+    writeln!(
+        out,
+        "  {max_rows} rows after {} tokens move {}{modelled}",
+        report.context,
+        human_bytes(*bytes_moved)
+    )?;
+    let mut line = |name: &str,
+                    [launches, weights, moved]: [&str; 3],
+                    [time, registers, shared]: [&str; 3],
+                    rest: &str| {
+        let on_gpu =
+            modelled_ms.map(|_| format!(" {time:>11} {registers:>9} {shared:>10}")).unwrap_or_default();
+        writeln!(out, "  {name:<26} {launches:>8} {weights:>10} {moved:>10}{on_gpu}  {rest}")
+    };
+    line(
+        "kernel",
+        ["launches", "weights", "moved"],
+        ["modelled ms", "registers", "shared"],
+        "results (fusions)",
+    )?;
+
+    let mut seen = HashSet::new();
+    for index in launches.iter().map(|launch| launch.kernel).filter(|&kernel| seen.insert(kernel)) {
+        let own = || launches.iter().filter(|launch| launch.kernel == index);
+        let KernelReport { name, results, fusions, shared_bytes, cubins, .. } = &report.kernels[index];
+        let [weights, moved] =
+            [own().map(|launch| launch.weight_bytes).sum(), own().map(|launch| launch.bytes_moved).sum()]
+                .map(human_bytes);
+        let time = format!("{:.3}", own().filter_map(|launch| launch.modelled_ms).sum::<f64>());
+        let registers =
+            cubins.iter().map(|cubin| cubin.registers).max().map_or("-".into(), |most| most.to_string());
+        let fusions = if fusions.is_empty() { String::new() } else { format!(" ({})", fusions.join(", ")) };
+        line(
+            &format!("{index:03} {name}"),
+            [&own().count().to_string(), &weights, &moved],
+            [&time, &registers, &human_bytes(shared_bytes.unwrap_or(0))],
+            &(results.join(", ") + &fusions),
+        )?;
+    }
+    Ok(())
+}

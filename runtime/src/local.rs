@@ -1,0 +1,60 @@
+//! The server's answers without HTTP, for a program that embeds the runner.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread;
+
+use eitri_api::openai::{self, Reply, Route};
+use eitri_api::{ApiError, Client, Event};
+use eitri_chat::grammar::STACK_BYTES;
+use eitri_engine::{Engine, Model};
+use serde_json::Value;
+
+/// Gives `receive` each chunk or the whole reply, on this thread. The work runs on another, since
+/// schemas need more stack than a caller may have.
+pub fn answer(
+    model: &Arc<Model>,
+    engine: &mut Engine,
+    route: Route,
+    body: &Value,
+    mut receive: impl FnMut(Value) -> ControlFlow<()>,
+) -> Result<(), ApiError> {
+    let (parts, received) = sync_channel(0);
+    let work = move || {
+        let (job, reply) = openai::prepare(route, body.to_string().as_bytes(), model)?;
+        let mut caller = Caller { reply, parts, has_left: false };
+        let ending = job.run(engine, &mut caller)?;
+        caller.tell(Event::Finished(ending));
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let working = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        // A break drops the receiver, which is how the work learns that its caller has left.
+        for part in received {
+            if receive(part).is_break() {
+                break;
+            }
+        }
+        let ended = working.map_err(ApiError::internal)?.join();
+        ended.map_err(|_| ApiError::internal("reading the request hit a bug; please report it"))?
+    })
+}
+
+struct Caller {
+    reply: Reply,
+    parts: SyncSender<Value>,
+    has_left: bool,
+}
+
+impl Client for Caller {
+    fn tell(&mut self, event: Event) {
+        for part in self.reply.write(event).into_iter().flatten() {
+            self.has_left = self.parts.send(part).is_err();
+        }
+    }
+
+    fn has_left(&self) -> bool {
+        self.has_left
+    }
+}
