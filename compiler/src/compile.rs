@@ -25,7 +25,7 @@ use crate::{Source, WeightSource};
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Options {
     pub precision: Precision,
-    /// The format of the head's weight, if it is not the other linears'.
+    /// The LM head's weight gets this format, if it differs from that of the other linears.
     pub head: Option<Format>,
     pub target: Target,
     pub fuse: bool,
@@ -69,7 +69,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
         let tokenizer = tokenizer.context("--calibration needs a checkpoint with a tokenizer")?;
         let samples = calibration.samples(&tokenizer, &text.chat, vocabulary)?;
-        // Shapes that no kernel takes should not come to light after hours.
+        // Planning comes first, so that a shape without a kernel is refused before hours of calibration.
         plan(&optimise(&definition, options)?, None, options.target)?;
         let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
         calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
@@ -108,7 +108,7 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
     Ok(formats_of(&module))
 }
 
-/// Checks and plans all that needs no weight to be read. It returns their bytes, and the formats.
+/// Does all of a compile that reads no weight. It returns the size of the packed weights, and the formats.
 pub(crate) fn dry_run(source: &Source, options: Options) -> Result<(usize, String)> {
     let Loaded { definition, checkpoint, .. } = source.load()?;
     if let Some(checkpoint) = &checkpoint {
@@ -170,7 +170,7 @@ pub fn compile_module(
     assemble(module, Contents { model, weights, ..Contents::default() }, target, path)
 }
 
-/// The formats that a module has, for people.
+/// Describes a module's number formats for people to read.
 fn formats_of(module: &Module) -> String {
     let [mut weights, mut activations, mut kv] = [(); 3].map(|()| BTreeSet::new());
     for function in &module.functions {

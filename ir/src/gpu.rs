@@ -17,7 +17,8 @@ pub struct GpuSpec {
     pub hosts: &'static [&'static str],
     /// The most shared memory that a block may have on every GPU of the target.
     pub shared_bytes: usize,
-    /// The SMs that work is cut for where the cut decides the bits, and so cannot follow the device.
+    /// Where the division of work decides a result's bits, it cannot follow the device. It assumes this many
+    /// SMs.
     pub nominal_sm_count: usize,
     pub matmul: MatmulKind,
     /// Whether `cvt` converts to and from E4M3 and E2M1.

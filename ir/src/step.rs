@@ -9,7 +9,7 @@ pub const MAX_TREE_ROWS: usize = 64;
 /// The most rows of a step that may ask for logits.
 pub const MAX_PICKED: usize = 64;
 pub const MAX_SNAPSHOTS: usize = 4;
-/// Positions in one page of a KV cache.
+/// One page of a KV cache holds this many positions.
 pub const PAGE_TOKENS: usize = 64;
 
 /// The results that a model's entry points return before their states, in order.
@@ -65,7 +65,7 @@ impl Step {
         step
     }
 
-    /// [`Step::chain`] in this step's own storage.
+    /// Does what [`Step::chain`] does, but reuses this step's storage.
     pub fn set_chain(&mut self, committed: usize, tokens: &[u32], wants_logits: bool) {
         self.rows.clear();
         self.rows.extend(tokens.iter().enumerate().map(|(index, &token)| Row {
@@ -122,7 +122,7 @@ pub struct Descriptor {
     pub row_count: u32,
     pub picked_count: u32,
     pub segment_count: u32,
-    /// For `commit`: the last row of the accepted path.
+    /// `commit` reads the last row of the accepted path from here.
     pub accepted: u32,
     /// Byte offset from the descriptor to `segment_count` segments.
     pub segments: u64,
@@ -130,7 +130,7 @@ pub struct Descriptor {
     pub lineages: [u64; MAX_TREE_ROWS],
     pub tokens: [u32; MAX_ROWS],
     pub positions: [u32; MAX_ROWS],
-    /// -1 for a row that follows the committed sequence.
+    /// A row that follows the committed sequence has the parent -1.
     pub parents: [i32; MAX_ROWS],
     pub picked: [u32; MAX_PICKED],
 }
@@ -144,9 +144,9 @@ pub struct Segment {
     pub is_tree: u32,
     /// Which copy of the conv and recurrent states the sequence uses.
     pub state_slot: u32,
-    /// The KV slot of position 0. Slot s lies in the page table's page `s / PAGE_TOKENS`.
+    /// The KV index of position 0. Index i lies in the page table's page `i / PAGE_TOKENS`.
     pub first_kv_slot: u32,
-    /// The KV slot of the step's first row. Row r is written r slots later, in a tree too.
+    /// The KV index of the step's first row. Row r is written r places later, in a tree too.
     pub next_kv_slot: u32,
     /// Byte offset from the descriptor to the page table, which has one `u32` a page.
     pub page_table: u64,

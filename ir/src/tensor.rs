@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::number::{BLOCK, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, max_magnitude, round};
 use crate::{Format, Op, Type};
 
-/// Elements handled at a time, so that no f32 copy of a whole tensor is made. It is whole blocks.
+/// This many elements are handled at a time, so that no whole tensor is copied as f32. It is a whole number
+/// of blocks.
 const CHUNK: usize = 1 << 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +32,8 @@ pub trait Weights {
     }
 }
 
-/// Has a tensor of any name and shape, made from a seed. A matrix keeps its input's magnitude.
+/// A source that makes up a tensor of any name and shape from a seed. Its matrices keep their input's
+/// magnitude.
 pub struct RandomWeights(pub u64);
 
 impl Weights for RandomWeights {
@@ -51,12 +53,12 @@ pub enum Element {
 /// Numbers as their source has them, row by row.
 #[derive(Clone, Debug)]
 pub enum SourceTensor<'a> {
-    /// Little-endian.
+    /// The bytes are little-endian.
     Stored {
         element: Element,
         bytes: Cow<'a, [u8]>,
     },
-    /// Within ±`bound`, in blocks of differing magnitude. They are made as they are read.
+    /// The numbers lie within ±`bound`, in blocks of differing magnitude. They are made as they are read.
     Random {
         seed: u64,
         bound: f32,
@@ -76,7 +78,7 @@ impl SourceTensor<'_> {
         }
     }
 
-    /// Its format, if it is quantized already.
+    /// Returns the tensor's format, if it is quantized already.
     pub fn format(&self) -> Option<Format> {
         match self {
             Self::Fp8 { .. } => Some(Format::Fp8),
@@ -137,7 +139,7 @@ pub enum Tensor<'a> {
         scale: f32,
     },
     Nvfp4(Nvfp4<'a>),
-    /// With a scale for each row.
+    /// Each row has a scale of its own.
     Int8 {
         codes: Vec<i8>,
         scales: Vec<f32>,

@@ -71,7 +71,7 @@ pub fn source_column(slice: Slice, column: Int<'_>) -> Int<'_> {
 /// How a target reaches an op's inputs, by their positions.
 pub struct Operands<'a, 'k> {
     pub step: StepView<'k>,
-    /// The block at a row and a column.
+    /// Loads the block of an input at a row and a column.
     pub load: &'a dyn Fn(usize, Int<'k>, Int<'k>) -> Float<'k>,
     pub weight: &'a dyn Fn(usize) -> Ptr<'k>,
 }

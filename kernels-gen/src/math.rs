@@ -24,7 +24,7 @@ fn inverse_factorial(n: u16) -> f32 {
     1.0 / (1..=n).map(f32::from).product::<f32>()
 }
 
-/// Exactly 1 at 0, and exactly 0 where the result would be subnormal or `x` is NaN.
+/// The result is exactly 1 at 0, and exactly 0 where it would be subnormal or `x` is NaN.
 pub fn exp(x: Float<'_>) -> Float<'_> {
     const HIGHEST: f32 = 88.0;
     /// Adding this rounds to an integer and leaves it in the low mantissa bits.
@@ -46,7 +46,7 @@ fn ln_1p(x: Float<'_>) -> Float<'_> {
     z * polynomial(z * z, (0..8u16).map(|term| 2.0 / f32::from(2 * term + 1)))
 }
 
-/// For positive, normal `x`.
+/// `x` must be positive and normal.
 pub fn ln(x: Float<'_>) -> Float<'_> {
     let bits = x.as_ints(32);
     let exponent = (bits >> MANTISSA_BITS) - EXPONENT_BIAS;
@@ -68,8 +68,8 @@ pub fn silu(x: Float<'_>) -> Float<'_> {
     }
 }
 
-/// A block over one number, rounded as division rounds. A GPU divides in a subroutine, so it does
-/// that once, and corrects each product with its exact remainder (Markstein's method).
+/// Divides a block by one number, rounding as IEEE division does. A GPU divides in a slow subroutine, so it
+/// takes one reciprocal, and corrects each product with its exact remainder (Markstein's method).
 pub fn divide<'k>(block: Float<'k>, divisor: Float<'k>) -> Float<'k> {
     if block.k.dialect == Dialect::Cpu {
         return block / divisor;

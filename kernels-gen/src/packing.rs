@@ -31,7 +31,7 @@ pub fn of(
                 whole_blocks("the embedding's width", &shape[1..])?;
                 WeightLayout::Table { rows: shape[0], width: shape[1] }
             }
-            // Packed as a CPU packs a head, so that a tied one is stored once.
+            // It is packed as a CPU packs an LM head, so that a tied weight is stored once.
             (Op::Embed, Format::Int8, _) => {
                 whole_blocks("the embedding's width", &shape[1..])?;
                 WeightLayout::Lanes(Strips::of_table(ty))

@@ -37,7 +37,7 @@ pub fn decode_e4m3_reduced(codes: Int<'_>) -> Float<'_> {
     e4m3_as_f16(codes).convert(32)
 }
 
-/// The same, in 16 bits.
+/// Does what [`decode_e4m3_reduced`] does, but gives f16.
 pub fn e4m3_as_f16(codes: Int<'_>) -> Float<'_> {
     // Sign extension puts the sign in both top bits; the lower belongs to the exponent.
     (codes.sign_extend(16) << 7 & 0xbfff).as_floats()
@@ -66,7 +66,7 @@ pub fn decode_bf16(codes: Int<'_>) -> Float<'_> {
     (codes.zero_extend(32) << 16).as_floats()
 }
 
-/// One block's integers, and what 1 is worth among them.
+/// Returns one block's integers and its scale.
 pub fn scale_int8(block: Float<'_>) -> (Float<'_>, Float<'_>) {
     let max = block.abs().greatest().max(INT8_FLOOR);
     ((block * (block.k.float(INT8_MAX) / max)).round(), max / INT8_MAX)

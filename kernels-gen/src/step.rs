@@ -85,7 +85,7 @@ impl<'k> StepView<'k> {
             .lowest_bit()
     }
 
-    /// Visits the row and the slot of each snapshot.
+    /// Visits the row and the state slot of each snapshot.
     pub fn each_snapshot(self, visit: impl FnOnce(Int<'k>, Int<'k>)) {
         let k = self.segment.k;
         k.each(k.index(0)..self.snapshot_count, |index| {

@@ -19,7 +19,7 @@ pub(crate) struct Decoder {
     pub kv_heads: usize,
     pub rope: Rope,
     pub norm: RmsNorm,
-    /// The names of the weights of the model's head, and of the MTP layer's.
+    /// These name the weights of the model's LM head, and of the MTP layer's.
     pub head: String,
     pub draft_head: String,
 }
@@ -35,7 +35,7 @@ impl Decoder {
         config.only("hidden_act", &["silu".into(), "swish".into()], "SiLU")?;
         config.only("mlp_bias", &[false.into()], "MLPs without biases")?;
         config.only("use_sliding_window", &[false.into()], "attention over the whole context")?;
-        // A tied head that was quantized has a copy of its own.
+        // A tied LM head that was quantized has a copy of its own.
         let is_tied =
             config.optional("tie_word_embeddings")?.unwrap_or(false) && !has_tensor("lm_head.weight_scale");
         let head = if is_tied { format!("{prefix}embed_tokens.weight") } else { "lm_head.weight".into() };
@@ -116,7 +116,7 @@ impl Decoder {
         b.op(Op::Attention, &[q, cache])
     }
 
-    /// The final norm, named `{scope}norm`, and the head: `(hidden, logits, top)`.
+    /// Applies the final norm, named `{scope}norm`, and the LM head. It returns `(hidden, logits, top)`.
     pub fn head(&self, b: &mut Builder, scope: &str, weight: &str, stream: &[Value]) -> Vec<Value> {
         let [hidden] = b.call("final_norm", scope, stream, |b, stream| {
             let x = sum(b, stream);

@@ -39,8 +39,8 @@ pub struct Definition {
     pub max_context: usize,
 }
 
-/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: the
-/// prefix of the weights' names, and which heads were saved.
+/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: the prefix of the
+/// weights' names, and whether an LM head and an MTP layer were saved.
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
         config::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
@@ -48,7 +48,7 @@ pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Defi
     }
 }
 
-/// The model as its publisher would save it, MTP head included.
+/// Builds the model as its publisher would save it, with its MTP layer.
 pub fn define_without_checkpoint(config: &Config) -> Result<Definition, ModelError> {
     define(config, &|name| name == "mtp.fc.weight")
 }

@@ -1,4 +1,4 @@
-//! The Qwen3.5 and Qwen3.6 hybrid: Gated DeltaNet and gated attention, with an MTP head.
+//! The Qwen3.5 and Qwen3.6 hybrid: Gated DeltaNet and gated attention, with an MTP layer.
 
 use eitri_ir::{Builder, DRAFT, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
 use serde::Deserialize;
@@ -30,14 +30,14 @@ pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Resu
     let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, has_tensor)?)?;
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;
-    // transformers drops the head when it saves a model, but leaves it in the config.
+    // transformers drops the MTP layer when it saves a model, but leaves it in the config.
     let head_was_saved = ["mtp.fc.weight", "mtp.norm.weight"].into_iter().any(has_tensor);
     if config.optional("mtp_num_hidden_layers")?.unwrap_or(0) > 0 && head_was_saved {
         config.only("mtp_num_hidden_layers", &[1.into()], "one MTP layer")?;
         config.only(
             "mtp_use_dedicated_embeddings",
             &[false.into()],
-            "an MTP head that shares the embeddings",
+            "an MTP layer that shares the embeddings",
         )?;
         module.define(DRAFT, |b| model.draft(b))?;
     }
@@ -148,7 +148,7 @@ impl Hybrid {
         b.keep(history);
         b.keep(state);
 
-        // The only norm of this model whose weight is used as stored.
+        // This is the only norm of the model whose weight is used as stored.
         let out = b.rms_norm("norm", out, value_dim, RmsNorm { offset: 0.0.into(), ..self.decoder.norm });
         let gate = b.silu(z);
         let gated = b.mul(out, gate);

@@ -18,7 +18,7 @@ fn emulated(program: &Path) -> Command {
     command
 }
 
-/// The folder, and in it the runner and the artifact.
+/// Returns the bundle's folder, and the paths of the runner and the artifact in it.
 fn bundled(built: &Path, flags: &str) -> (TempDir, [PathBuf; 2]) {
     let (folder, artifact) = (TempDir::new().unwrap(), compile_with(&fixtures::path("tiny-hybrid"), flags).0);
     succeed(&mut bundle(&artifact, built.join("eitri-runner"), folder.path()));

@@ -79,7 +79,7 @@ impl Conversation {
     }
 }
 
-/// `some`, unless all are asked for.
+/// Returns `some`, or no limit if the full replay was asked for.
 fn at_most(some: usize) -> usize {
     if env::var_os("EITRI_FULL_REPLAY").is_some() { usize::MAX } else { some }
 }
@@ -138,7 +138,8 @@ pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
     replay(folder, 2);
 }
 
-/// Tokens a step, and the replies, on every third turn as in the fixture's own figures.
+/// Returns the tokens gained in a step, and the replies. It takes every third turn, as the fixture's own
+/// figures do.
 fn drafting(conversations: &[Conversation], flags: &str) -> (f64, Vec<Drawn>) {
     let (mut served, mut replies, mut time) = (serve(flags), vec![], Duration::ZERO);
     let (mut tokens, mut steps, mut rows) = (0, 0, 0);
@@ -209,7 +210,8 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
     assert!(tokens as f64 / f64::from(steps) >= 4.5);
 }
 
-/// As they are, and with a call required, which must then be valid if the model finishes it.
+/// Each request is sent as it is, and again with a call required. If the model finishes that call, it must be
+/// valid.
 pub fn every_bfcl_request_is_served(folder: &Path) {
     let (server, mut served, mut calls) = (api::serve(DEFAULT, &["--reasoning", "off"]), 0, 0);
     for line in fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap().lines() {

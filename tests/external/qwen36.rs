@@ -114,7 +114,7 @@ pub fn the_published_layouts_load_and_plan(folder: &Path) {
     });
     fs::copy(folder.join("hf_quant_config.json"), mixed.path().join("hf_quant_config.json")).unwrap();
     let uniform = sparse_27b(|module| if module.ends_with("embed_tokens") { "BF16" } else { "NVFP4" });
-    // The published file of the first has 21.92 GB, of which the vision tower takes 0.92.
+    // NVIDIA's published file has 21.92 GB, of which the vision tower takes 0.92.
     for (copy, formats, gigabytes) in [
         (mixed, "nvfp4/fp8/bf16 weights, fp8/bf16 activations, e4m3 KV", 21.0),
         (uniform, "nvfp4 weights, nvfp4 activations", 17.2),

@@ -18,7 +18,7 @@ fn compiled(definition: &Module, options: Options) -> (Module, Compiled) {
     (module, compiled)
 }
 
-/// With 70, 41, 16 and 1 rows.
+/// The kernels run with 70, 41, 16 and 1 rows.
 pub fn at_the_27b_dimensions(bench: Bench) {
     kernels_are_right(
         &compile(&slice_of_the_27b(), WeightSource::Absent, bench.options(W4A4)),
@@ -59,7 +59,7 @@ pub fn a_block_goes_through_many_tiles(bench: Bench) {
     );
 }
 
-/// From an empty sequence on, with trees that cross a page's end.
+/// The steps start from an empty sequence, and some trees cross a page's end.
 pub fn attention_and_delta_net_in_ragged_chains_and_trees(bench: Bench) {
     let attention = |shape: Attention| region(|b| vec![shape.build(b)]);
     let delta_net = region(|b| vec![DeltaNet::SMALL.build(b)[0]]);
@@ -71,7 +71,7 @@ pub fn attention_and_delta_net_in_ragged_chains_and_trees(bench: Bench) {
         let (module, mut compiled) = compiled(&definition, bench.options(precision));
         let mut errors = errors(&play(&module, &mut compiled, &SCRIPT)[0], &interpret(&module, &SCRIPT)[0]);
         errors.sort_by(f32::total_cmp);
-        // The worst come from a key whose rounding flipped.
+        // The worst errors come from a key whose rounding flipped.
         let (usual, worst) = (errors[errors.len() * 99 / 100], errors[errors.len() - 1]);
         println!("99% within {usual}, and all within {worst}");
         assert!(usual < 4e-3 && worst < 0.06);

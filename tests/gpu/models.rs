@@ -74,7 +74,7 @@ pub fn too_little_memory_is_refused(bench: Bench) {
     );
 }
 
-/// Mixed formats, every block scale that E4M3 has, and biases.
+/// The checkpoints have mixed formats, every block scale that E4M3 has, and biases.
 pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
     let case = Case::named("short");
     let [(qwen2, qwen2_ids, _), (llama, llama_ids, _)] = ["qwen2", "llama"].map(fixtures::dense);

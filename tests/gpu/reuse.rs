@@ -13,7 +13,7 @@ use crate::{Bench, SIXTEEN};
 
 const CONTEXT: usize = 160;
 
-/// All three cut their prompts alike, since they keep the same prefixes.
+/// All three engines cut their prompts alike, since they keep the same prefixes.
 pub fn drafts_change_no_bit_of_any_history(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let mut engines = ["--draft off", MLPERF_TREE, "--draft-nodes 12"]

@@ -20,7 +20,8 @@ use crate::Bench;
 const ROWS: usize = 16;
 const CONTEXT: usize = 13_500;
 
-/// From the published dimensions: 4.5 bits for each weight of a linear, FP8 KV, and f32 states.
+/// The floor follows from the published dimensions: 4.5 bits for each weight of a linear, FP8 KV, and f32
+/// states.
 const FLOOR: usize = {
     let mlp = 3 * 5120 * 17408;
     let delta = 5120 * (10240 + 6144 + 2 * 48) + 6144 * 5120;

@@ -117,7 +117,7 @@ impl Server {
         (response.status().into(), serde_json::from_reader(response.body_mut().as_reader()).unwrap())
     }
 
-    /// Zero if it has no sample yet.
+    /// Returns zero for a metric that has no sample yet.
     pub fn metric(&self, name: &str) -> f64 {
         let mut response = self.agent.get(format!("{}/metrics", self.url)).call().unwrap();
         let text = response.body_mut().read_to_string().unwrap();
@@ -146,7 +146,7 @@ impl Drop for Server {
     }
 }
 
-/// `eitri compile` with these flags, and what it said.
+/// Runs `eitri compile` with these flags, and returns the artifact and what the command said.
 #[track_caller]
 pub fn compile_with(model: &Path, flags: &str) -> (tempfile::TempPath, String) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();

@@ -29,7 +29,7 @@ pub type Drawn = Vec<(u32, f32)>;
 
 struct Recorder {
     drawn: Drawn,
-    /// It leaves after this many questions.
+    /// The listener leaves after it has been asked this often whether it has left.
     patience: std::cell::Cell<usize>,
 }
 

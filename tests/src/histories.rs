@@ -15,11 +15,11 @@ const CONVERSATIONS: usize = 3;
 
 pub struct Histories {
     pub random: StdRng,
-    /// Real text, so that the model's replies are guessable and end by themselves.
+    /// The text is real, so that the model's replies are guessable and end by themselves.
     text: Vec<u32>,
-    /// What asks the model for a reply.
+    /// These tokens ask the model for a reply.
     cue: Vec<u32>,
-    /// Each one's last prompt, and the reply to it.
+    /// Each conversation has its last prompt, and the reply to it.
     conversations: [(Vec<u32>, Vec<u32>); CONVERSATIONS],
     current: usize,
     context: usize,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 pub struct Request {
-    /// In lower case.
+    /// The request's line and headers are in lower case.
     pub head: String,
     pub body: Value,
 }

@@ -14,7 +14,7 @@ use crate::fixtures::{Case, Golden};
 use crate::random::{self, RandomWeights};
 use crate::runners::{CHUNK, Compiled, HIDDEN, LOGITS, Runner};
 
-/// tiny-hybrid's logits, and its MTP head's, against transformers'.
+/// Compares tiny-hybrid's logits, and its MTP layer's, with transformers'.
 pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R, tolerance: f32) {
     let golden = Golden::open("logits");
     for case in cases {
@@ -45,7 +45,7 @@ pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R,
     }
 }
 
-/// Every kernel of an artifact against the interpreter, as `verify` judges them.
+/// Checks every kernel of an artifact against the interpreter, as `verify` judges them.
 pub fn kernels_are_right(path: &Path, prefill_rows: usize, seed: u64) {
     let device = Device::open(Artifact::open(path).unwrap(), None).unwrap();
     let manifest = &device.artifact.manifest;

@@ -17,7 +17,7 @@ pub fn seeded(seed: impl Hash) -> StdRng {
     StdRng::seed_from_u64(hasher.finish())
 }
 
-/// Mostly within ±1, with a few larger, so that block scales vary.
+/// Numbers are mostly within ±1, with a few larger, so that block scales vary.
 fn number(random: &mut StdRng) -> f32 {
     random.random_range(-1.0..1.0) * if random.random_bool(0.05) { 4.0 } else { 1.0 }
 }
@@ -26,7 +26,7 @@ pub fn rows(random: &mut StdRng, count: usize, width: usize) -> Rows {
     (0..count).map(|_| (0..width).map(|_| number(random)).collect()).collect()
 }
 
-/// Has a tensor of any name and shape.
+/// A source that makes up a tensor of any name and shape.
 pub struct RandomWeights;
 
 impl Weights for RandomWeights {

@@ -39,7 +39,7 @@ pub struct Attention {
     pub kv_heads: usize,
     pub dim: usize,
     pub rotary: usize,
-    /// For the queries, then the keys.
+    /// The first theta is for the queries, and the second for the keys.
     pub thetas: [f64; 2],
     pub norms: Option<[RmsNorm; 2]>,
     /// How many query columns alternate with as many of the gate, and the gate's function.
@@ -93,7 +93,7 @@ impl DeltaNet {
     pub const SMALL: Self =
         Self { key_heads: 2, heads: 6, key_dim: 32, value_dim: 48, taps: 3, keys_come_first: false };
 
-    /// The result, and the convolution's.
+    /// Returns the mixer's result, and the convolution's.
     pub fn build(self, b: &mut Builder) -> [Value; 2] {
         let Self { key_heads, heads, key_dim, value_dim, taps, .. } = self;
         let channels = 2 * key_heads * key_dim + heads * value_dim;

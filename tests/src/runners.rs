@@ -18,7 +18,7 @@ use crate::random::{RandomWeights, seeded};
 /// The results of a model's entry points.
 pub const HIDDEN: usize = 0;
 pub const LOGITS: usize = 1;
-/// The token ids of modules that are not models.
+/// Modules that are not models take token ids below this.
 pub const VOCABULARY: u32 = 50;
 const CAPACITY: Capacity = Capacity { pages: 32, slots: 5 };
 /// A prefill chunk that every target takes.
@@ -79,7 +79,7 @@ impl Compiled {
         Self { program: device.program(entry, capacity).unwrap(), pages }
     }
 
-    /// The module's `step`, over [`RandomWeights`].
+    /// Compiles and loads the module's `step`, over [`RandomWeights`].
     pub fn of_module(module: &Module, target: Target) -> Self {
         let artifact = NamedTempFile::new().unwrap().into_temp_path();
         let model = ModelInfo { vocabulary: VOCABULARY as usize, ..ModelInfo::default() };

@@ -1,4 +1,4 @@
-//! tiny-hybrid's logits against transformers', for the model and its MTP head.
+//! tiny-hybrid's logits against transformers', for the model and its MTP layer.
 
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;

@@ -81,7 +81,7 @@ fn the_scales_of_the_kv_cache_are_applied() {
 
 #[test]
 fn each_module_gets_the_activations_that_it_was_published_for() {
-    // NVIDIA's has input scales on its weight-only modules too.
+    // NVIDIA's checkpoint has input scales on its weight-only modules too.
     let mixed = Tensors::changed("tiny-hybrid-mixed", |tensors| {
         tensors.set_scalar(&format!("{UP}.input_scale"), 0.01)
     });
@@ -202,7 +202,7 @@ fn the_dense_families_match_transformers() {
             Compiled::load(&fixtures::compile(folder.path(), fixtures::options(SIXTEEN)), STEP, 2);
         assert_within(&compiled.prefill(&ids, &[7, 64], &positions).1, &expected, 0.02, family);
     }
-    // As Llama 3 was published.
+    // Llama 3 was published with this older spelling of the same options.
     let (folder, mut config) =
         (fixtures::dense("llama").0, fixtures::json::<Value>("tiny-llama/config.json"));
     config["rope_scaling"] = config["rope_parameters"].take();

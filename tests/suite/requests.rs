@@ -124,7 +124,7 @@ fn a_late_system_message_stays_in_place_and_the_history_stays_cached() {
         server.post(CHAT, &with(body.clone(), json!({ "return_token_ids": true })))
     };
     let reply = later("system");
-    // All but the empty think block, which the history lacks.
+    // All is cached but the empty think block, which the history lacks.
     assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], first - 4);
     assert_eq!(reply["prompt_token_ids"], later("user")["prompt_token_ids"]);
 }

@@ -82,7 +82,7 @@ fn a_dense_model_answers_any_history_as_a_cold_run_does() {
     );
 }
 
-/// Wrong rows in the head's KV would change no answer, only what it guesses.
+/// Wrong rows in the MTP layer's KV cache would change no answer, only what it guesses.
 #[test]
 fn the_head_guesses_the_same_from_the_cache_as_from_the_start() {
     let (artifact, flags) = (hybrid(), format!("{MLPERF_TREE} --context {CONTEXT} --threads 1"));

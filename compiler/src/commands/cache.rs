@@ -22,7 +22,7 @@ pub enum Cache {
     List,
     /// Remove artifacts; they are compiled again when they are next asked for
     Clear {
-        /// Only those of these models, as `list` names them [default: all]
+        /// Remove only the artifacts of these models, as `list` names them [default: all]
         #[arg(value_name = "MODEL")]
         models: Vec<PathBuf>,
     },
@@ -104,7 +104,7 @@ pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// On a disk, as the system's folder for such files may not be.
+/// Makes a temporary folder in the cache, because the system's temporary folder may be held in memory.
 pub fn scratch_folder() -> Result<TempDir> {
     let root = root()?;
     fs::create_dir_all(&root)
@@ -118,7 +118,7 @@ fn root() -> Result<PathBuf> {
     Ok(cache.context("there is no home folder to cache the artifact in; set XDG_CACHE_HOME")?.join("eitri"))
 }
 
-/// What changes when the checkpoint or the compiler does.
+/// Lists the sizes and times of the files whose change means that the artifact must be compiled again.
 fn stamps(folder: &Path) -> io::Result<Vec<(PathBuf, u64, SystemTime)>> {
     let mut files = paths_in(folder)?;
     files.retain(|file| file.is_file());

@@ -13,8 +13,8 @@ use crate::passes::quantize::{Precision, head_of};
 use crate::source::Loaded;
 use crate::{Options, Source, WeightSource, host_isa};
 
-/// Four bits cost a head nearly as much exactness as all the other weights together. Eight are worth
-/// their time unless it is a larger part of the model than this.
+/// Four bits cost the LM head nearly as much quality as they cost all the other weights together. Eight bits
+/// are worth their time unless the LM head has a larger share of the parameters than this.
 const MAX_HEAD_SHARE: f64 = 0.25;
 
 #[derive(Args, Default)]
@@ -28,7 +28,8 @@ pub struct Choices {
     /// The format of linears that are not quantized already [default: nvfp4, or bf16 in a quantized checkpoint]
     #[arg(long, value_enum)]
     weights: Option<WeightFormat>,
-    /// The format of the head, if it is not quantized already [default: int8 on a CPU or fp8 on sm80 where that pays, or as the others]
+    /// The format of the LM head, if it is not quantized already [default: int8 on a CPU or fp8 on sm80 where
+    /// that pays, or as the others]
     #[arg(long, value_enum)]
     head: Option<HeadFormat>,
     /// The format of the linears' inputs [default: int8 for NVFP4 weights on a CPU; the weights' on Thor, given scales; or else 16]
@@ -135,7 +136,7 @@ impl Choices {
         })
     }
 
-    /// What is left open follows the checkpoint. A model without one takes MLPerf's recipe.
+    /// A flag that was not given follows the checkpoint. A model without a checkpoint takes MLPerf's recipe.
     pub fn options(&self, source: &Source) -> Result<Options> {
         let (target, Loaded { definition, checkpoint, .. }) = (self.target()?, source.load()?);
         let has = |feature: fn(&Checkpoint) -> bool| checkpoint.as_ref().is_some_and(feature);
@@ -203,7 +204,7 @@ impl Choices {
     }
 }
 
-/// The head's part of the model's parameters.
+/// Returns the LM head's share of the model's parameters.
 fn head_share(module: &Module) -> f64 {
     let sizes = module.parameters();
     head_of(module).map_or(1.0, |head| sizes[&head] as f64 / sizes.values().sum::<usize>() as f64)

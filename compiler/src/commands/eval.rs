@@ -100,7 +100,7 @@ impl Eval {
     }
 }
 
-/// The model with 16 bits everywhere, for this CPU. Its file goes as soon as it is mapped.
+/// Compiles the model for this CPU with 16 bits everywhere. The file is deleted as soon as it is mapped.
 fn reference(model: &Path) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
     let options =
@@ -111,7 +111,8 @@ fn reference(model: &Path) -> Result<Artifact> {
     Ok(Artifact::open(&path)?)
 }
 
-/// All that the artifact stores for weights, over the model's parameters. A tied head counts once.
+/// Divides all the bits that the artifact stores for weights by the model's parameters. A tied LM head counts
+/// once.
 fn bits_per_weight(artifact: &Artifact) -> Result<f64> {
     let stored = artifact
         .manifest
@@ -122,7 +123,7 @@ fn bits_per_weight(artifact: &Artifact) -> Result<f64> {
     Ok(8.0 * stored.len as f64 / sizes.values().sum::<usize>() as f64)
 }
 
-/// Pairs have the reference first.
+/// In each pair, the reference's figure comes first.
 struct Score {
     divergence: f64,
     agrees: bool,

@@ -38,7 +38,7 @@ pub(crate) struct Loaded {
 pub struct Source {
     /// The hub id, or the folder's or the definition's name.
     pub name: String,
-    /// A built-in definition has none.
+    /// A built-in definition has no folder.
     pub folder: Option<PathBuf>,
     pub revision: Option<String>,
     pub weights: WeightSource,

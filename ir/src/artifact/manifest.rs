@@ -97,7 +97,7 @@ pub struct DeviceNeeds {
     pub architecture: String,
     /// The instruction-set extensions that a CPU must have.
     pub features: Vec<String>,
-    /// An artifact for a CPU has none.
+    /// This is `None` in an artifact for a CPU.
     pub gpu: Option<GpuNeeds>,
 }
 
@@ -173,8 +173,8 @@ pub struct Grid {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub name: String,
-    /// The KV slot of position 0. The MTP layer stores row i in token i + 1's slot, so that a
-    /// page depends only on its prefix.
+    /// The KV index of position 0. The MTP layer stores row i at the index of token i + 1, so that a page
+    /// depends only on its prefix.
     pub first_kv_slot: usize,
     pub states: Vec<StateLayout>,
     /// One plan for each bucket of row counts, smallest first.
@@ -188,7 +188,7 @@ pub struct Entry {
 pub enum StateLayout {
     /// A pool of KV pages.
     Paged { page_bytes: usize },
-    /// What the last tree left for `commit`, then one copy of the state for each slot.
+    /// The memory holds what the last tree left for `commit`, and then one copy of the state for each slot.
     Slotted { log_bytes: usize, slot_bytes: usize },
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Function, Module, Op, Value};
 
 impl Module {
-    /// `entry` without calls, and with the full name of every weight. The module must be verified.
+    /// Returns `entry` without calls, and with the full name of every weight. The module must be verified.
     pub fn inline(&self, entry: &Function) -> Function {
         let mut flat = Function::new(&entry.name);
         let params = entry.types(&entry.params).into_iter().map(|ty| flat.add_param(ty)).collect();

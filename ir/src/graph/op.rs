@@ -106,8 +106,8 @@ attributes! {
         pub scaling: Option<RopeScaling>,
     }
 
-    /// Llama 3's: a pair that turns fewer than `low` times in `context` positions is slowed by
-    /// `factor`, one that turns more than `high` times is not, and those between are blended.
+    /// Llama 3's scaling of RoPE. A pair that turns fewer than `low` times in `context` positions is slowed
+    /// by `factor`, one that turns more than `high` times is not, and those between are blended.
     #[derive(Copy)]
     pub struct RopeScaling {
         pub factor: Real,
@@ -132,11 +132,11 @@ attributes! {
     #[derive(Copy)]
     #[serde(rename_all = "kebab-case")]
     pub enum Epilogue {
-        /// One result for each weight.
+        /// There is one result for each weight.
         Split,
-        /// Two weights, gate and up, and one result.
+        /// The two weights are the gate and the up projection, and there is one result.
         Swiglu,
-        /// One weight; the logits and their top k.
+        /// There is one weight. The results are the logits and their top k.
         TopK(usize),
     }
 

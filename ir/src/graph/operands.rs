@@ -2,7 +2,7 @@
 //!
 //! An op that rounds its result to a format with a tensor scale takes that scale after these.
 
-/// For `linear` and `matmul`.
+/// These positions hold for both `linear` and `matmul`.
 pub mod matmul {
     pub const X: usize = 0;
     /// The first of the weights, which are packed as one.
@@ -25,7 +25,7 @@ pub mod rope_append {
     pub const KEY_NORM: usize = 5;
 }
 
-/// For `attention` and `fused-attention`.
+/// These positions hold for both `attention` and `fused-attention`.
 pub mod attention {
     pub const QUERIES: usize = 0;
     pub const CACHE: usize = 1;
@@ -33,7 +33,7 @@ pub mod attention {
     pub const GATE: usize = 2;
 }
 
-/// For `conv`. A `gated-delta` begins with the same three.
+/// A `gated-delta` begins with the same three operands as a `conv`.
 pub mod conv {
     pub const X: usize = 0;
     pub const FILTER: usize = 1;

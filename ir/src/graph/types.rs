@@ -64,9 +64,9 @@ impl Format {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Extent {
-    /// All of them.
+    /// The value has every row of the step.
     Rows,
-    /// Those that ask for logits.
+    /// The value has only the rows that ask for logits.
     Picked,
 }
 

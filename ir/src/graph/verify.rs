@@ -20,7 +20,8 @@ pub struct VerifyError {
     pub function: String,
     /// The node at fault, as it is printed.
     pub place: String,
-    /// Its index, where the count of nodes stands for `return` and none for the header.
+    /// This is the node's index. The count of nodes stands for `return`, and `None` for the function's
+    /// header.
     pub node: Option<usize>,
     pub cause: String,
 }

@@ -18,7 +18,7 @@ impl Matrix<'_> {
     }
 }
 
-/// Over the length of `a`. Several running sums let it use vector instructions.
+/// Sums over the length of `a`. It keeps several running sums, so that it can use vector instructions.
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
     let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b[..a.len()].as_chunks::<8>());
     let product = |a: f32, b: f32| f64::from(a) * f64::from(b);

@@ -21,9 +21,9 @@ const BATCH_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum WeightLayout {
-    /// f32, with the last dimension outermost: a vector, or a filter tap by tap.
+    /// The numbers are f32, with the last dimension outermost. So a filter lies tap by tap.
     Columns { rows: usize, columns: usize },
-    /// bf16, row by row.
+    /// The numbers are bf16, and lie row by row.
     Table { rows: usize, width: usize },
     /// A matrix, ordered for a CPU's vector lanes.
     Lanes(Strips),

@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 
 pub const CHUNK: usize = 16;
 pub const WEIGHT_TILE_ROWS: usize = 128;
-/// The block scales of one row of an NVFP4 slab.
+/// One row of an NVFP4 slab has this many block scales.
 pub const SLAB_BLOCKS: usize = 4;
 /// Scales come in sheets of this many rows. Row r's lie at `r % 32 * 16 + r / 32 * 4` in its sheet.
 pub const SHEET_ROWS: usize = 128;
@@ -31,12 +31,12 @@ impl Slabs {
         Self { format, tile_rows: WEIGHT_TILE_ROWS, depth, header_bytes: strips.factor_bytes() }
     }
 
-    /// The slabs of a tile.
+    /// Returns the number of slabs in a tile.
     pub fn count(self) -> usize {
         self.format.element_bytes(self.depth) / (2 * CHUNK)
     }
 
-    /// One chunk of each of a tile's rows.
+    /// Returns the size of half a slab, which is one chunk of each of a tile's rows.
     pub fn half_bytes(self) -> usize {
         self.tile_rows * CHUNK
     }

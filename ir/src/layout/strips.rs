@@ -14,10 +14,10 @@ pub const STRIP: usize = 2 * BLOCK;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strips {
-    /// The outputs of each weight.
+    /// Each weight has this many outputs.
     pub(crate) widths: Vec<usize>,
     pub swiglu: bool,
-    /// The inputs of every weight.
+    /// Every weight has this many inputs.
     pub depth: usize,
     pub format: Format,
 }

@@ -9,7 +9,7 @@ pub use nvfp4::{Nvfp4, RANGE as NVFP4_RANGE, TensorScale};
 
 use crate::Format;
 
-/// Consecutive elements of a row that share a scale, in the formats that have blocks.
+/// In the formats that have blocks, this many consecutive elements of a row share a scale.
 pub const BLOCK: usize = 16;
 /// The largest magnitude of an int8 element.
 pub const INT8_MAX: f32 = 127.0;

@@ -7,8 +7,8 @@ use super::{BLOCK, e2m1, e4m3, max_magnitude};
 
 /// The largest product of an element and a block scale.
 pub const RANGE: f32 = e2m1::MAX * e4m3::MAX;
-/// The scale codes that are tried, below and above the one that fits a block's largest magnitude.
-/// Those above put it near 4, around which the elements lie closer.
+/// The search tries this many scale codes below and above the one that fits a block's largest magnitude.
+/// Larger scales put that magnitude near 4, where E2M1's values lie closer together.
 const SEARCHED: [u8; 2] = [2, 6];
 
 /// A tensor scale as its checkpoint dialect stores it. The two round differently in the last bit.
@@ -71,10 +71,10 @@ impl TensorScale {
     }
 }
 
-/// Row-major, as checkpoints store it.
+/// An NVFP4 matrix in row-major order, as checkpoints store it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Nvfp4<'a> {
-    /// Two elements a byte, the even one in the low nibble.
+    /// Each byte holds two elements, with the even one in the low nibble.
     pub codes: Cow<'a, [u8]>,
     pub block_scales: Cow<'a, [u8]>,
     pub tensor_scale: TensorScale,
@@ -86,7 +86,7 @@ impl Nvfp4<'_> {
         Self::with_scales(values, tensor_scale, |block| tensor_scale.block_scale(max_magnitude(block)))
     }
 
-    /// For weights, where there is time to search for each block's scale.
+    /// Searches for each block's best scale. That is slow, so it is only for weights.
     pub fn search(values: &[f32], tensor_scale: TensorScale) -> Self {
         Self::with_scales(values, tensor_scale, |block| tensor_scale.best_block_scale(block, &[1.0; BLOCK]))
     }

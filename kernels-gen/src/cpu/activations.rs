@@ -79,7 +79,7 @@ impl<'k> Rows<'k> {
         }
     }
 
-    /// Requests a block some rows further on. Hardware does not foresee steps from page to page.
+    /// Prefetches a block some rows further on. The hardware's prefetcher does not cross from page to page.
     pub fn prefetch(self, row: Int<'k>, column: Int<'k>) {
         const ROWS_AHEAD: usize = 4;
         self.at(row + ROWS_AHEAD, column).prefetch(block_bytes(self.format));
@@ -107,7 +107,7 @@ impl<'k> Rows<'k> {
     }
 }
 
-/// Sixteen signed bytes, what 1 is worth among them, and [`IntBlock::start`].
+/// A block of activations for integer dot products: 16 signed bytes, their scale, and [`IntBlock::start`].
 #[derive(Clone, Copy)]
 pub struct IntBlock<'k>(pub Ptr<'k>);
 
@@ -115,7 +115,7 @@ impl<'k> IntBlock<'k> {
     const BYTES: usize = BLOCK + 8;
 
     fn store(self, integers: Float<'k>, unit: Float<'k>) {
-        // Also turns NaN into a number, which the conversion needs.
+        // `max` also turns NaN into a number, which the conversion needs.
         let integers = integers.max(-127.0).to_int();
         self.0.store(integers.truncate(8));
         (self.0 + BLOCK).store(unit);
@@ -127,7 +127,8 @@ impl<'k> IntBlock<'k> {
         (self.0 + BLOCK).floats(1)
     }
 
-    /// What a dot product with offset weights starts from, to end as a float of [`CARRIER`] plus its value.
+    /// A dot product with offset weights starts from this, so that it ends as the float [`CARRIER`] plus its
+    /// value.
     pub fn start(self) -> Int<'k> {
         (self.0 + BLOCK + 4).ints(32, 1)
     }

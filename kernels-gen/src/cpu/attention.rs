@@ -27,14 +27,14 @@ const SPLITS: usize = 4;
 const TILE_ROWS: usize = 32;
 /// How many queries are multiplied at a time.
 const QUERY_TILES: [usize; 5] = [6, 4, 3, 2, 1];
-/// The parts of the next page that are requested in turns, since one stream cannot saturate memory.
+/// The next page is prefetched in this many parts by turns, since one stream cannot saturate memory.
 const STREAMS: usize = 4;
 const WORD: usize = size_of::<f32>();
 
 #[derive(Clone, Copy)]
 struct Attention {
     pages: Pages,
-    /// Query heads for each KV head. A task numbers its queries row by row, then head by head.
+    /// Each KV head serves this many query heads. A task numbers its queries row by row, then head by head.
     group: usize,
     gate: Option<Slice>,
     tile_rows: usize,
@@ -82,7 +82,8 @@ impl Attention {
         self.max_queries() * self.record_bytes()
     }
 
-    /// The scaled queries, their scores against one page, a gathered page, and half a widened one.
+    /// Scratch holds the scaled queries, their scores against one page, a gathered page, and half a widened
+    /// page.
     fn working_bytes(self) -> usize {
         self.split_bytes()
             + self.max_queries() * PAGE_TOKENS * WORD
@@ -98,7 +99,7 @@ struct Running<'k> {
     /// The sum of weights, still spread over a block's lanes.
     total: Ptr<'k>,
     max: Ptr<'k>,
-    /// What the last page's new maximum does to the earlier terms.
+    /// The earlier terms must be multiplied by this, after the last page raised the maximum.
     rescale: Ptr<'k>,
 }
 
@@ -106,7 +107,7 @@ struct Running<'k> {
 #[derive(Clone, Copy)]
 struct Matrix<'k> {
     halves: Ptr<'k>,
-    /// Where the half of the split's next page begins that is requested while these are multiplied.
+    /// This half of the split's next page is prefetched while the matrix is multiplied.
     next: Ptr<'k>,
     depth: usize,
     width: usize,

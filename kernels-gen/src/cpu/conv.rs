@@ -97,7 +97,7 @@ impl<'k> History<'k> {
 
     /// Stores some channels' history as it is after row `last`.
     fn save(self, x: Rows<'k>, last: Int<'k>, (first, len): (Int<'k>, usize), to: Rows<'k>) {
-        // Oldest first, so that each committed input is read before it is overwritten.
+        // The oldest input goes first, so that each committed input is read before it is overwritten.
         for (index, input) in self.inputs(x, last).into_iter().take(self.window.taps - 1).rev().enumerate() {
             to.at(last.k.index(index), first).copy_words(input.words(first), len);
         }

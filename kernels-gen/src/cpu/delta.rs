@@ -47,7 +47,7 @@ impl Matrices {
         self.key_dim * self.value_dim * WORD
     }
 
-    /// A logged update: the key, the correction, and the decay.
+    /// A logged update holds the key, the correction, and the decay.
     fn update_words(self) -> usize {
         self.key_dim + self.value_dim + BLOCK
     }
@@ -66,7 +66,8 @@ impl Matrices {
         });
     }
 
-    /// Takes one head through the step's rows. The first [`Matrices::matrix_bytes`] of scratch are its own.
+    /// Takes one DeltaNet head through the step's rows. It uses the first [`Matrices::matrix_bytes`] of
+    /// scratch.
     fn run<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, x: Streams<'k>, gates: Gates<'_, 'k>) {
         let (k, step) = (f.k, f.step);
         self.each_panel(f, arg, head, |committed| {
@@ -103,7 +104,7 @@ struct Streams<'k> {
 /// A row's decay and beta.
 type Gates<'a, 'k> = &'a dyn Fn(Int<'k>) -> [Float<'k>; 2];
 
-/// `S = decay S + key correctionᵀ`.
+/// One row's update of the state: `S = decay S + key correctionᵀ`.
 #[derive(Clone, Copy)]
 struct Update<'k> {
     key: Ptr<'k>,
@@ -130,7 +131,7 @@ impl<'k> Panel<'k> {
         })[0]
     }
 
-    /// `Sᵀ key`.
+    /// Computes `Sᵀ key`.
     fn recall(self, key: Ptr<'k>) -> Float<'k> {
         self.sum_lines(|index, line, sum| line.floats(self.lanes).mul_add(key.words(index).floats(1), sum))
     }

@@ -8,9 +8,9 @@ use crate::emit::{Dialect, Int, Integer, Machine, Ptr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
     Avx2,
-    /// AVX-512 with VNNI.
+    /// This is AVX-512 with VNNI.
     Avx512,
-    /// aarch64 with dot products, as every Jetson from Orin on has.
+    /// This is aarch64 with dot products, which every Jetson from Orin on has.
     Neon,
 }
 
@@ -22,7 +22,7 @@ pub(super) struct Tile {
 }
 
 impl Isa {
-    /// Fastest first.
+    /// The fastest comes first.
     pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Neon];
 
     pub fn needs(self) -> DeviceNeeds {
@@ -57,7 +57,7 @@ impl Isa {
         }
     }
 
-    /// The 32-bit lanes of a register.
+    /// Returns the number of 32-bit lanes in a register.
     pub(super) fn lanes(self) -> usize {
         match self {
             Self::Avx2 => 8,
@@ -66,7 +66,7 @@ impl Isa {
         }
     }
 
-    /// Largest first, down to one row.
+    /// Lists the register tiles from the largest down to one of a single row.
     pub(super) fn matmul_tiles(self) -> Vec<Tile> {
         let shapes = match self {
             Self::Avx2 => [(6, 1), (4, 1), (2, 2), (1, 4)],
@@ -96,16 +96,17 @@ impl Isa {
         k.intrinsic(shuffle, &overloads, &[table.raw, indices.raw])
     }
 
-    /// [`Isa::dot`] for weights that are any signed bytes plus 128. `correction` cancels that offset.
+    /// Does what [`Isa::dot`] does, for weights that are any signed bytes plus 128. `correction` cancels that
+    /// offset.
     pub(super) fn wide_dot<'k>(self, correction: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
         let zero = inputs.k.int(32, 0);
         let halves =
             |shift: usize| weights.map(|bytes| (bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8));
         match self {
-            // Its sums of 16 bits hold only half a byte at a time.
+            // AVX2 sums in 16 bits, which leaves room for only half of each weight's byte at a time.
             Self::Avx2 => self.dot(correction, halves(0), inputs) + self.dot(zero, halves(4), inputs) * 16,
             Self::Avx512 => self.dot(correction, weights, inputs),
-            // It takes both sides as signed, so the offset comes off first.
+            // NEON takes both sides as signed, so the offset comes off first.
             Self::Neon => self.dot(zero, weights.map(|bytes| bytes ^ 0x80), inputs),
         }
     }

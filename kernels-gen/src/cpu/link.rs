@@ -47,10 +47,9 @@ pub fn flatten(object: &[u8]) -> Result<Code, KernelError> {
     Ok(Code { bytes, entry_offset: address(entry)? })
 }
 
-/// The word at `place`, made to refer to `target`.
-///
-/// aarch64 reaches a constant by its 4 KiB page and an offset. A runner may put the blob anywhere in a
-/// page, so pages count from the blob's start, and `adrp` becomes an `adr` of such a page.
+/// Returns the word at `place`, changed to refer to `target`. aarch64 reaches a constant by its 4 KiB page
+/// and an offset. A runner may put the blob anywhere in a page, so pages count from the blob's start, and
+/// `adrp` becomes an `adr` of such a page.
 fn relocated(word: u32, relocation: &Relocation, [place, target]: [i64; 2]) -> Option<u32> {
     const ADR: u32 = 0x1000_0000;
     const ADR_REACH: i64 = 1 << 20;

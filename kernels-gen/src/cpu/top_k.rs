@@ -26,7 +26,7 @@ pub fn stages(width: usize, k: usize, max_rows: usize) -> (Vec<Stage>, usize) {
     (vec![summarise, summaries.select_stage(k, false)], summaries.bytes(max_rows))
 }
 
-/// For each row: every strip's greatest logit, then every strip's sum of `exp(logit - greatest)`.
+/// Each row has every strip's greatest logit, and then every strip's sum of `exp(logit - greatest)`.
 #[derive(Clone, Copy)]
 pub struct Summaries {
     pub width: usize,

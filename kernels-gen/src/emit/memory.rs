@@ -9,7 +9,7 @@ use inkwell::values::{BasicValue, InstructionOpcode as Opcode};
 use super::value::Integer;
 use super::{Dialect, Float, Int, Operand, Ptr, Value, built};
 
-/// A CPU's.
+/// A CPU's cache line has this many bytes.
 pub const CACHE_LINE: usize = 64;
 
 impl<'k, T: Operand<'k, Integer>> Add<T> for Ptr<'k> {
@@ -29,7 +29,8 @@ impl<'k> Ptr<'k> {
         self + count.like(self.k.index(0)) * 4
     }
 
-    /// The `index`-th of some items of `bytes` each, which may lie beyond an index's reach.
+    /// Returns the address of the `index`-th item of `bytes` bytes. The offset is computed in 64 bits, since
+    /// it may not fit an index.
     pub fn nth(self, index: Int<'k>, bytes: usize) -> Self {
         self + index.zero_extend(64) * bytes
     }

@@ -87,7 +87,7 @@ impl<'k> Emitter<'k> {
         self.wrap(VectorType::const_vector(&lanes))
     }
 
-    /// A scalar type if `lanes` is 1, or else a vector.
+    /// Returns a scalar type if `lanes` is 1, or else a vector type.
     pub fn int_type(self, bits: u32, lanes: usize) -> BasicTypeEnum<'k> {
         let scalar = match bits {
             1 => self.context.bool_type(),

@@ -22,7 +22,7 @@ pub struct Value<'k, K> {
 }
 
 pub type Float<'k> = Value<'k, Floating>;
-/// Signed, unless a method says otherwise. Comparisons give one-bit integers.
+/// Integers are signed, unless a method says otherwise. Comparisons give one-bit integers.
 pub type Int<'k> = Value<'k, Integer>;
 /// Offsets are in bytes.
 pub type Ptr<'k> = Value<'k, Pointer>;
@@ -228,7 +228,7 @@ impl<'k> Float<'k> {
         self.unary("llvm.sqrt")
     }
 
-    /// To the nearest integer, ties to even.
+    /// Rounds to the nearest integer, with ties to even.
     pub fn round(self) -> Self {
         self.unary("llvm.roundeven")
     }
@@ -237,7 +237,7 @@ impl<'k> Float<'k> {
         self.k.intrinsic("llvm.copysign", &[self.raw.get_type()], &[self.raw, other.raw])
     }
 
-    /// To a float of another width, rounding to nearest.
+    /// Converts to a float of another width, rounding to nearest.
     pub fn convert(self, bits: u32) -> Self {
         self.cast(
             if bits > self.bits() { Opcode::FPExt } else { Opcode::FPTrunc },
@@ -245,7 +245,7 @@ impl<'k> Float<'k> {
         )
     }
 
-    /// To a 32-bit integer. The value must be in range.
+    /// Converts to a 32-bit integer. The value must be in range.
     pub fn to_int(self) -> Int<'k> {
         self.cast(Opcode::FPToSI, self.k.int_type(32, self.lanes()))
     }

@@ -85,7 +85,7 @@ impl<'k> Floats<'k> {
 /// One of an op's activations.
 #[derive(Clone, Copy)]
 pub struct Rows<'k> {
-    /// Where the numbers lie, unless there are slabs.
+    /// The numbers lie here, unless they are held in slabs.
     pub floats: Floats<'k>,
     slabs: Option<Slabs>,
     format: Format,

@@ -18,7 +18,7 @@ pub struct Frame<'k> {
     pub k: Emitter<'k>,
     pub bucket: Bucket,
     pub step: StepView<'k>,
-    /// The step's rows.
+    /// The step has this many rows.
     pub rows: Int<'k>,
     pub threads: usize,
     pub thread: Int<'k>,

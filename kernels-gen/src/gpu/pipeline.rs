@@ -13,7 +13,7 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// As deep as fits in `room`, but never less than two stages.
+    /// Makes the ring as deep as fits in `room`, but never less than two stages.
     pub fn within(room: usize, stage_bytes: usize) -> Self {
         Self { stages: (room / stage_bytes).clamp(2, MAX_STAGES), stage_bytes }
     }

@@ -22,7 +22,7 @@ impl Teams {
         Self::within(len, MAX_THREADS)
     }
 
-    /// For a head, which several teams of a block work on side by side.
+    /// Sizes the teams for one head each, so that several work side by side in a block.
     pub fn of_head(len: usize) -> Checked<Self> {
         Self::within(len, WARP)
     }
@@ -69,7 +69,7 @@ impl Teams {
 pub struct Member<'f, 'k> {
     f: &'f Frame<'k>,
     teams: Teams,
-    /// Where its block starts in the run.
+    /// The member's block starts at this column of the run.
     pub column: Int<'k>,
     has_block: Int<'k>,
 }

@@ -15,7 +15,7 @@ use crate::math::{exp, ln};
 
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / WARP;
-/// Where the warps of a block compare their results.
+/// The warps of a block compare their results in this much shared memory.
 const EXCHANGE_BYTES: usize = WARPS * size_of::<u64>();
 
 pub fn stages(width: usize, k: usize, bucket: Bucket) -> Stages {
@@ -35,7 +35,7 @@ pub fn stages(width: usize, k: usize, bucket: Bucket) -> Stages {
     (vec![summarise, summaries.select_stage(k, false, bucket)], summaries.bytes(bucket))
 }
 
-/// For each row and strip: the greatest logit, and the sum of `exp(logit - greatest)`.
+/// Each row and strip has its greatest logit, and its sum of `exp(logit - greatest)`.
 #[derive(Clone, Copy)]
 pub struct Summaries {
     pub width: usize,
@@ -131,7 +131,7 @@ impl<'k> Rank<'k> {
         self.0.truncate(32) ^ u32::MAX as usize
     }
 
-    /// The greatest over the block.
+    /// Returns the greatest rank of all the block's threads.
     fn greatest(self, f: &Frame<'k>) -> Self {
         let in_warp = (0..WARP.ilog2()).fold(self.0, |own, bit| {
             let halves =

@@ -84,7 +84,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Under its own name, or as a quantized weight.
+    /// Whether the tensor is stored, under its own name or as a quantized weight.
     pub fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name) || self.tensors.contains_key(&format!("{name}_packed"))
     }

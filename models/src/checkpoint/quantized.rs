@@ -14,7 +14,7 @@ use crate::{Config, ModelError};
 
 pub const RECIPE_FILE: &str = "hf_quant_config.json";
 pub const SUPPORTED: &str = "bf16, f16 or f32, ModelOpt's NVFP4 or FP8, or compressed-tensors' NVFP4";
-/// What a module may have beside its weight. Queries are never rounded, and need no scale.
+/// A module may have these tensors beside its weight. Queries are never rounded, so they need no scale.
 pub const PARTS: [&str; 9] = [
     "weight_packed",
     "weight_scale",
@@ -52,7 +52,7 @@ pub fn check_method(config: &Json) -> Result<(), ModelError> {
     }
 }
 
-/// The little that tensors cannot tell.
+/// The checkpoint's quantization recipe. It is read only for what the tensors themselves cannot tell.
 pub struct Recipe(Json);
 
 impl Recipe {
@@ -66,7 +66,7 @@ impl Recipe {
         check_method(&recipe).map(|()| Self(recipe))
     }
 
-    /// Such modules have been published with an `input_scale` that they must not use.
+    /// Weight-only modules have been published with an `input_scale`, which they must not use.
     fn is_weight_only(&self, module: &str) -> bool {
         [&self.0, &self.0["quantized_layers"][module]].iter().any(|part| part["quant_algo"] == "W4A16_NVFP4")
     }
@@ -138,7 +138,7 @@ impl Checkpoint {
         })))
     }
 
-    /// By ModelOpt's name for it, in either dialect.
+    /// Finds a scale in either dialect, given ModelOpt's name for it.
     pub(super) fn scale_of(&self, module: &str, part: &str) -> Result<Option<f32>, WeightError> {
         let other = match part {
             "input_scale" if self.recipe.is_weight_only(module) => return Ok(None),

@@ -15,7 +15,7 @@ pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&without_lone_surrogates(bytes)))
 }
 
-/// JavaScript writes them where it has cut a string in the middle of a character.
+/// Replaces halves of surrogate pairs. JavaScript writes those where it has cut a string inside a character.
 fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
     const ESCAPE: usize = r"\ud800".len();
     let unit = |at: usize| {
@@ -80,7 +80,7 @@ impl<'a> Field<'a> {
         self.read("a number", |value| Some(value.as_f64()? as f32))
     }
 
-    /// Some languages write every number with a fraction.
+    /// Takes 1.0 as 1, since some languages write every number with a fraction.
     pub fn integer(&self, range: RangeInclusive<i128>) -> Read<Option<i128>> {
         self.read(format_args!("a whole number from {} to {}", range.start(), range.end()), |value| {
             let rounded = value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128);

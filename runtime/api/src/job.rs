@@ -154,7 +154,7 @@ fn constraint(shape: &Shape, tools: &ToolConfig, model: &Model) -> Result<Option
     }
 }
 
-/// Stands between the engine and the client, and parses the reply on its way.
+/// This listener stands between the engine and the client, and parses the reply on its way.
 struct Parsing<'a> {
     prompt: &'a [u32],
     parser: Parser,

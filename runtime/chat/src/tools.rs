@@ -10,7 +10,7 @@ pub struct Tool {
     pub name: String,
     pub parameters: Value,
     pub is_strict: bool,
-    /// What a chat template gets. It keeps every member of the function, in the client's order.
+    /// A chat template gets this. It keeps every member of the function, in the client's order.
     pub definition: Value,
 }
 
@@ -36,7 +36,7 @@ impl Kind {
         }
     }
 
-    /// Tools that were described from Python code often keep its names.
+    /// Reads a type's name. Tools that were described from Python code often use Python's names.
     fn named(name: &Value) -> Option<Self> {
         Some(match name.as_str()?.to_ascii_lowercase().as_str() {
             "null" => Self::Null,
@@ -109,7 +109,7 @@ impl Tool {
     }
 }
 
-/// Whether a call's markup can hold it.
+/// Whether a call's markup can hold this name.
 pub fn is_name(name: &str) -> bool {
     !name.is_empty() && !name.contains(['<', '>', '\n'])
 }

@@ -12,13 +12,13 @@ pub struct Sampling {
     /// Zero keeps every token.
     pub top_k: usize,
     pub top_p: f32,
-    /// Drops tokens that are less likely than this share of the likeliest.
+    /// Tokens that are less likely than this share of the likeliest are dropped.
     pub min_p: f32,
-    /// Is taken once from the logit of each token that the reply has.
+    /// This is subtracted once from the logit of each token that the reply has.
     pub presence_penalty: f32,
-    /// Is taken from a token's logit for each time that the reply has it.
+    /// This is subtracted from a token's logit for each time that the reply has it.
     pub frequency_penalty: f32,
-    /// Shrinks the logit of a token that the prompt or the reply has.
+    /// This shrinks the logit of a token that the prompt or the reply has.
     pub repetition_penalty: f32,
     pub seed: u64,
 }
@@ -73,7 +73,8 @@ impl Sampling {
 pub struct Sampler {
     settings: Sampling,
     random: StdRng,
-    /// Each token with its unnormalised probability; kept so that drawing does not allocate.
+    /// Each token is listed with its unnormalised probability. The list is kept so that drawing does not
+    /// allocate.
     candidates: Vec<(u32, f32)>,
     /// If there are penalties, each token of the prompt and the reply, with its count in the reply.
     seen: HashMap<u32, u32>,
@@ -128,7 +129,8 @@ impl Sampler {
             candidates.sort_unstable_by(likelier);
         }
         if top_p < 1.0 {
-            // Tokens below this weigh less than what is cut off even together, and need no sorting.
+            // All the tokens below this floor together weigh less than what top-p cuts off, so they need no
+            // sorting.
             let whole = total(candidates);
             let floor = whole * f64::from(1.0 - top_p) / candidates.len() as f64;
             candidates.retain(|&(token, weight)| f64::from(weight) >= floor || token == best);

@@ -15,7 +15,7 @@ const IDLE_CONNECTIONS: usize = 0;
 
 pub struct Client {
     agent: Agent,
-    /// It ends in `/v1`.
+    /// The address ends in `/v1`.
     base: String,
     authorization: Option<String>,
 }
@@ -25,7 +25,7 @@ pub struct Client {
 pub struct Timing {
     pub latency_ms: f64,
     pub ttft_ms: f64,
-    /// Without `usage`, the chunks that had text.
+    /// If the server sends no `usage`, this counts the chunks that had text.
     pub output_tokens: u64,
     pub prompt_tokens: Option<u64>,
     pub cached_tokens: Option<u64>,
@@ -49,7 +49,7 @@ impl Client {
         }
     }
 
-    /// The first that the server lists.
+    /// Returns the first model that the server lists.
     pub fn model(&self) -> Result<String> {
         let response = self.authorized(self.agent.get(format!("{}/models", self.base))).call();
         let mut body = checked(response.with_context(|| self.unreachable())?)
@@ -58,7 +58,7 @@ impl Client {
         list["data"][0]["id"].as_str().map(String::from).context("the server lists no model; pass --model")
     }
 
-    /// The outer error is of a server that cannot be reached, and the inner of a turn that failed.
+    /// The outer error means that the server cannot be reached, and the inner one that this turn failed.
     pub fn chat(&self, conversation: &str, request: &Value) -> Result<Result<Timing>> {
         let post = self.authorized(self.agent.post(format!("{}/chat/completions", self.base)));
         let post = post

@@ -5,7 +5,7 @@ use plotters::prelude::*;
 
 const SIZE: (u32, u32) = (420, 320);
 const FONT: &str = "sans-serif";
-/// Told apart with any kind of colour vision.
+/// These can be told apart with any kind of colour vision.
 const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0)];
 
 pub struct Chart {

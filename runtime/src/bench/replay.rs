@@ -13,11 +13,11 @@ use super::{Chart, Client, Conversation};
 pub struct Report {
     model: String,
     pub turns: usize,
-    /// Those that were refused, broke off or could not be sent. No figure counts them.
+    /// These turns were refused, broke off or could not be sent. No other figure counts them.
     pub failed_turns: usize,
     seconds: f64,
     mean_latency_ms: Option<f64>,
-    /// Over all the time, prefill included.
+    /// This is over all the time, prefill included.
     tokens_per_s: Option<f64>,
     mean_ttft_ms: Option<f64>,
     mean_tpot_ms: Option<f64>,

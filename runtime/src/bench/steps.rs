@@ -21,7 +21,7 @@ const BUDGET: Duration = Duration::from_millis(700);
 const MAX_REPEATS: usize = 100;
 
 pub struct Options {
-    /// In rising order.
+    /// The depths are in rising order.
     pub depths: Vec<usize>,
     pub prefill_tokens: usize,
     pub profiles: bool,
@@ -35,7 +35,7 @@ pub struct Report {
     bandwidth_gb_per_s: f64,
     prefill_tokens: usize,
     depths: Vec<AtDepth>,
-    /// At the least depth.
+    /// These are measured at the least depth.
     rows: Vec<Verification>,
     profiles: Vec<Profile>,
 }
@@ -58,7 +58,7 @@ struct Verification {
 struct Profile {
     depth: usize,
     rows: usize,
-    /// The slowest first.
+    /// The slowest kernel comes first.
     kernels: Vec<KernelTime>,
 }
 
@@ -89,7 +89,8 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
     let mut filled = 0;
     for &depth in depths {
         log::info!("measuring after {depth} tokens");
-        // Pages that nothing wrote would all be one page of zeros, in the CPU's cache.
+        // The pages are filled first. Unwritten ones would all map to one page of zeros, which stays in the
+        // CPU's cache.
         bench.prefill(filled, depth - filled)?;
         filled = depth;
         let [prefill] = medians(|_| bench.prefill(depth, *prefill_tokens))?;
@@ -127,7 +128,7 @@ fn medians<const N: usize>(mut job: impl FnMut(usize) -> Result<()>) -> Result<[
     Ok(samples.map(median))
 }
 
-/// Of two in the middle it takes the lower, since a first run also pays for its memory.
+/// Of an even number of times, it takes the lower middle one, since a first run also pays for its memory.
 fn median(mut times: Vec<Duration>) -> f64 {
     times.sort();
     times[(times.len() - 1) / 2].as_secs_f64()

@@ -66,7 +66,7 @@ pub struct Bench {
     serving: ModelFlags,
 }
 
-/// A slip must neither overwrite an input nor come to light after the run.
+/// A mistyped path must not overwrite an input, or be refused only after the run.
 fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     let path = Path::new(text);
     if !text.to_ascii_lowercase().ends_with(".svg") {

@@ -16,7 +16,8 @@ pub struct Keyboard {
 }
 
 impl Keyboard {
-    /// If the input is a terminal. From then on, it takes two Ctrl-Cs in one reply to end the process.
+    /// Returns `None` unless the input is a terminal. From then on, it takes two Ctrl-Cs in one reply to end
+    /// the process.
     pub fn open() -> Result<Option<Self>> {
         if !io::stdin().is_terminal() {
             return Ok(None);
@@ -30,7 +31,7 @@ impl Keyboard {
         Ok(Some(Self { editor, is_interrupted }))
     }
 
-    /// `None` after Ctrl-D. Ctrl-C gives an empty line.
+    /// Returns `None` after Ctrl-D. Ctrl-C gives an empty line.
     pub fn line(&mut self) -> Result<Option<String>> {
         let line = self.editor.readline("> ");
         self.is_interrupted.store(false, Ordering::Relaxed);

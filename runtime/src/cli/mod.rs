@@ -63,7 +63,7 @@ impl Command {
                 command.run(command.artifact.as_deref().map(locate).transpose()?.as_deref())
             }
             Self::Completions { shell } => {
-                // The generator panics if it cannot write, so it gets memory.
+                // The generator panics if it cannot write, so it writes to memory.
                 let (mut command, mut script) = (Cli::command(), vec![]);
                 let name = command.get_name().to_string();
                 clap_complete::generate(shell, &mut command, &name, &mut script);
@@ -92,7 +92,7 @@ fn api_key(flag: Option<&String>) -> Option<String> {
     flag.cloned().or_else(|| std::env::var("EITRI_API_KEY").ok())
 }
 
-/// Prints a command's error, if any. A reader that stopped reading, as `head` does, is none.
+/// Prints a command's error, if any. It is no error if the reader of a pipe stopped reading, as `head` does.
 pub fn report(result: Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {

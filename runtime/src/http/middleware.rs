@@ -44,7 +44,7 @@ pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Ne
     };
     if !response.status().is_success() && response.extensions().get::<Queued>().is_none() {
         server.metrics.count(response.status().as_str());
-        // The message may quote the request.
+        // The refusal's message may quote the request, so only its status is logged.
         log::info!("refused a request to {route}: {}", response.status());
     }
     response
@@ -82,7 +82,7 @@ async fn read(body: Body) -> Result<Bytes, ApiError> {
     ))
 }
 
-/// Most clients read the answer only once they have sent everything.
+/// Reads and drops a refused body, since most clients read the answer only once they have sent everything.
 fn discard(body: Body) {
     let mut chunks = body.into_data_stream();
     tokio::spawn(timeout(MAX_SILENCE, async move { while let Some(Ok(_)) = chunks.next().await {} }));

@@ -17,7 +17,7 @@ const FUSED_WIDTH: usize = 270;
 #[derive(Serialize)]
 pub struct Diagram {
     height: usize,
-    /// The top and the height of each.
+    /// Each band is given by its top and its height.
     bands: Vec<[usize; 2]>,
     pub before: Drawing,
     after: Drawing,
@@ -32,7 +32,7 @@ pub fn weight_names(function: &Function, values: &[Value]) -> Vec<String> {
 }
 
 impl Diagram {
-    /// `function` is verified.
+    /// `function` must have been verified.
     pub fn of(function: &Function, kernels: &[KernelOp]) -> Self {
         let (mut before, mut after, mut bands, mut top) = (Side::default(), Side::default(), vec![], 0);
         for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {

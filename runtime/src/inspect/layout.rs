@@ -12,14 +12,14 @@ const SWEEPS: usize = 5;
 #[derive(Default, Serialize)]
 pub struct Block {
     pub op: String,
-    /// Its weight, its format or its rules.
+    /// The note gives the op's weight, its format or its rules.
     pub note: String,
     pub results: Vec<String>,
     pub is_fused: bool,
     pub top: usize,
     pub height: usize,
     pub width: usize,
-    /// From the drawing's own middle. [`Drawing::of`] sets it.
+    /// This is measured from the middle of the drawing. [`Drawing::of`] sets it.
     pub middle: f32,
     /// The blocks that it reads, which lie higher.
     #[serde(skip)]
@@ -29,7 +29,7 @@ pub struct Block {
 #[derive(Serialize)]
 pub struct Drawing {
     pub blocks: Vec<Block>,
-    /// An SVG path.
+    /// All the edges are one SVG path.
     edges: String,
 }
 

@@ -14,7 +14,7 @@ use super::diagram::{Diagram, weight_names};
 use super::report::Report;
 use eitri_ir::cost::{KernelOp, StepSize, bytes_moved};
 
-/// Weights, state and activations.
+/// The bytes are divided into weights, state and activations.
 const KINDS: [fn(&Type) -> bool; 3] = [
     |ty| matches!(ty, Type::Weight { .. }),
     Type::is_state,
@@ -27,7 +27,7 @@ struct Traffic {
     launches: usize,
     modelled_ms: Option<f64>,
     total: Flow,
-    /// The largest first.
+    /// The op that moves the most bytes comes first.
     ops: Vec<Flow>,
 }
 
@@ -66,7 +66,7 @@ pub fn render(artifact: &Artifact, report: &Report) -> Result<String> {
 
     let mut jinja = Environment::new();
     jinja.add_filter("size", human_bytes);
-    // The name turns escaping on.
+    // The name's `.html` turns escaping on.
     jinja.add_template("page.html", include_str!("page.html"))?;
     let figures = context! { report => Serde(report), steps => Serde(steps), layers => Serde(layers(&module, &kernels)) };
     Ok(jinja.get_template("page.html")?.render(figures)?)

@@ -144,7 +144,8 @@ impl Costing<'_> {
         EntryReport { name: entry.name.clone(), kv_bytes_per_token, recurrent_bytes, plans }
     }
 
-    /// A full plan: a tree whose rows all ask for logits, or else a prefill chunk whose last does.
+    /// Reports on a step that fills the plan. That is a tree whose rows all ask for logits, or else a prefill
+    /// chunk.
     fn plan(&self, plan: &Plan) -> PlanReport {
         let rows = plan.max_rows;
         let step = if rows <= self.limits.max_tree_rows {

@@ -9,7 +9,7 @@ pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 pub const REGISTERS_PER_SM: usize = 65_536;
 pub const MAX_THREAD_REGISTERS: usize = 255;
-/// A kernel must opt in to more.
+/// A kernel must opt in to more shared memory than this.
 pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 /// What the system keeps for itself at the start of each block's shared memory.
 pub const RESERVED_SHARED_BYTES: usize = 1 << 10;

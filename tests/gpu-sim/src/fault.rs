@@ -16,7 +16,7 @@ pub enum FaultKind {
     BeyondLimits,
     /// An operand or a use that the ISA leaves undefined.
     Undefined,
-    /// Valid PTX, perhaps, that the simulator does not implement.
+    /// The PTX may be valid, but the simulator does not implement it.
     Unsupported,
     Trap,
 }
@@ -49,11 +49,11 @@ pub struct Problem {
     pub detail: String,
     /// The thread's index in its block. By default it is the instruction's first.
     pub(crate) thread: Option<usize>,
-    /// By default it is the instruction's.
+    /// By default this is the line of the instruction that is running.
     pub(crate) line: Option<u32>,
 }
 
-/// Boxed, because results are on every hot path.
+/// The problem is boxed, because results are on every hot path.
 pub type Checked<T> = Result<T, Box<Problem>>;
 
 impl FaultKind {

@@ -39,7 +39,7 @@ pub struct Kernel {
     pub(crate) instructions: Vec<Instruction>,
     /// What each register holds at the start.
     pub(crate) registers: Vec<Preset>,
-    /// Up to where the launch's share begins.
+    /// The launch's dynamic shared memory begins after this many bytes.
     pub(crate) static_shared_bytes: usize,
     pub(crate) local_bytes: usize,
     pub(crate) required_block: Option<[u32; 3]>,

@@ -19,7 +19,7 @@ const DATA_TYPES: [(&str, u8, bool); 11] = [
     ("FLOAT32_FTZ", 4, true),
 ];
 
-/// Moves 16-byte chunks within rows of this many bytes. 16 moves nothing.
+/// A swizzle moves 16-byte chunks within rows of this many bytes. A row of 16 bytes moves nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Swizzle(pub usize);
 
@@ -38,7 +38,7 @@ pub struct TensorMapFields {
     pub address: u64,
     pub data_type: u32,
     pub dims: Vec<u64>,
-    /// In bytes, for all dimensions but the first.
+    /// The strides are in bytes, for all dimensions but the first.
     pub strides: Vec<u64>,
     pub box_dims: Vec<u32>,
     pub element_strides: Vec<u32>,

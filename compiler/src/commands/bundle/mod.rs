@@ -20,7 +20,7 @@ use crate::progress;
 const RUNNER: &str = "eitri-runner";
 const UNIT: &str = "eitri.service";
 const SUMS: &str = "SHA256SUMS";
-/// The service runs as a user of its own, who must be able to read these.
+/// The service runs as a user of its own, who must be able to read the bundle's files.
 const READABLE: u32 = 0o644;
 const EXECUTABLE: u32 = 0o755;
 
@@ -65,7 +65,7 @@ impl Bundle {
         Ok(())
     }
 
-    /// One from the cache is named after its model.
+    /// An artifact from the cache is named after its model.
     fn artifact_name(&self, path: &Path, artifact: &Artifact) -> Result<String> {
         let of_model = PathBuf::from(format!("{}.eitri", artifact.manifest.model.name));
         let name = if path == self.artifact { path } else { &of_model }.file_name().unwrap_or_default();
@@ -92,7 +92,7 @@ fn write(folder: &Path, files: [(&str, &[u8], u32); 3]) -> io::Result<()> {
     staged.into_iter().chain([(partial, file)]).try_for_each(|(partial, file)| partial.publish(&file))
 }
 
-/// A file that has no name yet, and its SHA-256.
+/// Writes a file that has no name yet, and returns it with its SHA-256.
 fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<(Partial, File, String)> {
     const PIECE_BYTES: usize = 8 << 20;
     let ((partial, mut file), mut digest) = (Partial::create(path)?, Sha256::new());

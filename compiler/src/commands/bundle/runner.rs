@@ -5,7 +5,7 @@ use eitri_ir::artifact::{Artifact, DeviceNeeds};
 use eitri_ir::gpu::GpuSpec;
 use object::{Architecture, Object, ObjectSection};
 
-/// Where `eitri-runner` keeps the newest format version that it reads.
+/// `eitri-runner` keeps the newest format version that it reads in this ELF section.
 const SECTION: &str = ".eitri.reads";
 const REMEDY: &str =
     "take eitri-runner from a release archive, or build it with `cargo build --release -p eitri-runtime`";

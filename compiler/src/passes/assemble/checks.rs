@@ -9,7 +9,7 @@ use eitri_ir::operands::delta_rule;
 use eitri_ir::{Format, Function, L2Norm, Node, Op, Signature, Type, Value};
 use indexmap::IndexMap;
 
-/// Not a power of two, and small enough that block scales stay normal.
+/// This is not a power of two, so a misapplied scale shows. It is small enough that block scales stay normal.
 const TENSOR_SCALE: f64 = 0.03;
 
 /// `entries` are inlined and ordered.
@@ -71,7 +71,7 @@ impl Check {
         check.function
     }
 
-    /// A value for one of an op's inputs.
+    /// Makes a suitable value for one of an op's inputs.
     fn source(&mut self, signature: &Signature, position: usize) -> Value {
         let ty = signature.inputs[position].clone();
         let rounds = signature.outputs.iter().any(|result| result.format().has_tensor_scale());

@@ -60,7 +60,7 @@ impl<'f> Memory<'f> {
         Self { arena_bytes, target, function, offsets: owners.into_iter().zip(offsets).collect(), states }
     }
 
-    /// The argument for any value but a weight.
+    /// Returns the launch argument for a value that is not a weight.
     pub fn arg(&self, value: Value) -> Arg {
         match self.function.ty(value) {
             Type::Tokens => Arg::Descriptor,
@@ -73,7 +73,7 @@ impl<'f> Memory<'f> {
         self.offsets.get(&Owner::Op(op)).copied().map(Arg::Arena)
     }
 
-    /// Where the runner finds the activations among `values`.
+    /// Says where in the arena the runner finds the activations among `values`.
     pub fn ports(&self, values: &[Value]) -> Result<Vec<Port>> {
         let mut ports = vec![];
         for &value in values {

@@ -38,7 +38,7 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
     let entries = flat_entries(module)?;
     let checks = if contents.has_checks { checks::checks(&entries) } else { vec![] };
 
-    // Everything that can be checked quickly is, before the long work starts.
+    // All the quick checks come before the long work.
     let mut kernels = Kernels::new(target);
     let packed = request(&entries, target, &mut kernels)?;
     let checks_packed: Vec<PackedWeights> =

@@ -55,7 +55,7 @@ impl Ptxas {
     pub fn assemble(&self, ptx: &[u8], architecture: &str) -> Result<Assembled> {
         let folder = tempfile::tempdir().context("cannot make a temporary folder for ptxas; set TMPDIR")?;
         fs::write(folder.path().join("kernel.ptx"), ptx)?;
-        // Relative names keep the folder's out of the cubin.
+        // Relative file names keep the temporary folder's name out of the cubin.
         let output = Command::new(&self.program)
             .current_dir(&folder)
             .args(["-v", "-arch", architecture, "kernel.ptx", "-o", "kernel.cubin"])

@@ -15,7 +15,7 @@ use crate::progress;
 /// A GPU's memory moves whole lines of 128 bytes, two at a time.
 const ALIGNMENT: usize = 256;
 
-/// `None` if one of the weights is a parameter rather than a leaf.
+/// Returns `None` if one of the weights is a parameter rather than a leaf.
 fn packed(function: &Function, node: &Node, packing: &Packing) -> Option<Packed> {
     let leaf = |&input| {
         let leaf = function.producer(input)?;

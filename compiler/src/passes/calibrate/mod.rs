@@ -27,10 +27,10 @@ use crate::progress;
 
 /// Other text will have larger values than the samples, and E4M3 has range to spare.
 const HEADROOM: f32 = 2.0;
-/// Rows of a weight that are in memory as f32 at a time.
+/// This many rows of a weight are in memory as f32 at a time.
 const ROWS_AT_ONCE: usize = 8192;
 
-/// The model's weights, with what calibration made of them on top.
+/// The model's weights, overlaid with the scales and the rounded weights that calibration made.
 pub struct Calibrated<'a> {
     weights: &'a dyn Weights,
     scales: HashMap<String, f32>,
@@ -124,7 +124,7 @@ impl<'a> Calibrated<'a> {
         Ok(())
     }
 
-    /// `known` is kept for the next linear, which may read the same value.
+    /// `known` holds the statistics of the last input, since the next linear may read the same value.
     fn linear(
         &mut self,
         function: &Function,
@@ -193,7 +193,7 @@ fn matrix(rows: &Rows) -> Array2<f32> {
 }
 
 impl Weights for Calibrated<'_> {
-    /// A tied embedding asks for another format than the head, and gets the original.
+    /// A tied embedding asks for another format than the LM head does, so it gets the original weight.
     fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         match (self.rounded.get(name), self.scales.get(name)) {
             (Some((place, tensor_scale)), _) if ty.format() == Format::Nvfp4 => {

@@ -9,19 +9,20 @@ use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, s};
 use rayon::prelude::*;
 
-/// Added to H's diagonal as a share of its mean. The usual 0.01 trusts the samples too far, and does
+/// This share of its mean is added to the diagonal of H. The usual 0.01 trusts the samples too far, and does
 /// worse on text that is unlike them.
 const DAMPING: f32 = 0.25;
 /// The side of the pieces that go through matrix products. It is fixed, so no sum depends on the threads.
 const TILE: usize = 128;
 
-/// What matters about a linear's inputs.
+/// The statistics of a linear's inputs that rounding needs.
 pub struct Inputs {
-    /// H's diagonal.
+    /// A column's importance is its entry on the diagonal of H.
     importance: Vec<f32>,
-    /// The columns by rising importance. The last are rounded first, while most others can make up for them.
+    /// The columns are in order of rising importance. The last are rounded first, while most others can still
+    /// make up for them.
     order: Vec<usize>,
-    /// L, in that order.
+    /// This is the Cholesky factor L of H, with its columns in `order`.
     factor: Array2<f32>,
 }
 
@@ -55,7 +56,7 @@ impl Inputs {
         Self { importance, order, factor: lower }
     }
 
-    /// Runs of the weight's rows, in order.
+    /// Rounds the weight, and returns it in runs of consecutive rows.
     pub fn round(&self, weight: ArrayView2<f32>, tensor_scale: TensorScale) -> Vec<Nvfp4<'static>> {
         let bands: Vec<_> = weight.axis_chunks_iter(Axis(0), TILE).collect();
         bands.into_par_iter().map(|band| self.round_band(band, tensor_scale)).collect()
@@ -67,7 +68,7 @@ impl Inputs {
         let scales: Vec<u8> =
             blocks.map(|(block, importance)| tensor_scale.best_block_scale(block, importance)).collect();
 
-        // These, and what is owed, have a row for each column of the weight.
+        // The errors and the corrections that are owed have a row for each column of the weight.
         let mut errors = Array2::<f32>::zeros([depth, weight.nrows()]);
         for start in (0..depth).step_by(TILE).rev() {
             let end = depth.min(start + TILE);
@@ -91,7 +92,7 @@ impl Inputs {
     }
 }
 
-/// In place, in the lower triangle. But for rounding errors, no pivot could be below `floor`.
+/// Factors the matrix in place, into its lower triangle. Only rounding errors can push a pivot below `floor`.
 fn cholesky(matrix: &mut Array2<f32>, floor: f32) {
     let size = matrix.nrows();
     for start in (0..size).step_by(TILE) {

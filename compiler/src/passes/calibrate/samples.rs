@@ -20,7 +20,7 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// Of a file with more records, it takes some at even distances.
+    /// If the file has more records than are wanted, it takes some at even distances.
     pub fn samples(
         &self,
         tokenizer: &Tokenizer,

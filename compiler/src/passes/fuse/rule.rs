@@ -15,7 +15,7 @@ pub struct Rule {
 /// A fused op that a rule offers for a region.
 pub(super) struct Proposal {
     pub fused: Application,
-    /// The op that it takes more into, if an earlier rule may have made that.
+    /// This is the fused op that the proposal extends, if an earlier rule made one.
     pub grown_from: Option<Op>,
 }
 

@@ -41,7 +41,8 @@ fn norm_quantize() -> Rule {
     })
 }
 
-/// All linears of one input and one format at once; pairs would make every order and subset.
+/// Merges all the linears of one input and one format at once. Merging pairs would create every order and
+/// subset.
 fn merge_linears() -> Rule {
     Rule::new("merge-linears", ["?y = (linear ?x ?w)"], |m| {
         let (x, format) = (m.class("x"), m.ty(m.class("w")).format());
@@ -171,7 +172,7 @@ fn delta_quantize() -> Rule {
     })
 }
 
-/// `?y = a * b` in both orders, after the clauses of `context`.
+/// Spells the pattern `?y = a * b` in both orders, after the clauses of `context`.
 fn product(context: &str, a: &str, b: &str) -> [String; 2] {
     [(a, b), (b, a)].map(|(a, b)| format!("{context} ?y = (mul {a} {b})"))
 }

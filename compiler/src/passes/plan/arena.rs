@@ -8,7 +8,7 @@ use eitri_ir::artifact::ALIGNMENT;
 #[derive(Clone, Debug)]
 pub struct Buffer {
     pub bytes: usize,
-    /// From the op that writes it to the last that reads it.
+    /// A buffer is live from the op that writes it to the last op that reads it.
     pub live: RangeInclusive<usize>,
 }
 
@@ -18,7 +18,8 @@ impl Buffer {
     }
 }
 
-/// Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap.
+/// Returns each buffer's offset, and the arena's size. The largest buffers go first, each into the lowest
+/// gap.
 pub fn place(buffers: &[Buffer]) -> (Vec<usize>, usize) {
     let mut by_size: Vec<usize> = (0..buffers.len()).collect();
     by_size.sort_by_key(|&index| Reverse(buffers[index].bytes));

@@ -14,10 +14,10 @@ use super::{INPUT_SCALE, sibling};
 
 pub const SCALES: [&str; 2] = ["k_scale", "v_scale"];
 
-/// A weight, and what its op adds to it before use.
+/// A weight that can carry a scale, and the offset that its op adds to it before use.
 type Carrier = (String, f32);
 
-/// Weights with those factors in them.
+/// The model's weights, with the KV scales folded into them.
 pub struct Rescaled<'a> {
     weights: &'a dyn Weights,
     /// Each weight's factor and offset.

@@ -41,7 +41,7 @@ impl Recipe<'_> {
 struct Versions<'a> {
     old: &'a Module,
     recipe: &'a Recipe<'a>,
-    /// Each has its old name still, beside its new one.
+    /// Each function that was made keeps its old name here, beside its new one.
     made: Vec<(String, Function)>,
 }
 

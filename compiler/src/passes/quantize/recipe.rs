@@ -10,9 +10,9 @@ pub const INPUT_SCALE: &str = "input_scale";
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Precision {
-    /// The weights of linears that are not quantized already. Small weights are f32.
+    /// This format is for the linears that are not quantized already. Vectors and filters stay f32.
     pub weights: Format,
-    /// The inputs of the linears whose weights it goes with.
+    /// This format is for the inputs of those linears whose weights it goes with.
     pub activations: Format,
     pub kv: Format,
 }
@@ -26,9 +26,9 @@ impl fmt::Display for Precision {
 #[derive(Clone)]
 pub struct Recipe<'a> {
     pub precision: Precision,
-    /// The activations of any other linear.
+    /// The inputs of any other linear get this 16-bit format.
     pub sixteen: Format,
-    /// The head's weight, if it has a format of its own.
+    /// This names the LM head's weight, if that has a format of its own.
     pub head: Option<(String, Format)>,
     pub weights: Option<&'a dyn Weights>,
 }
@@ -44,7 +44,7 @@ impl Recipe<'_> {
         Self { precision, sixteen: precision.activations, head: None, weights: None }
     }
 
-    /// One that is tied to an int8 head is read from that, which is exact enough.
+    /// An embedding that is tied to an int8 LM head shares its table, since int8 is exact enough.
     pub fn embedding(&self, name: &str) -> Format {
         if self.head == Some((name.into(), Format::Int8)) { Format::Int8 } else { Format::Bf16 }
     }

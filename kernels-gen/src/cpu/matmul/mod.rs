@@ -26,9 +26,9 @@ use crate::{epilogue, not_lowerable};
 
 const TILE_ROWS: usize = 128;
 const SUMS_BYTES: usize = TILE_ROWS * STRIP * size_of::<f32>();
-/// The least weights for a task, so that taking it costs little beside doing it.
+/// A task gets at least this many bytes of weights, so that taking it costs little beside doing it.
 const TASK_BYTES: usize = 16 << 10;
-/// The blocks that are unpacked at a time.
+/// This many blocks are unpacked at a time.
 const RUN_BLOCKS: usize = 20;
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {

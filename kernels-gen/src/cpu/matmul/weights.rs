@@ -23,7 +23,7 @@ pub struct Strip<'k> {
     isa: Isa,
     format: Format,
     start: Ptr<'k>,
-    /// Where some blocks lie unpacked, and the first of them.
+    /// If some blocks have been unpacked, this is where they lie and which is the first.
     unpacked: Option<(Ptr<'k>, Int<'k>)>,
 }
 
@@ -32,7 +32,8 @@ impl<'k> Strip<'k> {
         Self { isa, format, start, unpacked: None }
     }
 
-    /// Each column's, and what makes up for the loop seeing reduced E4M3 codes and doubled E2M1 ones.
+    /// Returns each column's factor. It makes up for the inner loop's reduced E4M3 codes and doubled E2M1
+    /// codes.
     pub fn factors(self) -> Float<'k> {
         self.start.floats(STRIP)
             * match self.format {
@@ -63,9 +64,10 @@ impl<'k> Strip<'k> {
         unpacked
     }
 
-    /// Requests as many bytes as a block has, further along the strip or in the next one. They are a
-    /// line from each of the next pages: hardware follows one stream a page, and needs several to
-    /// reach the memory's bandwidth. So a page arrives in slices, while those before it are read.
+    /// Prefetches as many bytes as a block has, further along the strip or in the next one. It takes a line
+    /// from each of the next few pages, because hardware follows one stream in a page and needs several
+    /// streams to reach the memory's bandwidth. So a page arrives in slices, while the pages before it are
+    /// read.
     pub fn prefetch(self, block: Int<'k>) {
         let bytes = match self.format {
             Format::Nvfp4 => GROUP_BYTES / GROUP_BLOCKS,
@@ -102,7 +104,7 @@ impl<'k> WeightBlock<'k> {
         self.body() + self.block / GROUP_BLOCKS * GROUP_BYTES
     }
 
-    /// Where its bytes lie, if they need no decoding.
+    /// Returns where the block's bytes lie, if they need no decoding.
     fn unpacked(self) -> Option<Ptr<'k>> {
         let block = match self.strip.unpacked {
             Some((buffer, first)) => buffer + (self.block - first) * UNPACKED_BLOCK_BYTES,
@@ -112,7 +114,7 @@ impl<'k> WeightBlock<'k> {
         Some(block.words(self.column))
     }
 
-    /// Four registers of four inputs each, as offset bytes.
+    /// Loads the weights as offset bytes, in four registers of four inputs each.
     pub fn bytes(self) -> [Int<'k>; 4] {
         let lanes = self.isa().lanes();
         if let Some(place) = self.unpacked() {
@@ -126,7 +128,7 @@ impl<'k> WeightBlock<'k> {
         })
     }
 
-    /// Only NVFP4 has them.
+    /// Only NVFP4 has block scales.
     pub fn scales(self) -> Float<'k> {
         if let Some(place) = self.unpacked() {
             return (place + BLOCK * STRIP).floats(self.isa().lanes());

@@ -58,7 +58,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
 #[derive(Clone, Copy)]
 struct Tiling {
     pages: Pages,
-    /// The query heads of one KV head.
+    /// One KV head serves this many query heads.
     group: usize,
     warps: usize,
     splits: usize,
@@ -77,7 +77,7 @@ struct Task<'k> {
     start: Int<'k>,
     stride: Int<'k>,
     end: Int<'k>,
-    /// A query sees slots up to this many before its own.
+    /// A query sees the entries up to this many before its own.
     lag: Int<'k>,
 }
 

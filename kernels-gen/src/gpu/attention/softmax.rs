@@ -16,10 +16,10 @@ use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
 pub const WARP_QUERIES: usize = 16;
 pub const KEYS: usize = WARP;
 const KEY_TILES: usize = KEYS / 8;
-/// The weights and values of one `mma`.
+/// One `mma` takes the weights and values of this many keys.
 const STEP_KEYS: usize = 16;
 
-/// Finite, so that a block with no visible key changes nothing.
+/// This is finite, so that a block with no visible key changes nothing.
 const NO_SCORE: f32 = -1e30;
 
 /// Rows in shared memory are padded, so that `ldmatrix` finds eight of them in different banks.
@@ -57,7 +57,7 @@ pub struct Softmax<'f, 'k> {
     pub f: &'f Frame<'k>,
     pub pages: Pages,
     pub queries: Ptr<'k>,
-    /// The first slot, and for each of the lane's queries the end of those that it sees.
+    /// This is the first visible KV index, and for each of the lane's queries the end of the visible ones.
     pub visible: (Int<'k>, [Int<'k>; 2]),
 }
 
@@ -98,7 +98,7 @@ impl<'k> Softmax<'_, 'k> {
         [&greatest, &totals, &mixed[..]].concat()
     }
 
-    /// Scaled for `exp2`, and minus infinity where the key is not visible.
+    /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
     fn scores(&self, first_slot: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
         let Self { f, pages, visible: (start, ends), .. } = *self;
         let row = f.warp * WARP_QUERIES + f.lane % WARP_QUERIES;
@@ -118,7 +118,7 @@ impl<'k> Softmax<'_, 'k> {
         })
     }
 
-    /// The block at `column` of each eight keys.
+    /// Loads the block at `column` of each group of eight keys.
     fn keys(&self, entries: Ptr<'k>, column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
         let (lane, stride, offset) =
             (self.f.lane, entry_stride(self.pages), self.pages.format.element_bytes(column));
@@ -131,7 +131,7 @@ impl<'k> Softmax<'_, 'k> {
         std::array::from_fn(|tile| words.as_flattened().as_chunks().0[tile])
     }
 
-    /// Each eight columns of the 16 values from `first`. They are loaded as they are taken.
+    /// Loads the 16 values from `first`, eight columns at a time, as the iterator is advanced.
     fn values(&self, entries: Ptr<'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
         let (lane, stride, bytes) = (self.f.lane, entry_stride(self.pages), self.pages.entry_bytes() / 2);
         (0..bytes).step_by(2 * VECTOR_BYTES).flat_map(move |offset| {

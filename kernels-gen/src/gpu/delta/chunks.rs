@@ -18,7 +18,7 @@ use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
 use crate::gpu::{Bucket, Stage, Stages};
 use crate::math::exp;
 
-/// Leaves room for a second block on every GPU.
+/// This leaves room for a second block on every GPU.
 const PIPELINE_BYTES: usize = 72 << 10;
 
 /// A lane's share of a panel's columns for a chunk's rows.
@@ -129,7 +129,7 @@ impl<'f, 'k> Scan<'f, 'k> {
         self.part.log_decays.words(self.row(half, index)).floats(1)
     }
 
-    /// `K S` and `Q S`.
+    /// Computes `K S` and `Q S`.
     fn read(&self, state: &[Float<'k>]) -> [Chunk<'k>; 2] {
         let k = self.lane.k;
         state.as_chunks().0.chunks(2).enumerate().fold([[[k.float(0.0); 4]; 2]; 2], |sums, (step, tiles)| {
@@ -141,13 +141,14 @@ impl<'f, 'k> Scan<'f, 'k> {
         })
     }
 
-    /// `sums + square x`, given the transpose of `square`.
+    /// Computes `sums + square x`, given the transpose of `square`.
     fn times(&self, x: Chunk<'k>, square: Halves<'k>, sums: Chunk<'k>) -> Chunk<'k> {
         let (a, b) = (ptx::as_operand(&x), square.quarters(self.lane, 0, true));
         [0, 1].map(|half| ptx::mma(Half::F16, a, [b[2 * half], b[2 * half + 1]], sums[half]))
     }
 
-    /// `γ[last] S + Σ γ[last] / γ[s] k[s] Δ[s]ᵀ` over s up to `last`. Each tile is made when it is taken.
+    /// Computes `γ[last] S + Σ γ[last] / γ[s] k[s] Δ[s]ᵀ` over s up to `last`. Each tile is made as the
+    /// iterator is advanced.
     fn state_after(
         &self,
         last: Int<'k>,

@@ -18,7 +18,7 @@ pub struct Mixer {
     pub window: Window,
     pub shape: Matrices,
     pub key_heads: usize,
-    /// The value heads of one key head.
+    /// One key head serves this many value heads.
     pub group: usize,
     key_teams: Teams,
     pub value_teams: Teams,

@@ -35,8 +35,8 @@ impl<'k> Halves<'k> {
         self.base + (row * self.stride + column * 2)
     }
 
-    /// The 16 columns from `first`: the quarters of rows 0-7, of rows 8-15, and then both again for
-    /// the next eight columns.
+    /// Loads the 16 columns from `first` as four quarters: rows 0-7, rows 8-15, and then both again for the
+    /// next eight columns.
     pub fn quarters(self, lane: Int<'k>, first: usize, transposes: bool) -> [Int<'k>; 4] {
         ptx::load_matrices(
             self.at(lane % CHUNK, lane / CHUNK * 8),
@@ -60,7 +60,7 @@ pub struct HeadPart<'k> {
     pub v: Halves<'k>,
     pub t: Halves<'k>,
     pub m: Halves<'k>,
-    /// ln γ.
+    /// These are the logarithms of the cumulative decays γ.
     pub log_decays: Ptr<'k>,
 }
 
@@ -81,7 +81,7 @@ impl Record {
         f.temporary().nth(chunk * self.0.key_heads + key_head, self.bytes())
     }
 
-    /// The queries and the keys.
+    /// Returns where the record's queries and keys lie.
     pub fn key_part(self, base: Ptr<'_>) -> [Halves<'_>; 2] {
         let stride = Halves::stride(self.0.shape.key_dim);
         [0, CHUNK * stride].map(|offset| Halves { base: base + offset, stride })

@@ -17,7 +17,7 @@ use crate::gpu::ptx::{self, WARP};
 use crate::gpu::{Bucket, Stage, Stages};
 use crate::math::exp;
 
-/// More would leave a thread too few registers for its share of a panel.
+/// More warps would leave a thread too few registers for its share of a panel.
 const MAX_WARPS: usize = 12;
 
 /// One head's columns of the rule's inputs and result.
@@ -40,7 +40,7 @@ impl<'k> Panel<'_, 'k> {
             .collect()
     }
 
-    /// `Sᵀ vector`, for the lane's columns.
+    /// Computes `Sᵀ vector` for the lane's columns.
     fn recall(self, state: &[Float<'k>], vector: &[Float<'k>]) -> [Float<'k>; 2] {
         [0, 2].map(|column| {
             let terms = tiles(state)
@@ -51,7 +51,7 @@ impl<'k> Panel<'_, 'k> {
         })
     }
 
-    /// `decay S + key correctionsᵀ`.
+    /// Computes `decay S + key correctionsᵀ`.
     fn update(
         state: &[Float<'k>],
         key: &[Float<'k>],

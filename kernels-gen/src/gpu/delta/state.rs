@@ -14,7 +14,7 @@ use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
 use crate::{Checked, not_lowerable, whole_blocks};
 
 pub const PANEL: usize = 16;
-/// The key dimensions of one tile.
+/// One tile covers this many key dimensions.
 pub const TILE_KEYS: usize = 8;
 /// A larger head would not fit the registers.
 const MAX_DIM: usize = 128;
@@ -46,7 +46,7 @@ impl Matrices {
         }
     }
 
-    /// The panels of one head.
+    /// Returns the number of panels in one head.
     pub fn panels(self) -> usize {
         self.value_dim / PANEL
     }

@@ -20,12 +20,12 @@ use crate::gpu::{Bucket, Stage};
 
 const WARPS: usize = 8;
 const FEW_ROW_PARTS: usize = 4;
-/// The rows of one `mma`, and the sums that a lane has for them.
+/// One `mma` takes this many rows, and a lane holds as many of their sums.
 const GROUP_ROWS: usize = 8;
 const GROUP_SUMS: usize = STRIP * GROUP_ROWS / WARP;
-/// The chunks of a row of activations that meet one fragment.
+/// One fragment meets this many chunks of a row of activations.
 const FRAGMENT_CHUNKS: usize = DEPTH * size_of::<bf16>() / CHUNK;
-/// Leaves room for a second block on every GPU.
+/// This leaves room for a second block on every GPU.
 const PIPELINE_BYTES: usize = 72 << 10;
 /// Decoded NVFP4 weights are this much too small, which keeps their scales within bf16's range.
 const NVFP4_REDUCTION: f32 = 256.0;
@@ -47,7 +47,7 @@ pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
 struct Tiling {
     finish: Finish,
     extent: Extent,
-    /// The warps that share a strip.
+    /// This many warps share a strip.
     parts: usize,
     rows: usize,
 }

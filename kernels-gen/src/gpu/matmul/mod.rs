@@ -19,7 +19,7 @@ use super::{Bucket, Stages, target};
 use crate::emit::{Float, Int, Ptr};
 use crate::{Checked, epilogue, not_lowerable};
 
-/// A strip's sums are turned in shared memory, in rows that start in different banks.
+/// A strip's sums are transposed in shared memory, in rows that start in different banks.
 const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
 
 /// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16.

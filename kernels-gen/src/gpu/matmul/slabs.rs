@@ -17,7 +17,7 @@ use crate::gpu::ptx::tcgen05::{self, Barrier, MatrixDescriptor, Product, Tmem};
 use crate::gpu::ptx::{self, WARP};
 use crate::gpu::{Bucket, Stage};
 
-/// Each finishes one strip, whose columns are its lanes of tensor memory.
+/// Each of these warps finishes one strip, whose columns are its lanes of tensor memory.
 const FINISHING_WARPS: usize = WEIGHT_TILE_ROWS / STRIP;
 const FEEDER: usize = FINISHING_WARPS * WARP;
 const MULTIPLIER: usize = FEEDER + WARP;
@@ -26,10 +26,10 @@ const THREADS: usize = MULTIPLIER + WARP;
 const STAGE_SLABS: usize = 4;
 const MAX_STAGES: usize = 8;
 const ACCUMULATORS: usize = 2;
-/// How many stages' block scales tensor memory holds.
+/// Tensor memory holds the block scales of this many stages.
 const SCALE_SETS: usize = 2;
 const SHEET_COLUMNS: usize = 4;
-/// The step of an instruction's N.
+/// An instruction's N must be a multiple of this.
 const ROW_STEP: usize = 16;
 
 const CONTROL_BYTES: usize = 256;
@@ -251,7 +251,8 @@ impl<'a, 'k> Block<'a, 'k> {
         self.accumulators.filled(tile.turn).arrive_after_mma();
     }
 
-    /// A lane receives a column, and the epilogue takes a row: each warp turns its sums in shared memory.
+    /// A lane receives a column, but the epilogue takes a row. So each warp transposes its sums in shared
+    /// memory.
     fn finish(&self, tile: Tile<'k>, tmem: Tmem<'k>) {
         let (f, k, t) = (self.f, self.f.k, self.tiling);
         let (strip, factor) = (tile.column_tile * FINISHING_WARPS + f.warp, f.input(X).tensor_scale());

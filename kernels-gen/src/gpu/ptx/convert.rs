@@ -26,7 +26,7 @@ impl Half {
         compute(low.k, &format!("cvt.rn.{}x2.f32 $0, $2, $1;", self.name()), 1, &[word(low), word(high)])[0]
     }
 
-    /// A word for each two lanes. f16 saturates.
+    /// Packs each two lanes into a word. Conversion to f16 saturates.
     pub fn pack_all(self, x: Float<'_>) -> Int<'_> {
         let x = match self {
             Self::F16 => x.max(f16::MIN.to_f32()).min(f16::MAX.to_f32()),

@@ -12,7 +12,7 @@ pub const WARP: usize = 32;
 pub const VECTOR_BYTES: usize = 16;
 const SHARED_MEMORY: u16 = 3;
 
-/// A constraint and its value.
+/// An input of inline assembly: its constraint and its value.
 type Input<'k> = (&'static str, Raw<'k>);
 
 /// Runs an instruction that has `outputs` 32-bit results, which take the first operand numbers.
@@ -33,7 +33,7 @@ fn compute<'k>(k: Emitter<'k>, text: &str, outputs: usize, inputs: &[Input<'k>])
     assemble(k, text, outputs, inputs, None)
 }
 
-/// For an instruction that LLVM must not move memory accesses across.
+/// Runs an instruction that LLVM must not move memory accesses across.
 fn access<'k>(k: Emitter<'k>, text: &str, outputs: usize, inputs: &[Input<'k>]) -> Vec<Int<'k>> {
     assemble(k, text, outputs, inputs, Some("~{memory}"))
 }
@@ -82,7 +82,7 @@ pub fn across<'k>(
     (0..lanes.ilog2()).fold(x, |x, bit| combine(x, exchange(x.as_ints(32), 1 << bit, members).as_floats()))
 }
 
-/// The same over the four lanes that share a row of an `mma`, in a warp that runs as one.
+/// Combines a float over the four lanes that share a row of an `mma`. The warp must not have diverged.
 pub fn across_quad<'k>(x: Float<'k>, combine: fn(Float<'k>, Float<'k>) -> Float<'k>) -> Float<'k> {
     [1, 2]
         .into_iter()
@@ -94,17 +94,17 @@ pub fn exchange<'k>(x: Int<'k>, distance: usize, members: Int<'k>) -> Int<'k> {
     compute(x.k, &format!("shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;"), 1, &[word(x), word(members)])[0]
 }
 
-/// Exactly 1 at 0, and 0 far below.
+/// The result is exactly 1 at 0, and exactly 0 far below it.
 pub fn exp2(x: Float<'_>) -> Float<'_> {
     compute(x.k, "ex2.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
 }
 
-/// Within one unit in the last place.
+/// The result is within one unit in the last place.
 pub fn reciprocal(x: Float<'_>) -> Float<'_> {
     compute(x.k, "rcp.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
 }
 
-/// The word of lane `source`, in a warp that runs as one.
+/// Returns the word of lane `source`. The warp must not have diverged.
 pub fn of_lane<'k>(x: Int<'k>, source: Int<'k>) -> Int<'k> {
     compute(x.k, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", 1, &[word(x), word(source)])[0]
 }

@@ -46,8 +46,8 @@ impl<'k> Barrier<'k> {
         run(self.0.k, text, &[shared(self.0)]);
     }
 
-    /// Starts a copy from global to shared memory whose bytes count towards this barrier. What
-    /// `is_read_once` leaves the L2 cache first, which keeps the activations there.
+    /// Starts a copy from global to shared memory whose bytes count towards this barrier. Data that
+    /// `is_read_once` is evicted from the L2 cache first, which keeps the activations there.
     pub fn bulk_copy(self, to: Ptr<'k>, from: Ptr<'k>, bytes: Int<'k>, is_read_once: bool) {
         const COPY: &str = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes";
         let text = if is_read_once {
@@ -86,7 +86,7 @@ impl<'k> MatrixDescriptor<'k> {
 #[derive(Clone, Copy)]
 pub struct Tmem<'k>(Int<'k>);
 
-/// 32 bytes of each of 128 rows of `a`, times the same of `n` rows of `b`.
+/// One instruction's product: 32 bytes of each of 128 rows of `a`, times 32 bytes of each of `n` rows of `b`.
 pub struct Product<'k> {
     pub format: Format,
     pub a: MatrixDescriptor<'k>,
@@ -135,7 +135,7 @@ impl<'k> Tmem<'k> {
         );
     }
 
-    /// `self (+)= a bᵀ`, in f32.
+    /// Stores or accumulates `a bᵀ` here, in f32.
     pub fn multiply(self, Product { format, a, b, n, scales, accumulates }: Product<'k>) {
         const F32_SUMS: usize = 1 << 4;
         /// Type 1 is E2M1 in one kind and bf16 in another, and type 0 is E4M3.

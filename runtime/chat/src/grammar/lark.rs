@@ -17,7 +17,7 @@ const MAX_UNORDERED: usize = 64;
 const MAX_GRAMMAR_BYTES: usize = 2 << 20;
 
 pub struct Shape<'a> {
-    /// Whether the reply starts in a think block, which is free.
+    /// Whether the reply starts in a think block, which is not constrained.
     pub is_reasoning: bool,
     /// The schema of an answer that is not a call. Without one, it is any text with no call in it.
     pub answer: Option<&'a Value>,
@@ -79,7 +79,7 @@ struct Rules {
     text: String,
     /// Each definition gets one name, since tools have many parameters that are alike.
     names: HashMap<String, String>,
-    /// The bytes of all definitions, each time that they came.
+    /// This counts the bytes of every definition, repeats included.
     written: usize,
     is_loose: bool,
 }
@@ -215,13 +215,14 @@ impl Rules {
         ways.collect::<Vec<_>>().join(" | ")
     }
 
-    /// It must end where the parser of replies will end it, which can do without the newline.
+    /// A string must end where the parser of replies will end it, and the parser does not need the newline.
     fn text_value(&mut self, schema: &Value) -> String {
         const ENDS_IN_NEWLINE: &str = r"/(?s:.*)\n/";
         const HAS_CLOSING_TAG: &str = r"/(?s:.*<\/parameter>([\s<].*)?)/";
         let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
         let body = match (schema["pattern"].as_str(), most) {
-            // Intersecting a long count is beyond the lexer, so here no tag can start too early instead.
+            // The lexer cannot intersect with a long counted repeat, so this forbids a tag from starting
+            // early instead.
             (None, Some(most)) => match least {
                 0 => format!(r"/(?s:.{{0,{most}}})\n?/"),
                 1 if most > 1 => format!(r"/(?s:[^<\n].?|<[^\/])(?s:.{{0,{}}})\n?/", most - 2),
@@ -239,7 +240,7 @@ impl Rules {
         self.until(&body, END_VALUE.trim_start())
     }
 
-    /// What references may point at goes along, under `$defs/root`.
+    /// The schemas that references may point at are copied along, under `$defs/root`.
     fn json_value(&mut self, tool: &Tool, schema: &Value) -> String {
         let mut rooted = json!({ "allOf": [schema] });
         for key in ["$defs", "definitions", "properties"] {

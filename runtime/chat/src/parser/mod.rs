@@ -69,7 +69,8 @@ impl Parser {
         std::mem::take(&mut self.pieces)
     }
 
-    /// A call that the token limit `is_cut` in is left out. One that the model left open is text.
+    /// If the token limit cut the reply, an open call is left out. A call that the model left open becomes
+    /// text.
     pub fn finish(mut self, is_cut: bool) -> Vec<Piece> {
         match self.state {
             State::Xml(_) | State::Hermes(_) | State::AfterCall if is_cut => return vec![],

@@ -6,7 +6,7 @@ use crate::tools::Kind;
 
 const NULLS: [&str; 2] = ["null", "None"];
 
-/// Whether a value that starts so is a string, however it goes on.
+/// Whether a value with this start is a string, however it goes on.
 pub fn stays_a_string(start: &str, kinds: &[Kind]) -> bool {
     let rules_out = |kind: &Kind| match kind {
         Kind::String => true,

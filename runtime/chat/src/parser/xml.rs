@@ -13,12 +13,12 @@ pub const FUNCTION: &str = "<function=";
 const END_FUNCTION: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const END_PARAMETER: &str = "</parameter>";
-/// What may follow a value. Models sometimes repeat its closing tag, or skip the function's.
+/// These tags may follow a value. Models sometimes repeat its closing tag, or skip the function's.
 const FOLLOWERS: [&str; 4] = [PARAMETER, END_FUNCTION, END_PARAMETER, END_CALL];
 
 #[derive(Default)]
 pub struct Reader {
-    /// How far it has read.
+    /// The reader has come to this byte.
     at: usize,
     name: Option<String>,
     is_announced: bool,

@@ -14,18 +14,19 @@ use tokenizers::{Model, OffsetType, PreTokenizer};
 
 use super::{Tokenizer, cannot_tokenize};
 
-/// A noncharacter, which is doubled where the text itself has it.
+/// This noncharacter breaks up the spelling of a token. Where the text itself has one, it is doubled.
 pub const BREAK: char = '\u{fdd0}';
 /// The most that each of the cache's two generations holds.
 const GENERATION_BYTES: usize = 4 << 20;
 const ENTRY_BYTES: usize = 96;
 
 pub struct Controls {
-    /// Finds the special tokens.
+    /// This finds the special tokens.
     special: AhoCorasick,
-    /// Finds those, and the other added tokens that the template writes, such as `<tool_call>`.
+    /// This finds the special tokens, and the other added tokens that the template writes, such as
+    /// `<tool_call>`.
     all: AhoCorasick,
-    /// Finds every added token, as the tokenizer does.
+    /// This finds every added token, as the tokenizer does.
     added: AhoCorasick,
     /// For each added token, whether it leaves the text before it alone, so that a chat may be cut there.
     is_cut: Vec<bool>,
@@ -103,7 +104,7 @@ impl Controls {
     }
 }
 
-/// The tokenizer's own pipeline, with one more stage.
+/// Runs the tokenizer's own pipeline, with one more stage that undoes the escaping.
 fn encode_escaped(tokenizer: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
     let mut splits = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
     if text.contains(BREAK) {

@@ -19,14 +19,16 @@ use crate::markup::MARKUP;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// The special tokens, but for the markup that a reply's parser reads.
+    /// These special tokens are left out of a reply's text. The markup that the parser reads is not among
+    /// them.
     silent: HashSet<u32>,
     spellings: OnceLock<Result<Vec<Vec<u8>>>>,
 }
 
 impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        // Naming the usual model spares a copy of its whole vocabulary as JSON values, and much of a start's time.
+        // Naming the usual kind of tokenizer avoids a copy of its whole vocabulary as JSON values, which
+        // would slow the start.
         let usual = serde_json::from_slice::<
             TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
         >(json);
@@ -75,7 +77,7 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// Each token's bytes, which need not be whole characters. A control token's start with
+    /// Returns each token's bytes, which need not be whole characters. A control token's bytes start with
     /// llguidance's marker. The table is built when it is first needed.
     pub fn spellings(&self) -> Result<&[Vec<u8>]> {
         let build = || {
@@ -89,7 +91,7 @@ impl Tokenizer {
         spellings.map_err(|error| anyhow!("the tokenizer does not give its tokens' bytes: {error}"))
     }
 
-    /// A token's bytes, where a control token's are its name.
+    /// Returns a token's bytes. For a control token, those are its name.
     pub fn bytes_of(&self, token: u32) -> &[u8] {
         let spelling = self.spellings().ok().and_then(|all| all.get(token as usize));
         match spelling.map_or(&[][..], Vec::as_slice) {

@@ -39,7 +39,7 @@ type KernelFn = unsafe extern "C" fn(args: *const Address, step: Address, scratc
 pub struct Kernels {
     code: Mmap,
     entries: Vec<usize>,
-    /// One for each thread.
+    /// Each thread has scratch memory of its own.
     scratch: Vec<Memory>,
 }
 

@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Polls before a waiting thread offers its core to others.
+/// A waiting thread polls this often before it offers its core to others.
 const SPINS: usize = 256;
-/// Longer than the pause between two steps, so that workers sleep only when the engine is idle.
+/// This is longer than the pause between two steps, so that workers sleep only when the engine is idle.
 const PATIENCE: Duration = Duration::from_millis(3);
 
-/// Takes a thread's index and a task's.
+/// A job takes a thread's index and a task's index.
 type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A thread's untaken tasks: the first in the low half, the end in the high half.

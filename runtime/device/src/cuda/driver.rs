@@ -152,7 +152,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Does now what the first start would have to.
+    /// Uploads the graph, so that its first start does not have to.
     pub fn prepare(&self) -> Result<()> {
         // SAFETY: the graph is ours.
         self.gpu.call(|stream| unsafe { result::graph::upload(self.executable.get(), stream) })

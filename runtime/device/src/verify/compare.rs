@@ -10,7 +10,7 @@ use eitri_ir::{Format, Function, Op, Type};
 
 /// Tensor cores cut their sums short rather than round them.
 const F32_TOLERANCE: f32 = 2e-3;
-/// For kernels that give tensor cores f16 where the interpreter has f32.
+/// This holds for kernels that give tensor cores f16 where the interpreter has f32.
 const F16_TOLERANCE: f32 = 2e-2;
 const MAX_FLIPPED_SHARE: f32 = 0.02;
 

@@ -28,13 +28,14 @@ pub struct Options {
     pub takes_times: bool,
 }
 
-/// What became of one kernel.
+/// The result of checking one kernel.
 pub struct Finding {
     pub kernel: usize,
     /// The rows of the first step that ran it, and the bytes that its op moves in that step.
     pub rows: usize,
     pub bytes: usize,
-    /// The worst in any step that ran it. Kernels that share a state are judged together.
+    /// This is the worst difference in any step that ran the kernel. Kernels that share a state are judged
+    /// together.
     pub difference: Difference,
     pub time: Option<Duration>,
 }

@@ -9,10 +9,10 @@ use eitri_device::Capacity;
 
 const DEFAULT_CONTEXTS: usize = 3;
 const DEFAULT_SLOTS: usize = 16;
-/// The running sequence needs one, and another is for where the next turn resumes.
+/// The running sequence needs one state slot, and the snapshot for its next turn needs another.
 const MIN_SLOTS: usize = 2;
 
-/// No machine has room for more, and the limit keeps the books small.
+/// No machine has room for more, and the limit keeps the reference counts small.
 const MAX_PAGES: usize = 1 << 24;
 
 /// The bytes of a page and of a slot, over all the entry points that are loaded.
@@ -45,7 +45,7 @@ impl StateSizes {
         pages.min(MAX_PAGES).saturating_sub(1) * PAGE_TOKENS
     }
 
-    /// Room for one sequence that nothing is kept of.
+    /// Returns the capacity for one sequence, with nothing cached.
     pub fn least(context: usize) -> Capacity {
         Capacity { pages: pages_for(context), slots: 1 }
     }

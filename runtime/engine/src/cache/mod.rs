@@ -16,7 +16,7 @@ use eitri_device::{Capacity, Sequence};
 
 /// A branch that is seen this far past a snapshot earns one of its own.
 const MIN_BRANCH_TOKENS: usize = 32;
-/// What is left of a snapshot's worth once its conversation has a later one.
+/// A snapshot keeps this share of its worth once its conversation has a later one.
 const SUPERSEDED: f32 = 1.0 / 256.0;
 
 /// The pages and slots that one running request holds.
@@ -60,7 +60,7 @@ pub struct Cache {
     slots: Pool,
     /// Whether a sequence can be resumed only where it has a snapshot.
     needs_snapshots: bool,
-    /// Counts the requests.
+    /// This clock counts requests.
     now: u64,
 }
 
@@ -128,7 +128,7 @@ impl Cache {
 
     /// Gives the lease a slot for each wanted snapshot that is worth more than one which the cache has.
     fn plan_snapshots(&mut self, lease: &mut Lease, mut wanted: Vec<Mark>) {
-        // The next turn's comes first, in case slots are few.
+        // The snapshot for the next turn comes first, in case slots are few.
         wanted.sort_by_key(|mark| mark.is_shared);
         for Mark { len, is_shared } in wanted.into_iter().take(MAX_SNAPSHOTS) {
             let worth = len as f32;

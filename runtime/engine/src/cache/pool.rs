@@ -2,7 +2,7 @@
 
 pub struct Pool {
     references: Vec<u32>,
-    /// The last freed is the next taken, so that the least memory is ever touched.
+    /// The one that was freed last is taken next, so that the least memory is ever touched.
     free: Vec<u32>,
 }
 

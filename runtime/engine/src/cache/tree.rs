@@ -110,7 +110,7 @@ impl Tree {
         path
     }
 
-    /// Has a path hold `copy` wherever it held `page`.
+    /// Makes the nodes of a path hold `copy` wherever they held `page`.
     pub fn replace_page(&mut self, path: &[NodeId], page: u32, copy: u32) {
         for &id in path {
             if let Some(last) = self.nodes[id].pages.last_mut().filter(|last| **last == page) {

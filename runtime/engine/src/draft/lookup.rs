@@ -7,7 +7,7 @@ use eitri_chat::common_prefix;
 
 const RING: usize = 1 << 19;
 const BUCKET_BITS: u32 = 18;
-/// The longest come first, since those places are the most telling.
+/// Contexts of these lengths are indexed. The longest come first, since their matches predict best.
 const RUNS: [usize; 5] = [16, 8, 4, 2, 1];
 const PLACES_PER_RUN: usize = 16;
 pub const MAX_MATCH: usize = 32;
@@ -27,7 +27,7 @@ pub struct Continuation {
     pub longest_match: usize,
     /// How many tokens back its newest place is.
     pub age: usize,
-    /// Its part of all the evidence.
+    /// This is its share of the evidence for all continuations.
     pub share: f32,
 }
 

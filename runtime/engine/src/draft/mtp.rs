@@ -12,7 +12,7 @@ use super::tree::{ROOT, Source, Tree};
 
 /// What becomes of the results of the last row that is caught up on.
 enum LastRow<'a> {
-    /// It asks for no logits.
+    /// The row asks for no logits.
     Silent,
     ToHost,
     ToRelay(Links<'a>),
@@ -138,8 +138,8 @@ impl Mtp {
         Ok(())
     }
 
-    /// Guesses the children of `frontier`, whose parents' have been guessed. Each is conditioned on
-    /// its own ancestors, which run again beside it. Those that would pass `room` rows are left.
+    /// Guesses the children of the nodes in `frontier`. Each node is conditioned on its own ancestors, which
+    /// run again beside it. Nodes that do not fit in `room` rows are skipped.
     pub fn guess_further(
         &mut self,
         sequence: Sequence,
@@ -193,7 +193,7 @@ impl Mtp {
         tree.nodes[node].hidden = Some(self.guessed.len());
         self.guessed.extend(self.program.row(Output::Hidden, row));
         let top = Top::from_words(self.program.row(Output::Top, picked));
-        // `max` turns NaN into no chance.
+        // `max` turns NaN into a probability of zero.
         let guess = |rank: usize| Guess::by_mtp(rank, (top.logits[rank] - top.log_sum_exp).exp().max(0.0));
         let ranked = top.tokens.iter().enumerate().take(branches);
         tree.add(node, Source::Mtp, ranked.map(|(rank, &token)| (token, guess(rank))));

@@ -44,7 +44,7 @@ pub struct Strategy {
     /// Whether the tree fills its limits in every round.
     pub is_fixed: bool,
     pub limits: Limits,
-    /// The most that measured costs count for.
+    /// Measured costs are capped at these.
     pub max_costs: Costs,
 }
 

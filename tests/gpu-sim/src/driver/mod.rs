@@ -33,7 +33,7 @@ pub const SEED_VARIABLE: &str = "GPU_SIM_SEED";
 pub const COUNTERS_VARIABLE: &str = "GPU_SIM_COUNTERS";
 
 type Status<T = ()> = Result<T, CUresult>;
-/// Opaque to the program. No two objects of any kind ever share one.
+/// A handle is opaque to the program. No two objects of any kind ever share one.
 type Handle = usize;
 const CONTEXT: Handle = 0x100;
 
@@ -54,7 +54,7 @@ struct Driver {
     failure: Option<CUresult>,
 }
 
-/// Says why, since an error code cannot.
+/// Prints the reason for an error, since its code cannot carry one.
 fn explain(code: CUresult, reason: impl Display) -> CUresult {
     _ = writeln!(io::stderr(), "gpu-sim: {reason}");
     code

@@ -27,7 +27,7 @@ struct Stream {
     queue: VecDeque<Work>,
     taken: u64,
     is_blocking: bool,
-    /// Its work still runs.
+    /// A destroyed stream's work still runs.
     is_destroyed: bool,
     capture: Option<Handle>,
 }
@@ -37,7 +37,7 @@ enum Event {
     #[default]
     Unrecorded,
     Recorded(Mark, Arc<OnceLock<Instant>>),
-    /// With the nodes that it comes after.
+    /// The event was recorded in a capture, after these nodes.
     Captured(Handle, Vec<usize>),
 }
 

@@ -14,7 +14,7 @@ use crate::tensor_map::{Swizzle, TensorMap};
 
 const ALIGNMENT: usize = 16;
 const BOX_ALIGNMENT: usize = 128;
-/// More than any block's shared memory; a guard against allocating for a wild size.
+/// This is more than any block's shared memory. It guards against allocating for a wild size.
 const MAX_BYTES: usize = 1 << 20;
 
 /// The global side of a copy.

@@ -53,7 +53,7 @@ impl Address {
         Ok(address)
     }
 
-    /// As an address in tensor memory: its lane and its column.
+    /// Reads the operand as an address in tensor memory, and returns its lane and its column.
     pub fn tensor(self, c: &Context, lane: usize) -> (usize, usize) {
         let address = c.get(self.base)[lane].wrapping_add(self.offset) as u32 as usize;
         (address >> 16, address & 0xffff)
@@ -128,7 +128,7 @@ impl<'d, 's> Decoder<'d, 's> {
         self.take(|modifier| choices.iter().find(|(name, _)| *name == modifier).map(|&(_, value)| value))
     }
 
-    /// A choice that must be made.
+    /// Takes one of `choices`, and fails if the statement has none of them.
     pub fn choose<T: Copy>(&mut self, choices: &[(&str, T)]) -> Decoded<T> {
         let names = || choices.iter().map(|(name, _)| format!(".{name}")).collect::<Vec<_>>().join(", ");
         self.choice(choices).ok_or_else(|| format!("the simulator knows it only with one of {}", names()))
@@ -217,7 +217,7 @@ impl<'d, 's> Decoder<'d, 's> {
         elements(self.operand()?, count)?.iter().map(|operand| self.result_of(operand)).collect()
     }
 
-    /// `a|b`, or `a` alone.
+    /// Takes a result that is written `a|b`, or `a` alone.
     pub fn result_pair(&mut self) -> Decoded<[Register; 2]> {
         match self.operand()? {
             Operand::Pair(pair) => Ok([self.result_of(&pair[0])?, self.result_of(&pair[1])?]),

@@ -19,7 +19,7 @@ pub struct Strength {
 impl Strength {
     pub const RELAXED: Self = Self { acquires: true, releases: true };
 
-    /// `None` for a weak access.
+    /// Returns `None` for a weak access.
     pub fn decode(d: &mut Decoder) -> Option<Self> {
         d.one_of(&["cta", "cluster", "gpu", "sys"]);
         match d.one_of(&["weak", "volatile", "relaxed", "acq_rel", "acquire", "release"])? {

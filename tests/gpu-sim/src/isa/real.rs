@@ -13,10 +13,10 @@ pub struct Mode {
     pub count: u32,
     pub rounding: Rounding,
     pub flushes: bool,
-    /// To [0, 1].
+    /// Whether results are clamped to [0, 1].
     pub clamps: bool,
     pub is_relu: bool,
-    /// To the finite numbers.
+    /// Whether results are clamped to the finite numbers.
     pub saturates: bool,
 }
 

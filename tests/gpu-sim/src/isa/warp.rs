@@ -19,7 +19,7 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     match d.mnemonic {
         "shfl" => shuffle(d),
         "vote" => {
-            /// From the lanes that say yes, and all that take part.
+            /// Computes a vote's result from the lanes that say yes, and all the lanes that take part.
             type Count = fn(u32, u32) -> u32;
             let modes: [(&str, Count); 4] = [
                 ("ballot", |ayes, _| ayes),
@@ -92,7 +92,7 @@ fn collective(
 }
 
 fn shuffle(d: &mut Decoder) -> Decoded {
-    /// From a lane, its `b`, and its segment's mask: the source lane.
+    /// Computes the source lane from a lane, its operand `b`, and its segment's mask.
     type Mode = fn(i32, i32, i32) -> i32;
     let modes: [(&str, (Mode, bool)); 4] = [
         ("up", (|lane, b, _| lane - b, true)),

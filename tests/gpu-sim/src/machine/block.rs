@@ -24,7 +24,7 @@ pub struct BlockState {
     pub index: u64,
     pub shared: Shared,
     pub tensor: TensorMemory,
-    /// One for each thread, if the kernel has any.
+    /// Each thread has local memory of its own.
     pub local: Vec<Plain>,
     pub order: Order,
     pub barriers: Barriers,
@@ -116,7 +116,7 @@ impl Block {
         state.pending_stores.land(grid.global, |_| true)
     }
 
-    /// Returns how many there were.
+    /// Returns how many pollers it woke.
     pub fn wake_pollers(&mut self) -> usize {
         self.warps.iter_mut().map(Warp::wake_pollers).sum()
     }

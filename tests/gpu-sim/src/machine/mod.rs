@@ -29,7 +29,7 @@ use crate::fault::{Fault, FaultKind, Problem};
 use crate::kernel::{Kernel, LoadError, Module};
 use crate::memory::{Counters, Global};
 
-/// Blocks that are interleaved when the launch promises nothing. More would only cost cache.
+/// This many blocks are interleaved when the launch is not cooperative. More would only cost cache.
 const RESIDENT_BLOCKS: usize = 2;
 /// How often pollers may retry with nothing having changed, before that counts as forever.
 const MAX_IDLE_ROUNDS: usize = 1000;
@@ -60,7 +60,7 @@ pub struct Launch {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared_bytes: usize,
-    /// As [`Kernel::pack_params`] lays them out.
+    /// The parameters are laid out by [`Kernel::pack_params`].
     pub params: Vec<u8>,
     /// Whether all blocks are promised to be resident together.
     pub is_cooperative: bool,

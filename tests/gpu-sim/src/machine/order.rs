@@ -16,7 +16,7 @@ pub enum Agent {
     /// A thread's strong write, and its strong read.
     Atomic,
     AtomicRead,
-    /// `cp.async`.
+    /// This is the agent of `cp.async`.
     Copy,
     /// A bulk copy out of shared memory.
     BulkStore,
@@ -33,14 +33,14 @@ pub enum Agent {
 enum Track {
     Thread,
     Copy,
-    /// The same two, as far as a proxy fence has followed them.
+    /// These two count threads' accesses and copies as far as a proxy fence has followed them.
     FencedThread,
     FencedCopy,
     BulkStore,
     Tensor,
     TensorLoad,
     TensorStore,
-    /// Not for each thread, but for each mbarrier.
+    /// This track has a count for each mbarrier, and not for each thread.
     Barriers,
 }
 
@@ -234,7 +234,8 @@ impl Order {
         self.revise(warp, lanes, |learnt| learnt.join(clock));
     }
 
-    /// [`Order::acquire`] of a clock that these lanes released into, which so covers their own.
+    /// Does what [`Order::acquire`] does, for a clock that these lanes released into. Such a clock covers
+    /// their own, so they can share it.
     pub fn adopt(&mut self, warp: usize, lanes: u32, clock: &Rc<Clock>) {
         lanes_of(lanes).for_each(|lane| self.learnt[warp * WARP + lane] = clock.clone());
     }

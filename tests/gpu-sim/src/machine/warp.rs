@@ -20,7 +20,7 @@ const POISON: u64 = 0xfff7_dead_7ff7_feef;
 #[derive(Clone, Copy)]
 pub enum Wait {
     Nothing,
-    /// For other lanes to reach this instruction, or for any of `live` to exit.
+    /// The path waits for other lanes to reach this instruction, or for any of `live` to exit.
     Lanes {
         live: u32,
     },
@@ -30,7 +30,7 @@ pub enum Wait {
         result: Option<(Register, Reduction)>,
     },
     WarpBarrier,
-    /// For anything that could change what it just read; `events` counts those so far.
+    /// The path waits for anything that could change what it just read. `events` counts those so far.
     Poll {
         events: u64,
         is_global: bool,

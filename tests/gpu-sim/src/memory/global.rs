@@ -13,7 +13,8 @@ use crate::fault::{Checked, FaultKind};
 
 const FIRST_ADDRESS: u64 = 1 << 62;
 const WINDOW_BITS: u32 = 38;
-/// Aligned no better than the driver promises, and just below 4 GiB to catch 32-bit arithmetic.
+/// Allocations are aligned no better than the driver promises, and start just below 4 GiB to catch 32-bit
+/// arithmetic.
 const START_IN_WINDOW: u64 = (1 << 32) - 256;
 
 /// The global memory that one launch moved.
@@ -69,7 +70,7 @@ impl Global {
         self.free_bytes
     }
 
-    /// `None` if the device, or the host that stands in for it, lacks the room.
+    /// Returns `None` if the device, or the host that stands in for it, lacks the room.
     pub fn allocate(&mut self, bytes: usize) -> Option<u64> {
         let left = self.free_bytes.checked_sub(bytes)?;
         Vec::<u8>::new().try_reserve_exact(bytes).ok()?;
@@ -112,12 +113,12 @@ impl Global {
         self.find(address).and_then(|(allocation, offset)| allocation.memory.range(offset, len)).map(drop)
     }
 
-    /// The host's read of bytes that must all have been written.
+    /// Reads bytes for the host. They must all have been written.
     pub fn read(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
         self.find(address).and_then(|(allocation, offset)| allocation.memory.read(offset, len))
     }
 
-    /// The host's write.
+    /// Writes bytes for the host.
     pub fn write(&mut self, address: u64, data: &[u8]) -> Checked<()> {
         self.find(address).and_then(|(allocation, offset)| allocation.memory.write(offset, data))
     }
@@ -137,12 +138,12 @@ impl Global {
         Ok(())
     }
 
-    /// A kernel's read.
+    /// Reads bytes for a kernel, and counts them.
     pub(crate) fn load(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
         self.touch(address, len, 0).and_then(|(memory, offset)| memory.read(offset, len))
     }
 
-    /// A kernel's write.
+    /// Writes bytes for a kernel, and counts them.
     pub(crate) fn store(&mut self, address: u64, data: &[u8]) -> Checked<()> {
         self.touch(address, data.len(), 1).and_then(|(memory, offset)| memory.write(offset, data))
     }

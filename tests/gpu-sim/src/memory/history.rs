@@ -76,7 +76,7 @@ impl History {
         Ok(())
     }
 
-    /// It conflicts with all but other strong accesses.
+    /// A strong write conflicts with every access but other strong ones.
     pub fn write_strongly(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
         let mut weak = self
             .write

@@ -32,7 +32,7 @@ pub struct Variable<'t> {
     pub name: &'t str,
     pub space: Space,
     pub alignment: usize,
-    /// `None` for an array that the launch sizes.
+    /// This is `None` for an array that the launch sizes.
     pub bytes: Option<usize>,
     pub initial: Vec<u8>,
 }
@@ -42,7 +42,7 @@ pub struct Entry<'t> {
     pub name: &'t str,
     pub line: u32,
     pub params: Vec<Variable<'t>>,
-    /// Such as `.reqntid`, with their numbers.
+    /// These are directives such as `.reqntid`, with their numbers.
     pub directives: Vec<(&'t str, Vec<u32>)>,
     /// The body comes first, and each nested scope after its parent.
     pub scopes: Vec<Scope<'t>>,
@@ -54,7 +54,7 @@ pub struct Scope<'t> {
     pub parent: Option<usize>,
     pub registers: Vec<Registers<'t>>,
     pub variables: Vec<Variable<'t>>,
-    /// Each with the index of the statement that follows it.
+    /// Each label has the index of the statement that follows it.
     pub labels: Vec<(&'t str, usize)>,
     pub branch_tables: Vec<(&'t str, Vec<&'t str>)>,
 }
@@ -70,7 +70,7 @@ pub struct Statement<'t> {
     pub line: u32,
     pub scope: usize,
     pub guard: Option<Operand<'t>>,
-    /// With its modifiers, such as `ld.shared.b32`.
+    /// The opcode includes its modifiers, as in `ld.shared.b32`.
     pub opcode: &'t str,
     pub operands: Vec<Operand<'t>>,
 }

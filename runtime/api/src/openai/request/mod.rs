@@ -23,7 +23,8 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_COUNT: i128 = i64::MAX as i128;
 
-/// OpenAI's and other servers' options, each with the JSON that asks nothing of it. So does an empty value.
+/// These options of OpenAI and other servers are not supported. Each is listed with the JSON values that ask
+/// for nothing, which are accepted. An empty value is accepted too.
 const UNSUPPORTED: [(&str, &[&str]); 9] = [
     ("1", &["n", "best_of", "typical_p"]),
     ("0", &["min_tokens", "mirostat", "dry_multiplier", "xtc_probability"]),
@@ -95,7 +96,7 @@ pub fn read(route: Route, bytes: &[u8], defaults: SamplingDefaults) -> Read<(Tur
     Ok((turn, style))
 }
 
-/// The chat of a record that is shaped as a request is.
+/// Reads the chat from a record that has the shape of a request.
 pub fn read_chat(record: &Value) -> Read<Chat> {
     let body = Field::root(record);
     Ok(tools::tool_config(&body)?.chat(messages(&body)?, template_variables(&body)?))

@@ -134,7 +134,7 @@ impl Kind {
 /// What the instruction descriptor says of A or of B.
 #[derive(Clone, Copy)]
 pub struct Side {
-    /// M or N.
+    /// This is M for operand A, and N for operand B.
     pub rows: usize,
     pub element: Element,
     pub is_negated: bool,

@@ -39,7 +39,7 @@ const SHAPES: [(&str, Shape); 5] = [
     ("16x256b", shape(16, 4, 8, |t, i| (t / 4 + i / 2 % 2 * 8, t % 4 * 2 + i % 2 + i / 4 * 8))),
 ];
 
-/// `ld` and `st`.
+/// Decodes `tcgen05.ld` and `tcgen05.st`.
 pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
     whole_warp(d).and_then(|()| d.expect(&["b32"]))?;
     let (is_load, shape, repeats) =
@@ -101,7 +101,7 @@ pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
     })
 }
 
-/// `cp`.
+/// Decodes `tcgen05.cp`.
 pub fn copy(d: &mut Decoder) -> Decoded {
     let (rows, chunks) = d.choose(&[
         ("128x256b", (128, 2)),
