@@ -145,9 +145,9 @@ pub struct Segment {
     /// Which copy of the conv and recurrent states the sequence uses.
     pub state_slot: u32,
     /// The KV index of position 0. Index i lies in the page table's page `i / PAGE_TOKENS`.
-    pub first_kv_slot: u32,
+    pub first_kv_index: u32,
     /// The KV index of the step's first row. Row r is written r places later, in a tree too.
-    pub next_kv_slot: u32,
+    pub next_kv_index: u32,
     /// Byte offset from the descriptor to the page table, which has one `u32` a page.
     pub page_table: u64,
     pub snapshot_count: u32,

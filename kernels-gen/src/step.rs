@@ -11,8 +11,8 @@ use crate::emit::{Int, Ptr};
 #[derive(Clone, Copy)]
 pub struct StepView<'k> {
     pub is_tree: Int<'k>,
-    pub first_kv_slot: Int<'k>,
-    pub next_kv_slot: Int<'k>,
+    pub first_kv_index: Int<'k>,
+    pub next_kv_index: Int<'k>,
     pub state_slot: Int<'k>,
     snapshot_count: Int<'k>,
     page_table: Ptr<'k>,
@@ -25,8 +25,8 @@ impl<'k> StepView<'k> {
         let segment = descriptor + (descriptor + offset_of!(Descriptor, segments)).ints(64, 1);
         Self {
             is_tree: (segment + offset_of!(Segment, is_tree)).index().ne(0),
-            first_kv_slot: (segment + offset_of!(Segment, first_kv_slot)).index(),
-            next_kv_slot: (segment + offset_of!(Segment, next_kv_slot)).index(),
+            first_kv_index: (segment + offset_of!(Segment, first_kv_index)).index(),
+            next_kv_index: (segment + offset_of!(Segment, next_kv_index)).index(),
             state_slot: (segment + offset_of!(Segment, state_slot)).index(),
             snapshot_count: (segment + offset_of!(Segment, snapshot_count)).index(),
             segment,

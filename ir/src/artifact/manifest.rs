@@ -175,7 +175,7 @@ pub struct Entry {
     pub name: String,
     /// The KV index of position 0. The MTP layer stores row i at the index of token i + 1, so that a page
     /// depends only on its prefix.
-    pub first_kv_slot: usize,
+    pub first_kv_index: usize,
     pub states: Vec<StateLayout>,
     /// One plan for each bucket of row counts, smallest first.
     pub plans: Vec<Plan>,

@@ -169,20 +169,20 @@ impl<'f, 'k> Task<'f, 'k> {
             running.max.store(k.float(f32::NEG_INFINITY));
         });
 
-        let last = (step.next_kv_slot + self.f.rows.end - 1) / PAGE_TOKENS;
+        let last = (step.next_kv_index + self.f.rows.end - 1) / PAGE_TOKENS;
         k.each_by(split..last + 1, SPLITS, |index| {
             let next = cache.page(self.head, (index + SPLITS).min(last));
             // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
             let (stored, copy) = (cache.page(self.head, index), HeadPage { pages, keys: self.gathered });
-            let gathers = step.is_tree & index.ge(step.next_kv_slot / PAGE_TOKENS);
+            let gathers = step.is_tree & index.ge(step.next_kv_index / PAGE_TOKENS);
             k.when(gathers, || copy.keys.copy_words(stored.keys, pages.head_bytes() / WORD));
             let page = HeadPage { pages, keys: gathers.select(copy.keys, stored.keys) };
             let (passes, rows_per_pass) =
                 (gathers.select(self.rows, 1), gathers.select(k.index(1), self.rows));
             k.each(k.index(0)..passes, |row| {
                 k.when(gathers, || {
-                    cache.each_ancestor(self.head, self.f.rows.start + row, |slot, entry| {
-                        k.when((slot / PAGE_TOKENS).eq(index), || copy.entry(slot).copy_from(entry));
+                    cache.each_ancestor(self.head, self.f.rows.start + row, |kv_index, entry| {
+                        k.when((kv_index / PAGE_TOKENS).eq(index), || copy.entry(kv_index).copy_from(entry));
                     });
                 });
                 self.attend(
@@ -199,7 +199,7 @@ impl<'f, 'k> Task<'f, 'k> {
     fn attend(
         &self,
         [page, next]: [HeadPage<'k>; 2],
-        first_slot: Int<'k>,
+        page_start: Int<'k>,
         queries: Range<Int<'k>>,
         records: Ptr<'k>,
     ) {
@@ -215,16 +215,16 @@ impl<'f, 'k> Task<'f, 'k> {
         k.each_tile(queries.clone(), &QUERY_TILES, |first, count| {
             let q: Vec<Ptr> =
                 (0..count).map(|index| self.queries + (first + index) * self.op.record_bytes()).collect();
-            k.each_by(0..PAGE_TOKENS, widest, |slot| {
-                let sums = self.multiply(&q, keys, slot, &vec![k.zeros(widest); count]);
+            k.each_by(0..PAGE_TOKENS, widest, |kv_index| {
+                let sums = self.multiply(&q, keys, kv_index, &vec![k.zeros(widest); count]);
                 sums.iter()
                     .enumerate()
-                    .for_each(|(index, &sum)| scores(first + index).words(slot).store(sum));
+                    .for_each(|(index, &sum)| scores(first + index).words(kv_index).store(sum));
             });
         });
 
         k.each(queries.clone(), |query| {
-            self.weigh(query, scores(query), first_slot, &self.running(records, query))
+            self.weigh(query, scores(query), page_start, &self.running(records, query))
         });
 
         let lanes = even_part(dim, widest);
@@ -273,14 +273,15 @@ impl<'f, 'k> Task<'f, 'k> {
         })
     }
 
-    /// Turns a query's scores into weights. A slot that it cannot see weighs exactly zero.
-    fn weigh(&self, query: Int<'k>, scores: Ptr<'k>, first_slot: Int<'k>, running: &Running<'k>) {
+    /// Turns a query's scores into weights. A KV index that it cannot see weighs exactly zero.
+    fn weigh(&self, query: Int<'k>, scores: Ptr<'k>, page_start: Int<'k>, running: &Running<'k>) {
         let (k, step) = (self.f.k, self.f.step);
-        let own_slot = step.first_kv_slot + step.position(self.locate(query).0);
-        let [oldest, newest] = [step.first_kv_slot, own_slot].map(|slot| (slot - first_slot).truncate(32));
+        let own_kv_index = step.first_kv_index + step.position(self.locate(query).0);
+        let [oldest, newest] =
+            [step.first_kv_index, own_kv_index].map(|kv_index| (kv_index - page_start).truncate(32));
         k.when(oldest.gt(0) | newest.lt(PAGE_TOKENS - 1), || {
-            let slots = k.ints(32, 0..PAGE_TOKENS as i64);
-            let is_hidden = slots.lt(oldest) | slots.gt(newest);
+            let kv_indices = k.ints(32, 0..PAGE_TOKENS as i64);
+            let is_hidden = kv_indices.lt(oldest) | kv_indices.gt(newest);
             scores.store(is_hidden.select(k.float(f32::NEG_INFINITY), scores.floats(PAGE_TOKENS)));
         });
 

@@ -1,6 +1,6 @@
 //! The paged KV cache: its layout, appending to it, and committing a path of a tree.
 //!
-//! A page holds, for each head, keys as `[dim][slot]` and then values as `[slot][dim]`. Both of
+//! A page holds, for each head, keys as `[dim][token]` and then values as `[token][dim]`. Both of
 //! attention's products then run along vectors and sum nothing across lanes.
 
 use eitri_ir::artifact::StateLayout;
@@ -86,16 +86,16 @@ impl<'k> Cache<'k> {
         HeadPage { pages: self.pages, keys }
     }
 
-    pub fn entry(self, head: Int<'k>, slot: Int<'k>) -> Entry<'k> {
-        self.page(head, slot / PAGE_TOKENS).entry(slot)
+    pub fn entry(self, head: Int<'k>, kv_index: Int<'k>) -> Entry<'k> {
+        self.page(head, kv_index / PAGE_TOKENS).entry(kv_index)
     }
 
-    /// Visits `row` of a tree and its ancestors: the slot that each would have if the path were
+    /// Visits `row` of a tree and its ancestors: the KV index that each would have if the path were
     /// committed, and the entry where it lies now.
     pub fn each_ancestor(self, head: Int<'k>, row: Int<'k>, visit: impl FnOnce(Int<'k>, Entry<'k>)) {
         row.k.each_bit(self.step.lineage(row), |ancestor| {
-            let slot = self.step.first_kv_slot + self.step.position(ancestor);
-            visit(slot, self.entry(head, self.step.next_kv_slot + ancestor));
+            let kv_index = self.step.first_kv_index + self.step.position(ancestor);
+            visit(kv_index, self.entry(head, self.step.next_kv_index + ancestor));
         });
     }
 }
@@ -112,13 +112,13 @@ impl<'k> HeadPage<'k> {
         self.keys + self.pages.head_bytes() / 2
     }
 
-    pub fn entry(self, slot: Int<'k>) -> Entry<'k> {
-        let offset = slot % PAGE_TOKENS * self.pages.element_bytes();
+    pub fn entry(self, kv_index: Int<'k>) -> Entry<'k> {
+        let offset = kv_index % PAGE_TOKENS * self.pages.element_bytes();
         Entry { pages: self.pages, key: self.keys + offset, value: self.values() + offset * self.pages.dim }
     }
 }
 
-/// The key and the value of one head in one slot.
+/// The key and the value of one head in one KV index.
 #[derive(Clone, Copy)]
 pub struct Entry<'k> {
     pages: Pages,
@@ -161,7 +161,7 @@ pub fn append_stage(cache: &Type) -> Checked<Stage> {
         f.each_row(|row| {
             f.k.each(0..pages.heads, |head| {
                 let blocks = |column| inputs.map(|x| x.load(row, head * pages.dim + column));
-                cache.entry(head, f.step.next_kv_slot + row).write(blocks);
+                cache.entry(head, f.step.next_kv_index + row).write(blocks);
             });
         });
     }))
@@ -172,6 +172,8 @@ pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_parts(pages.heads), move |f| {
         let (cache, head) = (pages.at(f, commit::STATE), f.part);
-        cache.each_ancestor(head, f.step.accepted(), |slot, entry| cache.entry(head, slot).copy_from(entry));
+        cache.each_ancestor(head, f.step.accepted(), |kv_index, entry| {
+            cache.entry(head, kv_index).copy_from(entry)
+        });
     }))
 }

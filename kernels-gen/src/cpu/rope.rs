@@ -46,7 +46,7 @@ fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
         });
         f.k.each(0..pages.heads, |head| {
             turn.apply(keys.at(row, head * pages.dim), key_norm, f.scratch);
-            cache.entry(head, f.step.next_kv_slot + row).write(|column| {
+            cache.entry(head, f.step.next_kv_index + row).write(|column| {
                 let key = f.scratch.words(column).floats(BLOCK);
                 [key, values.load(row, head * pages.dim + column)]
             });

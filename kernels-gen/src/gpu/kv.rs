@@ -1,6 +1,6 @@
 //! The paged KV cache: its layout, appending to it, and committing a path of a tree.
 //!
-//! A page holds, for each head and then each slot, an entry: the key and then the value.
+//! A page holds, for each head and then each KV index, an entry: the key and then the value.
 
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::BLOCK;
@@ -35,13 +35,13 @@ impl Pages {
         self.format.element_bytes(2 * self.dim)
     }
 
-    /// One head's entry in one of the sequence's slots, in the pool at argument `arg`.
-    pub fn entry<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, slot: Int<'k>) -> Ptr<'k> {
-        f.pointer(arg).nth(self.entry_number(f, head, slot), self.entry_bytes())
+    /// One head's entry in one of the sequence's KV indices, in the pool at argument `arg`.
+    pub fn entry<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, kv_index: Int<'k>) -> Ptr<'k> {
+        f.pointer(arg).nth(self.entry_number(f, head, kv_index), self.entry_bytes())
     }
 
-    pub fn entry_number<'k>(self, f: &Frame<'k>, head: Int<'k>, slot: Int<'k>) -> Int<'k> {
-        (f.step.page(slot / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + slot % PAGE_TOKENS
+    pub fn entry_number<'k>(self, f: &Frame<'k>, head: Int<'k>, kv_index: Int<'k>) -> Int<'k> {
+        (f.step.page(kv_index / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + kv_index % PAGE_TOKENS
     }
 
     /// Rounds and stores a block of an entry, whose value's columns follow its key's.
@@ -60,7 +60,7 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     Ok(Stage::of_items(bucket.max_rows * blocks, move |f| {
         f.each_item(f.rows * blocks, |item| {
             let (row, column) = (item / blocks, item % blocks * BLOCK);
-            let entry = pages.entry(f, CACHE, column / pages.dim, f.step.next_kv_slot + row);
+            let entry = pages.entry(f, CACHE, column / pages.dim, f.step.next_kv_index + row);
             for (input, start) in [(KEYS, 0), (VALUES, pages.dim)] {
                 pages.write(f, entry, column % pages.dim + start, f.input(input).load(row, column));
             }
@@ -74,10 +74,11 @@ pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let vectors = pages.entry_bytes() / VECTOR_BYTES;
     Ok(Stage::of_items(pages.heads * vectors, move |f| {
         f.each_item(pages.heads * vectors, |item| {
-            let vector =
-                |slot| pages.entry(f, commit::STATE, item / vectors, slot) + item % vectors * VECTOR_BYTES;
+            let vector = |kv_index| {
+                pages.entry(f, commit::STATE, item / vectors, kv_index) + item % vectors * VECTOR_BYTES
+            };
             f.k.each_bit(f.step.lineage(f.step.accepted()), |row| {
-                let (from, to) = (f.step.next_kv_slot + row, f.step.first_kv_slot + f.step.position(row));
+                let (from, to) = (f.step.next_kv_index + row, f.step.first_kv_index + f.step.position(row));
                 f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
             });
         });

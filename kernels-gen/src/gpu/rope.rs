@@ -57,7 +57,7 @@ fn append<'k>(
         f.input(KEYS).floats.at(row, head * pages.dim),
         op.norm.map(|norm| (norm, f.pointer(KEY_NORM))),
     );
-    let entry = pages.entry(f, CACHE, head, f.step.next_kv_slot + row);
+    let entry = pages.entry(f, CACHE, head, f.step.next_kv_index + row);
     member.write(|| {
         pages.write(f, entry, member.column, key);
         pages.write(f, entry, member.column + pages.dim, value);

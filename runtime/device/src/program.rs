@@ -280,9 +280,9 @@ impl Program {
         let plan = self.entry.plans.iter().position(|plan| step.rows.len() <= plan.max_rows);
         self.last_plan = plan.context("the artifact has no plan for this many rows")?;
 
-        let next_kv_slot = self.entry.first_kv_slot + step.committed;
+        let next_kv_index = self.entry.first_kv_index + step.committed;
         let is_paged = self.entry.states.iter().any(|layout| matches!(layout, StateLayout::Paged { .. }));
-        let needed = if is_paged { (next_kv_slot + step.rows.len()).div_ceil(PAGE_TOKENS) } else { 0 };
+        let needed = if is_paged { (next_kv_index + step.rows.len()).div_ceil(PAGE_TOKENS) } else { 0 };
         let pool = self.capacity.pages;
         let are_in_pool = |pages: &&[u32]| needed <= pool && pages.iter().all(|&page| (page as usize) < pool);
         let pages = sequence.pages.get(..needed).filter(are_in_pool);
@@ -304,8 +304,8 @@ impl Program {
             row_count: descriptor.row_count,
             is_tree: step.is_tree.into(),
             state_slot: sequence.slot as u32,
-            first_kv_slot: self.entry.first_kv_slot as u32,
-            next_kv_slot: next_kv_slot as u32,
+            first_kv_index: self.entry.first_kv_index as u32,
+            next_kv_index: next_kv_index as u32,
             page_table: PAGE_TABLE_OFFSET as u64,
             snapshot_count: step.snapshots.len() as u32,
             ..Segment::zeroed()

@@ -137,7 +137,7 @@ impl Linker<'_> {
         });
         Ok(Entry {
             name: function.name.clone(),
-            first_kv_slot: usize::from(function.name == DRAFT),
+            first_kv_index: usize::from(function.name == DRAFT),
             states: states().map(|state| self.target.state_layout(function.ty(state))).collect(),
             plans: self
                 .target

@@ -142,7 +142,8 @@ frozen! {
 
     struct Entry {
         name: String,
-        first_kv_slot: usize,
+        #[serde(rename = "first_kv_slot")]
+        first_kv_index: usize,
         states: Vec<StateLayout>,
         plans: Vec<Plan>,
         commit: Vec<Launch>,
@@ -283,7 +284,7 @@ twins!(
     }
 );
 twins!(struct Cubin { architecture, code, registers, spill_bytes });
-twins!(struct Entry { name, first_kv_slot, states, plans, commit });
+twins!(struct Entry { name, first_kv_index, states, plans, commit });
 twins!(enum StateLayout { Paged { page_bytes }, Slotted { log_bytes, slot_bytes } });
 twins!(struct Plan { max_rows, arena_bytes, inputs, outputs, launches });
 twins!(struct Port { offset, row_bytes, words, extent });

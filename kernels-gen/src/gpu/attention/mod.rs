@@ -66,14 +66,14 @@ struct Tiling {
     windows: usize,
 }
 
-/// Some queries of one KV head, counted row by row, and the slots that they go through.
+/// Some queries of one KV head, counted row by row, and the KV indices that they go through.
 #[derive(Clone, Copy)]
 struct Task<'k> {
     head: Int<'k>,
     first_query: Int<'k>,
     queries: Int<'k>,
     share: Int<'k>,
-    /// Blocks of keys start at this slot, which may be negative, and then `stride` apart.
+    /// Blocks of keys start at this KV index, which may be negative, and then `stride` apart.
     start: Int<'k>,
     stride: Int<'k>,
     end: Int<'k>,
@@ -137,7 +137,7 @@ impl Tiling {
         let queries = (f.rows * self.group - first_query).min(self.queries());
         let (last_row, lag) = ((first_query + queries - 1) / self.group, k.index(self.windows * WINDOW));
         // No row lies deeper in a tree than its index.
-        let end = f.step.next_kv_slot + last_row + 1 - lag;
+        let end = f.step.next_kv_index + last_row + 1 - lag;
         let split = Task {
             head,
             first_query,
@@ -152,7 +152,7 @@ impl Tiling {
             return split;
         }
         let (is_window, row) = (index.ge(split_tasks), (index - split_tasks).max(0));
-        let end = f.step.first_kv_slot + f.step.position(row) + 1;
+        let end = f.step.first_kv_index + f.step.position(row) + 1;
         Task {
             head,
             first_query: is_window.select(row * self.group, split.first_query),
@@ -190,19 +190,19 @@ impl Tiling {
 
             let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
             let ends = own.map(|query| {
-                f.step.first_kv_slot + f.step.position(self.locate(task, query).0) + 1 - task.lag
+                f.step.first_kv_index + f.step.position(self.locate(task, query).0) + 1 - task.lag
             });
             let softmax =
-                Softmax { f, pages: self.pages, queries: f.shared, visible: (f.step.first_kv_slot, ends) };
+                Softmax { f, pages: self.pages, queries: f.shared, visible: (f.step.first_kv_index, ends) };
             let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);
-            let first_slot = |round| task.start + task.stride * round;
+            let block_start = |round| task.start + task.stride * round;
             let state = self.pipeline(f.bucket).run(
                 f,
                 (f.shared + self.query_bytes(), (task.end - task.start).max(0).div_ceil(task.stride)),
                 &softmax.start(),
-                |round, stage| self.gather(f, task, first_slot(round), stage),
+                |round, stage| self.gather(f, task, block_start(round), stage),
                 |round, stage, state| {
-                    k.update_when(has_queries, state, || softmax.absorb(state, first_slot(round), stage))
+                    k.update_when(has_queries, state, || softmax.absorb(state, block_start(round), stage))
                 },
             );
             softmax.store(
@@ -217,18 +217,18 @@ impl Tiling {
 
     /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.
     /// Each lane of a warp finds one entry, and tells the lanes that copy it.
-    fn gather<'k>(self, f: &Frame<'k>, task: Task<'k>, first_slot: Int<'k>, stage: Ptr<'k>) {
+    fn gather<'k>(self, f: &Frame<'k>, task: Task<'k>, block_start: Int<'k>, stage: Ptr<'k>) {
         let (k, step, entry_bytes) = (f.k, f.step, self.pages.entry_bytes());
         let is_valid =
-            |key: Int<'k>| (first_slot + key).ge(step.first_kv_slot) & (first_slot + key).lt(task.end);
-        let mut slot = is_valid(f.lane).select(first_slot + f.lane, step.first_kv_slot);
+            |key: Int<'k>| (block_start + key).ge(step.first_kv_index) & (block_start + key).lt(task.end);
+        let mut kv_index = is_valid(f.lane).select(block_start + f.lane, step.first_kv_index);
         if self.windows > 0 {
-            let (row, depth) = (task.first_query / self.group, slot - step.next_kv_slot);
-            slot = k.update_when(step.is_tree & depth.ge(0), &[slot], || {
-                vec![step.next_kv_slot + step.ancestor(row, depth)]
+            let (row, depth) = (task.first_query / self.group, kv_index - step.next_kv_index);
+            kv_index = k.update_when(step.is_tree & depth.ge(0), &[kv_index], || {
+                vec![step.next_kv_index + step.ancestor(row, depth)]
             })[0];
         }
-        let found = self.pages.entry_number(f, task.head, slot);
+        let found = self.pages.entry_number(f, task.head, kv_index);
         f.spread(KEYS * entry_bytes / VECTOR_BYTES, |vector| {
             let (key, offset) = (vector * VECTOR_BYTES / entry_bytes, vector * VECTOR_BYTES % entry_bytes);
             let from = f.pointer(CACHE).nth(ptx::of_lane(found, key), entry_bytes) + offset;

@@ -67,9 +67,9 @@ impl<'k> Softmax<'_, 'k> {
         [vec![k.float(NO_SCORE); 2], vec![k.float(0.0); 2 + self.pages.dim / 2]].concat()
     }
 
-    pub fn absorb(&self, state: &[Float<'k>], first_slot: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
+    pub fn absorb(&self, state: &[Float<'k>], block_start: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
         let (maxima, totals, mixed) = (&state[..2], &state[2..4], &state[4..]);
-        let scores = self.scores(first_slot, entries);
+        let scores = self.scores(block_start, entries);
         let of_query = |tiles: &[Tile<'k>], query: usize| -> Vec<Float<'k>> {
             tiles.iter().flat_map(|tile| &tile[2 * query..][..2]).copied().collect()
         };
@@ -99,7 +99,7 @@ impl<'k> Softmax<'_, 'k> {
     }
 
     /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
-    fn scores(&self, first_slot: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
+    fn scores(&self, block_start: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
         let Self { f, pages, visible: (start, ends), .. } = *self;
         let row = f.warp * WARP_QUERIES + f.lane % WARP_QUERIES;
         let queries = self.queries + (row * query_stride(pages) + f.lane / WARP_QUERIES * VECTOR_BYTES);
@@ -111,8 +111,8 @@ impl<'k> Softmax<'_, 'k> {
         let scale = LOG2_E * reduction(f, pages) / (pages.dim as f32).sqrt();
         std::array::from_fn(|tile| {
             std::array::from_fn(|index| {
-                let slot = first_slot + f.lane % 4 * 2 + (8 * tile + index % 2);
-                (slot.ge(start) & slot.lt(ends[index / 2]))
+                let kv_index = block_start + f.lane % 4 * 2 + (8 * tile + index % 2);
+                (kv_index.ge(start) & kv_index.lt(ends[index / 2]))
                     .select(products[tile][index] * scale, f32::NEG_INFINITY)
             })
         })
