@@ -73,7 +73,8 @@ impl Step {
             parent: index.checked_sub(1),
             wants_logits: wants_logits && index + 1 == tokens.len(),
         }));
-        (self.committed, self.is_tree) = (committed, false);
+        self.committed = committed;
+        self.is_tree = false;
         self.snapshots.clear();
     }
 

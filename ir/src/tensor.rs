@@ -162,7 +162,8 @@ impl<'a> Tensor<'a> {
     }
 
     fn of_given(given: SourceTensor<'a>, ty: &Type) -> Option<Self> {
-        let (len, format) = (ty.shape().iter().product(), ty.format());
+        let len = ty.shape().iter().product();
+        let format = ty.format();
         let greatest =
             |codes: &[u8], mask: u8| e4m3::decode(codes.iter().fold(0, |max, code| max.max(code & mask)));
         let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
@@ -187,7 +188,8 @@ impl<'a> Tensor<'a> {
             }
             Format::Nvfp4 => {
                 let tensor_scale = TensorScale::fitting(max);
-                let (mut codes, mut block_scales) = (vec![0; len / 2], vec![0; len / BLOCK]);
+                let mut codes = vec![0; len / 2];
+                let mut block_scales = vec![0; len / BLOCK];
                 let places = codes.par_chunks_mut(CHUNK / 2).zip(block_scales.par_chunks_mut(CHUNK / BLOCK));
                 given.chunks(len).zip(places).for_each(|(chunk, (codes, block_scales))| {
                     let part = Nvfp4::search(&chunk, tensor_scale);
@@ -197,14 +199,14 @@ impl<'a> Tensor<'a> {
                 Self::Nvfp4(Nvfp4 { codes: codes.into(), block_scales: block_scales.into(), tensor_scale })
             }
             Format::Int8 => {
-                let (width, mut codes) = (ty.width(), vec![0; len]);
+                let width = ty.width();
+                let mut codes = vec![0; len];
                 let scales = codes.par_chunks_mut(width).enumerate().map(|(row, codes)| {
                     let values = given.values(row * width..(row + 1) * width);
                     let scale = max_magnitude(&values).max(INT8_FLOOR) / INT8_MAX;
-                    codes
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(code, x)| *code = (x / scale).round_ties_even() as i8);
+                    for (code, x) in codes.iter_mut().zip(values) {
+                        *code = (x / scale).round_ties_even() as i8;
+                    }
                     scale
                 });
                 Self::Int8 { scales: scales.collect(), codes, width }

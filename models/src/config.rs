@@ -29,7 +29,10 @@ impl Config {
 
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         let config = Self::from_fields(read_json(path)?);
-        config.0.get("quantization_config").map_or(Ok(()), check_method).map(|()| config)
+        if let Some(quantization) = config.0.get("quantization_config") {
+            check_method(quantization)?;
+        }
+        Ok(config)
     }
 
     pub fn max_context(&self) -> Result<usize, ModelError> {

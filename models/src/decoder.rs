@@ -40,7 +40,8 @@ impl Decoder {
             config.optional("tie_word_embeddings")?.unwrap_or(false) && !has_tensor("lm_head.weight_scale");
         let head = if is_tied { format!("{prefix}embed_tokens.weight") } else { "lm_head.weight".into() };
 
-        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let hidden = config.size("hidden_size")?;
+        let heads = config.size("num_attention_heads")?;
         let dim = config.size_or("head_dim", hidden / heads)?;
         let rotary = dim as f64 * config.optional("partial_rotary_factor")?.unwrap_or(1.0);
         Ok(Self {
@@ -139,9 +140,9 @@ fn sum(b: &mut Builder, terms: &[Value]) -> Value {
 
 fn rope_scaling(config: &Config) -> Result<Option<RopeScaling>, ModelError> {
     let kinds = ["default".into(), "llama3".into()];
-    ["rope_type", "type"]
-        .into_iter()
-        .try_for_each(|key| config.only(key, &kinds, "unscaled RoPE, and Llama 3's scaling"))?;
+    for key in ["rope_type", "type"] {
+        config.only(key, &kinds, "unscaled RoPE, and Llama 3's scaling")?;
+    }
     if config
         .optional::<String>("rope_type")?
         .or(config.optional("type")?)

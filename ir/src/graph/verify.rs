@@ -28,10 +28,10 @@ pub struct VerifyError {
 
 impl Module {
     pub fn verify(&self) -> Result<(), VerifyError> {
-        self.functions
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, function)| verify_function(function, &self.functions[..index]))
+        for (index, function) in self.functions.iter().enumerate() {
+            verify_function(function, &self.functions[..index])?;
+        }
+        Ok(())
     }
 }
 
@@ -50,11 +50,11 @@ fn verify_function(function: &Function, earlier: &[Function]) -> Result<(), Veri
     let mut defined: HashSet<Value> = function.params.iter().copied().collect();
     let mut latest: Vec<Value> = function.states(&function.params).collect();
     for (index, node) in function.nodes.iter().enumerate() {
-        check_defined(function, &node.inputs, &defined)
-            .and_then(|()| check_shapes(function, &node.results))
-            .and_then(|()| check_types(function, node, earlier))
-            .and_then(|()| advance_states(function, node, &mut latest))
-            .map_err(|cause| error(Some(index), &format!("`{}`", function.node_text(node)), cause))?;
+        let blame = |cause| error(Some(index), &format!("`{}`", function.node_text(node)), cause);
+        check_defined(function, &node.inputs, &defined).map_err(blame)?;
+        check_shapes(function, &node.results).map_err(blame)?;
+        check_types(function, node, earlier).map_err(blame)?;
+        advance_states(function, node, &mut latest).map_err(blame)?;
         defined.extend(&node.results);
     }
 
@@ -92,7 +92,8 @@ fn check_shapes(function: &Function, values: &[Value]) -> Result<(), String> {
 }
 
 fn check_types(function: &Function, node: &Node, earlier: &[Function]) -> Result<(), String> {
-    let (inputs, declared) = (function.types(&node.inputs), function.types(&node.results));
+    let inputs = function.types(&node.inputs);
+    let declared = function.types(&node.results);
     let expected = match &node.op {
         op if op.is_leaf() => {
             return match (&inputs[..], &declared[..]) {

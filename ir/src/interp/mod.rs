@@ -79,7 +79,8 @@ impl<'w> Interpreter<'w> {
     /// Runs a step. `inputs` are the entry's activation parameters; the result is all that it
     /// returns besides state. A row of a `top` value is read by [`crate::step::Top::from_words`].
     pub fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
-        let (mut inputs, mut states) = (inputs.iter(), self.states.iter());
+        let mut inputs = inputs.iter();
+        let mut states = self.states.iter();
         let args = self.function.params.iter().map(|&param| match self.function.ty(param) {
             Type::Tokens => Data::Tokens,
             ty if ty.is_state() => states.next().expect("one state for each parameter").clone(),

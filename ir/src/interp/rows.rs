@@ -20,11 +20,14 @@ impl Matrix<'_> {
 
 /// Sums over the length of `a`. It keeps several running sums, so that it can use vector instructions.
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let ((a_runs, a_rest), (b_runs, b_rest)) = (a.as_chunks::<8>(), b[..a.len()].as_chunks::<8>());
+    let (a_runs, a_rest) = a.as_chunks::<8>();
+    let (b_runs, b_rest) = b[..a.len()].as_chunks::<8>();
     let product = |a: f32, b: f32| f64::from(a) * f64::from(b);
     let mut sums = [0.0; 8];
     for (a, b) in a_runs.iter().zip(b_runs) {
-        (0..sums.len()).for_each(|lane| sums[lane] += product(a[lane], b[lane]));
+        for lane in 0..sums.len() {
+            sums[lane] += product(a[lane], b[lane]);
+        }
     }
     a_rest.iter().zip(b_rest).map(|(&a, &b)| product(a, b)).chain(sums).sum()
 }
@@ -72,8 +75,10 @@ pub(super) fn rope(row: &[f32], position: usize, rope: &Rope) -> Vec<f32> {
         let second = first + rope.rotary / 2;
         let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
         for head in turned.chunks_mut(rope.dim) {
-            let (a, b) = (f64::from(head[first]), f64::from(head[second]));
-            (head[first], head[second]) = ((a * cos - b * sin) as f32, (b * cos + a * sin) as f32);
+            let a = f64::from(head[first]);
+            let b = f64::from(head[second]);
+            head[first] = (a * cos - b * sin) as f32;
+            head[second] = (b * cos + a * sin) as f32;
         }
     }
     turned

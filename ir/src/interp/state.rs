@@ -65,14 +65,17 @@ pub(super) fn attention(q: &Rows, cache: &State, step: &Step) -> Rows {
         let group = queries.len() / dim / heads;
         let mut out = vec![];
         for (head, query) in queries.chunks(dim).enumerate() {
-            let (key, value) = (head / group * dim, (heads + head / group) * dim);
+            let key = head / group * dim;
+            let value = (heads + head / group) * dim;
             let scores: Vec<f64> =
                 seen.iter().map(|record| dot(query, &record[key..]) / (dim as f64).sqrt()).collect();
             let total = log_sum_exp(scores.iter().copied());
             let mut mixed = vec![0.0; dim];
             for (score, record) in scores.iter().zip(&seen) {
                 let weight = (score - total).exp();
-                mixed.iter_mut().zip(&record[value..]).for_each(|(sum, &v)| *sum += weight * f64::from(v));
+                for (sum, &v) in mixed.iter_mut().zip(&record[value..]) {
+                    *sum += weight * f64::from(v);
+                }
             }
             out.extend(mixed.into_iter().map(|sum| sum as f32));
         }
@@ -96,7 +99,8 @@ pub(super) fn delta_rule([q, k, v, decay, beta]: [&Rows; 5], state: &State, step
         unreachable!("the delta rule updates a recurrent state")
     };
     let group = heads / (k[0].len() / key_dim);
-    let (mut outputs, mut after): (Rows, Rows) = (vec![], vec![]);
+    let mut outputs: Rows = vec![];
+    let mut after: Rows = vec![];
     for (index, row) in step.rows.iter().enumerate() {
         let mut matrices = row.parent.map_or(&state.committed[0], |parent| &after[parent]).clone();
         let mut out = vec![];
@@ -104,9 +108,13 @@ pub(super) fn delta_rule([q, k, v, decay, beta]: [&Rows; 5], state: &State, step
         for (column, s) in matrices.chunks_mut(key_dim).enumerate() {
             let head = column / value_dim;
             let [query, key] = [q, k].map(|x| &x[index][head / group * key_dim..][..key_dim]);
-            s.iter_mut().for_each(|s| *s *= decay[index][head]);
+            for s in s.iter_mut() {
+                *s *= decay[index][head];
+            }
             let delta = f64::from(beta[index][head]) * (f64::from(v[index][column]) - dot(s, key));
-            s.iter_mut().zip(key).for_each(|(s, &k)| *s = (f64::from(*s) + f64::from(k) * delta) as f32);
+            for (s, &k) in s.iter_mut().zip(key) {
+                *s = (f64::from(*s) + f64::from(k) * delta) as f32;
+            }
             out.push((dot(s, query) / (key_dim as f64).sqrt()) as f32);
         }
         outputs.push(out);

@@ -24,7 +24,9 @@ impl<'w> Walks<'w> {
         };
         let walk = |tokens| {
             let mut step = Step::chain(0, tokens, true);
-            step.rows.iter_mut().for_each(|row| row.wants_logits = true);
+            for row in step.rows.iter_mut() {
+                row.wants_logits = true;
+            }
             (step, function.params.iter().filter_map(start).collect())
         };
         Self(sequences.map(walk).collect())
@@ -35,15 +37,16 @@ impl<'w> Walks<'w> {
     }
 
     pub fn set_rows(&mut self, value: Value, all: Vec<Rows>) {
-        self.0
-            .iter_mut()
-            .zip(all)
-            .for_each(|((_, values), rows)| _ = values.insert(value, Data::Rows(Arc::new(rows))));
+        for ((_, values), rows) in self.0.iter_mut().zip(all) {
+            values.insert(value, Data::Rows(Arc::new(rows)));
+        }
     }
 
     pub fn set_leaf(&mut self, value: Value, tensor: Tensor<'w>, shape: &[usize]) {
         let data = leaf(tensor, shape);
-        self.0.iter_mut().for_each(|(_, values)| _ = values.insert(value, data.clone()));
+        for (_, values) in &mut self.0 {
+            values.insert(value, data.clone());
+        }
     }
 
     pub fn apply(&mut self, node: &Node) {
@@ -54,6 +57,8 @@ impl<'w> Walks<'w> {
     }
 
     pub fn forget(&mut self, value: Value) {
-        self.0.iter_mut().for_each(|(_, values)| _ = values.remove(&value));
+        for (_, values) in &mut self.0 {
+            values.remove(&value);
+        }
     }
 }

@@ -28,10 +28,12 @@ pub fn strip_bytes(strips: &Strips) -> usize {
 }
 
 pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8> {
-    let (format, mut packed) = (strips.format, vec![0; strip_bytes(strips)]);
+    let format = strips.format;
+    let mut packed = vec![0; strip_bytes(strips)];
     let block_bytes = format.element_bytes(BLOCK);
     for (column, tensor, elements) in strips.sources(strip, tensors) {
-        let (codes, scales) = (tensor.codes(elements.clone()), tensor.block_scales(elements));
+        let codes = tensor.codes(elements.clone());
+        let scales = tensor.block_scales(elements);
         for (block, codes) in codes.chunks(block_bytes).enumerate() {
             let fragment = &mut packed[block / 4 * fragment_bytes(format)..];
             let lane = column % 8 * 4 + block % 4;

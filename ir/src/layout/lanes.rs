@@ -37,13 +37,15 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
             pack_nvfp4_column(&codes, tensor.block_scales(elements), column, body);
         } else if strips.format == Format::Int8 {
             let places = body.as_chunks_mut::<4>().0.iter_mut().skip(column).step_by(STRIP);
-            places
-                .zip(codes.as_chunks().0)
-                .for_each(|(place, word)| *place = word.map(|code| code.wrapping_add(INT8_OFFSET)));
+            for (place, word) in places.zip(codes.as_chunks().0) {
+                *place = word.map(|code| code.wrapping_add(INT8_OFFSET));
+            }
         } else {
             let size = strips.format.element_bytes(1);
             let places = body.chunks_mut(size).skip(column).step_by(STRIP);
-            places.zip(codes.chunks(size)).for_each(|(place, code)| place.copy_from_slice(code));
+            for (place, code) in places.zip(codes.chunks(size)) {
+                place.copy_from_slice(code);
+            }
         }
     }
     packed
@@ -51,7 +53,8 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
 
 fn pack_nvfp4_column(codes: &[u8], scales: &[u8], column: usize, groups: &mut [u8]) {
     for (block, (codes, &scale)) in codes.chunks(BLOCK / 2).zip(scales).enumerate() {
-        let (group, within) = (&mut groups[block / GROUP_BLOCKS * GROUP_BYTES..], block % GROUP_BLOCKS);
+        let group = &mut groups[block / GROUP_BLOCKS * GROUP_BYTES..];
+        let within = block % GROUP_BLOCKS;
         group[GROUP_CODE_BYTES + within * STRIP + column] = scale;
         for (half, codes) in codes.chunks(BLOCK / 4).enumerate() {
             let code = |index: usize| codes[index / 2] >> (index % 2 * 4) & 0xf;

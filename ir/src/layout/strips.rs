@@ -94,8 +94,9 @@ impl Strips {
     pub(super) fn factors(&self, tensors: &[Tensor]) -> Vec<f32> {
         let mut factors = vec![0.0; self.count() * STRIP];
         for (strip, factors) in factors.chunks_mut(STRIP).enumerate() {
-            self.sources(strip, tensors)
-                .for_each(|(column, tensor, elements)| factors[column] = tensor.scale(elements.start));
+            for (column, tensor, elements) in self.sources(strip, tensors) {
+                factors[column] = tensor.scale(elements.start);
+            }
         }
         factors
     }

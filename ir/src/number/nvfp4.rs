@@ -40,7 +40,8 @@ impl TensorScale {
 
     /// The scale that gives a block the least squared error, weighed by `importance`.
     pub fn best_block_scale(self, block: &[f32; BLOCK], importance: &[f32; BLOCK]) -> u8 {
-        let (fitting, magnitudes) = (self.block_scale(max_magnitude(block)), block.map(f32::abs));
+        let fitting = self.block_scale(max_magnitude(block));
+        let magnitudes = block.map(f32::abs);
         let error = |code: u8| {
             let step = self.step(e4m3::decode(code));
             let mut sums = [0.0; 4];
@@ -103,7 +104,9 @@ impl Nvfp4<'_> {
             let scale = scale_of(block);
             let step = tensor_scale.step(e4m3::decode(scale));
             let mut elements = [0; BLOCK];
-            elements.iter_mut().zip(block).for_each(|(code, x)| *code = e2m1::encode(x / step));
+            for (code, x) in elements.iter_mut().zip(block) {
+                *code = e2m1::encode(x / step);
+            }
             codes.extend(elements.as_chunks().0.iter().map(|[low, high]| low | high << 4));
             block_scales.push(scale);
         }

@@ -53,6 +53,9 @@ impl Display for Function {
 impl Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{HEADER} {VERSION}")?;
-        self.functions.iter().try_for_each(|function| write!(f, "\n{function}"))
+        for function in self.functions.iter() {
+            write!(f, "\n{function}")?;
+        }
+        Ok(())
     }
 }

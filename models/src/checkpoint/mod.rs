@@ -58,7 +58,9 @@ impl Checkpoint {
         let files = if index.exists() { shard_names(&index)? } else { [SINGLE_FILE.into()].into() };
         let mut checkpoint =
             Self { shards: vec![], tensors: BTreeMap::new(), recipe: quantized::Recipe::read(folder)? };
-        files.iter().try_for_each(|file| checkpoint.add_shard(&folder.join(file)))?;
+        for file in files.iter() {
+            checkpoint.add_shard(&folder.join(file))?;
+        }
         Ok(checkpoint)
     }
 

@@ -58,12 +58,14 @@ pub struct Recipe(Json);
 impl Recipe {
     pub fn read(folder: &Path) -> Result<Self, ModelError> {
         let own = folder.join(RECIPE_FILE);
-        let recipe = match own.exists() {
-            true => read_json::<Json>(&own)?.get("quantization").cloned(),
-            false => Config::read(&folder.join(Config::FILE))?.optional("quantization_config")?,
+        let recipe = if own.exists() {
+            read_json::<Json>(&own)?.get("quantization").cloned()
+        } else {
+            Config::read(&folder.join(Config::FILE))?.optional("quantization_config")?
         };
         let recipe = recipe.unwrap_or_default();
-        check_method(&recipe).map(|()| Self(recipe))
+        check_method(&recipe)?;
+        Ok(Self(recipe))
     }
 
     /// Weight-only modules have been published with an `input_scale`, which they must not use.
@@ -127,10 +129,8 @@ impl Checkpoint {
             }
             _ => return Ok(None),
         };
-        let (codes, block_scales) = (
-            part(codes, Dtype::U8, depth.div_ceil(2))?,
-            part("weight_scale", Dtype::F8_E4M3, depth.div_ceil(BLOCK))?,
-        );
+        let codes = part(codes, Dtype::U8, depth.div_ceil(2))?;
+        let block_scales = part("weight_scale", Dtype::F8_E4M3, depth.div_ceil(BLOCK))?;
         Ok(Some(SourceTensor::Nvfp4(Nvfp4 {
             codes: codes.into(),
             block_scales: block_scales.into(),
