@@ -65,7 +65,8 @@ impl<'k> Rows<'k> {
 
     /// In a format with blocks, `column` must start one.
     pub fn at(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
-        let (column, bytes) = (column.like(row), block_bytes(self.format));
+        let column = column.like(row);
+        let bytes = block_bytes(self.format);
         let offset = if self.format.has_blocks() { column / BLOCK * bytes } else { column * (bytes / BLOCK) };
         self.base + offset + row * self.stride
     }

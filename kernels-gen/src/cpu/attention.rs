@@ -50,7 +50,8 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
 
     if max_rows > TILE_ROWS {
         let whole = Stage::new(grid(pages.heads), move |f| {
-            let (task, splits) = (Task::new(f, op, f.part), f.scratch + op.working_bytes());
+            let task = Task::new(f, op, f.part);
+            let splits = f.scratch + op.working_bytes();
             task.load_queries();
             f.k.each(0..SPLITS, |split| task.run_split(split, splits));
             task.merge(splits);
@@ -150,10 +151,12 @@ impl<'f, 'k> Task<'f, 'k> {
     }
 
     fn load_queries(&self) {
-        let (q, pages) = (self.f.input(QUERIES), self.op.pages);
+        let q = self.f.input(QUERIES);
+        let pages = self.op.pages;
         let scale = pages.reduction() / (pages.dim as f32).sqrt();
         self.each_query(|query| {
-            let ((row, first), out) = (self.locate(query), self.queries + query * self.op.record_bytes());
+            let (row, first) = self.locate(query);
+            let out = self.queries + query * self.op.record_bytes();
             each_block(self.f.k, pages.dim, |column| {
                 out.words(column).store(q.load(row, first + column) * scale)
             });
@@ -161,8 +164,11 @@ impl<'f, 'k> Task<'f, 'k> {
     }
 
     fn run_split(&self, split: Int<'k>, splits: Ptr<'k>) {
-        let (k, step, Attention { pages, group, .. }) = (self.f.k, self.f.step, self.op);
-        let (cache, records) = (pages.at(self.f, CACHE), splits + split * self.op.split_bytes());
+        let k = self.f.k;
+        let step = self.f.step;
+        let Attention { pages, group, .. } = self.op;
+        let cache = pages.at(self.f, CACHE);
+        let records = splits + split * self.op.split_bytes();
         self.each_query(|query| {
             let running = self.running(records, query);
             each_block(k, pages.dim + BLOCK, |column| running.mixed.words(column).store(k.zeros(BLOCK)));
@@ -173,12 +179,13 @@ impl<'f, 'k> Task<'f, 'k> {
         k.each_by(split..last + 1, SPLITS, |index| {
             let next = cache.page(self.head, (index + SPLITS).min(last));
             // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
-            let (stored, copy) = (cache.page(self.head, index), HeadPage { pages, keys: self.gathered });
+            let stored = cache.page(self.head, index);
+            let copy = HeadPage { pages, keys: self.gathered };
             let gathers = step.is_tree & index.ge(step.next_kv_index / PAGE_TOKENS);
             k.when(gathers, || copy.keys.copy_words(stored.keys, pages.head_bytes() / WORD));
             let page = HeadPage { pages, keys: gathers.select(copy.keys, stored.keys) };
-            let (passes, rows_per_pass) =
-                (gathers.select(self.rows, 1), gathers.select(k.index(1), self.rows));
+            let passes = gathers.select(self.rows, 1);
+            let rows_per_pass = gathers.select(k.index(1), self.rows);
             k.each(k.index(0)..passes, |row| {
                 k.when(gathers, || {
                     cache.each_ancestor(self.head, self.f.rows.start + row, |kv_index, entry| {
@@ -203,7 +210,9 @@ impl<'f, 'k> Task<'f, 'k> {
         queries: Range<Int<'k>>,
         records: Ptr<'k>,
     ) {
-        let (k, dim, widest) = (self.f.k, self.op.pages.dim, self.f.isa.attention_columns());
+        let k = self.f.k;
+        let dim = self.op.pages.dim;
+        let widest = self.f.isa.attention_columns();
         let scores = |query: Int<'k>| self.scores.words(query * PAGE_TOKENS);
 
         let keys = Matrix {
@@ -217,9 +226,9 @@ impl<'f, 'k> Task<'f, 'k> {
                 (0..count).map(|index| self.queries + (first + index) * self.op.record_bytes()).collect();
             k.each_by(0..PAGE_TOKENS, widest, |kv_index| {
                 let sums = self.multiply(&q, keys, kv_index, &vec![k.zeros(widest); count]);
-                sums.iter()
-                    .enumerate()
-                    .for_each(|(index, &sum)| scores(first + index).words(kv_index).store(sum));
+                for (index, &sum) in sums.iter().enumerate() {
+                    scores(first + index).words(kv_index).store(sum);
+                }
             });
         });
 
@@ -244,7 +253,9 @@ impl<'f, 'k> Task<'f, 'k> {
                 };
                 let earlier: Vec<Float> = running.iter().map(earlier).collect();
                 let sums = self.multiply(&weights, values, column, &earlier);
-                running.iter().zip(sums).for_each(|(running, sum)| running.mixed.words(column).store(sum));
+                for (running, sum) in running.iter().zip(sums) {
+                    running.mixed.words(column).store(sum);
+                }
             });
         });
     }
@@ -257,9 +268,11 @@ impl<'f, 'k> Task<'f, 'k> {
         column: Int<'k>,
         sums: &[Float<'k>],
     ) -> Vec<Float<'k>> {
-        let (lanes, size) = (sums[0].lanes(), self.op.pages.element_bytes());
+        let lanes = sums[0].lanes();
+        let size = self.op.pages.element_bytes();
         self.f.k.fold(0..depth, 1, sums, |index, sums| {
-            let (turn, stream_bytes) = (column / lanes * depth + index, self.op.pages.head_bytes() / STREAMS);
+            let turn = column / lanes * depth + index;
+            let stream_bytes = self.op.pages.head_bytes() / STREAMS;
             (next + turn % STREAMS * stream_bytes + turn / STREAMS * (lanes * size)).prefetch(lanes * size);
             let stored = (halves + (index * width + column) * size_of::<f16>())
                 .ints(16, lanes)
@@ -275,7 +288,8 @@ impl<'f, 'k> Task<'f, 'k> {
 
     /// Turns a query's scores into weights. A KV index that it cannot see weighs exactly zero.
     fn weigh(&self, query: Int<'k>, scores: Ptr<'k>, page_start: Int<'k>, running: &Running<'k>) {
-        let (k, step) = (self.f.k, self.f.step);
+        let k = self.f.k;
+        let step = self.f.step;
         let own_kv_index = step.first_kv_index + step.position(self.locate(query).0);
         let [oldest, newest] =
             [step.first_kv_index, own_kv_index].map(|kv_index| (kv_index - page_start).truncate(32));
@@ -285,9 +299,11 @@ impl<'f, 'k> Task<'f, 'k> {
             scores.store(is_hidden.select(k.float(f32::NEG_INFINITY), scores.floats(PAGE_TOKENS)));
         });
 
-        let (all, earlier_max) = (scores.floats(PAGE_TOKENS), running.max.floats(1));
+        let all = scores.floats(PAGE_TOKENS);
+        let earlier_max = running.max.floats(1);
         let max = all.greatest().max(earlier_max);
-        let (weights, rescale) = (exp(all - max), exp(earlier_max - max));
+        let weights = exp(all - max);
+        let rescale = exp(earlier_max - max);
         scores.store(weights);
         running
             .total
@@ -297,7 +313,9 @@ impl<'f, 'k> Task<'f, 'k> {
     }
 
     fn merge(&self, splits: Ptr<'k>) {
-        let (f, pages, out) = (self.f, self.op.pages, self.f.output(0));
+        let f = self.f;
+        let pages = self.op.pages;
+        let out = self.f.output(0);
         let gate = self.op.gate.map(|columns| (f.input(GATE), columns));
         self.each_query(|query| {
             let parts: [Running; SPLITS] =

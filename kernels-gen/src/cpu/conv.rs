@@ -108,7 +108,8 @@ pub fn stage(history: &Type) -> Checked<Stage> {
     let window = Window::of(history)?;
     let len = window.task_channels();
     Ok(Stage::new(by_parts(window.channels / len), move |f| {
-        let (first, out) = (f.part * len, f.output(0));
+        let first = f.part * len;
+        let out = f.output(0);
         let put = |row, offset, block| out.store(row, first + offset, block);
         window.at(f, HISTORY).convolve(f, (f.input(X), f.pointer(FILTER)), (first, len), put);
     }))

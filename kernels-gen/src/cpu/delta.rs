@@ -69,7 +69,8 @@ impl Matrices {
     /// Takes one DeltaNet head through the step's rows. It uses the first [`Matrices::matrix_bytes`] of
     /// scratch.
     fn run<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, x: Streams<'k>, gates: Gates<'_, 'k>) {
-        let (k, step) = (f.k, f.step);
+        let k = f.k;
+        let step = f.step;
         self.each_panel(f, arg, head, |committed| {
             let panel = Panel { numbers: step.is_tree.select(f.scratch, committed.numbers), ..committed };
             f.each_row(|row| {
@@ -77,7 +78,8 @@ impl Matrices {
                     panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
                     panel.replay(step.ancestors(row));
                 });
-                let (key, [decay, beta]) = (x.k.at(row, 0), gates(row));
+                let key = x.k.at(row, 0);
+                let [decay, beta] = gates(row);
                 let value = x.v.at(row, panel.column).floats(panel.lanes);
                 let update = Update { key, decay, correction: (value - panel.recall(key) * decay) * beta };
                 k.when(step.is_tree, || panel.record(row, update));
@@ -221,7 +223,8 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
             f.each_row(|row| l2_norm(x.at(row, 0), op.l2, |column, block| x.store(row, column, block)));
         }
         f.k.each(0..group, |member| {
-            let (head, v) = (f.part * group + member, values.starting_at(member * value_dim));
+            let head = f.part * group + member;
+            let v = values.starting_at(member * value_dim);
             let [a_log, bias] = [A_LOG, BIAS].map(|weight| f.pointer(weight).words(head).floats(1));
             let gates = |row| {
                 let [a, b] = [A, B].map(|input| f.input(input).at(row, head).floats(1));

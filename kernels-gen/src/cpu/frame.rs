@@ -44,7 +44,8 @@ impl<'k> Frame<'k> {
     }
 
     pub fn enter(k: Emitter<'k>, isa: Isa, signature: &Signature, grid: Grid) -> Self {
-        let (step, task): (StepView, Int) = (StepView::read(k.param(1)), k.param(3));
+        let step: StepView = StepView::read(k.param(1));
+        let task: Int = k.param(3);
         let first = task / grid.tasks_per_tile * grid.tile_rows;
         let rows = first..(first + grid.tile_rows).min(step.count(grid.extent));
         let part = task % grid.tasks_per_tile;
@@ -65,7 +66,8 @@ impl<'k> Frame<'k> {
 
     /// Activations among the results come before states, so `index` counts both alike.
     pub fn output(&self, index: usize) -> Rows<'k> {
-        let (ty, inputs) = (&self.signature.outputs[index], self.signature.inputs.len());
+        let ty = &self.signature.outputs[index];
+        let inputs = self.signature.inputs.len();
         let tensor_scale = ty.format().has_tensor_scale().then(|| self.pointer(inputs - 1).floats(1));
         Rows::new(self.pointer(inputs + index), ty, tensor_scale)
     }

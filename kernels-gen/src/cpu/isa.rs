@@ -114,7 +114,8 @@ impl Isa {
     /// `start` plus, in each 32-bit lane, the products of its 16 weights with the 16 signed bytes at
     /// `inputs`. Each register has four weights for a lane. Weights from 0 to 31 suit every set.
     pub(super) fn dot<'k>(self, start: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
-        let (k, start) = (start.k, start.splat(self.lanes()));
+        let k = start.k;
+        let start = start.splat(self.lanes());
         // x86 repeats a word as it loads it, and NEON as it multiplies.
         let repeated = |word: usize| match self {
             Self::Neon => inputs.ints(32, 4).shuffle([word; 4]),
@@ -128,7 +129,8 @@ impl Isa {
             Self::Avx2 => {
                 let [a, b, c, d]: [Int; 4] =
                     pairs.map(|pair| k.intrinsic("llvm.x86.avx2.pmadd.ub.sw", &[], &pair));
-                let (halves, ones) = ((a + b) + (c + d), k.int(16, 1).splat(16));
+                let halves = (a + b) + (c + d);
+                let ones = k.int(16, 1).splat(16);
                 start + k.intrinsic::<Integer>("llvm.x86.avx2.pmadd.wd", &[], &[halves.raw, ones.raw])
             }
             Self::Avx512 => accumulate("llvm.x86.avx512.vpdpbusd.512", &[]),

@@ -132,13 +132,16 @@ impl<'k> Entry<'k> {
         let encode = if self.pages.format == Format::E4m3 { encode_e4m3 } else { encode_f16 };
         each_block(self.key.k, self.pages.dim, |column| {
             let [key, value] = blocks(column).map(encode);
-            (0..BLOCK).for_each(|lane| self.key_at(column + lane).store(key.lane(lane)));
+            for lane in 0..BLOCK {
+                self.key_at(column + lane).store(key.lane(lane));
+            }
             self.value_at(column).store(value);
         });
     }
 
     pub fn copy_from(self, source: Self) {
-        let (k, bits) = (self.key.k, self.pages.bits());
+        let k = self.key.k;
+        let bits = self.pages.bits();
         k.each(0..self.pages.dim, |column| self.key_at(column).store(source.key_at(column).ints(bits, 1)));
         each_block(k, self.pages.dim, |column| {
             self.value_at(column).store(source.value_at(column).ints(bits, BLOCK))
@@ -157,7 +160,8 @@ impl<'k> Entry<'k> {
 pub fn append_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_rows(Extent::Rows), move |f| {
-        let (cache, inputs) = (pages.at(f, CACHE), [f.input(KEYS), f.input(VALUES)]);
+        let cache = pages.at(f, CACHE);
+        let inputs = [f.input(KEYS), f.input(VALUES)];
         f.each_row(|row| {
             f.k.each(0..pages.heads, |head| {
                 let blocks = |column| inputs.map(|x| x.load(row, head * pages.dim + column));
@@ -171,7 +175,8 @@ pub fn append_stage(cache: &Type) -> Checked<Stage> {
 pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_parts(pages.heads), move |f| {
-        let (cache, head) = (pages.at(f, commit::STATE), f.part);
+        let cache = pages.at(f, commit::STATE);
+        let head = f.part;
         cache.each_ancestor(head, f.step.accepted(), |kv_index, entry| {
             cache.entry(head, kv_index).copy_from(entry)
         });

@@ -16,7 +16,8 @@ pub fn flatten(object: &[u8]) -> Result<Code, KernelError> {
     let sections =
         || file.sections().filter(|section| is_needed(section.kind()) && section.name() != Ok(".eh_frame"));
 
-    let (mut bytes, mut starts) = (vec![], HashMap::new());
+    let mut bytes = vec![];
+    let mut starts = HashMap::new();
     for section in sections() {
         bytes.resize(bytes.len().next_multiple_of(section.align().max(1) as usize), 0);
         starts.insert(section.index(), bytes.len());
@@ -54,7 +55,8 @@ fn relocated(word: u32, relocation: &Relocation, [place, target]: [i64; 2]) -> O
     const ADR: u32 = 0x1000_0000;
     const ADR_REACH: i64 = 1 << 20;
     const REGISTER: u32 = 0x1f;
-    let (page, within) = (target & !0xfff, target as u32 & 0xfff);
+    let page = target & !0xfff;
+    let within = target as u32 & 0xfff;
     let with_offset = |unit: u32| within.is_multiple_of(unit).then_some(word | (within / unit) << 10);
     let RelocationFlags::Elf { r_type } = relocation.flags() else { return None };
     match (relocation.kind(), relocation.size(), r_type) {

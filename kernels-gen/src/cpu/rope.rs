@@ -16,7 +16,8 @@ use crate::math::sin_cos;
 use crate::shapes;
 
 pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let (rope, width) = (shapes::rotation(signature)?, signature.outputs[0].width());
+    let rope = shapes::rotation(signature)?;
+    let width = signature.outputs[0].width();
     let Op::RopeAppend(op) = signature.op else {
         return Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)));
     };
@@ -26,7 +27,8 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
 }
 
 fn rope_only(f: &Frame, rope: Rope, width: usize) {
-    let (x, out) = (f.input(0), f.output(0));
+    let x = f.input(0);
+    let out = f.output(0);
     f.each_row(|row| {
         let turn = Turn::at(f.step.position(row), rope);
         f.k.each_by(0..width, rope.dim, |head| turn.apply(x.at(row, head), None, out.at(row, head)));
@@ -34,8 +36,9 @@ fn rope_only(f: &Frame, rope: Rope, width: usize) {
 }
 
 fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
-    let ([q, keys, values], out, cache) =
-        ([QUERIES, KEYS, VALUES].map(|input| f.input(input)), f.output(0), pages.at(f, CACHE));
+    let [q, keys, values] = [QUERIES, KEYS, VALUES].map(|input| f.input(input));
+    let out = f.output(0);
+    let cache = pages.at(f, CACHE);
     let [query_norm, key_norm] =
         [QUERY_NORM, KEY_NORM].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
     f.each_row(|row| {
@@ -77,7 +80,8 @@ impl<'k> Turn<'k> {
         }
         for (index, &(sin, cos)) in self.angles.iter().enumerate() {
             let [first, second] = [0, self.rope.rotary / 2].map(|half| out.words(half + index * self.lanes));
-            let (a, b) = (first.floats(self.lanes), second.floats(self.lanes));
+            let a = first.floats(self.lanes);
+            let b = second.floats(self.lanes);
             first.store(a.mul_add(cos, -(b * sin)));
             second.store(b.mul_add(cos, a * sin));
         }

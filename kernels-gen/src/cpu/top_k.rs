@@ -18,7 +18,8 @@ const GRID: Grid = Grid { extent: Extent::Picked, tile_rows: 1, tasks_per_tile: 
 pub fn stages(width: usize, k: usize, max_rows: usize) -> (Vec<Stage>, usize) {
     let summaries = Summaries { width };
     let summarise = Stage::new(GRID, move |f| {
-        let (logits, row) = (f.input(0), f.rows.start);
+        let logits = f.input(0);
+        let row = f.rows.start;
         f.k.each(0..summaries.strips(), |strip| {
             summaries.record(f, row, strip, logits.at(row, strip * STRIP))
         });
@@ -63,7 +64,8 @@ impl Summaries {
     pub fn select_stage(self, count: usize, is_fused: bool) -> Stage {
         let select = Stage::new(GRID, move |f| {
             let (logits, top) = if is_fused { (f.output(0), f.output(1)) } else { (f.input(0), f.output(0)) };
-            let (row, (maxima, sums)) = (f.rows.start, self.of_row(f, f.rows.start));
+            let row = f.rows.start;
+            let (maxima, sums) = self.of_row(f, f.rows.start);
             for padding in self.strips()..self.padded() {
                 maxima.words(padding).store(f.k.float(f32::NEG_INFINITY));
                 sums.words(padding).store(f.k.float(0.0));
@@ -112,7 +114,8 @@ impl Summaries {
 
     /// The first strip that holds the greatest remaining logit.
     fn best_strip(self, maxima: Ptr<'_>) -> Int<'_> {
-        let (max, last) = (self.greatest(maxima), maxima.k.int(32, self.strips() as i64 - 1));
+        let max = self.greatest(maxima);
+        let last = maxima.k.int(32, self.strips() as i64 - 1);
         let firsts = self.scan(maxima.k, last, |first, best| {
             maxima.words(first).floats(BLOCK).eq(max).select(numbered(first, BLOCK), best).min(best)
         });

@@ -90,7 +90,9 @@ fn staged_sums<'k>(f: &Frame<'k>, row: Int<'k>) -> Ptr<'k> {
 
 /// Leaves each row's sums, before the columns' factors, at [`staged_sums`].
 fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, weights: Strip<'k>, accumulate: Accumulate) {
-    let (k, blocks, tiles) = (f.k, strips.depth / BLOCK, f.isa.matmul_tiles());
+    let k = f.k;
+    let blocks = strips.depth / BLOCK;
+    let tiles = f.isa.matmul_tiles();
     f.each_row(|row| staged_sums(f, row).store(k.zeros(STRIP)));
     let directly = || multiply(f, weights, k.index(0)..k.index(blocks), accumulate);
     if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
@@ -108,7 +110,10 @@ fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, weights: Strip<'k>, accumu
 
 /// Adds the products of some blocks to each row's sums, a register tile at a time.
 fn multiply<'k>(f: &Frame<'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accumulate: Accumulate) {
-    let (k, x, lanes, tiles) = (f.k, f.input(X), f.isa.lanes(), f.isa.matmul_tiles());
+    let k = f.k;
+    let x = f.input(X);
+    let lanes = f.isa.lanes();
+    let tiles = f.isa.matmul_tiles();
     let heights: Vec<usize> = tiles.iter().map(|tile| tile.rows).collect();
     k.each_tile(f.rows.clone(), &heights, |first_row, height| {
         let Tile { rows, vectors } =
@@ -126,7 +131,9 @@ fn multiply<'k>(f: &Frame<'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accum
                     (0..rows).map(|row| x.at(first_row, block * BLOCK) + row * x.stride).collect();
                 accumulate(&weights, &inputs, sums)
             });
-            sums.into_iter().enumerate().for_each(|(index, sum)| place(index).store(sum));
+            for (index, sum) in sums.into_iter().enumerate() {
+                place(index).store(sum);
+            }
         });
     });
 }
@@ -168,7 +175,9 @@ fn float_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Floa
         let decoded: Vec<Float> = weights.iter().map(|block| block.floats(element)).collect();
         for (input, sums) in inputs.iter().zip(sums.chunks_mut(weights.len())) {
             let x = input.words(element).floats(1);
-            sums.iter_mut().zip(&decoded).for_each(|(sum, weight)| *sum = weight.mul_add(x, *sum));
+            for (sum, weight) in sums.iter_mut().zip(&decoded) {
+                *sum = weight.mul_add(x, *sum);
+            }
         }
     }
     sums

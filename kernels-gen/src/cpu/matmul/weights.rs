@@ -49,15 +49,16 @@ impl<'k> Strip<'k> {
 
     /// The same strip, with these blocks decoded into `buffer`.
     pub fn unpack(self, blocks: Range<Int<'k>>, buffer: Ptr<'k>) -> Self {
-        let (k, unpacked) = (buffer.k, Self { unpacked: Some((buffer, blocks.start)), ..self });
+        let k = buffer.k;
+        let unpacked = Self { unpacked: Some((buffer, blocks.start)), ..self };
         k.each(blocks, |block| {
             for column in (0..STRIP).step_by(self.isa.lanes()).map(|column| k.index(column)) {
-                let (from, to) = (self.block(block, column), unpacked.block(block, column));
+                let from = self.block(block, column);
+                let to = unpacked.block(block, column);
                 let place = to.unpacked().expect("it was given a buffer");
-                from.bytes()
-                    .into_iter()
-                    .enumerate()
-                    .for_each(|(word, bytes)| place.words(word * STRIP).store(bytes));
+                for (word, bytes) in from.bytes().into_iter().enumerate() {
+                    place.words(word * STRIP).store(bytes);
+                }
                 (place + BLOCK * STRIP).store(from.scales());
             }
         });
@@ -73,7 +74,8 @@ impl<'k> Strip<'k> {
             Format::Nvfp4 => GROUP_BYTES / GROUP_BLOCKS,
             format => format.element_bytes(BLOCK * STRIP),
         };
-        let (here, streams) = (self.start + block * bytes, bytes.div_ceil(CACHE_LINE));
+        let here = self.start + block * bytes;
+        let streams = bytes.div_ceil(CACHE_LINE);
         let within = here.address() % MEMORY_PAGE;
         let next_page = here + (within / streams - within) + MEMORY_PAGE;
         for slice in 0..streams {
