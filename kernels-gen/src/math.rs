@@ -94,11 +94,13 @@ pub fn log_decay<'k>(a: Float<'k>, a_log: Float<'k>, bias: Float<'k>) -> Float<'
 
 /// The angle is reduced in f64, so that positions in the millions lose nothing.
 pub fn sin_cos(angle: Float<'_>) -> (Float<'_>, Float<'_>) {
-    let (k, wide) = (angle.k, angle.convert(64));
+    let k = angle.k;
+    let wide = angle.convert(64);
     let quarter_turns = (wide * k.double(FRAC_2_PI)).round();
     let x = quarter_turns.mul_add(k.double(-FRAC_PI_2), wide).convert(32);
     let series = |first: u16| polynomial(-(x * x), (0..5).map(|term| inverse_factorial(first + 2 * term)));
-    let (sin, cos) = (x * series(1), series(0));
+    let sin = x * series(1);
+    let cos = series(0);
 
     let quadrant = quarter_turns.to_int();
     let [sin, cos] = [quadrant, quadrant + 1].map(|quadrant| {

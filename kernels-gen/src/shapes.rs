@@ -24,7 +24,8 @@ pub fn cache(ty: &Type) -> Checked<(Format, usize, usize)> {
     let Type::Kv { format: format @ (Format::F16 | Format::E4m3), heads, dim } = *ty else {
         return Err("a KV cache must be f16 or e4m3".into());
     };
-    whole_blocks("the head size", &[dim]).map(|()| (format, heads, dim))
+    whole_blocks("the head size", &[dim])?;
+    Ok((format, heads, dim))
 }
 
 /// The channels and the taps of a convolution.

@@ -16,7 +16,8 @@ impl<'k, T: Operand<'k, Integer>> Add<T> for Ptr<'k> {
     type Output = Self;
 
     fn add(self, bytes: T) -> Self {
-        let (k, base) = (self.k, self.raw.into_pointer_value());
+        let k = self.k;
+        let base = self.raw.into_pointer_value();
         let bytes = bytes.like(k.index(0)).raw.into_int_value();
         // SAFETY: inkwell's concern is indexing outside an aggregate type; one index over bytes has none.
         k.wrap(built(unsafe { k.builder.build_gep(k.context.i8_type(), base, &[bytes], "") }))

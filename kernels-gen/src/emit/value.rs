@@ -67,7 +67,8 @@ impl<'k, K> Value<'k, K> {
     /// A vector of these scalars.
     pub fn of_lanes(lanes: impl IntoIterator<Item = Self>) -> Self {
         let lanes: Vec<Self> = lanes.into_iter().collect();
-        let (k, count) = (lanes[0].k, lanes.len() as u32);
+        let k = lanes[0].k;
+        let count = lanes.len() as u32;
         let ty = match lanes[0].raw.get_type() {
             BasicTypeEnum::IntType(int) => int.vec_type(count),
             BasicTypeEnum::FloatType(float) => float.vec_type(count),
@@ -172,7 +173,8 @@ impl<'k> Int<'k> {
     pub fn select<K>(self, yes: Value<'k, K>, no: impl Operand<'k, K>) -> Value<'k, K> {
         let (yes, no) = yes.pair(no);
         let lanes = yes.lanes().max(self.lanes());
-        let (yes, no) = (yes.splat(lanes).raw, no.splat(lanes).raw);
+        let yes = yes.splat(lanes).raw;
+        let no = no.splat(lanes).raw;
         self.k.wrap(built(match self.raw {
             Raw::VectorValue(mask) => self.k.builder.build_select(mask, yes, no, ""),
             condition => self.k.builder.build_select(condition.into_int_value(), yes, no, ""),

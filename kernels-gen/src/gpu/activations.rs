@@ -96,8 +96,8 @@ pub struct Rows<'k> {
 impl<'k> Rows<'k> {
     /// `tensor_scale` is read only if the format has one.
     pub fn new(base: Ptr<'k>, ty: &Type, bucket: Bucket, tensor_scale: Ptr<'k>) -> Self {
-        let (floats, slabs) =
-            (Floats { base, stride: row_bytes(ty) }, lies_in_slabs(ty).then(|| slabs(ty, bucket)));
+        let floats = Floats { base, stride: row_bytes(ty) };
+        let slabs = lies_in_slabs(ty).then(|| slabs(ty, bucket));
         Self { floats, slabs, format: ty.format(), gpu: bucket.gpu, tensor_scale }
     }
 
@@ -130,7 +130,8 @@ impl<'k> Rows<'k> {
     }
 
     fn block_scale(self, slabs: Slabs, row: Int<'k>, column: Int<'k>) -> Ptr<'k> {
-        let (block, within) = (column / BLOCK, row % slabs.tile_rows);
+        let block = column / BLOCK;
+        let within = row % slabs.tile_rows;
         let sheets = slab(slabs, self.floats.base, row / slabs.tile_rows, block / SLAB_BLOCKS)
             + 2 * slabs.half_bytes();
         let in_sheet = within % 32 * CHUNK + within % SHEET_ROWS / 32 * SLAB_BLOCKS + block % SLAB_BLOCKS;

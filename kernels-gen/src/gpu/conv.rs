@@ -58,7 +58,8 @@ impl<'k> Convolution<'_, 'k> {
 
     /// A block of the input of `row` and of those before it, oldest first.
     fn inputs(self, row: Int<'k>, channel: Int<'k>, count: usize) -> Vec<Float<'k>> {
-        let (step, committed) = (self.f.step, self.slot(self.f.step.state_slot));
+        let step = self.f.step;
+        let committed = self.slot(self.f.step.state_slot);
         // Committed inputs count as rows -1, -2 and so on.
         let before = |&row: &Int<'k>| Some(row.lt(0).select(row - 1, step.parent(row.max(0))));
         let input = |row: Int<'k>| {
@@ -69,7 +70,8 @@ impl<'k> Convolution<'_, 'k> {
     }
 
     pub fn block(self, row: Int<'k>, channel: Int<'k>) -> Float<'k> {
-        let (k, filter) = (self.f.k, self.window.rows(self.f.pointer(FILTER)));
+        let k = self.f.k;
+        let filter = self.window.rows(self.f.pointer(FILTER));
         let inputs = self.inputs(row, channel, self.window.taps).into_iter().enumerate();
         inputs
             .fold(k.zeros(BLOCK), |sum, (tap, input)| input.mul_add(filter.load(k.index(tap), channel), sum))
@@ -102,7 +104,8 @@ pub fn stage(history: &Type) -> Checked<Stage> {
     let window = Window::of(history)?;
     Ok(Stage::of_items(window.channels / BLOCK, move |f| {
         f.each_item(window.channels / BLOCK, |item| {
-            let (convolution, channel) = (window.of_op(f), item * BLOCK);
+            let convolution = window.of_op(f);
+            let channel = item * BLOCK;
             f.k.each(f.k.index(0)..f.rows, |row| {
                 f.output(0).store(row, channel, convolution.block(row, channel));
                 convolution.log(row, channel);

@@ -97,7 +97,8 @@ impl<'k> Frame<'k> {
     }
 
     pub fn input(&self, index: usize) -> Rows<'k> {
-        let (base, ty) = (self.pointer(index), &self.signature.inputs[index]);
+        let base = self.pointer(index);
+        let ty = &self.signature.inputs[index];
         Rows::new(base, ty, self.bucket, base)
     }
 

@@ -59,7 +59,8 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     let blocks = pages.heads * pages.dim / BLOCK;
     Ok(Stage::of_items(bucket.max_rows * blocks, move |f| {
         f.each_item(f.rows * blocks, |item| {
-            let (row, column) = (item / blocks, item % blocks * BLOCK);
+            let row = item / blocks;
+            let column = item % blocks * BLOCK;
             let entry = pages.entry(f, CACHE, column / pages.dim, f.step.next_kv_index + row);
             for (input, start) in [(KEYS, 0), (VALUES, pages.dim)] {
                 pages.write(f, entry, column % pages.dim + start, f.input(input).load(row, column));
@@ -78,7 +79,8 @@ pub fn commit_stage(cache: &Type) -> Checked<Stage> {
                 pages.entry(f, commit::STATE, item / vectors, kv_index) + item % vectors * VECTOR_BYTES
             };
             f.k.each_bit(f.step.lineage(f.step.accepted()), |row| {
-                let (from, to) = (f.step.next_kv_index + row, f.step.first_kv_index + f.step.position(row));
+                let from = f.step.next_kv_index + row;
+                let to = f.step.first_kv_index + f.step.position(row);
                 f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
             });
         });

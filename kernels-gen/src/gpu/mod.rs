@@ -105,7 +105,8 @@ impl Stage {
                 "its sizes need {shared_bytes} bytes of shared memory, and a block has {limit}"
             ));
         }
-        let (signature, name) = (signature.clone(), crate::kernel_name(signature, suffix));
+        let name = crate::kernel_name(signature, suffix);
+        let signature = signature.clone();
         let symbol = eitri_ir::artifact::symbol(&name);
         let generate = move || {
             let params = Frame::params(&signature, has_temporary);

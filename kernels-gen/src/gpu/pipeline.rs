@@ -32,7 +32,8 @@ impl Pipeline {
         fill: impl FnOnce(Int<'k>, Ptr<'k>),
         consume: impl FnOnce(Int<'k>, Ptr<'k>, &[Float<'k>]) -> Vec<Float<'k>>,
     ) -> Vec<Float<'k>> {
-        let (k, lead) = (f.k, self.stages - 1);
+        let k = f.k;
+        let lead = self.stages - 1;
         let stage = |round: Int<'k>| ring + round % self.stages * self.stage_bytes;
         let state = k.fold(k.index(0)..rounds + lead, 1, state, |ahead, state| {
             ptx::wait_for_copies(k, lead - 1);

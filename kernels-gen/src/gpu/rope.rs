@@ -19,7 +19,8 @@ const THREADS: usize = 256;
 
 pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let rope = shapes::rotation(signature)?;
-    let (teams, heads) = (Teams::of_head(rope.dim)?, signature.outputs[0].width() / rope.dim);
+    let teams = Teams::of_head(rope.dim)?;
+    let heads = signature.outputs[0].width() / rope.dim;
     let fused = match signature.op {
         Op::RopeAppend(op) => Some((op, Pages::of(&signature.inputs[CACHE])?)),
         _ => None,
@@ -29,7 +30,8 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             let turn = Turn::tabulate(f, rope, f.step.position(row));
             f.sync();
             teams.each(f, heads, |head, member| {
-                let (start, op) = (head * rope.dim, fused.map(|(op, _)| op));
+                let start = head * rope.dim;
+                let op = fused.map(|(op, _)| op);
                 let source = op.and_then(|op| op.query).map_or(start, |slice| source_column(slice, start));
                 let norm = op.and_then(|op| op.norm).map(|norm| (norm, f.pointer(QUERY_NORM)));
                 let query = turn.apply(member, f.input(QUERIES).floats.at(row, source), norm);
@@ -74,7 +76,8 @@ struct Turn<'k> {
 
 impl<'k> Turn<'k> {
     fn tabulate(f: &Frame<'k>, rope: Rope, position: Int<'k>) -> Self {
-        let (k, half) = (f.k, rope.rotary / 2);
+        let k = f.k;
+        let half = rope.rotary / 2;
         let turn = Self { rope, cosines: f.shared, sines: f.shared.words(rope.dim) };
         f.spread(rope.dim, |column| {
             // Columns that do not turn get the angle 0.
@@ -90,7 +93,8 @@ impl<'k> Turn<'k> {
 
     /// A member's block of `head`, normalised if there is a norm, and turned.
     fn apply(self, member: Member<'_, 'k>, head: Ptr<'k>, norm: Option<(RmsNorm, Ptr<'k>)>) -> Float<'k> {
-        let (half, lanes) = (self.rope.rotary / 2, even_part(self.rope.rotary / 2, BLOCK));
+        let half = self.rope.rotary / 2;
+        let lanes = even_part(self.rope.rotary / 2, BLOCK);
         let own = |values: Ptr<'k>| values.words(member.column).floats(BLOCK);
         let partners = |values: Ptr<'k>| {
             Float::of_lanes((0..BLOCK).step_by(lanes).flat_map(|offset| {
@@ -100,7 +104,8 @@ impl<'k> Turn<'k> {
         };
         let [mut x, mut partner] = [own(head), partners(head)];
         if let Some((norm, weight)) = norm {
-            let (factor, offset) = (member.rms_factor(x, norm), norm.offset.0 as f32);
+            let factor = member.rms_factor(x, norm);
+            let offset = norm.offset.0 as f32;
             [x, partner] =
                 [x * factor * (own(weight) + offset), partner * factor * (partners(weight) + offset)];
         }

@@ -12,7 +12,8 @@ use crate::norm::Norm;
 pub fn elementwise_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let op = Elementwise::of(signature)?;
     let result = &signature.outputs[0];
-    let (extent, blocks) = (result.extent(), result.width().div_ceil(BLOCK));
+    let extent = result.extent();
+    let blocks = result.width().div_ceil(BLOCK);
     Ok(Stage::of_items(bucket.rows(extent) * blocks, move |f| {
         let operands = Operands {
             step: f.step,
@@ -20,7 +21,8 @@ pub fn elementwise_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage
             weight: &|input| f.pointer(input),
         };
         f.each_item(f.step.count(extent) * blocks, |item| {
-            let (row, column) = (item / blocks, item % blocks * BLOCK);
+            let row = item / blocks;
+            let column = item % blocks * BLOCK;
             f.output(0).store(row, column, operands.block(&op, row, column));
         });
     }))
@@ -30,11 +32,14 @@ pub fn norm_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let x = &signature.inputs[0];
     let norm = Norm::of(&signature.op)?;
     let teams = Teams::of(norm.run_len(signature))?;
-    let (extent, runs, (threads, shared_bytes)) = (x.extent(), x.width() / teams.len, teams.block());
+    let extent = x.extent();
+    let runs = x.width() / teams.len;
+    let (threads, shared_bytes) = teams.block();
 
     let stage = Stage::new((bucket.rows(extent) * runs * teams.size).div_ceil(threads), threads, move |f| {
         teams.each_in_grid(f, f.step.count(extent) * runs, |run, member| {
-            let (row, column) = (run / runs, run % runs * teams.len + member.column);
+            let row = run / runs;
+            let column = run % runs * teams.len + member.column;
             let x = f.input(0).load(row, column);
             let (result, normed) = match norm {
                 Norm::L2(norm) => (0, member.l2_norm(x, norm)),

@@ -80,7 +80,8 @@ impl<'k> Member<'_, 'k> {
     }
 
     fn sum_of_squares(self, block: Float<'k>) -> Float<'k> {
-        let (f, size) = (self.f, self.teams.size);
+        let f = self.f;
+        let size = self.teams.size;
         let own = self.has_block.select((block * block).sum(), 0.0);
         let sum = ptx::across(f.lane, size.min(WARP), own, |a, b| a + b);
         if size <= WARP {

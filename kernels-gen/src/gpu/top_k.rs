@@ -23,7 +23,8 @@ pub fn stages(width: usize, k: usize, bucket: Bucket) -> Stages {
     let strips = summaries.strips();
     let summarise = Stage::of_items(bucket.rows(Extent::Picked) * strips, move |f| {
         f.each_item(f.step.count(Extent::Picked) * strips, |item| {
-            let (row, strip) = (item / strips, item % strips);
+            let row = item / strips;
+            let strip = item % strips;
             summaries.record(
                 f,
                 row,
@@ -69,7 +70,9 @@ impl Summaries {
         let best_strips = count.min(self.strips());
         let select = Stage::new(bucket.rows(Extent::Picked), THREADS, move |f| {
             let [logits, top] = if is_fused { [f.output(0), f.output(1)] } else { [f.input(0), f.output(0)] };
-            let (logits, top, winners) = (logits.floats, top.floats, f.shared + EXCHANGE_BYTES);
+            let logits = logits.floats;
+            let top = top.floats;
+            let winners = f.shared + EXCHANGE_BYTES;
             f.each_task(f.step.count(Extent::Picked), |row| {
                 let of_strip = |strip| Rank::of(self.at(f, row, strip).floats(1), strip);
                 rank(f, best_strips, self.strips(), of_strip, |place, best| {

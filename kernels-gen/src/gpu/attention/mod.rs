@@ -36,7 +36,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Tiling::new(Pages::of(&signature.inputs[CACHE])?, signature.inputs[QUERIES].width(), bucket)?;
 
     let max_tasks = (bucket.max_rows * tiling.group).div_ceil(tiling.queries()) * tiling.splits
-        + tiling.windows * bucket.max_rows;
+        + tiling.windows_per_row() * bucket.max_rows;
     let partial = Stage::new(max_tasks * tiling.pages.heads, tiling.warps * WARP, move |f| tiling.attend(f))
         .with_shared(tiling.shared_bytes(bucket))
         .on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops);
@@ -44,7 +44,8 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     let blocks = tiling.heads() * tiling.pages.dim / BLOCK;
     let merge = Stage::of_items(bucket.max_rows * blocks, move |f| {
         f.each_item(f.rows * blocks, |item| {
-            let (row, column) = (item / blocks, item % blocks * BLOCK);
+            let row = item / blocks;
+            let column = item % blocks * BLOCK;
             let partial = |share| tiling.partial(f, row, column / tiling.pages.dim, share);
             let mixed = softmax::merge(f, tiling.pages, tiling.shares(), column % tiling.pages.dim, partial);
             let gate = gate.map(|slice| sigmoid(f.input(GATE).load(row, source_column(slice, column))));
@@ -62,8 +63,8 @@ struct Tiling {
     group: usize,
     warps: usize,
     splits: usize,
-    /// 1 if rows have windows, or else 0.
-    windows: usize,
+    /// Prefill has no trees, so its rows need no windows.
+    has_windows: bool,
 }
 
 /// Some queries of one KV head, counted row by row, and the KV indices that they go through.
@@ -84,10 +85,10 @@ struct Task<'k> {
 impl Tiling {
     fn new(pages: Pages, query_width: usize, bucket: Bucket) -> Checked<Self> {
         let group = query_width / (pages.heads * pages.dim);
-        let (splits, windows) =
-            if bucket.is_prefill() { (1, 0) } else { (bucket.gpu.nominal_sm_count.div_ceil(pages.heads), 1) };
+        let has_windows = !bucket.is_prefill();
+        let splits = if bucket.is_prefill() { 1 } else { bucket.gpu.nominal_sm_count.div_ceil(pages.heads) };
         let wanted = (bucket.max_rows * group).div_ceil(WARP_QUERIES).clamp(MIN_WARPS, MAX_WARPS);
-        let tilings = (MIN_WARPS..=wanted).map(|warps| Self { pages, group, warps, splits, windows });
+        let tilings = (MIN_WARPS..=wanted).map(|warps| Self { pages, group, warps, splits, has_windows });
         let fits = |tiling: &Self| tiling.shared_bytes(bucket) <= bucket.gpu.shared_bytes;
         let tiling =
             tilings.rev().find(fits).filter(|_| pages.dim <= MAX_DIM && group <= MIN_WARPS * WARP_QUERIES);
@@ -107,8 +108,12 @@ impl Tiling {
         self.warps * WARP_QUERIES
     }
 
+    fn windows_per_row(self) -> usize {
+        usize::from(self.has_windows)
+    }
+
     fn shares(self) -> usize {
-        self.splits + self.windows
+        self.splits + self.windows_per_row()
     }
 
     /// Shared memory holds the task's queries, then the ring of keys and values.
@@ -132,10 +137,14 @@ impl Tiling {
 
     /// The splits come first, then the windows, which are short.
     fn task<'k>(self, f: &Frame<'k>, index: Int<'k>, split_tasks: Int<'k>) -> Task<'k> {
-        let (k, head, index) = (f.k, index % self.pages.heads, index / self.pages.heads);
-        let (first_query, share) = (index / self.splits * self.queries(), index % self.splits);
+        let k = f.k;
+        let head = index % self.pages.heads;
+        let index = index / self.pages.heads;
+        let first_query = index / self.splits * self.queries();
+        let share = index % self.splits;
         let queries = (f.rows * self.group - first_query).min(self.queries());
-        let (last_row, lag) = ((first_query + queries - 1) / self.group, k.index(self.windows * WINDOW));
+        let last_row = (first_query + queries - 1) / self.group;
+        let lag = k.index(self.windows_per_row() * WINDOW);
         // No row lies deeper in a tree than its index.
         let end = f.step.next_kv_index + last_row + 1 - lag;
         let split = Task {
@@ -148,10 +157,11 @@ impl Tiling {
             end,
             lag,
         };
-        if self.windows == 0 {
+        if !self.has_windows {
             return split;
         }
-        let (is_window, row) = (index.ge(split_tasks), (index - split_tasks).max(0));
+        let is_window = index.ge(split_tasks);
+        let row = (index - split_tasks).max(0);
         let end = f.step.first_kv_index + f.step.position(row) + 1;
         Task {
             head,
@@ -172,12 +182,14 @@ impl Tiling {
     }
 
     fn attend(self, f: &Frame) {
-        let (k, dim) = (f.k, self.pages.dim);
+        let k = f.k;
+        let dim = self.pages.dim;
         let split_tasks = (f.rows * self.group).div_ceil(self.queries()) * self.splits;
-        f.each_task((split_tasks + f.rows * self.windows) * self.pages.heads, |index| {
+        f.each_task((split_tasks + f.rows * self.windows_per_row()) * self.pages.heads, |index| {
             let task = self.task(f, index, split_tasks);
             f.spread(task.queries.div_ceil(WARP_QUERIES) * (WARP_QUERIES * dim / BLOCK), |item| {
-                let (query, column) = (item / (dim / BLOCK), item % (dim / BLOCK) * BLOCK);
+                let query = item / (dim / BLOCK);
+                let column = item % (dim / BLOCK) * BLOCK;
                 let (row, head) = self.locate(task, query);
                 softmax::stage_query(
                     self.pages,
@@ -218,19 +230,23 @@ impl Tiling {
     /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.
     /// Each lane of a warp finds one entry, and tells the lanes that copy it.
     fn gather<'k>(self, f: &Frame<'k>, task: Task<'k>, block_start: Int<'k>, stage: Ptr<'k>) {
-        let (k, step, entry_bytes) = (f.k, f.step, self.pages.entry_bytes());
+        let k = f.k;
+        let step = f.step;
+        let entry_bytes = self.pages.entry_bytes();
         let is_valid =
             |key: Int<'k>| (block_start + key).ge(step.first_kv_index) & (block_start + key).lt(task.end);
         let mut kv_index = is_valid(f.lane).select(block_start + f.lane, step.first_kv_index);
-        if self.windows > 0 {
-            let (row, depth) = (task.first_query / self.group, kv_index - step.next_kv_index);
+        if self.has_windows {
+            let row = task.first_query / self.group;
+            let depth = kv_index - step.next_kv_index;
             kv_index = k.update_when(step.is_tree & depth.ge(0), &[kv_index], || {
                 vec![step.next_kv_index + step.ancestor(row, depth)]
             })[0];
         }
         let found = self.pages.entry_number(f, task.head, kv_index);
         f.spread(KEYS * entry_bytes / VECTOR_BYTES, |vector| {
-            let (key, offset) = (vector * VECTOR_BYTES / entry_bytes, vector * VECTOR_BYTES % entry_bytes);
+            let key = vector * VECTOR_BYTES / entry_bytes;
+            let offset = vector * VECTOR_BYTES % entry_bytes;
             let from = f.pointer(CACHE).nth(ptx::of_lane(found, key), entry_bytes) + offset;
             ptx::copy_async(
                 stage + (key * softmax::entry_stride(self.pages) + offset),

@@ -68,7 +68,9 @@ impl<'k> Softmax<'_, 'k> {
     }
 
     pub fn absorb(&self, state: &[Float<'k>], block_start: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
-        let (maxima, totals, mixed) = (&state[..2], &state[2..4], &state[4..]);
+        let maxima = &state[..2];
+        let totals = &state[2..4];
+        let mixed = &state[4..];
         let scores = self.scores(block_start, entries);
         let of_query = |tiles: &[Tile<'k>], query: usize| -> Vec<Float<'k>> {
             tiles.iter().flat_map(|tile| &tile[2 * query..][..2]).copied().collect()
@@ -105,7 +107,8 @@ impl<'k> Softmax<'_, 'k> {
         let queries = self.queries + (row * query_stride(pages) + f.lane / WARP_QUERIES * VECTOR_BYTES);
         let products =
             (0..pages.dim).step_by(BLOCK).fold([[f.k.float(0.0); 4]; KEY_TILES], |tiles, column| {
-                let (a, keys) = (ptx::load_matrices(queries, column * 2, false), self.keys(entries, column));
+                let a = ptx::load_matrices(queries, column * 2, false);
+                let keys = self.keys(entries, column);
                 std::array::from_fn(|tile| ptx::mma(Half::F16, a, keys[tile], tiles[tile]))
             });
         let scale = LOG2_E * reduction(f, pages) / (pages.dim as f32).sqrt();
@@ -120,8 +123,9 @@ impl<'k> Softmax<'_, 'k> {
 
     /// Loads the block at `column` of each group of eight keys.
     fn keys(&self, entries: Ptr<'k>, column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
-        let (lane, stride, offset) =
-            (self.f.lane, entry_stride(self.pages), self.pages.format.element_bytes(column));
+        let lane = self.f.lane;
+        let stride = entry_stride(self.pages);
+        let offset = self.pages.format.element_bytes(column);
         if self.pages.format == Format::E4m3 {
             return ptx::load_matrices(entries + lane * stride, offset, false)
                 .map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes));
@@ -133,7 +137,9 @@ impl<'k> Softmax<'_, 'k> {
 
     /// Loads the 16 values from `first`, eight columns at a time, as the iterator is advanced.
     fn values(&self, entries: Ptr<'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
-        let (lane, stride, bytes) = (self.f.lane, entry_stride(self.pages), self.pages.entry_bytes() / 2);
+        let lane = self.f.lane;
+        let stride = entry_stride(self.pages);
+        let bytes = self.pages.entry_bytes() / 2;
         (0..bytes).step_by(2 * VECTOR_BYTES).flat_map(move |offset| {
             let vectors = (bytes - offset).min(2 * VECTOR_BYTES) / VECTOR_BYTES;
             let row = entries + (lane % STEP_KEYS * stride + lane / STEP_KEYS % vectors * VECTOR_BYTES);
@@ -175,7 +181,8 @@ pub fn merge<'k>(
     column: Int<'k>,
     partial: impl Fn(Int<'k>) -> Ptr<'k>,
 ) -> Float<'k> {
-    let (k, summary) = (f.k, |share| partial(share).words(pages.dim).floats(2));
+    let k = f.k;
+    let summary = |share| partial(share).words(pages.dim).floats(2);
     let greatest =
         k.fold(0..shares, 1, &[k.float(NO_SCORE)], |share, max| vec![summary(share).lane(0).max(max[0])])[0];
     let sums = k.fold(0..shares, 1, &[k.zeros(BLOCK), k.float(0.0)], |share, sums| {

@@ -25,7 +25,8 @@ const PIPELINE_BYTES: usize = 72 << 10;
 type Chunk<'k> = [Tile<'k>; 2];
 
 pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
-    let (record, Mixer { shape, .. }) = (Record(mixer), mixer);
+    let record = Record(mixer);
+    let Mixer { shape, .. } = mixer;
     // A stage holds the head's share of a record, then its gates. The results wait before the ring.
     let stride = shape.value_dim * size_of::<f32>() + VECTOR_BYTES;
     let record_bytes = record.key_part_bytes() + record.head_part_bytes();
@@ -35,8 +36,8 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
         f.each_item(mixer.window.channels / BLOCK, |block| mixer.window.of_op(f).advance(block * BLOCK));
         ptx::sync_warp(f.k);
         f.each_task(shape.heads, |head| {
-            let (panel, out) =
-                (shape.panel(f, STATE, head * shape.panels() + f.warp), Floats { base: f.shared, stride });
+            let panel = shape.panel(f, STATE, head * shape.panels() + f.warp);
+            let out = Floats { base: f.shared, stride };
             let gates = |stage| Floats { base: stage + record_bytes, stride };
             let state = pipeline.run(
                 f,
@@ -66,14 +67,16 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
 }
 
 fn fill<'k>(f: &Frame<'k>, record: Record, [chunk, head]: [Int<'k>; 2], stage: Ptr<'k>, gates: Floats<'k>) {
-    let (Mixer { shape, group, .. }, keys, own) =
-        (record.0, record.key_part_bytes(), record.head_part_bytes());
+    let Mixer { shape, group, .. } = record.0;
+    let keys = record.key_part_bytes();
+    let own = record.head_part_bytes();
     let from = record.place(f, chunk, head / group);
     copy_run(f, stage, from, keys);
     copy_run(f, stage + keys, from + keys + head % group * own, own);
     let vectors = shape.value_dim / 4;
     f.spread((f.rows - chunk * CHUNK).min(CHUNK) * vectors, |item| {
-        let (index, column) = (item / vectors, item % vectors * 4);
+        let index = item / vectors;
+        let column = item % vectors * 4;
         let from = f.input(Z).floats.at(chunk * CHUNK + index, head * shape.value_dim + column);
         ptx::copy_async(gates.at(index, column), from, None);
     });
@@ -96,9 +99,10 @@ impl<'f, 'k> Scan<'f, 'k> {
 
     /// Writes the chunk's results to `out`, and returns the state after it.
     fn run(&self, chunk: Int<'k>, state: &[Float<'k>], out: Floats<'k>) -> Vec<Float<'k>> {
-        let (k, step) = (self.lane.k, self.panel.f.step);
-        let (decays, [recalled, read]) =
-            (each(|half, index| exp(self.log_decay(half, index))), self.read(state));
+        let k = self.lane.k;
+        let step = self.panel.f.step;
+        let decays = each(|half, index| exp(self.log_decay(half, index)));
+        let [recalled, read] = self.read(state);
         let values =
             self.part.v.starting_at(k.index(0), self.panel.first_column).quarters(self.lane, 0, true);
         let surprise = each(|half, index| {
@@ -143,7 +147,8 @@ impl<'f, 'k> Scan<'f, 'k> {
 
     /// Computes `sums + square x`, given the transpose of `square`.
     fn times(&self, x: Chunk<'k>, square: Halves<'k>, sums: Chunk<'k>) -> Chunk<'k> {
-        let (a, b) = (ptx::as_operand(&x), square.quarters(self.lane, 0, true));
+        let a = ptx::as_operand(&x);
+        let b = square.quarters(self.lane, 0, true);
         [0, 1].map(|half| ptx::mma(Half::F16, a, [b[2 * half], b[2 * half + 1]], sums[half]))
     }
 
@@ -160,7 +165,8 @@ impl<'f, 'k> Scan<'f, 'k> {
             let term = corrections[half][index] * exp(log_decay - self.log_decay(half, index));
             last.ge(self.row(half, index)).select(term, 0.0)
         });
-        let (a, decay) = (ptx::as_operand(&faded), exp(log_decay));
+        let a = ptx::as_operand(&faded);
+        let decay = exp(log_decay);
         state.as_chunks::<4>().0.chunks(2).enumerate().flat_map(move |(step, tiles)| {
             let b = self.keys.quarters(self.lane, step * CHUNK, true);
             [0, 1].map(|half| {

@@ -26,10 +26,11 @@ pub struct Mixer {
 
 impl Mixer {
     pub fn of(signature: &Signature, op: GatedDelta) -> Checked<Self> {
-        let (window, shape) =
-            (Window::of(&signature.inputs[HISTORY])?, Matrices::of(&signature.inputs[STATE])?);
+        let window = Window::of(&signature.inputs[HISTORY])?;
+        let shape = Matrices::of(&signature.inputs[STATE])?;
         let key_heads = shapes::delta_key_heads(signature, op)?;
-        let (key_teams, value_teams) = (Teams::of_head(shape.key_dim)?, Teams::of_head(shape.value_dim)?);
+        let key_teams = Teams::of_head(shape.key_dim)?;
+        let value_teams = Teams::of_head(shape.value_dim)?;
         Ok(Self { op, window, shape, key_heads, group: shape.heads / key_heads, key_teams, value_teams })
     }
 
@@ -40,7 +41,8 @@ impl Mixer {
 
     /// The channel of one of a key head's own columns.
     pub fn channel<'k>(self, key_head: Int<'k>, column: Int<'k>) -> Int<'k> {
-        let (keys, values) = (self.shape.key_dim, self.group * self.shape.value_dim);
+        let keys = self.shape.key_dim;
+        let values = self.group * self.shape.value_dim;
         let of_key = (column / keys * self.key_heads + key_head) * keys + column % keys;
         column.lt(2 * keys).select(of_key, key_head * values + column + 2 * (self.key_heads - 1) * keys)
     }
@@ -54,17 +56,20 @@ impl Mixer {
         (count, row_of): (impl Operand<'k, Integer>, impl Fn(Int<'k>) -> Int<'k>),
         put: impl Fn(Int<'k>, Int<'k>, Float<'k>),
     ) {
-        let (count, keys) = (count.like(key_head), self.shape.key_dim);
+        let count = count.like(key_head);
+        let keys = self.shape.key_dim;
         let block =
             |index, column| silu(self.window.of_op(f).block(row_of(index), self.channel(key_head, column)));
         self.key_teams.each(f, count * 2, |run, member| {
-            let (index, column) = (run / 2, run % 2 * keys + member.column);
+            let index = run / 2;
+            let column = run % 2 * keys + member.column;
             let normed = member.l2_norm(block(index, column), self.op.l2);
             member.write(|| put(index, column, normed));
         });
         let value_blocks = self.group * self.shape.value_dim / BLOCK;
         f.spread(count * value_blocks, |item| {
-            let (index, column) = (item / value_blocks, item % value_blocks * BLOCK + 2 * keys);
+            let index = item / value_blocks;
+            let column = item % value_blocks * BLOCK + 2 * keys;
             put(index, column, block(index, column));
         });
     }

@@ -114,7 +114,8 @@ pub fn stage(record: Record, bucket: Bucket) -> Stage {
 }
 
 fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>) {
-    let (mixer @ Mixer { shape, group, .. }, k) = (record.0, f.k);
+    let mixer @ Mixer { shape, group, .. } = record.0;
+    let k = f.k;
     let rows =
         |first: usize| Floats { base: f.shared + (record.bytes() + first * ROW_BYTES), stride: ROW_BYTES };
     let [products, log_decays, betas] = [0, 2 * CHUNK, 2 * CHUNK + group].map(rows);
@@ -132,7 +133,8 @@ fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>)
         value_column.lt(0).select(of_key, of_value).store(Half::F16.pack_all(block));
     });
     f.spread(group * CHUNK, |item| {
-        let (member, index) = (item / CHUNK, item % CHUNK);
+        let member = item / CHUNK;
+        let index = item % CHUNK;
         for (table, gate) in
             [log_decays, betas].into_iter().zip(Mixer::gates(f, row_of(index), key_head * group + member))
         {
@@ -157,7 +159,8 @@ fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>)
     f.sync();
 
     f.spread(group * CHUNK, |item| {
-        let (member, column) = (item / CHUNK, item % CHUNK);
+        let member = item / CHUNK;
+        let column = item % CHUNK;
         solve(
             record.head_part(f.shared, member),
             products,

@@ -67,7 +67,8 @@ impl<'k> Panel<'_, 'k> {
     /// The committed state after some rows of a tree. `inputs` says where a row's key and decay lie.
     fn replay(self, rows: Int<'k>, inputs: impl FnOnce(Int<'k>) -> [Ptr<'k>; 2]) -> Vec<Float<'k>> {
         self.f.k.fold_bits(rows, &self.load(), |row, state| {
-            let ([key, decay], [_, corrections, _]) = (inputs(row), self.logged(row));
+            let [key, decay] = inputs(row);
+            let [_, corrections, _] = self.logged(row);
             let corrections = self.columns().map(|column| corrections.words(column).floats(1));
             Self::update(state, &self.share(key), decay.floats(1), corrections)
         })
@@ -75,11 +76,11 @@ impl<'k> Panel<'_, 'k> {
 
     /// Each lane logs its own corrections, so it can read them back with no barrier.
     fn log(self, row: Int<'k>, x: Streams<'k>, corrections: [Float<'k>; 2]) {
-        let (f, [key, logged, decay]) = (self.f, self.logged(row));
-        self.columns()
-            .into_iter()
-            .zip(corrections)
-            .for_each(|(column, value)| logged.words(column).store(value));
+        let f = self.f;
+        let [key, logged, decay] = self.logged(row);
+        for (column, value) in self.columns().into_iter().zip(corrections) {
+            logged.words(column).store(value);
+        }
         f.k.when(self.first_column.eq(0) & f.lane.lt(self.shape.key_dim / 4), || {
             key.words(f.lane * 4).store(x.k.at(row, f.lane * 4).floats(4));
             decay.store(x.decay.at(row, 0).floats(1));
@@ -87,14 +88,17 @@ impl<'k> Panel<'_, 'k> {
     }
 
     fn run(self, x: Streams<'k>) {
-        let (f, k, step) = (self.f, self.f.k, self.f.step);
+        let f = self.f;
+        let k = self.f.k;
+        let step = self.f.step;
         let last = k.fold(k.index(0)..f.rows, 1, &self.load(), |row, state| {
             let state = k.update_when(step.parent(row).ne(row - 1), state, || {
                 self.replay(step.ancestors(row), |row| [x.k.at(row, 0), x.decay.at(row, 0)])
             });
-            let (key, [decay, beta]) =
-                (self.share(x.k.at(row, 0)), [x.decay, x.beta].map(|gate| gate.at(row, 0).floats(1)));
-            let (recalled, columns) = (self.recall(&state, &key), self.columns());
+            let key = self.share(x.k.at(row, 0));
+            let [decay, beta] = [x.decay, x.beta].map(|gate| gate.at(row, 0).floats(1));
+            let recalled = self.recall(&state, &key);
+            let columns = self.columns();
             let corrections =
                 [0, 1].map(|half| (x.v.at(row, columns[half]).floats(1) - recalled[half] * decay) * beta);
             k.when(step.is_tree, || self.log(row, x, corrections));
@@ -104,9 +108,11 @@ impl<'k> Panel<'_, 'k> {
             // The result may replace the value, which the whole quad reads.
             ptx::sync_warp(k);
             k.when((f.lane % 4).eq(0), || {
-                (0..2).for_each(|half| {
-                    x.out.at(row, columns[half]).store(out[half] * (self.shape.key_dim as f32).sqrt().recip())
-                });
+                for half in 0..2 {
+                    x.out
+                        .at(row, columns[half])
+                        .store(out[half] * (self.shape.key_dim as f32).sqrt().recip());
+                }
             });
             step.each_snapshot(|after, slot| k.when(after.eq(row), || self.store(slot, tiles(&state))));
             state
@@ -151,7 +157,8 @@ pub fn commit_stage(state: &Type) -> Checked<Stage> {
 pub fn gated_stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let Mixer { shape, group, key_heads, .. } = mixer;
     let stride = (mixer.width() + (2 * group).next_multiple_of(4)) * size_of::<f32>();
-    let (staged_bytes, panels) = (bucket.max_rows * stride, group * shape.panels());
+    let staged_bytes = bucket.max_rows * stride;
+    let panels = group * shape.panels();
     let fits = staged_bytes <= bucket.gpu.shared_bytes;
 
     let stage = Stage::new(key_heads, panels.div_ceil(panels.div_ceil(MAX_WARPS)) * WARP, move |f| {
@@ -164,7 +171,8 @@ pub fn gated_stages(mixer: Mixer, bucket: Bucket) -> Stages {
 }
 
 fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
-    let (Mixer { shape, group, .. }, width) = (mixer, mixer.width());
+    let Mixer { shape, group, .. } = mixer;
+    let width = mixer.width();
     let [q, k, values, decays, betas] =
         [0, shape.key_dim, 2 * shape.key_dim, width, width + group].map(|column| staged.starting_at(column));
     let convolution = mixer.window.of_op(f);
@@ -174,7 +182,8 @@ fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
         convolution.log(row, mixer.channel(key_head, column));
     });
     f.spread(f.rows * group, |item| {
-        let (row, member) = (item / group, item % group);
+        let row = item / group;
+        let member = item % group;
         let [log_decay, beta] = Mixer::gates(f, row, key_head * group + member);
         decays.at(row, member).store(exp(log_decay));
         betas.at(row, member).store(beta);
@@ -185,8 +194,8 @@ fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
     ptx::sync_warp(f.k);
     f.spread_warps(group * shape.panels(), |panel| {
         let member = panel / shape.panels();
-        let (v, [decay, beta]) =
-            (values.starting_at(member * shape.value_dim), [decays, betas].map(|x| x.starting_at(member)));
+        let v = values.starting_at(member * shape.value_dim);
+        let [decay, beta] = [decays, betas].map(|x| x.starting_at(member));
         shape.panel(f, gated_delta::STATE, key_head * (group * shape.panels()) + panel).run(Streams {
             q,
             k,
@@ -199,7 +208,8 @@ fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
     f.sync();
 
     mixer.value_teams.each(f, f.rows * group, |run, member| {
-        let (row, head) = (run / group, key_head * group + run % group);
+        let row = run / group;
+        let head = key_head * group + run % group;
         let out = values.load(row, run % group * shape.value_dim + member.column);
         mixer.finish(
             f,

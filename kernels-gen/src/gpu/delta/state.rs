@@ -86,7 +86,8 @@ impl<'k> Panel<'_, 'k> {
     }
 
     fn places(self, slot: Int<'k>) -> impl Iterator<Item = Ptr<'k>> {
-        let (tiles, tile_bytes) = (self.shape.key_dim / TILE_KEYS, WARP * VECTOR_BYTES);
+        let tiles = self.shape.key_dim / TILE_KEYS;
+        let tile_bytes = WARP * VECTOR_BYTES;
         let first = self.f.slot(self.arg, self.shape.layout(), slot)
             + (self.index * (tiles * tile_bytes) + self.f.lane * VECTOR_BYTES);
         (0..tiles).map(move |tile| first + tile * tile_bytes)
@@ -98,7 +99,9 @@ impl<'k> Panel<'_, 'k> {
     }
 
     pub fn store(self, slot: Int<'k>, tiles: impl IntoIterator<Item = Tile<'k>>) {
-        self.places(slot).zip(tiles).for_each(|(place, tile)| place.store(Float::of_lanes(tile)));
+        for (place, tile) in self.places(slot).zip(tiles) {
+            place.store(Float::of_lanes(tile));
+        }
     }
 
     /// Where a row's key, corrections and decay are logged.

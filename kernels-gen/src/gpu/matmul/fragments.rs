@@ -92,17 +92,18 @@ impl Tiling {
 
     /// This warp's strip and fragment in a round, and whether they exist.
     fn share<'k>(&self, f: &Frame<'k>, place: Place<'k>, round: Int<'k>) -> [Int<'k>; 3] {
-        let (strip, fragment) =
-            (place.first_strip + f.warp / self.parts, round * self.parts + f.warp % self.parts);
+        let strip = place.first_strip + f.warp / self.parts;
+        let fragment = round * self.parts + f.warp % self.parts;
         [strip, fragment, strip.lt(self.finish.strips.count()) & fragment.lt(self.fragments())]
     }
 
     fn run(&self, f: &Frame) {
-        let (k, rows) = (f.k, f.step.count(self.extent));
+        let k = f.k;
+        let rows = f.step.count(self.extent);
         let row_tiles = rows.div_ceil(self.rows);
         f.each_task(row_tiles * self.column_tiles(), |task| {
-            let (first_strip, first_row) =
-                (task / row_tiles * self.tile_strips(), task % row_tiles * self.rows);
+            let first_strip = task / row_tiles * self.tile_strips();
+            let first_row = task % row_tiles * self.rows;
             let place = Place { first_strip, first_row, rows: (rows - first_row).min(self.rows) };
             let sums = self.pipeline().run(
                 f,
@@ -119,7 +120,8 @@ impl Tiling {
     }
 
     fn fill<'k>(&self, f: &Frame<'k>, place: Place<'k>, round: Int<'k>, stage: Ptr<'k>) {
-        let (strips, bytes) = (&self.finish.strips, fragment_bytes(self.format()));
+        let strips = &self.finish.strips;
+        let bytes = fragment_bytes(self.format());
         let [strip, fragment, exists] = self.share(f, place, round);
         let from =
             (f.pointer(WEIGHTS) + strips.factor_bytes()).nth(strip, strip_bytes(strips)) + fragment * bytes;
@@ -132,7 +134,8 @@ impl Tiling {
 
         let chunks = self.parts * FRAGMENT_CHUNKS;
         for first in (0..chunks * self.rows).step_by(f.threads) {
-            let (chunk, row) = ((f.thread + first) / self.rows, f.thread % self.rows);
+            let chunk = (f.thread + first) / self.rows;
+            let row = f.thread % self.rows;
             let source = round * chunks + chunk;
             let is_read = row.lt(place.rows.div_ceil(GROUP_ROWS) * GROUP_ROWS)
                 & source.lt(self.fragments() * FRAGMENT_CHUNKS);
@@ -185,7 +188,8 @@ impl Tiling {
         let factor =
             f.input(X).tensor_scale() * if self.format() == Format::Nvfp4 { NVFP4_REDUCTION } else { 1.0 };
         f.spread(self.tile_strips() * self.rows, |item| {
-            let (within, row) = (item / self.rows, item % self.rows);
+            let within = item / self.rows;
+            let row = item % self.rows;
             let strip = place.first_strip + within;
             f.k.when(row.lt(place.rows) & strip.lt(self.finish.strips.count()), || {
                 let part = |part: usize, half: usize| of_warp(within * self.parts + part).load(row, half);

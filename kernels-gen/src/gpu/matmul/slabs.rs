@@ -36,7 +36,8 @@ const CONTROL_BYTES: usize = 256;
 const STAGING_BYTES: usize = FINISHING_WARPS * WARP * STAGED_ROW_BYTES;
 
 pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
-    let (weights, extent) = (Slabs::of_weights(&finish.strips), x.extent());
+    let weights = Slabs::of_weights(&finish.strips);
+    let extent = x.extent();
     let tiling = Tiling::new(finish, weights, activations::slabs(x, bucket), extent, bucket);
     let max_tiles = tiling.column_tiles() * bucket.rows(extent).div_ceil(tiling.x.tile_rows);
     let shared_bytes = CONTROL_BYTES + STAGING_BYTES + tiling.stages * tiling.stage_bytes();
@@ -154,7 +155,9 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     fn run(&self) {
-        let (f, k, columns) = (self.f, self.f.k, self.tiling.tmem_columns());
+        let f = self.f;
+        let k = self.f.k;
+        let columns = self.tiling.tmem_columns();
         let mailbox = self.accumulators.barriers + self.accumulators.bytes();
         k.when(f.warp.eq(0), || Tmem::allocate(mailbox, columns));
         k.when(f.thread.eq(FEEDER), || {
@@ -179,17 +182,20 @@ impl<'a, 'k> Block<'a, 'k> {
         let tile_rows = self.tiling.x.tile_rows;
         let row_tiles = self.rows.div_ceil(tile_rows);
         self.f.each_task(row_tiles * self.tiling.column_tiles(), |task| {
-            let (column_tile, row_tile) = (task / row_tiles, task % row_tiles);
+            let column_tile = task / row_tiles;
+            let row_tile = task % row_tiles;
             let rows = (self.rows - row_tile * tile_rows).min(tile_rows);
             body(Tile { turn: task / self.f.blocks, column_tile, row_tile, rows });
         });
     }
 
     fn each_round(&self, tile: Tile<'k>, body: impl FnOnce(Round<'k>)) {
-        let (k, t) = (self.f.k, self.tiling);
+        let k = self.f.k;
+        let t = self.tiling;
         let rounds = t.weights.count().div_ceil(STAGE_SLABS);
         k.each(0..rounds, |round| {
-            let (turn, first_slab) = (tile.turn * rounds + round, round * STAGE_SLABS);
+            let turn = tile.turn * rounds + round;
+            let first_slab = round * STAGE_SLABS;
             let weights = self.f.shared + (CONTROL_BYTES + STAGING_BYTES) + turn % t.stages * t.stage_bytes();
             let slabs = (k.index(t.weights.count()) - first_slab).min(STAGE_SLABS);
             body(Round {
@@ -207,7 +213,8 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     fn feed(&self, tile: Tile<'k>) {
-        let (f, &Tiling { weights, x, extent, .. }) = (self.f, self.tiling);
+        let f = self.f;
+        let &Tiling { weights, x, extent, .. } = self.tiling;
         let has_one_row_tile = f.bucket.rows(extent) <= x.tile_rows;
         self.each_round(tile, |round| {
             self.ring.wait_until_free(round.turn);
@@ -221,7 +228,8 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     fn multiply(&self, tile: Tile<'k>, tmem: Tmem<'k>) {
-        let (k, t) = (self.f.k, self.tiling);
+        let k = self.f.k;
+        let t = self.tiling;
         self.accumulators.wait_until_free(tile.turn);
         self.each_round(tile, |round| {
             self.ring.wait_until_filled(round.turn);
@@ -235,8 +243,8 @@ impl<'a, 'k> Block<'a, 'k> {
                 let scales = [scales, scales.column(k.index(SHEET_COLUMNS))];
                 let a = operand(t.weights, round.weights + index * t.weights.slab_bytes(), scales[0]);
                 let b = operand(t.x, round.x + index * t.x.slab_bytes(), scales[1]);
-                let (n, accumulates) =
-                    (tile.rows.div_ceil(ROW_STEP) * ROW_STEP, (round.first_slab + index).gt(0));
+                let n = tile.rows.div_ceil(ROW_STEP) * ROW_STEP;
+                let accumulates = (round.first_slab + index).gt(0);
                 self.accumulator(tile, tmem).multiply(Product {
                     format: t.x.format,
                     a,
@@ -254,8 +262,11 @@ impl<'a, 'k> Block<'a, 'k> {
     /// A lane receives a column, but the epilogue takes a row. So each warp transposes its sums in shared
     /// memory.
     fn finish(&self, tile: Tile<'k>, tmem: Tmem<'k>) {
-        let (f, k, t) = (self.f, self.f.k, self.tiling);
-        let (strip, factor) = (tile.column_tile * FINISHING_WARPS + f.warp, f.input(X).tensor_scale());
+        let f = self.f;
+        let k = self.f.k;
+        let t = self.tiling;
+        let strip = tile.column_tile * FINISHING_WARPS + f.warp;
+        let factor = f.input(X).tensor_scale();
         let staged = staged(f.shared + CONTROL_BYTES + f.warp * (WARP * STAGED_ROW_BYTES));
         let sums = self.accumulator(tile, tmem).lane(f.warp * WARP);
 
