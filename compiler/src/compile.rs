@@ -54,7 +54,8 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         check_tensors(&definition, checkpoint)?;
         weights = Some(checkpoint);
     }
-    let (mut text, mut tokenizer) = (TextFiles::default(), None);
+    let mut text = TextFiles::default();
+    let mut tokenizer = None;
     if let Some(folder) = &source.folder {
         text = TextFiles::read(folder, &config, checkpoint.is_some())?;
         let parsed = text.tokenizer.as_ref().map(|json| Tokenizer::from_json(json.as_bytes())).transpose();

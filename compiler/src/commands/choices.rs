@@ -138,11 +138,12 @@ impl Choices {
 
     /// A flag that was not given follows the checkpoint. A model without a checkpoint takes MLPerf's recipe.
     pub fn options(&self, source: &Source) -> Result<Options> {
-        let (target, Loaded { definition, checkpoint, .. }) = (self.target()?, source.load()?);
+        let target = self.target()?;
+        let Loaded { definition, checkpoint, .. } = source.load()?;
         let has = |feature: fn(&Checkpoint) -> bool| checkpoint.as_ref().is_some_and(feature);
         let takes_recipe = source.weights == WeightSource::Absent || source.folder.is_none();
-        let (is_quantized, is_calibrated) =
-            (has(Checkpoint::is_quantized), source.extras.calibration.is_some());
+        let is_quantized = has(Checkpoint::is_quantized);
+        let is_calibrated = source.extras.calibration.is_some();
 
         let weights =
             self.weights.map_or(if is_quantized { Format::Bf16 } else { Format::Nvfp4 }, Format::from);
@@ -181,7 +182,8 @@ impl Choices {
 
     /// `weights` are the formats that linears may have.
     fn activations(&self, weights: &[Format], prefers_nvfp4: bool, prefers_fp8: bool) -> Result<Format> {
-        let (is_cpu, has) = (self.target.is_cpu(), |format| weights.contains(&format));
+        let is_cpu = self.target.is_cpu();
+        let has = |format| weights.contains(&format);
         let (activations, partner) = match self.activations {
             Some(ActivationFormat::Nvfp4) => (Format::Nvfp4, Format::Nvfp4),
             Some(ActivationFormat::Int8) => (Format::Int8, Format::Nvfp4),

@@ -43,7 +43,8 @@ pub struct Eval {
 impl Eval {
     pub fn run(&self) -> Result<()> {
         let artifact = Artifact::open(&cache::artifact_for(&self.artifact)?)?;
-        let (bits_per_weight, window) = (bits_per_weight(&artifact)?, self.window as usize);
+        let bits_per_weight = bits_per_weight(&artifact)?;
+        let window = self.window as usize;
         let model = artifact.manifest.model.clone();
         let tokenizer =
             Tokenizer::from_json(artifact.bytes(
@@ -73,14 +74,18 @@ impl Eval {
         ];
 
         let windows: Vec<&[u32]> = tokens.chunks_exact(window).take(self.windows.get()).collect();
-        let (bar, mut scores) = (progress::steps("scoring", windows.len()), vec![]);
-        bar.wrap_iter(windows.into_iter())
-            .try_for_each(|window| score_window(&mut programs, window, &mut scores))?;
+        let bar = progress::steps("scoring", windows.len());
+        let mut scores = vec![];
+        for window in bar.wrap_iter(windows.into_iter()) {
+            score_window(&mut programs, window, &mut scores)?;
+        }
         let mean = |part: fn(&Score) -> f64| scores.iter().map(part).sum::<f64>() / scores.len() as f64;
-        let (kl, top1) = (mean(|score| score.divergence), mean(|score| f64::from(score.agrees)));
-        let (reference_perplexity, perplexity) =
-            (mean(|score| score.losses[0]).exp(), mean(|score| score.losses[1]).exp());
-        let (percent, tokens) = (100.0 * top1, scores.len());
+        let kl = mean(|score| score.divergence);
+        let top1 = mean(|score| f64::from(score.agrees));
+        let reference_perplexity = mean(|score| score.losses[0]).exp();
+        let perplexity = mean(|score| score.losses[1]).exp();
+        let percent = 100.0 * top1;
+        let tokens = scores.len();
         let report = if self.json {
             json!({
                 "kl": kl, "top1": top1, "bits_per_weight": bits_per_weight,
@@ -105,7 +110,8 @@ fn reference(model: &Path) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
     let options =
         Options { precision, head: None, target: Target::Cpu(host_isa()?), fuse: true, assembles: false };
-    let (source, folder) = (Source::find(model, WeightSource::Checkpoint)?, cache::scratch_folder()?);
+    let source = Source::find(model, WeightSource::Checkpoint)?;
+    let folder = cache::scratch_folder()?;
     let path = folder.path().join("reference.eitri");
     compile(&source, options, &path)?;
     Ok(Artifact::open(&path)?)
@@ -132,15 +138,17 @@ struct Score {
 
 fn score_window(programs: &mut [Program; 2], window: &[u32], scores: &mut Vec<Score>) -> Result<()> {
     let pages: Vec<u32> = (0..window.len().div_ceil(PAGE_TOKENS) as u32).collect();
-    programs.iter_mut().try_for_each(|program| program.set_slot(0, None))?;
+    for program in programs.iter_mut() {
+        program.set_slot(0, None)?;
+    }
     for (start, tokens) in (0..).step_by(MAX_PICKED).zip(window[..window.len() - 1].chunks(MAX_PICKED)) {
         let mut step = Step::chain(start, tokens, false);
-        (start..)
-            .zip(&mut step.rows)
-            .for_each(|(position, row)| row.wants_logits = position >= window.len() / 2);
-        programs
-            .iter_mut()
-            .try_for_each(|program| program.step(Sequence { pages: &pages, slot: 0 }, &step, &[]))?;
+        for (position, row) in (start..).zip(&mut step.rows) {
+            row.wants_logits = position >= window.len() / 2;
+        }
+        for program in programs.iter_mut() {
+            program.step(Sequence { pages: &pages, slot: 0 }, &step, &[])?;
+        }
         let [expected, actual] = programs.each_ref().map(|program| program.output(Output::Logits.index()));
         let rows: Vec<_> = expected.zip(actual).zip(step.picked()).collect();
         scores.par_extend(

@@ -132,7 +132,8 @@ impl Compile {
             path.display()
         );
         let formats = compile(&source, options, &path)?;
-        let (size, seconds) = (human_bytes(path.metadata()?.len() as usize), started.elapsed().as_secs_f64());
+        let size = human_bytes(path.metadata()?.len() as usize);
+        let seconds = started.elapsed().as_secs_f64();
         log::info!("wrote {} ({size}; {formats}) in {seconds:.1} s", path.display());
         Ok(())
     }

@@ -82,20 +82,25 @@ impl Bundle {
 /// No file gets its name before all are written.
 fn write(folder: &Path, files: [(&str, &[u8], u32); 3]) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let (mut staged, mut sums) = (vec![], String::new());
+    let mut staged = vec![];
+    let mut sums = String::new();
     for (name, bytes, mode) in files {
         let (partial, file, digest) = stage(&folder.join(name), bytes, mode)?;
         sums += &format!("{digest}  {name}\n");
         staged.push((partial, file));
     }
     let (partial, file, _) = stage(&folder.join(SUMS), sums.as_bytes(), READABLE)?;
-    staged.into_iter().chain([(partial, file)]).try_for_each(|(partial, file)| partial.publish(&file))
+    for (partial, file) in staged.into_iter().chain([(partial, file)]) {
+        partial.publish(&file)?;
+    }
+    Ok(())
 }
 
 /// Writes a file that has no name yet, and returns it with its SHA-256.
 fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<(Partial, File, String)> {
     const PIECE_BYTES: usize = 8 << 20;
-    let ((partial, mut file), mut digest) = (Partial::create(path)?, Sha256::new());
+    let (partial, mut file) = Partial::create(path)?;
+    let mut digest = Sha256::new();
     let pieces = bytes.chunks(PIECE_BYTES);
     for piece in progress::steps("copying", pieces.len()).wrap_iter(pieces) {
         digest.update(piece);

@@ -9,7 +9,8 @@ Environment=CUDA_CACHE_PATH=%C/eitri
 
 pub fn text(artifact: &str, uses_gpu: bool) -> String {
     let name = artifact.replace('%', "%%");
-    let (argument, gpu) = (name.replace('$', "$$").replace('"', "\\\""), if uses_gpu { GPU } else { "" });
+    let argument = name.replace('$', "$$").replace('"', "\\\"");
+    let gpu = if uses_gpu { GPU } else { "" };
     format!(
         r#"# To install, copy this folder to /opt/eitri, and there run:
 #   sha256sum --check SHA256SUMS

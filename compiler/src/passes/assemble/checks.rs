@@ -25,7 +25,8 @@ pub fn checks(entries: &[Function]) -> Vec<Function> {
 }
 
 fn groups(function: &Function) -> Vec<Vec<&Node>> {
-    let (mut groups, mut group_of_state) = (Vec::<Vec<&Node>>::new(), HashMap::new());
+    let mut groups = Vec::<Vec<&Node>>::new();
+    let mut group_of_state = HashMap::new();
     for node in super::launched(function) {
         let known = function.states(&node.inputs).find_map(|state| group_of_state.get(&state).copied());
         let group = known.unwrap_or_else(|| {
@@ -49,7 +50,8 @@ struct Check {
 impl Check {
     fn of(original: &Function, nodes: &[&Node]) -> Function {
         let mut check = Self { function: Function::new("check"), states: vec![] };
-        let (mut copies, mut results) = (HashMap::<Value, Value>::new(), vec![]);
+        let mut copies = HashMap::<Value, Value>::new();
+        let mut results = vec![];
         for node in nodes {
             let signature = Signature::of(original, node);
             let copy = |(position, &input)| {
@@ -100,8 +102,11 @@ impl Check {
                 self.function.push(op, inputs, vec![ty])[0]
             }
             _ => {
-                let (is_state, param) = (ty.is_state(), self.function.add_param(ty));
-                self.states.extend(is_state.then_some(param));
+                let is_state = ty.is_state();
+                let param = self.function.add_param(ty);
+                if is_state {
+                    self.states.push(param);
+                }
                 param
             }
         }

@@ -113,7 +113,8 @@ fn write_codes(
     };
     let assembled: Vec<_> = jobs.par_iter().with_max_len(1).map(assemble).collect::<Result<_>>()?;
     for ((index, architecture), one) in jobs.into_iter().zip(assembled) {
-        let (architecture, code) = (architecture.into(), write(&one.cubin)?);
+        let architecture = architecture.into();
+        let code = write(&one.cubin)?;
         written[index].1.push(Cubin {
             architecture,
             code,

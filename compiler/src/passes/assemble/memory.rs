@@ -42,18 +42,24 @@ impl<'f> Memory<'f> {
         };
         let mut states: HashMap<Value, usize> = function.states(&function.params).zip(0..).collect();
 
-        activations(&function.params).into_iter().for_each(|(owner, bytes)| touch(owner, bytes, 0));
+        for (owner, bytes) in activations(&function.params) {
+            touch(owner, bytes, 0);
+        }
         for (op, (node, lowering)) in ops.iter().enumerate() {
             let temporary =
                 (lowering.temporary_bytes > 0).then_some((Owner::Op(op), lowering.temporary_bytes));
             let used =
                 activations(&node.inputs).into_iter().chain(activations(&node.results)).chain(temporary);
-            used.for_each(|(owner, bytes)| touch(owner, bytes, op));
+            for (owner, bytes) in used {
+                touch(owner, bytes, op);
+            }
             for (old, new) in function.updates(node) {
                 states.insert(new, states[&old]);
             }
         }
-        activations(&function.results).into_iter().for_each(|(owner, bytes)| touch(owner, bytes, ops.len()));
+        for (owner, bytes) in activations(&function.results) {
+            touch(owner, bytes, ops.len());
+        }
 
         let (owners, buffers): (Vec<Owner>, Vec<Buffer>) = buffers.into_iter().unzip();
         let (offsets, arena_bytes) = place(&buffers);

@@ -43,7 +43,9 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
     let packed = request(&entries, target, &mut kernels)?;
     let checks_packed: Vec<PackedWeights> =
         checks.chunks(1).map(|check| request(check, target, &mut kernels)).collect::<Result<_>>()?;
-    contents.weights.map_or(Ok(()), |weights| packed.check(weights))?;
+    if let Some(weights) = contents.weights {
+        packed.check(weights)?;
+    }
 
     let unwritable = || format!("cannot write {}", path.display());
     let mut out = ArtifactWriter::create(path).with_context(unwritable)?;
@@ -86,9 +88,14 @@ pub fn plan(module: &Module, weights: Option<&dyn Weights>, target: Target) -> R
     let entries = flat_entries(module)?;
     let mut kernels = Kernels::new(target);
     let packed = request(&entries, target, &mut kernels)?;
-    weights.map_or(Ok(()), |weights| packed.check(weights))?;
+    if let Some(weights) = weights {
+        packed.check(weights)?;
+    }
     let linker = Linker { target, kernels: &kernels, packed: &packed };
-    entries.iter().try_for_each(|function| linker.entry(function).map(drop)).map(|()| packed.bytes())
+    for function in entries.iter() {
+        linker.entry(function)?;
+    }
+    Ok(packed.bytes())
 }
 
 fn flat_entries(module: &Module) -> Result<Vec<Function>> {
@@ -102,7 +109,9 @@ fn request(functions: &[Function], target: Target, kernels: &mut Kernels) -> Res
         for &max_rows in target.buckets() {
             for node in launched(function) {
                 let lowering = kernels.request(Signature::of(function, node), max_rows)?;
-                lowering.packings.iter().try_for_each(|packing| packed.request(function, node, packing))?;
+                for packing in lowering.packings.iter() {
+                    packed.request(function, node, packing)?;
+                }
             }
         }
         for state in function.states(&function.params) {
@@ -166,7 +175,8 @@ impl Linker<'_> {
                 node.inputs.iter().enumerate().map(input).chain(results.map(|&result| memory.arg(result)));
             launches.extend(lowered(node).launches(args.chain(memory.temporary(index)).collect()));
         }
-        let (inputs, outputs) = (memory.ports(&function.params)?, memory.ports(&function.results)?);
+        let inputs = memory.ports(&function.params)?;
+        let outputs = memory.ports(&function.results)?;
         Ok(Plan { max_rows, arena_bytes: memory.arena_bytes, inputs, outputs, launches })
     }
 }

@@ -55,7 +55,8 @@ impl PackedWeights {
     }
 
     pub fn write(&self, weights: &dyn Weights, out: &mut ArtifactWriter) -> Result<Span> {
-        let (bar, mut end) = (progress::steps("packing weights", self.bytes()), 0);
+        let bar = progress::steps("packing weights", self.bytes());
+        let mut end = 0;
         let span = out.stream(|out| {
             for (packed, span) in &self.spans {
                 let tensors = packed.tensors(weights)?;

@@ -60,7 +60,9 @@ pub fn calibrate<'a>(
         let is_draft = function.name == DRAFT;
         let mut walks = Walks::new(&function, samples.iter().map(|tokens| &tokens[usize::from(is_draft)..]));
         if is_draft {
-            hidden.iter_mut().for_each(|rows| _ = rows.pop());
+            for rows in &mut hidden {
+                rows.pop();
+            }
             walks.set_rows(function.params[1], hidden);
         }
         calibrated.walk(&function, &mut walks, recipe)?;
@@ -78,8 +80,8 @@ impl<'a> Calibrated<'a> {
             last_use.extend(node.inputs.iter().map(|&input| (input, index)));
         }
         last_use.insert(function.results[0], usize::MAX);
-        let (bar, mut inputs) =
-            (progress::steps(&format!("calibrating {}", function.name), function.nodes.len()), None);
+        let bar = progress::steps(&format!("calibrating {}", function.name), function.nodes.len());
+        let mut inputs = None;
         for (index, node) in function.nodes.iter().enumerate() {
             match &node.op {
                 Op::TopK { .. } => continue,
@@ -99,14 +101,17 @@ impl<'a> Calibrated<'a> {
                     for (&value, part) in
                         node.inputs[1..].iter().zip(kv_scales::SCALES).filter(|_| *op == Op::KvAppend)
                     {
-                        kv_scales::scale_name(function, value, part)
-                            .map_or(Ok(()), |name| self.fit_scale(name, &walks.rows(value), e4m3::MAX))?;
+                        if let Some(name) = kv_scales::scale_name(function, value, part) {
+                            self.fit_scale(name, &walks.rows(value), e4m3::MAX)?;
+                        }
                     }
                     walks.apply(node);
                 }
             }
             let is_over = |value: &&Value| last_use.get(value).is_none_or(|&last| last == index);
-            node.inputs.iter().chain(&node.results).filter(is_over).for_each(|&value| walks.forget(value));
+            for &value in node.inputs.iter().chain(&node.results).filter(is_over) {
+                walks.forget(value);
+            }
             bar.inc(1);
         }
         Ok(())
@@ -134,11 +139,13 @@ impl<'a> Calibrated<'a> {
         known: &mut Option<(Value, Inputs)>,
         is_read: bool,
     ) -> Result<()> {
-        let (x, ty) = (walks.rows(node.inputs[0]), function.ty(node.inputs[1]));
+        let x = walks.rows(node.inputs[0]);
+        let ty = function.ty(node.inputs[1]);
         let name = function
             .weight_name(node.inputs[1])
             .context("--calibration needs each linear to load its weight by name")?;
-        let (format, given) = (recipe.linear(name, ty)?.weight, self.weights.find(name, ty)?);
+        let format = recipe.linear(name, ty)?.weight;
+        let given = self.weights.find(name, ty)?;
         self.fit_scale(
             sibling(name, INPUT_SCALE),
             &x,
@@ -165,7 +172,9 @@ impl<'a> Calibrated<'a> {
     }
 
     fn round(&mut self, name: &str, given: &SourceTensor, ty: &Type, inputs: &Inputs) -> Result<()> {
-        let (depth, len, start) = (ty.width(), ty.shape().iter().product::<usize>(), self.spilled);
+        let depth = ty.width();
+        let len = ty.shape().iter().product::<usize>();
+        let start = self.spilled;
         let parts = || {
             (0..len)
                 .step_by(ROWS_AT_ONCE * depth)
@@ -197,10 +206,11 @@ impl Weights for Calibrated<'_> {
     fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         match (self.rounded.get(name), self.scales.get(name)) {
             (Some((place, tensor_scale)), _) if ty.format() == Format::Nvfp4 => {
-                let (mut codes, lost) = (vec![0; place.len()], |error| WeightError {
+                let mut codes = vec![0; place.len()];
+                let lost = |error| WeightError {
                     name: name.into(),
                     problem: format!("cannot be read back: {error}"),
-                });
+                };
                 self.spill.read_exact_at(&mut codes, place.start as u64).map_err(lost)?;
                 let block_scales = codes.split_off(ty.shape().iter().product::<usize>() / 2).into();
                 Ok(SourceTensor::Nvfp4(Nvfp4 {

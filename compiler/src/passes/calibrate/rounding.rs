@@ -30,10 +30,14 @@ impl Inputs {
     pub fn of(all: &[&Rows], depth: usize) -> Self {
         let mut importance = vec![0.0; depth];
         for row in all.iter().flat_map(|rows| rows.iter()) {
-            importance.iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x);
+            for (sum, x) in importance.iter_mut().zip(row) {
+                *sum += x * x;
+            }
         }
         let damping = (DAMPING * importance.iter().sum::<f32>() / depth as f32).max(f32::EPSILON);
-        importance.iter_mut().for_each(|sum| *sum += damping);
+        for sum in importance.iter_mut() {
+            *sum += damping;
+        }
         let mut order: Vec<usize> = (0..depth).collect();
         order.sort_by(|&a, &b| importance[a].total_cmp(&importance[b]));
 
@@ -42,7 +46,8 @@ impl Inputs {
             let x = Array2::from_shape_fn([rows.len(), depth], |(row, column)| rows[row][order[column]]);
             let bands: Vec<_> = lower.axis_chunks_iter_mut(Axis(0), TILE).enumerate().collect();
             bands.into_par_iter().for_each(|(index, mut band)| {
-                let (start, end) = (index * TILE, index * TILE + band.nrows());
+                let start = index * TILE;
+                let end = index * TILE + band.nrows();
                 general_mat_mul(
                     1.0,
                     &x.slice(s![.., start..end]).t(),
@@ -63,7 +68,8 @@ impl Inputs {
     }
 
     fn round_band(&self, weight: ArrayView2<f32>, tensor_scale: TensorScale) -> Nvfp4<'static> {
-        let (depth, mut values) = (weight.ncols(), weight.iter().copied().collect::<Vec<f32>>());
+        let depth = weight.ncols();
+        let mut values = weight.iter().copied().collect::<Vec<f32>>();
         let blocks = values.as_chunks::<BLOCK>().0.iter().zip(self.importance.as_chunks().0.iter().cycle());
         let scales: Vec<u8> =
             blocks.map(|(block, importance)| tensor_scale.best_block_scale(block, importance)).collect();

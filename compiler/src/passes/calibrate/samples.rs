@@ -27,7 +27,8 @@ impl Calibration {
         chat: &ChatInfo,
         vocabulary: usize,
     ) -> Result<Vec<Vec<u32>>> {
-        let (text, prompter) = (read_text(&self.file)?, Prompter::new(chat, None, tokenizer));
+        let text = read_text(&self.file)?;
+        let prompter = Prompter::new(chat, None, tokenizer);
         let place = |line: usize| format!("cannot use line {line} of {}", self.file.display());
         let parse = |(line, record): (usize, &str)| {
             let record: Value =
@@ -39,7 +40,8 @@ impl Calibration {
             .filter(|(_, line)| !line.trim().is_empty())
             .map(parse)
             .collect::<Result<_>>()?;
-        let (count, mut samples) = (records.len().min(self.max_samples), vec![]);
+        let count = records.len().min(self.max_samples);
+        let mut samples = vec![];
         for (line, record) in (0..count).map(|index| &records[index * records.len() / count]) {
             let tokens = tokens_of(record, tokenizer, &prompter).with_context(|| place(*line))?;
             ensure!(
@@ -47,7 +49,9 @@ impl Calibration {
                 "{}: it has a token that the model lacks",
                 place(*line)
             );
-            samples.extend((tokens.len() > 1).then(|| ends_of(&tokens)));
+            if tokens.len() > 1 {
+                samples.push(ends_of(&tokens));
+            }
         }
         ensure!(!samples.is_empty(), "{} has no text; give it a record on each line", self.file.display());
         Ok(samples)

@@ -68,7 +68,9 @@ fn choose<'c>(
     let mut writers = BTreeMap::<Id, Expression>::new();
     for ((cost, candidate), &run) in candidates.iter().zip(&runs) {
         total += *cost * run;
-        candidate.results.iter().for_each(|&result| *producers.entry(result).or_default() += run);
+        for &result in candidate.results.iter() {
+            *producers.entry(result).or_default() += run;
+        }
         let states = |classes: &'c [Id]| classes.iter().filter(|&&class| graph[class].data[0].is_state());
         for (&old, _) in states(&candidate.inputs).zip(states(&candidate.results)) {
             *writers.entry(old).or_default() += run;

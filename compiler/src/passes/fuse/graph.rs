@@ -141,7 +141,8 @@ pub fn add(graph: &mut Graph, op: &Op, inputs: &[Id]) -> Vec<Id> {
 
 /// Whether any way to compute one of `values` needs one of `others`.
 pub fn depends_on(graph: &Graph, values: &[Id], others: &[Id]) -> bool {
-    let (mut seen, mut stack) = (HashSet::new(), values.to_vec());
+    let mut seen = HashSet::new();
+    let mut stack = values.to_vec();
     while let Some(class) = stack.pop() {
         if seen.insert(graph.find(class)) {
             stack.extend(graph[class].nodes.iter().flat_map(Term::children));

@@ -45,7 +45,8 @@ fn norm_quantize() -> Rule {
 /// subset.
 fn merge_linears() -> Rule {
     Rule::new("merge-linears", ["?y = (linear ?x ?w)"], |m| {
-        let (x, format) = (m.class("x"), m.ty(m.class("w")).format());
+        let x = m.class("x");
+        let format = m.ty(m.class("w")).format();
         let mut linears = m.all_ops();
         linears.retain(|a| a.op == Op::Linear && a.inputs[0] == x && m.ty(a.inputs[1]).format() == format);
         linears.sort_by_key(|linear| linear.inputs[1]);

@@ -34,7 +34,8 @@ pub fn ordered(mut function: Function) -> Result<Function> {
         );
     }
 
-    let (mut walk, mut nodes) = (DfsPostOrder::empty(&needs), vec![]);
+    let mut walk = DfsPostOrder::empty(&needs);
+    let mut nodes = vec![];
     for index in needs.node_indices() {
         walk.move_to(index);
         while let Some(ready) = walk.next(&needs) {

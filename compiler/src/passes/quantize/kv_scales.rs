@@ -28,11 +28,9 @@ impl<'a> Rescaled<'a> {
     pub fn new(definition: &Module, weights: &'a dyn Weights) -> Result<Self, WeightError> {
         let mut rescaled = Self { weights, changes: HashMap::new() };
         for function in definition.entries().map(|entry| definition.inline(entry)) {
-            function
-                .nodes
-                .iter()
-                .filter(|node| node.op == Op::Attention)
-                .try_for_each(|attention| rescaled.fold(&function, attention))?;
+            for attention in function.nodes.iter().filter(|node| node.op == Op::Attention) {
+                rescaled.fold(&function, attention)?;
+            }
         }
         Ok(rescaled)
     }

@@ -24,7 +24,9 @@ impl Recipe<'_> {
     /// `module` must be verified, and hold no formats but f32.
     pub fn apply(&self, module: &Module) -> Result<Module, WeightError> {
         let mut versions = Versions { old: module, recipe: self, made: vec![] };
-        module.entries().try_for_each(|entry| versions.name_of(&entry.name, "").map(drop))?;
+        for entry in module.entries() {
+            versions.name_of(&entry.name, "")?;
+        }
         Ok(Module {
             functions: versions
                 .made

@@ -58,8 +58,8 @@ impl Recipe<'_> {
             _ => (None, None),
         };
         let head = self.head.as_ref().filter(|(head, _)| head == name).map(|&(_, format)| format);
-        let (weight, wanted) =
-            (published.or(head).unwrap_or(self.precision.weights), self.precision.activations);
+        let weight = published.or(head).unwrap_or(self.precision.weights);
+        let wanted = self.precision.activations;
         let activations = match (weight, wanted) {
             (Format::Nvfp4 | Format::Int8, Format::Int8) | (_, Format::F16 | Format::Bf16 | Format::F32) => {
                 wanted
