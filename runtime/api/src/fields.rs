@@ -22,7 +22,8 @@ fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
         let digits = bytes.get(at..at + ESCAPE)?.strip_prefix(br"\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (bytes.to_vec(), 0);
+    let mut mended = bytes.to_vec();
+    let mut at = 0;
     while at < bytes.len() {
         at += match unit(at) {
             Some(0xd800..0xdc00) if matches!(unit(at + ESCAPE), Some(0xdc00..0xe000)) => 2 * ESCAPE,
@@ -98,7 +99,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn items(&self) -> Read<impl Iterator<Item = Self> + use<'a>> {
-        let (items, path) = (self.read("a list", Value::as_array)?.into_iter().flatten(), self.path.clone());
+        let items = self.read("a list", Value::as_array)?.into_iter().flatten();
+        let path = self.path.clone();
         Ok(items.enumerate().map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
     }
 }

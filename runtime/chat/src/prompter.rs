@@ -27,8 +27,8 @@ pub struct Prompter {
 
 impl Prompter {
     pub fn new(chat: &ChatInfo, thinking: Option<bool>, tokenizer: &Tokenizer) -> Result<Self> {
-        let (template, source) =
-            (ChatTemplate::new(chat, thinking)?, chat.template.as_deref().unwrap_or_default());
+        let template = ChatTemplate::new(chat, thinking)?;
+        let source = chat.template.as_deref().unwrap_or_default();
         let probe =
             [(Role::User, "0"), (Role::Assistant, "(before)"), (Role::System, "(late)"), (Role::User, "1")];
         let probe = template.render(&Chat::of(&probe.map(|(role, text)| Message::new(role, text))));
@@ -113,13 +113,19 @@ impl Prompter {
                 self.escape_value(&mut call.arguments);
             }
         }
-        chat.tools.iter_mut().chain(chat.variables.values_mut()).for_each(|value| self.escape_value(value));
+        for value in chat.tools.iter_mut().chain(chat.variables.values_mut()) {
+            self.escape_value(value);
+        }
     }
 
     fn escape_value(&self, value: &mut Value) {
         match value {
             Value::String(text) => self.controls.escape(text, true),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_value(item)),
+            Value::Array(items) => {
+                for item in items.iter_mut() {
+                    self.escape_value(item);
+                }
+            }
             Value::Object(members) => {
                 for (mut key, mut member) in std::mem::take(members) {
                     self.controls.escape(&mut key, true);
@@ -147,8 +153,9 @@ fn marks(
     shared_with: impl Fn(String) -> Option<usize>,
 ) -> Vec<Mark> {
     let shared = |kept: usize, added: &[&Message]| shared_with(chat.render(kept, added).ok()?);
-    let (all, answer, question) =
-        (chat.message_count(), Message::new(Role::Assistant, "0"), Message::new(Role::User, "0"));
+    let all = chat.message_count();
+    let answer = Message::new(Role::Assistant, "0");
+    let question = Message::new(Role::User, "0");
     let reasoned = Message { reasoning_content: Some("1".into()), ..answer.clone() };
 
     let next_turn = [&answer, &reasoned].into_iter().filter_map(|reply| shared(all, &[reply])).min();

@@ -59,7 +59,9 @@ impl Kind {
             _ if schema.get("items").is_some() => vec![Self::Array],
             _ => vec![],
         };
-        kinds.extend((schema["nullable"] == true && !kinds.is_empty()).then_some(Self::Null));
+        if schema["nullable"] == true && !kinds.is_empty() {
+            kinds.push(Self::Null);
+        }
         kinds
     }
 }
@@ -83,7 +85,8 @@ impl Tool {
 
     /// The schemas with a type of their own that `schema` refers to or combines.
     pub fn alternatives<'a>(&'a self, schema: &'a Value) -> Vec<&'a Value> {
-        let (mut open, mut found) = (vec![schema], vec![]);
+        let mut open = vec![schema];
+        let mut found = vec![];
         for _ in 0..MAX_VISITS {
             let Some(schema) = open.pop() else { break };
             if !Kind::allowed_by(schema).is_empty() {

@@ -71,7 +71,8 @@ impl Device {
         let manifest = &self.artifact.manifest;
         let entry =
             manifest.entry(name).with_context(|| format!("the artifact has no entry point `{name}`"))?;
-        let (span, sizes) = (weights_of(&self.artifact)?, capacity.sizes(entry));
+        let span = weights_of(&self.artifact)?;
+        let sizes = capacity.sizes(entry);
         self.backend.check_room(if self.weights.get().is_some() { 0 } else { span.len }, &sizes)?;
         let weights = match self.weights.get() {
             Some(weights) => weights,

@@ -16,4 +16,4 @@ pub mod verify;
 pub use cpu::check_host;
 pub use device::{Device, weights_of};
 pub use program::{Capacity, Program, Sequence};
-pub use relay::{KeptOutput, Links, Relay, RelaySlot, TokenLink};
+pub use relay::{KeptOutput, Links, Relay, RelayOffset, TokenLink};

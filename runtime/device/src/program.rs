@@ -11,7 +11,7 @@ use eitri_ir::artifact::{Entry, Launch, Plan, Port, StateLayout};
 use eitri_ir::step::{Descriptor, Output, PAGE_TOKENS, Segment, Step};
 
 use crate::backend::{Executor, Sizes};
-use crate::relay::{Direction, KeptOutput, Links, RelaySlot, TokenLink, Transfer};
+use crate::relay::{Direction, KeptOutput, Links, RelayOffset, TokenLink, Transfer};
 
 const SEGMENT_OFFSET: usize = size_of::<Descriptor>();
 const PAGE_TABLE_OFFSET: usize = SEGMENT_OFFSET + size_of::<Segment>();
@@ -148,13 +148,13 @@ impl Program {
 
     fn plan_transfers(&mut self, step: &Step, links: &Links) {
         let plan = &self.entry.plans[self.last_plan];
-        let last_row = |direction, port: &Port, RelaySlot(relay_offset)| Transfer {
+        let last_row = |direction, port: &Port, RelayOffset(relay_offset)| Transfer {
             direction,
             relay_offset,
             own_offset: port.offset + (rows_of(port, step) - 1) * port.row_bytes,
             len: port.words * size_of::<f32>(),
         };
-        for &TokenLink { row, slot: RelaySlot(relay_offset) } in links.tokens {
+        for &TokenLink { row, offset: RelayOffset(relay_offset) } in links.tokens {
             let len = size_of::<u32>();
             let own_offset = offset_of!(Descriptor, tokens) + row * len;
             self.transfers.push(Transfer {
@@ -167,8 +167,8 @@ impl Program {
         if let (Some(slot), Some(port)) = (links.input, plan.inputs.last()) {
             self.transfers.push(last_row(Direction::IntoArena, port, slot));
         }
-        for &KeptOutput { output, slot } in links.kept {
-            self.transfers.push(last_row(Direction::OutOfArena, &plan.outputs[output.index()], slot));
+        for &KeptOutput { output, offset } in links.kept {
+            self.transfers.push(last_row(Direction::OutOfArena, &plan.outputs[output.index()], offset));
         }
     }
 
@@ -298,7 +298,8 @@ impl Program {
         let descriptor: &mut Descriptor = bytemuck::from_bytes_mut(descriptor);
         descriptor.set_rows(step);
         descriptor.accepted = descriptor.row_count - 1;
-        (descriptor.segment_count, descriptor.segments) = (1, SEGMENT_OFFSET as u64);
+        descriptor.segment_count = 1;
+        descriptor.segments = SEGMENT_OFFSET as u64;
         let segment: &mut Segment = bytemuck::from_bytes_mut(segment);
         *segment = Segment {
             row_count: descriptor.row_count,

@@ -20,20 +20,20 @@ impl Relay {
 
 /// A place in a relay, in bytes from its start.
 #[derive(Clone, Copy)]
-pub struct RelaySlot(pub usize);
+pub struct RelayOffset(pub usize);
 
 /// A row whose token comes from a relay. It must be an id that the device chose.
 #[derive(Clone, Copy)]
 pub struct TokenLink {
     pub row: usize,
-    pub slot: RelaySlot,
+    pub offset: RelayOffset,
 }
 
 /// A result whose last row goes to a relay.
 #[derive(Clone, Copy)]
 pub struct KeptOutput {
     pub output: Output,
-    pub slot: RelaySlot,
+    pub offset: RelayOffset,
 }
 
 /// What a step takes from a relay and leaves there.
@@ -41,7 +41,7 @@ pub struct Links<'a> {
     pub relay: &'a mut Relay,
     pub tokens: &'a [TokenLink],
     /// Where the step's one row of input lies.
-    pub input: Option<RelaySlot>,
+    pub input: Option<RelayOffset>,
     /// If any is kept, the host gets no results and does not wait.
     pub kept: &'a [KeptOutput],
 }

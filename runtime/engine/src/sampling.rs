@@ -121,8 +121,11 @@ impl Sampler {
     /// Applies temperature, top-k, top-p and min-p, in transformers' order. The candidates come as logits.
     fn sample(&mut self, best: u32) -> u32 {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let (max, candidates) = (self.candidates[best as usize].1, &mut self.candidates);
-        candidates.iter_mut().for_each(|(_, logit)| *logit = ((*logit - max) / temperature).exp());
+        let max = self.candidates[best as usize].1;
+        let candidates = &mut self.candidates;
+        for (_, logit) in candidates.iter_mut() {
+            *logit = ((*logit - max) / temperature).exp();
+        }
         if (1..candidates.len()).contains(&top_k) {
             candidates.select_nth_unstable_by(top_k, likelier);
             candidates.truncate(top_k);
@@ -193,7 +196,9 @@ mod tests {
         let logits = [0.1f32, 0.4, 0.3, 0.2].map(f32::ln);
         let mut sampler = Sampler::new(settings, &[]);
         let mut counts = [0; 4];
-        (0..DRAWS).for_each(|_| counts[sampler.draw(&logits, 1) as usize] += 1);
+        for _ in 0..DRAWS {
+            counts[sampler.draw(&logits, 1) as usize] += 1;
+        }
         for (count, weight) in counts.into_iter().zip(weights) {
             let expected = weight / weights.iter().sum::<f32>();
             assert!((count as f32 / DRAWS as f32 - expected).abs() < 0.012, "{counts:?} for {weights:?}");

@@ -65,7 +65,8 @@ impl Client {
             .header("Content-Type", "application/json")
             .header("Accept", "text/event-stream")
             .header("X-Session-ID", conversation.escape_default().to_string());
-        let (body, started) = (request.to_string(), Instant::now());
+        let body = request.to_string();
+        let started = Instant::now();
         let response = post.send(body).with_context(|| self.unreachable())?;
         Ok(checked(response).and_then(|body| time_stream(BufReader::new(body.into_reader()), started)))
     }
@@ -91,7 +92,10 @@ fn checked(response: Response<ureq::Body>) -> Result<ureq::Body> {
 
 fn time_stream(events: impl BufRead, started: Instant) -> Result<Timing> {
     let elapsed = || 1e3 * started.elapsed().as_secs_f64();
-    let (mut first, mut chunks, mut usage, mut is_finished) = (None, 0, Value::Null, false);
+    let mut first = None;
+    let mut chunks = 0;
+    let mut usage = Value::Null;
+    let mut is_finished = false;
     for line in events.lines() {
         let line = line.context("the reply broke off")?;
         let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|&data| data != "[DONE]") else {

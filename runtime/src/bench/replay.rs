@@ -37,7 +37,9 @@ struct Turn {
 
 pub fn run(client: &Client, model: String, conversations: &[Conversation], max_tokens: usize) -> Report {
     let all = conversations.iter().flat_map(|one| (1..).zip(&one.turns).map(move |turn| (one, turn)));
-    let (total, mut done, mut first_error) = (all.clone().count(), vec![], None);
+    let total = all.clone().count();
+    let mut done = vec![];
+    let mut first_error = None;
     for (number, (Conversation { id, tools, messages, .. }, (turn, &len))) in (1..).zip(all) {
         let mut request = json!({
             "model": model,
@@ -47,7 +49,9 @@ pub fn run(client: &Client, model: String, conversations: &[Conversation], max_t
             "stream": true,
             "stream_options": { "include_usage": true },
         });
-        tools.iter().for_each(|tools| request["tools"] = tools.clone());
+        for tools in tools.iter() {
+            request["tools"] = tools.clone();
+        }
         let outcome = client.chat(id, &request);
         let is_gone = outcome.is_err();
         match outcome.flatten() {

@@ -73,7 +73,8 @@ struct KernelTime {
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<Report> {
-    let (manifest, Options { depths, prefill_tokens, profiles }) = (&device.artifact.manifest, options);
+    let manifest = &device.artifact.manifest;
+    let Options { depths, prefill_tokens, profiles } = options;
     let positions = depths.last().unwrap_or(&0) + MAX_TREE_ROWS.max(*prefill_tokens);
     let mut bench = Bench::new(device, positions)?;
     let mut report = Report {
@@ -117,7 +118,8 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
 
 /// The seconds that each of `N` jobs takes. They take turns, so that a busy moment hits them alike.
 fn medians<const N: usize>(mut job: impl FnMut(usize) -> Result<()>) -> Result<[f64; N]> {
-    let (started, mut samples) = (Instant::now(), [const { Vec::new() }; N]);
+    let started = Instant::now();
+    let mut samples = [const { Vec::new() }; N];
     while samples[0].len() < MAX_REPEATS && started.elapsed() < BUDGET * N as u32 {
         for (index, samples) in samples.iter_mut().enumerate() {
             let started = Instant::now();
@@ -144,7 +146,8 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(device: &'a Device, positions: usize) -> Result<Self> {
-        let (manifest, pages) = (&device.artifact.manifest, positions.div_ceil(PAGE_TOKENS));
+        let manifest = &device.artifact.manifest;
+        let pages = positions.div_ceil(PAGE_TOKENS);
         let mut program = device.program(STEP, Capacity { pages, slots: 1 })?;
         program.want(&[Output::Top]);
         let mut random = StdRng::seed_from_u64(0);
@@ -165,7 +168,9 @@ impl<'a> Bench<'a> {
     /// A token and the guesses that follow it, all with logits.
     fn draft(&self, start: usize, rows: usize) -> Step {
         let mut step = Step { is_tree: rows > 1, ..self.chain(start, rows) };
-        step.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        for row in step.rows.iter_mut() {
+            row.wants_logits = true;
+        }
         step
     }
 
@@ -175,10 +180,16 @@ impl<'a> Bench<'a> {
     }
 
     fn prefill(&mut self, start: usize, count: usize) -> Result<()> {
-        let (end, chunk) = (start + count, self.program.max_rows());
-        (start..end).step_by(chunk).try_for_each(|first| {
-            self.step(&Step::chain(first, &self.tokens[first..end.min(first + chunk)], first + chunk >= end))
-        })
+        let end = start + count;
+        let chunk = self.program.max_rows();
+        for first in (start..end).step_by(chunk) {
+            self.step(&Step::chain(
+                first,
+                &self.tokens[first..end.min(first + chunk)],
+                first + chunk >= end,
+            ))?;
+        }
+        Ok(())
     }
 
     /// `step` must be the last that ran.
@@ -216,7 +227,8 @@ impl<'a> Bench<'a> {
                 .push(median(passes.iter().map(|pass| pass[index]).collect()));
         }
         let summary = |(kernel, times): (usize, Vec<f64>)| {
-            let (launched, seconds) = (&self.kernels[kernel], times.iter().sum::<f64>());
+            let launched = &self.kernels[kernel];
+            let seconds = times.iter().sum::<f64>();
             KernelTime {
                 kernel,
                 name: launched.kernel.name.clone(),
@@ -270,7 +282,10 @@ impl fmt::Display for Report {
         for Verification { rows, ms } in &self.rows {
             write!(f, "\n{rows:>7} {ms:>10.2} {:>10.2}x", ms / self.rows[0].ms)?;
         }
-        self.profiles.iter().try_for_each(|profile| write!(f, "\n\n{profile}"))
+        for profile in self.profiles.iter() {
+            write!(f, "\n\n{profile}")?;
+        }
+        Ok(())
     }
 }
 

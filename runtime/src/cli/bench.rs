@@ -88,7 +88,8 @@ impl Bench {
     }
 
     fn time_steps(&self, path: &Path) -> Result<()> {
-        let (artifact, prefill_tokens) = (Artifact::open(path)?, self.prefill_tokens.get());
+        let artifact = Artifact::open(path)?;
+        let prefill_tokens = self.prefill_tokens.get();
         let limit = artifact.manifest.model.max_context;
         let options = self.serving.options();
         let context = options.context.map_or(limit, |context| limit.min(context.get()));
@@ -113,9 +114,9 @@ impl Bench {
     fn replay(&self, dataset: &Path, artifact: Option<&Path>) -> Result<()> {
         let mut conversations = Conversation::read_all(dataset)?;
         conversations.truncate(self.conversations.map_or(usize::MAX, NonZero::get));
-        conversations
-            .iter_mut()
-            .for_each(|one| one.turns.truncate(self.turns.map_or(usize::MAX, NonZero::get)));
+        for one in conversations.iter_mut() {
+            one.turns.truncate(self.turns.map_or(usize::MAX, NonZero::get));
+        }
         let client = match artifact {
             Some(artifact) => {
                 let (model, engine) = eitri_engine::load(artifact, &self.serving.options())?;

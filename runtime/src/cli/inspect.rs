@@ -34,7 +34,8 @@ impl Inspect {
         if let Some(folder) = &self.emit {
             emit(&artifact, folder).with_context(|| format!("cannot write into {}", folder.display()))?;
         }
-        let (report, out) = (Report::of(&artifact, self.context as usize)?, &mut io::stdout().lock());
+        let report = Report::of(&artifact, self.context as usize)?;
+        let out = &mut io::stdout().lock();
         if self.json {
             writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?
         } else if self.html {

@@ -64,7 +64,8 @@ impl Command {
             }
             Self::Completions { shell } => {
                 // The generator panics if it cannot write, so it writes to memory.
-                let (mut command, mut script) = (Cli::command(), vec![]);
+                let mut command = Cli::command();
+                let mut script = vec![];
                 let name = command.get_name().to_string();
                 clap_complete::generate(shell, &mut command, &name, &mut script);
                 // For bash it spells a hyphenated name in two ways, and then completes no subcommand's flags.

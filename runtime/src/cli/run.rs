@@ -50,7 +50,8 @@ impl Run {
 
     fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
         model.prompter()?;
-        let (mut keyboard, mut messages) = (Keyboard::open()?, vec![]);
+        let mut keyboard = Keyboard::open()?;
+        let mut messages = vec![];
         if keyboard.is_some() {
             log::info!("Chatting with {}. Ctrl-C stops a reply, and Ctrl-D ends the chat.", model.info.name);
         }

@@ -29,7 +29,8 @@ impl Verify {
     pub fn run(&self, path: &Path) -> Result<()> {
         let device = Device::open(Artifact::open(path)?, None)
             .with_context(|| format!("cannot run {}", path.display()))?;
-        let (manifest, out) = (&device.artifact.manifest, &mut io::stdout());
+        let manifest = &device.artifact.manifest;
+        let out = &mut io::stdout();
         let Manifest { model, formats, compiler, .. } = manifest;
         writeln!(
             out,
@@ -45,7 +46,8 @@ impl Verify {
 
         let kernels = KernelOp::all(&manifest.kernels)?;
         let mut unseen: BTreeSet<usize> = manifest.launches().map(|launch| launch.kernel).collect();
-        let (total, mut wrong) = (unseen.len(), 0);
+        let total = unseen.len();
+        let mut wrong = 0;
         let options = Options { prefill_rows: self.prefill_rows, seed: self.seed, takes_times: true };
         for check in &manifest.checks {
             let findings = verify::run(&device, check, options)
@@ -78,11 +80,13 @@ impl Verify {
 
 fn line(launched: &KernelOp, finding: &Finding, cache_bytes: Option<usize>) -> String {
     let Finding { kernel, rows, bytes, difference, time } = *finding;
-    let (seconds, verdict) =
-        (time.unwrap_or_default().as_secs_f64(), if difference.is_wrong { "WRONG" } else { "ok" });
+    let seconds = time.unwrap_or_default().as_secs_f64();
+    let verdict = if difference.is_wrong { "WRONG" } else { "ok" };
     let rate = if bytes > 0 { format!("{:.2}", bytes as f64 / seconds / 1e9) } else { "-".into() };
     let mark = if bytes > 0 && cache_bytes.is_some_and(|cache| bytes <= cache) { '*' } else { ' ' };
-    let (name, error, shape) = (&launched.kernel.name, difference.error, launched.shape());
+    let name = &launched.kernel.name;
+    let error = difference.error;
+    let shape = launched.shape();
     format!(
         "{kernel:03} {name:<22} {rows:>5} {error:>8.1e} {verdict:>5} {:>10.1} {rate:>8}{mark}  {shape}",
         seconds * 1e6

@@ -69,7 +69,9 @@ impl Metrics {
     }
 
     pub fn add(&self, outcome: &Outcome) {
-        self.counts.iter().for_each(|(counter, count)| counter.inc_by(count(outcome) as u64));
+        for (counter, count) in self.counts.iter() {
+            counter.inc_by(count(outcome) as u64);
+        }
         self.prefill.observe(outcome.prefill.as_secs_f64());
         self.decode.observe(outcome.decode.as_secs_f64());
     }

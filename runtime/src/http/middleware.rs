@@ -59,7 +59,8 @@ fn has_key(headers: &HeaderMap, key: &str) -> bool {
 
 async fn read(body: Body) -> Result<Bytes, ApiError> {
     let announced = body.size_hint().lower() as usize;
-    let (mut chunks, mut bytes) = (body.into_data_stream(), vec![]);
+    let mut chunks = body.into_data_stream();
+    let mut bytes = vec![];
     while announced.max(bytes.len()) <= MAX_BODY_BYTES {
         match timeout(MAX_SILENCE, chunks.next()).await {
             Ok(Some(Ok(chunk))) => bytes.extend(chunk),

@@ -47,7 +47,8 @@ fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAdd
 /// Serves this process, on a free port of the loopback, until it ends.
 pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<SocketAddr> {
     let server = Server::start(model, engine, Settings { api_key: None, max_queue: 1, logs_replies: false })?;
-    let (runtime, listener) = (runtime()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+    let runtime = runtime()?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let address = listener.local_addr()?;
     thread::Builder::new()
         .spawn(move || runtime.block_on(async { axum::serve(undelayed(listener)?, router(server)).await }))?;
@@ -63,8 +64,8 @@ pub(crate) fn serve(
 ) -> Result<()> {
     let server = Server::start(model, engine, settings)?;
     runtime()?.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let mut signalled =
             async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
         log::info!("serving {} at http://{}", server.model.info.name, listener.local_addr()?);

@@ -34,7 +34,10 @@ pub fn weight_names(function: &Function, values: &[Value]) -> Vec<String> {
 impl Diagram {
     /// `function` must have been verified.
     pub fn of(function: &Function, kernels: &[KernelOp]) -> Self {
-        let (mut before, mut after, mut bands, mut top) = (Side::default(), Side::default(), vec![], 0);
+        let mut before = Side::default();
+        let mut after = Side::default();
+        let mut bands = vec![];
+        let mut top = 0;
         for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
             let signature = Signature::of(function, node);
             let height = ROW * before.add_parts(function, node, top);
@@ -83,7 +86,8 @@ impl Side {
             plain.params.iter().copied().zip(node.inputs.iter().copied()).collect();
 
         // Each made value's block, and the row after that block's.
-        let (mut made, mut rows) = (HashMap::<Value, (usize, usize)>::new(), 0);
+        let mut made = HashMap::<Value, (usize, usize)>::new();
+        let mut rows = 0;
         for part in &plain.nodes {
             let given: Vec<Value> =
                 part.inputs.iter().filter_map(|input| arguments.get(input)).copied().collect();
@@ -105,10 +109,8 @@ impl Side {
 }
 
 fn block(function: &Function, node: &Node, weights: Vec<String>, row_top: usize) -> Block {
-    let (op, note) = (
-        node.op.name().to_string(),
-        if let Op::Quantize { to } = node.op { to.to_string() } else { weights.join(", ") },
-    );
+    let op = node.op.name().to_string();
+    let note = if let Op::Quantize { to } = node.op { to.to_string() } else { weights.join(", ") };
     Block {
         results: function.types(&node.results).into_iter().map(String::from).collect(),
         is_fused: node.op.is_fused(),

@@ -1,7 +1,7 @@
 //! Places a graph's blocks side by side in rows that are given, and routes its edges between them.
 //!
-//! An edge has a slot of its own in each row that it passes, so none runs behind a block. Sweeps
-//! then sort each row by where its slots' neighbours lie, as Sugiyama's method does. Graph layout crates
+//! An edge has a place of its own in each row that it passes, so none runs behind a block. Sweeps
+//! then sort each row by where its places' neighbours lie, as Sugiyama's method does. Graph layout crates
 //! choose the rows themselves, and here each row must line up with the fused op beside it.
 
 use serde::Serialize;
@@ -33,8 +33,8 @@ pub struct Drawing {
     edges: String,
 }
 
-/// The first slots are the blocks'. The rest have no width, and carry an edge.
-struct Slot {
+/// The first places are the blocks'. The rest have no width, and carry an edge.
+struct Place {
     row: usize,
     width: f32,
     middle: f32,
@@ -48,16 +48,16 @@ impl Drawing {
         spans.sort();
         spans.dedup();
         let row_of = |block: &Block| spans.partition_point(|&[top, _]| top < block.top);
-        let mut slots: Vec<Slot> = blocks
+        let mut places: Vec<Place> = blocks
             .iter()
-            .map(|block| Slot { row: row_of(block), width: block.width as f32, middle: 0.0 })
+            .map(|block| Place { row: row_of(block), width: block.width as f32, middle: 0.0 })
             .collect();
         let mut links = vec![];
         for (reader, block) in blocks.iter().enumerate() {
             for mut above in block.sources.iter().copied() {
-                for row in slots[above].row + 1..row_of(block) {
-                    links.push([std::mem::replace(&mut above, slots.len()), slots.len()]);
-                    slots.push(Slot { row, width: 0.0, middle: 0.0 });
+                for row in places[above].row + 1..row_of(block) {
+                    links.push([std::mem::replace(&mut above, places.len()), places.len()]);
+                    places.push(Place { row, width: 0.0, middle: 0.0 });
                 }
                 links.push([above, reader]);
             }
@@ -66,13 +66,18 @@ impl Drawing {
         for sweep in 0..SWEEPS {
             for step in 0..spans.len() {
                 let (row, own_end) = if sweep % 2 == 0 { (step, 1) } else { (spans.len() - 1 - step, 0) };
-                arrange(&mut slots, row, &links, own_end);
+                arrange(&mut places, row, &links, own_end);
             }
         }
-        blocks.iter_mut().zip(&slots).for_each(|(block, slot)| block.middle = slot.middle);
+        for (block, place) in blocks.iter_mut().zip(&places) {
+            block.middle = place.middle;
+        }
         let edge = |&[above, below]: &[usize; 2]| {
-            let ([_, start], [end, bottom]) = (spans[slots[above].row], spans[slots[below].row]);
-            let (from, to, half) = (slots[above].middle, slots[below].middle, start.midpoint(end));
+            let [_, start] = spans[places[above].row];
+            let [end, bottom] = spans[places[below].row];
+            let from = places[above].middle;
+            let to = places[below].middle;
+            let half = start.midpoint(end);
             let through = if below < blocks.len() { end } else { bottom };
             format!("M{from} {start}C{from} {half} {to} {half} {to} {end}V{through}")
         };
@@ -81,29 +86,36 @@ impl Drawing {
 }
 
 /// Sorts a row by the far ends of the links whose `own_end` lies in it, and centres its blocks.
-fn arrange(slots: &mut [Slot], row: usize, links: &[[usize; 2]], own_end: usize) {
-    let pull = |slot: usize| {
+fn arrange(places: &mut [Place], row: usize, links: &[[usize; 2]], own_end: usize) {
+    let pull = |place: usize| {
         let others: Vec<f32> = links
             .iter()
-            .filter(|link| link[own_end] == slot)
-            .map(|link| slots[link[1 - own_end]].middle)
+            .filter(|link| link[own_end] == place)
+            .map(|link| places[link[1 - own_end]].middle)
             .collect();
-        if others.is_empty() { slots[slot].middle } else { others.iter().sum::<f32>() / others.len() as f32 }
-    };
-    let mut members: Vec<usize> = (0..slots.len()).filter(|&slot| slots[slot].row == row).collect();
-    members.sort_by(|&a, &b| pull(a).total_cmp(&pull(b)).then(slots[a].middle.total_cmp(&slots[b].middle)));
-
-    let (mut end, mut extent) = (0.0, None);
-    for &member in &members {
-        let slot = &mut slots[member];
-        slot.middle = end + slot.width / 2.0;
-        if slot.width > 0.0 {
-            extent = Some((extent.map_or(end, |(first, _)| first), end + slot.width));
+        if others.is_empty() {
+            places[place].middle
+        } else {
+            others.iter().sum::<f32>() / others.len() as f32
         }
-        end += slot.width + GAP;
+    };
+    let mut members: Vec<usize> = (0..places.len()).filter(|&place| places[place].row == row).collect();
+    members.sort_by(|&a, &b| pull(a).total_cmp(&pull(b)).then(places[a].middle.total_cmp(&places[b].middle)));
+
+    let mut end = 0.0;
+    let mut extent = None;
+    for &member in &members {
+        let place = &mut places[member];
+        place.middle = end + place.width / 2.0;
+        if place.width > 0.0 {
+            extent = Some((extent.map_or(end, |(first, _)| first), end + place.width));
+        }
+        end += place.width + GAP;
     }
     let centre = extent.map_or(0.0, |(first, last)| f32::midpoint(first, last));
-    members.into_iter().for_each(|member| slots[member].middle -= centre);
+    for member in members {
+        places[member].middle -= centre;
+    }
 }
 
 #[cfg(test)]

@@ -49,8 +49,8 @@ struct Layer {
 
 pub fn render(artifact: &Artifact, report: &Report) -> Result<String> {
     let manifest = &artifact.manifest;
-    let (module, kernels) =
-        (artifact.text(manifest.ir).parse::<Module>()?, KernelOp::all(&manifest.kernels)?);
+    let module = artifact.text(manifest.ir).parse::<Module>()?;
+    let kernels = KernelOp::all(&manifest.kernels)?;
     module.verify()?;
     let plans = manifest.entry(STEP).map_or(&[][..], |step| &step.plans);
     let meter = Meter { module: &module, kernels: &kernels, report };
@@ -79,7 +79,9 @@ fn layers(module: &Module, kernels: &[KernelOp]) -> Vec<Layer> {
     // Callers come after their callees.
     for function in module.functions.iter().rev() {
         let own = uses[function.name.as_str()];
-        callees(function).for_each(|callee| *uses.entry(callee).or_default() += own);
+        for callee in callees(function) {
+            *uses.entry(callee).or_default() += own;
+        }
         if callees(function).next().is_none() {
             layers.push(Layer {
                 name: function.name.clone(),
@@ -109,9 +111,11 @@ struct Meter<'a> {
 impl Meter<'_> {
     fn traffic(&self, title: String, plan: &Plan, step: StepSize) -> Traffic {
         let launched = || plan.launches.iter().map(|launch| &self.kernels[launch.kernel]);
-        let (mut total, mut by_op) = (Flow::default(), BTreeMap::<_, Flow>::new());
+        let mut total = Flow::default();
+        let mut by_op = BTreeMap::<_, Flow>::new();
         for kernel in launched().filter(|kernel| kernel.is_main_stage()) {
-            let (op, weights) = (kernel.signature.op.name().to_string(), self.weights_of(&kernel.signature));
+            let op = kernel.signature.op.name().to_string();
+            let weights = self.weights_of(&kernel.signature);
             let own =
                 by_op.entry((op.clone(), weights.clone())).or_insert(Flow { op, weights, ..Flow::default() });
             for flow in [own, &mut total] {

@@ -72,7 +72,8 @@ pub struct LaunchReport {
 
 impl Report {
     pub fn of(artifact: &Artifact, context: usize) -> Result<Self> {
-        let (manifest, kernels) = (artifact.manifest.clone(), KernelOp::all(&artifact.manifest.kernels)?);
+        let manifest = artifact.manifest.clone();
+        let kernels = KernelOp::all(&artifact.manifest.kernels)?;
         let costing = Costing {
             kernels: &kernels,
             roofline: artifact.manifest.roofline.as_ref(),
@@ -131,7 +132,8 @@ struct Costing<'a> {
 
 impl Costing<'_> {
     fn entry(&self, entry: &Entry) -> EntryReport {
-        let (mut kv_bytes_per_token, mut recurrent_bytes) = (0, 0);
+        let mut kv_bytes_per_token = 0;
+        let mut recurrent_bytes = 0;
         for state in &entry.states {
             match state {
                 StateLayout::Paged { page_bytes } => {

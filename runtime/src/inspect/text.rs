@@ -22,7 +22,8 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         report.compiler
     )?;
     if let Some(roofline) = &report.roofline {
-        let (device, rate) = (&roofline.device, roofline.gigabytes_per_second);
+        let device = &roofline.device;
+        let rate = roofline.gigabytes_per_second;
         writeln!(out, "times    modelled, not measured: {device} at {rate} GB/s and its tensor rates")?;
         match &report.kernels[0].cubins[..] {
             [] => writeln!(out, "cubins   none, and so no register counts: no ptxas was found")?,
@@ -33,9 +34,12 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         }
     }
     for entry in &report.entries {
-        let (kv, recurrent) = (human_bytes(entry.kv_bytes_per_token), human_bytes(entry.recurrent_bytes));
+        let kv = human_bytes(entry.kv_bytes_per_token);
+        let recurrent = human_bytes(entry.recurrent_bytes);
         writeln!(out, "\n@{}: {kv} of KV a token, {recurrent} of recurrent state", entry.name)?;
-        entry.plans.iter().try_for_each(|plan| print_plan(report, plan, out))?;
+        for plan in entry.plans.iter() {
+            print_plan(report, plan, out)?;
+        }
     }
     Ok(())
 }

@@ -34,7 +34,8 @@ pub struct Calls<'a> {
 impl Shape<'_> {
     /// If it `is_loose`, parameters may have any values. There is no grammar if it would be too large.
     pub(super) fn lark(&self, is_loose: bool) -> Option<String> {
-        let (mut rules, mut replies) = (Rules { is_loose, ..Rules::default() }, vec![]);
+        let mut rules = Rules { is_loose, ..Rules::default() };
+        let mut replies = vec![];
         if self.calls.as_ref().is_none_or(|calls| !calls.is_required) {
             let prose = || format!("{ANY_TEXT} & ~/(?s:.*){CALL}(?s:.*)/");
             replies.push(match self.answer {
@@ -219,7 +220,8 @@ impl Rules {
     fn text_value(&mut self, schema: &Value) -> String {
         const ENDS_IN_NEWLINE: &str = r"/(?s:.*)\n/";
         const HAS_CLOSING_TAG: &str = r"/(?s:.*<\/parameter>([\s<].*)?)/";
-        let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+        let least = schema["minLength"].as_u64().unwrap_or(0);
+        let most = schema["maxLength"].as_u64();
         let body = match (schema["pattern"].as_str(), most) {
             // The lexer cannot intersect with a long counted repeat, so this forbids a tag from starting
             // early instead.
@@ -256,10 +258,16 @@ impl Rules {
 fn move_references(schema: &mut Value) {
     match schema {
         Value::Array(items) => items.iter_mut().for_each(move_references),
-        Value::Object(members) => members.iter_mut().for_each(|(key, member)| match member {
-            Value::String(uri) if key == "$ref" && uri.starts_with('#') => uri.insert_str(1, "/$defs/root"),
-            _ => move_references(member),
-        }),
+        Value::Object(members) => {
+            for (key, member) in members.iter_mut() {
+                match member {
+                    Value::String(uri) if key == "$ref" && uri.starts_with('#') => {
+                        uri.insert_str(1, "/$defs/root")
+                    }
+                    _ => move_references(member),
+                }
+            }
+        }
         _ => {}
     }
 }

@@ -118,7 +118,8 @@ impl Parser {
             Verdict::Complete(len) => {
                 self.pieces.push(Piece::CallComplete);
                 self.unread.drain(..CALL.len() + len);
-                (self.state, self.is_after_markup) = (State::AfterCall, true);
+                self.state = State::AfterCall;
+                self.is_after_markup = true;
                 self.space.clear();
             }
             Verdict::Malformed(len) => {
@@ -162,7 +163,9 @@ impl Parser {
     fn enter(&mut self, state: State, len: usize) {
         self.unread.drain(..len);
         self.space.clear();
-        (self.state, self.has_text, self.is_after_markup) = (state, false, true);
+        self.state = state;
+        self.has_text = false;
+        self.is_after_markup = true;
     }
 
     /// Gives out `len` bytes as what the state reads, less any white space that may be framing.
@@ -177,7 +180,8 @@ impl Parser {
             self.space = text.split_off(text.trim_end().len());
         }
         if !text.is_empty() {
-            (self.has_text, self.is_after_markup) = (true, false);
+            self.has_text = true;
+            self.is_after_markup = false;
             self.pieces.push(if is_reasoning { Piece::Reasoning(text) } else { Piece::Content(text) });
         }
     }

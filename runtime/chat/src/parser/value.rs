@@ -19,7 +19,8 @@ pub fn stays_a_string(start: &str, kinds: &[Kind]) -> bool {
 /// An empty value that cannot be a string is left out. One that fits no kind goes as a string, for
 /// the tool to refuse. JSON keeps its spelling, and so a number all its digits.
 pub fn to_json(text: &str, kinds: &[Kind]) -> Option<String> {
-    let (trimmed, may_be_string) = (text.trim(), kinds.is_empty() || kinds.contains(&Kind::String));
+    let trimmed = text.trim();
+    let may_be_string = kinds.is_empty() || kinds.contains(&Kind::String);
     if trimmed.is_empty() && !may_be_string {
         return None;
     }

@@ -61,7 +61,8 @@ impl Reader {
                 return Some(Verdict::Malformed(self.at));
             };
             if tag == FUNCTION {
-                (self.name, self.at) = (Some(name), end);
+                self.name = Some(name);
+                self.at = end;
                 continue;
             }
             let line_end = if let Next::Tag(_, line_end) = text.at(end, &["\n"])? { line_end } else { end };

@@ -110,9 +110,12 @@ impl Formatter for Python {
         if !self.is_ascii {
             return out.write_all(text.as_bytes());
         }
-        text.chars().try_for_each(|char| match char {
-            ..='~' | BREAK => write!(out, "{char}"),
-            _ => char.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
-        })
+        for char in text.chars() {
+            match char {
+                ..='~' | BREAK => write!(out, "{char}"),
+                _ => char.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
+            }?;
+        }
+        Ok(())
     }
 }

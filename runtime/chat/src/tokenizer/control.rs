@@ -89,7 +89,8 @@ impl Controls {
             .find_iter(text)
             .filter(|found| self.is_cut[found.pattern()])
             .map(|found| found.start());
-        let (mut tokens, mut start) = (vec![], 0);
+        let mut tokens = vec![];
+        let mut start = 0;
         let pieces = || self.pieces.lock().unwrap_or_else(PoisonError::into_inner);
         for end in cuts.chain([text.len()]) {
             let piece = &text[start..end];
@@ -118,7 +119,9 @@ fn encode_escaped(tokenizer: &tokenizers::Tokenizer, text: &str) -> tokenizers::
             Ok(())
         })?;
     }
-    tokenizer.get_pre_tokenizer().map_or(Ok(()), |words| words.pre_tokenize(&mut splits))?;
+    if let Some(words) = tokenizer.get_pre_tokenizer() {
+        words.pre_tokenize(&mut splits)?;
+    }
     splits.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
     Ok(splits.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
 }
@@ -136,7 +139,8 @@ impl Pieces {
     fn insert(&mut self, piece: Box<str>, tokens: Vec<u32>) {
         let bytes = ENTRY_BYTES + piece.len() + size_of_val(&tokens[..]);
         if self.new_bytes + bytes > GENERATION_BYTES {
-            (self.old, self.new_bytes) = (std::mem::take(&mut self.new), 0);
+            self.old = std::mem::take(&mut self.new);
+            self.new_bytes = 0;
         }
         self.new_bytes += bytes;
         self.new.insert(piece, tokens);

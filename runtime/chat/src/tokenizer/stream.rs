@@ -35,8 +35,8 @@ impl<'t> Decoder<'t> {
 
     /// The text that has not been given out, which may end in a broken character.
     pub fn held_back(&self) -> Result<String> {
-        let (before, all) =
-            (self.tokenizer.decode(&self.window[..self.given])?, self.tokenizer.decode(&self.window)?);
+        let before = self.tokenizer.decode(&self.window[..self.given])?;
+        let all = self.tokenizer.decode(&self.window)?;
         match all.strip_prefix(&before) {
             Some(rest) => Ok(rest.into()),
             None => self.tokenizer.decode(&self.window[self.given..]),

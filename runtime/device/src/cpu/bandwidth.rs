@@ -30,7 +30,8 @@ pub fn time_reading(pool: &mut Pool, bytes: usize) -> io::Result<Duration> {
 }
 
 fn read<const STREAMS: usize>(bytes: &[u8]) -> u8 {
-    let (bytes, stride) = (&bytes[..TASK_BYTES], TASK_BYTES / STREAMS);
+    let bytes = &bytes[..TASK_BYTES];
+    let stride = TASK_BYTES / STREAMS;
     let lines = (0..stride / CACHE_LINE).map(|line| line * CACHE_LINE);
     lines.fold(0, |sum, offset| (0..STREAMS).fold(sum, |sum, stream| sum ^ bytes[stream * stride + offset]))
 }

@@ -72,7 +72,8 @@ impl CpuExecutor {
     fn launch(&self, launches: &[Bound]) {
         let descriptor: &Descriptor =
             bytemuck::from_bytes(&self.descriptor.bytes()[..size_of::<Descriptor>()]);
-        let (kernels, step) = (&self.cpu.kernels, self.descriptor.address(0));
+        let kernels = &self.cpu.kernels;
+        let step = self.descriptor.address(0);
         let mut pool = self.cpu.pool.lock().unwrap_or_else(PoisonError::into_inner);
         for launch in launches {
             let rows = if launch.grid.extent == Extent::Picked {
@@ -148,8 +149,11 @@ impl Executor for CpuExecutor {
     }
 
     fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration> {
-        let (bound, started) = (self.bind(std::slice::from_ref(launch))?, Instant::now());
-        (0..repeats).for_each(|_| self.launch(&bound));
+        let bound = self.bind(std::slice::from_ref(launch))?;
+        let started = Instant::now();
+        for _ in 0..repeats {
+            self.launch(&bound);
+        }
         Ok(started.elapsed())
     }
 }

@@ -46,7 +46,8 @@ pub struct Kernels {
 impl Kernels {
     pub fn load(artifact: &Artifact, threads: usize) -> io::Result<Self> {
         let kernels = &artifact.manifest.kernels;
-        let (mut bytes, mut entries) = (vec![], vec![]);
+        let mut bytes = vec![];
+        let mut entries = vec![];
         for kernel in kernels {
             bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
             entries.push(bytes.len() + kernel.entry_offset);

@@ -121,7 +121,8 @@ impl Pool {
 
     /// Runs each task once. `job` must not unwind.
     pub fn run(&mut self, tasks: usize, job: Job) {
-        let (shared, threads) = (&self.shared, self.shared.queues.len());
+        let shared = &self.shared;
+        let threads = self.shared.queues.len();
         if tasks <= 1 || threads == 1 {
             for task in 0..tasks {
                 job(0, task);

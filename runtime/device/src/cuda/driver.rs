@@ -294,10 +294,12 @@ impl Function {
         threads: usize,
         shared_bytes: usize,
     ) -> Result<Self> {
-        let (image, name) = ([image, &[0]].concat(), CString::new(name)?);
+        let image = [image, &[0]].concat();
+        let name = CString::new(name)?;
         // SAFETY: the image ends in a zero, as PTX must. An artifact is trusted like any other program.
         let module = gpu.call(|_| unsafe { result::module::load_data(image.as_ptr().cast()) })?;
-        let (threads, shared_bytes) = (threads as u32, shared_bytes as u32);
+        let threads = threads as u32;
+        let shared_bytes = shared_bytes as u32;
         let mut loaded =
             Self { gpu: gpu.clone(), module: Handle::of(module), function: Handle(0), threads, shared_bytes };
         let opt_in = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -310,7 +312,8 @@ impl Function {
     }
 
     pub fn blocks_per_sm(&self) -> Result<usize> {
-        let (threads, shared_bytes) = (self.threads as i32, self.shared_bytes as usize);
+        let threads = self.threads as i32;
+        let shared_bytes = self.shared_bytes as usize;
         // SAFETY: the function is ours.
         let blocks = self.gpu.call(|_| unsafe {
             result::occupancy::max_active_block_per_multiprocessor(self.function.get(), threads, shared_bytes)
@@ -323,7 +326,8 @@ impl Function {
     pub unsafe fn start(&self, blocks: usize, mut args: Vec<u64>) -> Result<()> {
         let mut params: Vec<*mut c_void> =
             args.iter_mut().map(|arg| std::ptr::from_mut(arg).cast()).collect();
-        let (grid, block) = ((blocks as u32, 1, 1), (self.threads, 1, 1));
+        let grid = (blocks as u32, 1, 1);
+        let block = (self.threads, 1, 1);
         // SAFETY: the driver copies the parameters now, and the caller vouches for their values.
         self.gpu.call(|stream| unsafe {
             result::launch_kernel(self.function.get(), grid, block, self.shared_bytes, stream, &mut params)

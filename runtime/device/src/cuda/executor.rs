@@ -97,7 +97,8 @@ impl CudaExecutor {
     }
 
     fn describe_without_waiting(&mut self) -> Result<()> {
-        let (waits, bytes) = (self.cuda.gpu.waits(), self.host_descriptor.bytes());
+        let waits = self.cuda.gpu.waits();
+        let bytes = self.host_descriptor.bytes();
         let free = self.in_flight.iter().position(|copy| copy.waits_at_start < waits);
         let index = free.unwrap_or(self.in_flight.len());
         if free.is_none() {

@@ -127,11 +127,15 @@ impl Backend for Cuda {
 
     /// A copy reads half of the bytes and writes the other half.
     fn time_memory(&self, bytes: usize) -> Result<Duration> {
-        let (buffer, half, mut least) = (self.allocate(bytes)?, bytes / 2, Duration::MAX);
-        buffer.zero(0, half).and_then(|()| self.gpu.wait())?;
+        let buffer = self.allocate(bytes)?;
+        let half = bytes / 2;
+        let mut least = Duration::MAX;
+        buffer.zero(0, half)?;
+        self.gpu.wait()?;
         for _ in 0..3 {
             let started = Instant::now();
-            buffer.copy(half, &buffer, 0, half).and_then(|()| self.gpu.wait())?;
+            buffer.copy(half, &buffer, 0, half)?;
+            self.gpu.wait()?;
             least = least.min(started.elapsed());
         }
         Ok(least)

@@ -76,7 +76,8 @@ impl Tally {
                 self.squared_error += f64::from(error).powi(2);
             }
         }
-        (self.numbers, self.squares) = (self.numbers + expected.len(), self.squares + squares);
+        self.numbers += expected.len();
+        self.squares += squares;
         limit
     }
 }

@@ -50,7 +50,8 @@ struct Sighting<'a> {
 /// Gives a finding for each kernel of the check.
 pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Finding>> {
     let manifest = &device.artifact.manifest;
-    let (kernels, weights) = (KernelOp::all(&manifest.kernels)?, RandomWeights(options.seed));
+    let kernels = KernelOp::all(&manifest.kernels)?;
+    let weights = RandomWeights(options.seed);
     let module: Module = check.ir.parse()?;
     module.verify()?;
     let function = module.functions.first().context("a check has no function")?;
@@ -61,8 +62,8 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     // Reversed pages and the second slot show whether kernels follow the descriptor.
     let positions: usize = steps.iter().map(|step| step.rows.len()).sum();
     let pages: Vec<u32> = (0..positions.div_ceil(PAGE_TOKENS) as u32).rev().collect();
-    let (sequence, capacity) =
-        (Sequence { pages: &pages, slot: 1 }, Capacity { pages: pages.len(), slots: 2 });
+    let sequence = Sequence { pages: &pages, slot: 1 };
+    let capacity = Capacity { pages: pages.len(), slots: 2 };
     let mut program = device.program_with(&check.entry, Box::new(pack(check, &weights)?), capacity)?;
     let mut interpreter = Interpreter::new(&module, function, &weights)?;
 
@@ -117,7 +118,8 @@ fn compare_step(
 ) -> Result<Difference> {
     let flat: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
     program.step(sequence, step, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
-    let (mut worst, tolerance) = (Difference::default(), compare::tolerance(function));
+    let mut worst = Difference::default();
+    let tolerance = compare::tolerance(function);
     for (index, expected) in interpreter.step(step, inputs).iter().enumerate() {
         let ty = unwidened(function, index);
         worst = worst.max(Difference::between(

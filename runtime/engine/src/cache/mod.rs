@@ -174,10 +174,9 @@ impl Cache {
     /// Keeps the lease's tokens, the snapshots that were reached, and its own slot as one more.
     pub fn keep(&mut self, mut lease: Lease, hidden: Vec<f32>) {
         let len = lease.tokens.len();
-        self.tree
-            .insert(&lease.tokens, &lease.pages)
-            .into_iter()
-            .for_each(|id| self.tree.nodes[id].last_used = self.now);
+        for id in self.tree.insert(&lease.tokens, &lease.pages) {
+            self.tree.nodes[id].last_used = self.now;
+        }
         if self.needs_snapshots && len > 0 {
             let reached = lease.snapshots.iter().map(|&(at, _)| at).filter(|&at| at <= len);
             let worth = (len - reached.max().unwrap_or(lease.covered)) as f32;
@@ -196,7 +195,9 @@ impl Cache {
 
     /// Ends a lease without keeping anything of it.
     pub fn discard(&mut self, lease: Lease) {
-        lease.pages.into_iter().for_each(|page| self.tree.pages.release(page));
+        for page in lease.pages {
+            self.tree.pages.release(page);
+        }
         for (_, snapshot) in lease.snapshots {
             self.slots.release(snapshot.slot);
         }

@@ -25,13 +25,17 @@ impl Pool {
 
     pub fn release(&mut self, id: u32) {
         self.references[id as usize] -= 1;
-        self.free.extend((self.references[id as usize] == 0).then_some(id));
+        if self.references[id as usize] == 0 {
+            self.free.push(id);
+        }
     }
 
     /// Whether `held` are exactly the references, and all else is free.
     pub fn is_held_by(&self, held: impl Iterator<Item = u32>) -> bool {
         let mut counts = vec![0; self.references.len()];
-        held.for_each(|id| counts[id as usize] += 1);
+        for id in held {
+            counts[id as usize] += 1;
+        }
         counts == self.references && self.free.len() == counts.iter().filter(|&&count| count == 0).count()
     }
 }

@@ -71,7 +71,8 @@ impl Tree {
     /// The nodes that spell the longest known prefix of `tokens`, from the root on. A node that
     /// goes beyond that prefix is split first.
     pub fn descend(&mut self, tokens: &[u32]) -> Vec<NodeId> {
-        let (mut path, mut at) = (vec![ROOT], ROOT);
+        let mut path = vec![ROOT];
+        let mut at = ROOT;
         loop {
             let rest = &tokens[self.nodes[at].end()..];
             let mut children = self.nodes[at].children.iter();
@@ -101,7 +102,9 @@ impl Tree {
         let start = self.nodes[parent].end();
         if start < tokens.len() {
             let pages = pages[start / PAGE_TOKENS..tokens.len().div_ceil(PAGE_TOKENS)].to_vec();
-            pages.iter().for_each(|&page| self.pages.retain(page));
+            for &page in pages.iter() {
+                self.pages.retain(page);
+            }
             let leaf =
                 self.add(Node { parent, start, tokens: tokens[start..].into(), pages, ..Node::default() });
             self.nodes[parent].children.push(leaf);
@@ -138,21 +141,24 @@ impl Tree {
     /// Gives a node's first `len` tokens to a new parent, which it returns.
     fn split(&mut self, id: NodeId, len: usize) -> NodeId {
         let node = &mut self.nodes[id];
-        let (start, cut, first_page) = (node.start, node.start + len, node.start / PAGE_TOKENS);
-        let (tokens, pages) = (
-            node.tokens.drain(..len).collect(),
-            node.pages[..cut.div_ceil(PAGE_TOKENS) - first_page].to_vec(),
-        );
+        let start = node.start;
+        let cut = node.start + len;
+        let first_page = node.start / PAGE_TOKENS;
+        let tokens = node.tokens.drain(..len).collect();
+        let pages = node.pages[..cut.div_ceil(PAGE_TOKENS) - first_page].to_vec();
         node.pages.drain(..cut / PAGE_TOKENS - first_page);
         node.start = cut;
         if !cut.is_multiple_of(PAGE_TOKENS) {
             self.pages.retain(node.pages[0]);
         }
-        let (parent, last_used) = (node.parent, node.last_used);
+        let parent = node.parent;
+        let last_used = node.last_used;
         let upper =
             self.add(Node { parent, children: vec![id], start, tokens, pages, snapshot: None, last_used });
         self.nodes[id].parent = upper;
-        self.nodes[parent].children.iter_mut().filter(|child| **child == id).for_each(|child| *child = upper);
+        for child in self.nodes[parent].children.iter_mut().filter(|child| **child == id) {
+            *child = upper;
+        }
         upper
     }
 

@@ -64,7 +64,7 @@ impl FixedTree {
         self.token_links.clear();
         for place in guesses {
             self.token_links
-                .push(TokenLink { row: step.rows.len(), slot: layout.token(place.depth, place.rank) });
+                .push(TokenLink { row: step.rows.len(), offset: layout.token(place.depth, place.rank) });
             step.rows.push(Row { token: 0, parent: place.parent, wants_logits: true });
         }
         step.is_tree = true;

@@ -78,7 +78,9 @@ impl Lookup {
             let known = &mut self.pieces[(hash >> 32) as usize % PIECE_BUCKETS];
             if piece.len() < PIECE || known.0 != hash || self.end - known.1 > RING / 2 {
                 *known = (hash, self.end);
-                piece.iter().for_each(|&token| self.append(token, false));
+                for &token in piece.iter() {
+                    self.append(token, false);
+                }
             }
         }
     }
@@ -96,7 +98,8 @@ impl Lookup {
             self.earlier[self.end % RING][index] =
                 if self.holds(last) { (self.end - last) as u32 } else { 0 };
         }
-        (self.ring[self.end % RING], self.is_reply[self.end % RING]) = (token, is_reply);
+        self.ring[self.end % RING] = token;
+        self.is_reply[self.end % RING] = is_reply;
         self.end += 1;
     }
 
@@ -128,17 +131,21 @@ impl Lookup {
             }
         }
         let total: f32 = found.iter().map(|one| one.share).sum();
-        found.iter_mut().for_each(|one| one.share /= total);
+        for one in found.iter_mut() {
+            one.share /= total;
+        }
         found.sort_unstable_by(|a, b| b.share.total_cmp(&a.share));
     }
 
     fn weigh(&self, place: usize, recent: &[u32], found: &mut Vec<Continuation>) {
         let (before, len) = self.before::<MAX_MATCH>(place);
-        let (token, matched) = (self.ring[place % RING], common_prefix(&before[..len], recent));
+        let token = self.ring[place % RING];
+        let matched = common_prefix(&before[..len], recent);
         if matched == 0 {
             return;
         }
-        let (age, author) = (self.end - place, if self.is_reply[place % RING] { REPLY_WEIGHT } else { 1.0 });
+        let age = self.end - place;
+        let author = if self.is_reply[place % RING] { REPLY_WEIGHT } else { 1.0 };
         let weight = author * (matched as f32).powi(3) / (1.0 + age as f32 / RECENT_TOKENS).sqrt();
         match found.iter_mut().find(|one| one.token == token) {
             Some(one) => {
@@ -174,10 +181,15 @@ mod tests {
 
     #[test]
     fn a_repeated_prompt_counts_once_and_old_text_is_forgotten() {
-        let (mut lookup, prompt) = (Lookup::default(), (100..400).collect::<Vec<u32>>());
-        (0..3).for_each(|_| lookup.add_prompt(&prompt));
+        let mut lookup = Lookup::default();
+        let prompt = (100..400).collect::<Vec<u32>>();
+        for _ in 0..3 {
+            lookup.add_prompt(&prompt);
+        }
         assert_eq!(next(&mut lookup, &[200, 199]), [(201, 199 + 2 * (300 % PIECE))]);
-        (0..RING as u32).for_each(|index| lookup.push(index % 50));
+        for index in 0..RING as u32 {
+            lookup.push(index % 50);
+        }
         assert_eq!(next(&mut lookup, &[200, 199]), []);
         lookup.add_prompt(&prompt);
         assert_eq!(next(&mut lookup, &[200, 199]), [(201, 199)]);

@@ -137,7 +137,8 @@ impl Drafter {
                 }
                 return Ok(());
             }
-            let (started, backlog) = (Instant::now(), mtp.backlog(round.tokens.len()));
+            let started = Instant::now();
+            let backlog = mtp.backlog(round.tokens.len());
             if is_first {
                 mtp.guess_first(round.sequence, round.tokens, &mut self.tree, limits.branches)?;
                 self.rounds_without_mtp = 0;

@@ -4,7 +4,7 @@
 //! same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten.
 
 use anyhow::Result;
-use eitri_device::{KeptOutput, Links, Program, Relay, RelaySlot, Sequence, TokenLink};
+use eitri_device::{KeptOutput, Links, Program, Relay, RelayOffset, Sequence, TokenLink};
 use eitri_ir::step::{Output, Step, Top};
 
 use super::acceptance::Guess;
@@ -26,7 +26,7 @@ pub struct RelayLayout {
 }
 
 impl RelayLayout {
-    const HIDDEN: RelaySlot = RelaySlot(0);
+    const HIDDEN: RelayOffset = RelayOffset(0);
 
     /// The bytes that a chain of so many passes needs.
     pub fn bytes(self, passes: usize) -> usize {
@@ -34,15 +34,15 @@ impl RelayLayout {
     }
 
     /// Where the token of some rank lies that was guessed for `depth`, which counts from 1.
-    pub fn token(self, depth: usize, rank: usize) -> RelaySlot {
-        RelaySlot(self.bytes(depth - 1) + rank * size_of::<u32>())
+    pub fn token(self, depth: usize, rank: usize) -> RelayOffset {
+        RelayOffset(self.bytes(depth - 1) + rank * size_of::<u32>())
     }
 
     /// What the pass that guesses for `depth` leaves in the relay.
     fn kept(self, depth: usize) -> [KeptOutput; 2] {
         [
-            KeptOutput { output: Output::Hidden, slot: Self::HIDDEN },
-            KeptOutput { output: Output::Top, slot: self.token(depth, 0) },
+            KeptOutput { output: Output::Hidden, offset: Self::HIDDEN },
+            KeptOutput { output: Output::Top, offset: self.token(depth, 0) },
         ]
     }
 }
@@ -216,7 +216,7 @@ impl Mtp {
         for depth in 1..passes {
             let links = Links {
                 relay,
-                tokens: &[TokenLink { row: 0, slot: layout.token(depth, 0) }],
+                tokens: &[TokenLink { row: 0, offset: layout.token(depth, 0) }],
                 input: Some(RelayLayout::HIDDEN),
                 kept: &layout.kept(depth + 1),
             };

@@ -106,7 +106,9 @@ impl Tree {
     ) -> f32 {
         self.chosen.clear();
         self.offered.clear();
-        let (mut next, mut tokens, mut time) = (ROOT, 1.0, 1.0 + spent);
+        let mut next = ROOT;
+        let mut tokens = 1.0;
+        let mut time = 1.0 + spent;
         loop {
             self.chosen.push(next);
             if let Some((lookup, history)) = &mut lookup {
@@ -142,7 +144,8 @@ impl Tree {
             return;
         }
         self.nodes[node].is_looked_up = true;
-        let (mut recent, mut found) = (std::mem::take(&mut self.recent), std::mem::take(&mut self.found));
+        let mut recent = std::mem::take(&mut self.recent);
+        let mut found = std::mem::take(&mut self.found);
         recent.clear();
         let drafted = self.lineage(node).map(|node| self.nodes[node].token);
         recent.extend(drafted.chain(history.iter().rev().skip(1).copied()).take(MAX_MATCH));
@@ -152,7 +155,8 @@ impl Tree {
             Source::Lookup,
             found.iter().take(branches).map(|&one| (one.token, Guess::by_lookup(one))),
         );
-        (self.recent, self.found) = (recent, found);
+        self.recent = recent;
+        self.found = found;
     }
 
     /// Makes `nodes` the rows of a step. A node whose parent is not among them follows the sequence.

@@ -19,7 +19,8 @@ pub fn message(message: Field) -> Read<Message> {
             )));
         }
     };
-    let (content, media) = (message.get("content"), message.first_of(&["images", "audio"]));
+    let content = message.get("content");
+    let media = message.first_of(&["images", "audio"]);
     if !media.value.is_null() && *media.value != json!([]) {
         return Err(media.error("is not supported; send text"));
     }

@@ -200,7 +200,8 @@ fn stops(stop: &Field) -> Read<Vec<String>> {
 
 /// Text completions give the count as `logprobs`, and chats as `top_logprobs`.
 fn alternatives(body: &Field) -> Read<Option<usize>> {
-    let (wanted, count) = (body.get("logprobs"), body.get("top_logprobs").integer(0..=MAX_ALTERNATIVES)?);
+    let wanted = body.get("logprobs");
+    let count = body.get("top_logprobs").integer(0..=MAX_ALTERNATIVES)?;
     let count = match wanted.value {
         Value::Number(_) => wanted.integer(0..=MAX_ALTERNATIVES)?,
         _ if wanted.flag()? == Some(true) => count.or(Some(0)),

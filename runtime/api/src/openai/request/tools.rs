@@ -81,11 +81,14 @@ pub fn answer_schema(format: &Field) -> Read<Option<Value>> {
 }
 
 fn check_size(field: &Field, schema: &Value) -> Read<()> {
-    let (mut open, mut values, mut widest) = (vec![schema], 0, 0);
+    let mut open = vec![schema];
+    let mut values = 0;
+    let mut widest = 0;
     while let Some(value) = open.pop() {
         open.extend(value.as_array().into_iter().flatten());
         open.extend(value.as_object().into_iter().flat_map(Map::values));
-        (values, widest) = (values + 1, widest.max(value["properties"].as_object().map_or(0, Map::len)));
+        values += 1;
+        widest = widest.max(value["properties"].as_object().map_or(0, Map::len));
     }
     if values > MAX_SCHEMA_VALUES || widest > MAX_PROPERTIES || schema.to_string().len() > MAX_SCHEMA_BYTES {
         let most = format!(
