@@ -213,7 +213,8 @@ impl Output {
         };
         let numbers =
             |bytes: &[u8]| bytes.chunks(size).map(|bytes| decode(from_bytes(bytes))).collect::<Vec<_>>();
-        let (actual, expected) = (numbers(actual), numbers(expected));
+        let actual = numbers(actual);
+        let expected = numbers(expected);
         let error =
             |(&a, &b): (&f64, &f64)| if a == b || (a.is_nan() && b.is_nan()) { 0.0 } else { (a - b).abs() };
         let errors: Vec<f64> = actual.iter().zip(&expected).map(error).collect();

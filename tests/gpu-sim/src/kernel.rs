@@ -95,8 +95,12 @@ impl Kernel {
     ) -> Result<Self, SyntaxError> {
         let refuse = |cause: String| Err(SyntaxError { line: entry.line, cause });
         let mut names = Names::new(&entry.scopes);
-        globals.iter().for_each(|(name, &(address, _))| names.define(None, name, Space::Global, address));
-        let (mut shared, mut local, mut params) = (Layout(RESERVED_SHARED_BYTES), Layout(0), Layout(0));
+        for (name, &(address, _)) in globals.iter() {
+            names.define(None, name, Space::Global, address);
+        }
+        let mut shared = Layout(RESERVED_SHARED_BYTES);
+        let mut local = Layout(0);
+        let mut params = Layout(0);
         let param_ranges: Vec<Range<usize>> = entry.params.iter().map(|param| params.place(param)).collect();
         for (param, range) in entry.params.iter().zip(&param_ranges) {
             names.define(None, param.name, Space::Param, range.start as u64);
@@ -133,7 +137,9 @@ impl Kernel {
             }
         }
 
-        let (mut required_block, mut max_threads, mut max_registers) = (None, None, None);
+        let mut required_block = None;
+        let mut max_threads = None;
+        let mut max_registers = None;
         for (name, numbers) in &entry.directives {
             let shape = [0, 1, 2].map(|axis| numbers.get(axis).copied().unwrap_or(1));
             match *name {
@@ -170,10 +176,8 @@ impl Kernel {
 
     /// Lays out one value for each parameter.
     pub fn pack_params(&self, values: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, String> {
-        let (given, wanted): (Vec<usize>, Vec<usize>) = (
-            values.iter().map(|value| value.as_ref().len()).collect(),
-            self.params.iter().map(Range::len).collect(),
-        );
+        let given: Vec<usize> = values.iter().map(|value| value.as_ref().len()).collect();
+        let wanted: Vec<usize> = self.params.iter().map(Range::len).collect();
         if given != wanted {
             return Err(format!(
                 "kernel `{}` takes parameters of {wanted:?} bytes, not {given:?}",
@@ -181,10 +185,9 @@ impl Kernel {
             ));
         }
         let mut packed = vec![0; self.param_bytes()];
-        self.params
-            .iter()
-            .zip(values)
-            .for_each(|(range, value)| packed[range.clone()].copy_from_slice(value.as_ref()));
+        for (range, value) in self.params.iter().zip(values) {
+            packed[range.clone()].copy_from_slice(value.as_ref());
+        }
         Ok(packed)
     }
 
@@ -245,7 +248,8 @@ fn mark_polls(instructions: &mut [Instruction]) {
 }
 
 fn decides_loop(instructions: &[Instruction], read: usize, body: &Range<usize>) -> bool {
-    let (read, inside) = (&instructions[read], &instructions[body.clone()]);
+    let read = &instructions[read];
+    let inside = &instructions[body.clone()];
     let carries_over = |register: &u32| {
         inside.iter().any(|other| other.writes.contains(register) && !other.reads.is_empty())
     };

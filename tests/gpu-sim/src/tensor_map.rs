@@ -102,8 +102,8 @@ impl TensorMap {
             Unsupported,
             "tensor maps with interleaving, element strides or wide swizzle atoms"
         );
-        let ((_, element, is_float), swizzle) =
-            (DATA_TYPES[*data_type as usize], Swizzle(16 << fields.swizzle));
+        let (_, element, is_float) = DATA_TYPES[*data_type as usize];
+        let swizzle = Swizzle(16 << fields.swizzle);
         require!(address.is_multiple_of(16), Undefined, "a tensor's address must be a multiple of 16");
         require!(
             dims.iter().all(|dim| (1..=1 << 32).contains(dim)),
@@ -154,7 +154,8 @@ impl TensorMap {
 
     pub(crate) fn decode(bytes: &[u8]) -> Checked<Self> {
         let number = |bytes: &[u8]| crate::memory::from_bytes(bytes);
-        let (rank, swizzle) = (usize::from(bytes[20]), Swizzle(bytes[21].into()));
+        let rank = usize::from(bytes[20]);
+        let swizzle = Swizzle(bytes[21].into());
         let is_ours = bytes[12..20] == MAGIC
             && (1..=MAX_RANK).contains(&rank)
             && [16, 32, 64, 128].contains(&swizzle.0);
@@ -182,19 +183,19 @@ impl TensorMap {
 
     /// What the box at `corner` has in common with the tensor.
     pub(crate) fn runs<'m>(&'m self, corner: &'m [i64]) -> impl Iterator<Item = Run> + 'm {
-        let (inner, element) = (self.axes[0], self.element_bytes());
+        let inner = self.axes[0];
+        let element = self.element_bytes();
         let row_bytes = usize::from(inner.box_size) * element;
         let columns = corner[0].max(0)..(corner[0] + i64::from(inner.box_size)).min(inner.size as i64);
         (0..self.box_bytes() / row_bytes).filter_map(move |row| {
-            let (mut rest, mut address) = (row, self.address + columns.start as u64 * inner.stride);
+            let mut rest = row;
+            let mut address = self.address + columns.start as u64 * inner.stride;
             for (axis, first) in self.axes.iter().zip(corner).skip(1) {
                 let coordinate = u64::try_from(first + (rest % usize::from(axis.box_size)) as i64)
                     .ok()
                     .filter(|&at| at < axis.size)?;
-                (rest, address) = (
-                    rest / usize::from(axis.box_size),
-                    address.wrapping_add(coordinate.wrapping_mul(axis.stride)),
-                );
+                rest /= usize::from(axis.box_size);
+                address = address.wrapping_add(coordinate.wrapping_mul(axis.stride));
             }
             let offset = |column: i64| row * row_bytes + (column - corner[0]) as usize * element;
             (!columns.is_empty()).then(|| Run { address, within: offset(columns.start)..offset(columns.end) })

@@ -96,7 +96,8 @@ pub struct Pinned(BTreeMap<usize, Vec<Page>>);
 
 impl Pinned {
     pub fn allocate(&mut self, bytes: usize) -> Status<usize> {
-        let (count, mut pages) = (bytes.div_ceil(size_of::<Page>()).max(1), vec![]);
+        let count = bytes.div_ceil(size_of::<Page>()).max(1);
+        let mut pages = vec![];
         pages.try_reserve_exact(count).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
         pages.resize(count, Page([0xff; _]));
         let address = pages.as_mut_ptr().expose_provenance();

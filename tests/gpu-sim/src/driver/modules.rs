@@ -60,8 +60,13 @@ impl Driver {
     pub fn unload_module(&mut self, module: Handle) -> Status {
         self.synchronise_all()?;
         let Module { functions, variables } = self.modules.modules.remove(module)?;
-        variables.into_values().for_each(|(address, _)| _ = self.gpu.memory.free(address));
-        functions.into_values().try_for_each(|function| self.modules.functions.remove(function).map(drop))
+        for (address, _) in variables.into_values() {
+            self.gpu.memory.free(address);
+        }
+        for function in functions.into_values() {
+            self.modules.functions.remove(function)?;
+        }
+        Ok(())
     }
 
     pub fn function(&mut self, module: Handle, name: &str) -> Status<Handle> {
@@ -100,7 +105,8 @@ impl Driver {
                 CUDA_ERROR_INVALID_VALUE,
             );
         }
-        let (Kernel { name, static_shared_bytes, .. }, arch) = (&*function.kernel, self.gpu.arch);
+        let Kernel { name, static_shared_bytes, .. } = &*function.kernel;
+        let arch = self.gpu.arch;
         let limit = arch.shared_bytes_per_block() - static_shared_bytes;
         let refusal = || {
             explain(

@@ -117,8 +117,8 @@ impl Streams {
 
     /// What new work on a stream must follow besides that stream's own.
     fn implied_waits(&mut self, stream: Handle) -> Status<Vec<Mark>> {
-        let (is_blocking, is_default) =
-            (self.stream(stream)?.is_blocking, canonical(stream) == DEFAULT_STREAM);
+        let is_blocking = self.stream(stream)?.is_blocking;
+        let is_default = canonical(stream) == DEFAULT_STREAM;
         if let Some(capture) = self
             .streams
             .0
@@ -222,10 +222,9 @@ impl Streams {
                 Err(CUDA_ERROR_STREAM_CAPTURE_MERGE)
             }
             (Event::Captured(capture, nodes), _) => {
-                let (capture, ancestors) = (
-                    *capture,
-                    self.captures.get(*capture).map_err(|_| CUDA_ERROR_INVALID_VALUE)?.ancestors_of(stream),
-                );
+                let capture = *capture;
+                let ancestors =
+                    self.captures.get(capture).map_err(|_| CUDA_ERROR_INVALID_VALUE)?.ancestors_of(stream);
                 ancestors.extend(nodes);
                 ancestors.sort_unstable();
                 ancestors.dedup();
@@ -237,7 +236,8 @@ impl Streams {
     fn capture_of(&mut self, stream: Handle) -> Status<Option<&mut Capture>> {
         let Some(capture) = self.stream(stream)?.capture else { return Ok(None) };
         let capture = self.captures.get(capture)?;
-        ensure(!capture.is_invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED).map(|()| Some(capture))
+        ensure(!capture.is_invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)?;
+        Ok(Some(capture))
     }
 
     pub fn is_capturing(&mut self, stream: Handle) -> Status<bool> {
@@ -275,10 +275,11 @@ impl Streams {
     pub fn end_capture(&mut self, stream: Handle) -> Status<Handle> {
         let handle = self.stream(stream)?.capture.ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
         ensure(self.captures.get(handle)?.origin == stream, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED)?;
-        self.streams
-            .0
-            .values_mut()
-            .for_each(|stream| _ = stream.capture.take_if(|capture| *capture == handle));
+        for stream in self.streams.0.values_mut() {
+            if stream.capture == Some(handle) {
+                stream.capture = None;
+            }
+        }
         let mut capture = self.captures.remove(handle)?;
         ensure(!capture.is_invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)?;
         ensure(

@@ -58,19 +58,26 @@ impl Driver {
     }
 
     pub fn synchronise(&mut self, stream: Handle) -> Status {
-        self.streams.marks_to_wait_for(stream)?.into_iter().try_for_each(|mark| self.reach(mark))
+        for mark in self.streams.marks_to_wait_for(stream)? {
+            self.reach(mark)?;
+        }
+        Ok(())
     }
 
     /// The newest stream goes first, which is the order least likely to hide a missing wait.
     pub fn synchronise_all(&mut self) -> Status {
-        self.failure.map_or(Ok(()), Err)?;
-        self.streams.ends().into_iter().rev().try_for_each(|mark| self.reach(mark))
+        if let Some(code) = self.failure {
+            return Err(code);
+        }
+        for mark in self.streams.ends().into_iter().rev() {
+            self.reach(mark)?;
+        }
+        Ok(())
     }
 
     fn perform(&mut self, work: &Work) -> Status {
-        let (memory, lost) = (&mut self.gpu.memory, |problem: Box<Problem>| {
-            explain(code_of(problem.kind), format!("in a copy: {problem}"))
-        });
+        let memory = &mut self.gpu.memory;
+        let lost = |problem: Box<Problem>| explain(code_of(problem.kind), format!("in a copy: {problem}"));
         match *work {
             Work::Launch(ref launch) => {
                 let counters = self.gpu.run(launch).map_err(|fault| explain(code_of(fault.kind), fault))?;
@@ -94,8 +101,9 @@ impl Driver {
     fn log(&mut self, launch: &Launch, counters: Counters) -> Status {
         let Some(file) = &mut self.counters else { return Ok(()) };
         let mut line = json!(counters);
-        (line["kernel"], line["grid"], line["block"]) =
-            (json!(launch.kernel.name), json!(launch.grid), json!(launch.block));
+        line["kernel"] = json!(launch.kernel.name);
+        line["grid"] = json!(launch.grid);
+        line["block"] = json!(launch.block);
         file.write_all(format!("{line}\n").as_bytes()).map_err(|error| {
             explain(CUDA_ERROR_OPERATING_SYSTEM, format!("cannot write the counters: {error}"))
         })
@@ -116,7 +124,9 @@ impl Driver {
         if ranges[0].1 == 0 {
             return Ok(());
         }
-        host.map_or(Ok(()), Buffer::check)?;
+        if let Some(buffer) = host {
+            buffer.check()?;
+        }
         for (address, len) in ranges {
             self.gpu
                 .memory
@@ -125,7 +135,8 @@ impl Driver {
         }
 
         // The real driver is done with pageable memory when the call returns, unless it is being captured.
-        let (is_synchronous, stream) = (stream.is_none(), stream.unwrap_or(DEFAULT_STREAM));
+        let is_synchronous = stream.is_none();
+        let stream = stream.unwrap_or(DEFAULT_STREAM);
         let is_pageable =
             host.is_some_and(|buffer| !self.pinned.holds(buffer)) && !self.streams.is_capturing(stream)?;
         let waits =

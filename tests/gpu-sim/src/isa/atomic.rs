@@ -31,9 +31,12 @@ pub fn combiner(d: &mut Decoder, ty: Type) -> Option<Update> {
 }
 
 pub fn decode(d: &mut Decoder) -> Decoded {
-    let (strength, space, has_policy) =
-        (Strength::decode(d).unwrap_or(Strength::RELAXED), d.space(), d.cache_hints());
-    let (count, ty, special) = (d.count("v").unwrap_or(1), d.ty()?, d.one_of(&["exch", "cas", "inc", "dec"]));
+    let strength = Strength::decode(d).unwrap_or(Strength::RELAXED);
+    let space = d.space();
+    let has_policy = d.cache_hints();
+    let count = d.count("v").unwrap_or(1);
+    let ty = d.ty()?;
+    let special = d.one_of(&["exch", "cas", "inc", "dec"]);
     d.flag("noftz");
     let update: Update = match special {
         Some("exch") => Box::new(|_, new, _| new),
@@ -43,14 +46,17 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         None => combiner(d, ty).ok_or("it lacks an operation that the simulator knows for this type")?,
     };
     let results = if d.mnemonic == "atom" { d.results(count)? } else { vec![] };
-    let (address, operands) = (d.address(space)?, d.vector(ty, count)?);
+    let address = d.address(space)?;
+    let operands = d.vector(ty, count)?;
     let replacement = if special == Some("cas") { d.source(ty)? } else { operands[0] };
     d.skip_policy(has_policy)?;
     d.role = Role::StrongRead;
 
-    let (size, truncate) = ((ty.bits() as usize / 8).max(1), Type::Bits(ty.bits()).extender());
+    let size = (ty.bits() as usize / 8).max(1);
+    let truncate = Type::Bits(ty.bits()).extender();
     action(move |c| {
-        let (first, mut has_changed) = (address.of(c, c.first_lane()), false);
+        let first = address.of(c, c.first_lane());
+        let mut has_changed = false;
         c.each_lane(|c, lane| {
             let (space, start) = address.of(c, lane);
             check_alignment(start, size * count)?;

@@ -39,7 +39,8 @@ struct Plan {
 }
 
 pub fn decode(d: &mut Decoder) -> Decoded {
-    let (is_prefetch, has_policy) = (d.flag("prefetch"), d.cache_hints());
+    let is_prefetch = d.flag("prefetch");
+    let has_policy = d.cache_hints();
     let rank = d
         .flag("tensor")
         .then(|| d.choose(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)]))
@@ -55,8 +56,10 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         [Some(Space::Shared), Some(Space::Global)] if !is_prefetch => {
             d.expect(&["mbarrier::complete_tx::bytes"])?;
             d.flag("cta_group::1");
-            let (to, region, size, barrier) =
-                (d.address(spaces[0])?, Region::decode(d, rank)?, size(d)?, d.address(spaces[0])?);
+            let to = d.address(spaces[0])?;
+            let region = Region::decode(d, rank)?;
+            let size = size(d)?;
+            let barrier = d.address(spaces[0])?;
             action(move |c| {
                 c.each_lane(|c, lane| {
                     region.plan(c, lane, size)?.load(c, lane, to.shared(c, lane)?, barrier.shared(c, lane)?)
@@ -65,14 +68,17 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         }
         [Some(Space::Global), Some(Space::Shared)] if !is_prefetch => {
             d.expect(&["bulk_group"])?;
-            let (region, from, size) = (Region::decode(d, rank)?, d.address(spaces[1])?, size(d)?);
+            let region = Region::decode(d, rank)?;
+            let from = d.address(spaces[1])?;
+            let size = size(d)?;
             action(move |c| {
                 c.each_lane(|c, lane| region.plan(c, lane, size)?.store(c, lane, from.shared(c, lane)?))
             })
         }
         _ => Err("the simulator copies only between global memory and the block's own shared memory".into()),
     }?;
-    d.skip_policy(has_policy).map(|()| decoded)
+    d.skip_policy(has_policy)?;
+    Ok(decoded)
 }
 
 impl Region {
@@ -102,8 +108,8 @@ impl Region {
         let (map, coordinates, gathers) = match self {
             Self::Box { map, coordinates, gathers } => (map.of(c, lane), coordinates, *gathers),
             Self::Run(address) => {
-                let (address, len) =
-                    (address.of(c, lane).1, size.map_or(0, |size| c.get(size)[lane] as usize));
+                let address = address.of(c, lane).1;
+                let len = size.map_or(0, |size| c.get(size)[lane] as usize);
                 require!(
                     len.is_multiple_of(ALIGNMENT),
                     Misaligned,
@@ -163,8 +169,8 @@ impl Plan {
     /// Where each piece of the dense copy lies in shared memory, and the size of a piece.
     fn pieces(&self, start: u64) -> Checked<(impl Iterator<Item = u64> + use<>, usize)> {
         check_alignment(start, self.alignment)?;
-        let (swizzle, size) =
-            (self.swizzle, if self.swizzle == Swizzle::NONE { self.dense.len().max(1) } else { ALIGNMENT });
+        let swizzle = self.swizzle;
+        let size = if self.swizzle == Swizzle::NONE { self.dense.len().max(1) } else { ALIGNMENT };
         Ok(((start as usize..).step_by(size).map(move |address| swizzle.apply(address, 0) as u64), size))
     }
 
@@ -173,13 +179,13 @@ impl Plan {
         for (address, within) in std::mem::take(&mut self.runs) {
             self.dense[within.clone()].copy_from_slice(c.grid.global.load(address, within.len())?);
         }
-        let (stamp, (addresses, size)) =
-            (c.block.mbarriers.next_bulk_load(barrier, c.thread(lane), c.line), self.pieces(to)?);
+        let stamp = c.block.mbarriers.next_bulk_load(barrier, c.thread(lane), c.line);
+        let (addresses, size) = self.pieces(to)?;
         let (shared, _, mut access) = c.memories(Agent::Thread, lane);
         access.stamp = stamp;
-        addresses
-            .zip(self.dense.chunks(size))
-            .try_for_each(|(address, piece)| shared.write(&access, address, piece))?;
+        for (address, piece) in addresses.zip(self.dense.chunks(size)) {
+            shared.write(&access, address, piece)?;
+        }
         signal_later(c, lane, barrier, [0, self.dense.len() as i64], c.block.order.completion(stamp))
     }
 
@@ -188,8 +194,9 @@ impl Plan {
         for (address, piece) in addresses.zip(self.dense.chunks_mut(size)) {
             piece.copy_from_slice(c.read(Agent::BulkStore, lane, (Space::Shared, address), piece.len())?);
         }
-        self.runs
-            .into_iter()
-            .try_for_each(|(address, within)| c.start_bulk_store(lane, address, self.dense[within].to_vec()))
+        for (address, within) in self.runs {
+            c.start_bulk_store(lane, address, self.dense[within].to_vec())?;
+        }
+        Ok(())
     }
 }

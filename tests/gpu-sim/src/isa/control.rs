@@ -16,7 +16,8 @@ pub fn transfer(d: &mut Decoder) -> Decoded {
         }
         "brx" => {
             d.expect(&["idx"])?;
-            let (index, targets) = (d.source(Type::B32)?, d.branch_table()?);
+            let index = d.source(Type::B32)?;
+            let targets = d.branch_table()?;
             action(move |c| {
                 let index = c
                     .uniform(index)
@@ -54,10 +55,8 @@ pub fn barrier(d: &mut Decoder) -> Decoded {
     let vote = reduces.then(|| d.predicate()).transpose()?;
 
     action(move |c| {
-        let (id, expected) = (
-            c.uniform(id)? as usize,
-            count.map(|count| c.uniform(count)).transpose()?.map(|count| count as usize),
-        );
+        let id = c.uniform(id)? as usize;
+        let expected = count.map(|count| c.uniform(count)).transpose()?.map(|count| count as usize);
         let threads = if is_aligned && expected.is_some() { WARP } else { c.active.count_ones() as usize };
         let ayes = vote.map_or(0, |vote| (vote.holds(c.registers) & c.active).count_ones() as usize);
         let arrival =

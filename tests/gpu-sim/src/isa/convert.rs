@@ -7,9 +7,15 @@ use super::{Decoded, Decoder, lanewise};
 use crate::float::{Float, Rounding};
 
 pub fn decode(d: &mut Decoder) -> Decoded {
-    let (to, from, result) = (d.ty()?, d.ty()?, d.result()?);
-    [to, from].into_iter().try_for_each(|ty| check_target(d, ty))?;
-    let (rounding, flushes, clamps) = (d.rounding(), d.flag("ftz"), d.flag("sat"));
+    let to = d.ty()?;
+    let from = d.ty()?;
+    let result = d.result()?;
+    for ty in [to, from] {
+        check_target(d, ty)?;
+    }
+    let rounding = d.rounding();
+    let flushes = d.flag("ftz");
+    let clamps = d.flag("sat");
     let whole = d.choice(&[
         ("rni", Rounding::NearestEven),
         ("rzi", Rounding::TowardZero),
@@ -24,12 +30,14 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     let Type::Float(format, count) = to else {
         let Type::Float(format, 1) = from else {
             let [read, write] = [from, to].map(Type::extender);
-            return match clamps {
-                true => lanewise(result, d.sources(from)?, move |[a]| to.saturate(from.integer(a))),
-                false => lanewise(result, d.sources(from)?, move |[a]| write(read(a))),
+            return if clamps {
+                lanewise(result, d.sources(from)?, move |[a]| to.saturate(from.integer(a)))
+            } else {
+                lanewise(result, d.sources(from)?, move |[a]| write(read(a)))
             };
         };
-        let (input, whole) = (mode(format, 1), whole.ok_or("it needs a rounding to integers, such as .rzi")?);
+        let input = mode(format, 1);
+        let whole = whole.ok_or("it needs a rounding to integers, such as .rzi")?;
         let for_nan = if format == Float::F64 || to.bits() == 64 { 1 << (to.bits() - 1) } else { 0 };
         return lanewise(result, d.sources(from)?, move |[a]| match input.read(a, 0) {
             x if x.is_nan() => for_nan,
@@ -37,7 +45,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         });
     };
 
-    let (saturates, is_relu) = (d.flag("satfinite"), d.flag("relu"));
+    let saturates = d.flag("satfinite");
+    let is_relu = d.flag("relu");
     if to.element_bits() <= 8 && !saturates {
         return Err("a conversion to 8 bits or fewer needs .satfinite".into());
     }

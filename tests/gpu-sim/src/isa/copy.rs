@@ -50,11 +50,14 @@ fn groups(is_bulk: bool, commits: bool, pending: Option<usize>, lands_stores: bo
 }
 
 fn copy(d: &mut Decoder) -> Decoded {
-    let (sizes, has_policy) = (d.choose(&[("ca", &[4, 8, 16][..]), ("cg", &[16])])?, d.cache_hints());
+    let sizes = d.choose(&[("ca", &[4, 8, 16][..]), ("cg", &[16])])?;
+    let has_policy = d.cache_hints();
     if [d.space(), d.space()] != [Some(Space::Shared), Some(Space::Global)] {
         return Err("it copies from global to shared memory".into());
     }
-    let (to, from, size) = (d.address(Some(Space::Shared))?, d.address(Some(Space::Global))?, d.immediate()?);
+    let to = d.address(Some(Space::Shared))?;
+    let from = d.address(Some(Space::Global))?;
+    let size = d.immediate()?;
     if !sizes.contains(&size) {
         return Err(format!("it copies {sizes:?} bytes"));
     }
@@ -67,8 +70,11 @@ fn copy(d: &mut Decoder) -> Decoded {
     d.skip_policy(has_policy)?;
     action(move |c| {
         c.each_lane(|c, lane| {
-            let (to, from, value) = (to.of(c, lane), from.of(c, lane), c.get(limit)[lane] as usize);
-            let (len, mut bytes) = (if limit.bits == 1 { size * (1 - value) } else { value }, [0; 16]);
+            let to = to.of(c, lane);
+            let from = from.of(c, lane);
+            let value = c.get(limit)[lane] as usize;
+            let len = if limit.bits == 1 { size * (1 - value) } else { value };
+            let mut bytes = [0; 16];
             require!(len <= size, Undefined, "it reads {len} bytes to fill {size}");
             check_alignment(to.1, size)?;
             if len > 0 {
@@ -82,7 +88,8 @@ fn copy(d: &mut Decoder) -> Decoded {
 
 fn arrive(d: &mut Decoder) -> Decoded {
     d.expect(&["arrive", "b64"])?;
-    let (is_counted, space) = (d.flag("noinc"), d.space());
+    let is_counted = d.flag("noinc");
+    let space = d.space();
     let address = d.address(space)?;
     action(move |c| {
         c.each_lane(|c, lane| {

@@ -135,7 +135,10 @@ impl<'d, 's> Decoder<'d, 's> {
     }
 
     pub fn expect(&mut self, names: &[&str]) -> Decoded<()> {
-        names.iter().try_for_each(|name| self.choose(&[(name, ())]))
+        for name in names.iter() {
+            self.choose(&[(name, ())])?;
+        }
+        Ok(())
     }
 
     /// A modifier such as `.x4` or `.v2`.

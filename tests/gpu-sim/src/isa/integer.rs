@@ -17,8 +17,10 @@ fn integer_type(d: &mut Decoder) -> Decoded<Type> {
 }
 
 pub fn arithmetic(d: &mut Decoder) -> Decoded {
-    let (ty, result) = (integer_type(d)?, d.result()?);
-    let (extend, is_signed) = (ty.extender(), ty.is_signed());
+    let ty = integer_type(d)?;
+    let result = d.result()?;
+    let extend = ty.extender();
+    let is_signed = ty.is_signed();
     let number = move |value| if is_signed { i128::from(extend(value) as i64) } else { extend(value).into() };
     let floor = if ["min", "max"].contains(&d.mnemonic) && d.flag("relu") { 0 } else { i128::MIN };
     let saturates = ["add", "sub"].contains(&d.mnemonic) && d.flag("sat");
@@ -60,27 +62,30 @@ pub fn arithmetic(d: &mut Decoder) -> Decoded {
                 d.source(Type::Bits(result.bits.max(ty.bits())))?
             };
             let bits = ty.bits();
-            match is_high {
-                true => lanewise(result, [a, b, addend], move |[a, b, c]| {
+            if is_high {
+                lanewise(result, [a, b, addend], move |[a, b, c]| {
                     ((number(a).wrapping_mul(number(b)) >> bits) as u64).wrapping_add(c)
-                }),
-                false => lanewise(result, [a, b, addend], move |[a, b, c]| {
+                })
+            } else {
+                lanewise(result, [a, b, addend], move |[a, b, c]| {
                     extend(a).wrapping_mul(extend(b)).wrapping_add(c)
-                }),
+                })
             }
         }
     }
 }
 
 pub fn logic(d: &mut Decoder) -> Decoded {
-    let (ty, result) = (integer_type(d)?, d.result()?);
+    let ty = integer_type(d)?;
+    let result = d.result()?;
     match d.mnemonic {
         "and" => lanewise(result, d.sources(ty)?, |[a, b]| a & b),
         "or" => lanewise(result, d.sources(ty)?, |[a, b]| a | b),
         "xor" => lanewise(result, d.sources(ty)?, |[a, b]| a ^ b),
         "not" => lanewise(result, d.sources(ty)?, |[a]| !a),
         "lop3" => {
-            let (operands, table) = (d.sources(ty)?, d.immediate()?);
+            let operands = d.sources(ty)?;
+            let table = d.immediate()?;
             lanewise(result, operands, move |[a, b, c]| {
                 let where_is = |value: u64, bit: usize| if bit == 0 { !value } else { value };
                 let rows = (0..8).filter(|row| table >> row & 1 == 1);
@@ -90,15 +95,17 @@ pub fn logic(d: &mut Decoder) -> Decoded {
             })
         }
         "shf" => {
-            let (is_left, clamps) =
-                (d.choose(&[("l", true), ("r", false)])?, d.choose(&[("clamp", true), ("wrap", false)])?);
+            let is_left = d.choose(&[("l", true), ("r", false)])?;
+            let clamps = d.choose(&[("clamp", true), ("wrap", false)])?;
             lanewise(result, d.sources(ty)?, move |[low, high, count]| {
-                let (both, count) = (high << 32 | low, if clamps { count.min(32) } else { count % 32 });
+                let both = high << 32 | low;
+                let count = if clamps { count.min(32) } else { count % 32 };
                 if is_left { both << count >> 32 } else { both >> count }
             })
         }
         shift => {
-            let (operands, extend) = ([d.source(ty)?, d.source(U32)?], ty.extender());
+            let operands = [d.source(ty)?, d.source(U32)?];
+            let extend = ty.extender();
             match (shift, ty.is_signed()) {
                 ("shl", _) => lanewise(result, operands, |[a, count]| a.unbounded_shl(count as u32)),
                 (_, true) => {
@@ -117,8 +124,10 @@ fn low_bits(count: u64) -> u64 {
 }
 
 pub fn bit_field(d: &mut Decoder) -> Decoded {
-    let (ty, result) = (integer_type(d)?, d.result()?);
-    let (extend, unused) = (ty.extender(), 64 - ty.bits());
+    let ty = integer_type(d)?;
+    let result = d.result()?;
+    let extend = ty.extender();
+    let unused = 64 - ty.bits();
     match d.mnemonic {
         "popc" => lanewise(result, d.sources(ty)?, move |[a]| extend(a).count_ones().into()),
         "clz" => {
@@ -138,7 +147,8 @@ pub fn bit_field(d: &mut Decoder) -> Decoded {
             })
         }
         "bfe" => lanewise(result, [d.source(ty)?, d.source(U32)?, d.source(U32)?], move |[a, start, len]| {
-            let (start, len) = ((start & 0xff) as u32, len & 0xff);
+            let start = (start & 0xff) as u32;
+            let len = len & 0xff;
             let shifted = if ty.is_signed() {
                 (extend(a) as i64 >> start.min(63)) as u64
             } else {
@@ -200,7 +210,8 @@ impl Comparison {
 pub fn compare(d: &mut Decoder) -> Decoded {
     let ty = integer_type(d)?;
     // Flipping the sign bit turns a signed order into an unsigned one.
-    let (extend, flip) = (ty.extender(), u64::from(ty.is_signed()) << 63);
+    let extend = ty.extender();
+    let flip = u64::from(ty.is_signed()) << 63;
     set_predicates(d, ty, move |comparison, a, b| {
         let holds = comparison.holds(Some((extend(a) ^ flip).cmp(&(extend(b) ^ flip))));
         [holds, !holds]
@@ -219,8 +230,9 @@ pub fn set_predicates(
         ("or", |a, b| a | b),
         ("xor", |a, b| a ^ b),
     ]);
-    let (is_pair, results, [a, b]) =
-        (matches!(d.peek(), Some(Operand::Pair(_))), d.result_pair()?, d.sources(ty)?);
+    let is_pair = matches!(d.peek(), Some(Operand::Pair(_)));
+    let results = d.result_pair()?;
+    let [a, b] = d.sources(ty)?;
     if combine.is_none() && !is_pair {
         return lanewise(results[0], [a, b], move |[a, b]| test(comparison, a, b)[0].into());
     }
@@ -232,7 +244,9 @@ pub fn set_predicates(
             u64::from(combine.map_or(holds, |(combine, _)| combine(holds, others >> lane & 1 == 1)))
         };
         let values = [0, 1].map(|index| std::array::from_fn(|lane| outcome(index, lane)));
-        results.into_iter().zip(&values).for_each(|(result, values)| c.set(result, values));
+        for (result, values) in results.into_iter().zip(&values) {
+            c.set(result, values);
+        }
         Ok(Flow::Next)
     })
 }

@@ -48,7 +48,8 @@ impl Strength {
 
 /// The element's type, and how many there are.
 fn shape(d: &mut Decoder) -> Decoded<(Type, usize)> {
-    let (count, ty) = (d.count("v").unwrap_or(1), d.ty()?);
+    let count = d.count("v").unwrap_or(1);
+    let ty = d.ty()?;
     match ty.bits() as usize / 8 * count {
         1..=16 => Ok((ty, count)),
         MAX_BYTES => d.needs_sm(100).map(|()| (ty, count)),
@@ -57,30 +58,34 @@ fn shape(d: &mut Decoder) -> Decoded<(Type, usize)> {
 }
 
 pub fn load(d: &mut Decoder) -> Decoded {
-    let (strength, space, has_policy, (ty, count)) =
-        (Strength::decode(d), d.space(), d.cache_hints(), shape(d)?);
+    let strength = Strength::decode(d);
+    let space = d.space();
+    let has_policy = d.cache_hints();
+    let (ty, count) = shape(d)?;
     d.flag("nc");
     d.one_of(&["ca", "cg", "cs", "lu", "cv"]);
-    let (results, address) = (d.results(count)?, d.address(space)?);
+    let results = d.results(count)?;
+    let address = d.address(space)?;
     d.skip_policy(has_policy)?;
     d.role = match (strength, space) {
         (_, Some(Space::Shared)) => Role::SharedLoad,
         (Some(_), _) => Role::StrongRead,
         _ => Role::Other,
     };
-    let (size, extend) = (ty.bits() as usize / 8, ty.extender());
+    let size = ty.bits() as usize / 8;
+    let extend = ty.extender();
     let agent = if strength.is_some() { Agent::AtomicRead } else { Agent::Thread };
     action(move |c| {
         let first = address.of(c, c.first_lane());
         c.each_lane(|c, lane| {
-            let (place, mut bytes) = (address.of(c, lane), [0; MAX_BYTES]);
+            let place = address.of(c, lane);
+            let mut bytes = [0; MAX_BYTES];
             check_alignment(place.1, size * count)?;
             strength.inspect(|strength| strength.acquire(c, lane, place));
             bytes[..size * count].copy_from_slice(c.read(agent, lane, place, size * count)?);
-            results
-                .iter()
-                .zip(bytes.chunks(size))
-                .for_each(|(&result, bytes)| c.set_lane(result, lane, extend(from_bytes(bytes))));
+            for (&result, bytes) in results.iter().zip(bytes.chunks(size)) {
+                c.set_lane(result, lane, extend(from_bytes(bytes)));
+            }
             Ok(())
         })?;
         if strength.is_some() {
@@ -92,10 +97,14 @@ pub fn load(d: &mut Decoder) -> Decoded {
 }
 
 pub fn store(d: &mut Decoder) -> Decoded {
-    let (strength, space, has_policy, (ty, count)) =
-        (Strength::decode(d), d.space(), d.cache_hints(), shape(d)?);
+    let strength = Strength::decode(d);
+    let space = d.space();
+    let has_policy = d.cache_hints();
+    let (ty, count) = shape(d)?;
     d.one_of(&["wb", "cg", "cs", "wt"]);
-    let (address, sources, size) = (d.address(space)?, d.vector(ty, count)?, ty.bits() as usize / 8);
+    let address = d.address(space)?;
+    let sources = d.vector(ty, count)?;
+    let size = ty.bits() as usize / 8;
     d.skip_policy(has_policy)?;
     if space == Some(Space::Shared) {
         d.role = Role::SharedStore;
@@ -103,7 +112,8 @@ pub fn store(d: &mut Decoder) -> Decoded {
     action(move |c| {
         c.each_lane(|c, lane| {
             // Each element is written whole, and the next overwrites what it has too much.
-            let (place, mut bytes) = (address.of(c, lane), [0; MAX_BYTES + 8]);
+            let place = address.of(c, lane);
+            let mut bytes = [0; MAX_BYTES + 8];
             check_alignment(place.1, size * count)?;
             for (index, &source) in sources.iter().enumerate() {
                 bytes[index * size..][..8].copy_from_slice(&c.get(source)[lane].to_le_bytes());

@@ -32,8 +32,9 @@ fn oriented(bytes: Vec<u8>, element: Option<usize>) -> Vec<u8> {
     let Some(element) = element else { return bytes };
     let side = ROW_BYTES / element;
     let source = |index: usize| {
-        let (matrix, row, column) =
-            (index / ROW_BYTES / side, index / ROW_BYTES % side, index % ROW_BYTES / element);
+        let matrix = index / ROW_BYTES / side;
+        let row = index / ROW_BYTES % side;
+        let column = index % ROW_BYTES / element;
         (matrix * side + column) * ROW_BYTES + row * element + index % element
     };
     (0..bytes.len()).map(|index| bytes[source(index)]).collect()
@@ -42,7 +43,8 @@ fn oriented(bytes: Vec<u8>, element: Option<usize>) -> Vec<u8> {
 pub fn decode(d: &mut Decoder) -> Decoded {
     d.expect(&["sync", "aligned"])?;
     d.meeting = Meeting::WholeWarp;
-    let (is_load, space) = (d.mnemonic == "ldmatrix", d.space());
+    let is_load = d.mnemonic == "ldmatrix";
+    let space = d.space();
     let (transposed, registers_each) = if is_load && d.flag("m16n16") {
         d.needs_specific(&BLACKWELL)?;
         d.expect(&["trans", "b8"]).map(|()| (Some(1), 2))?
@@ -50,7 +52,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         d.expect(&["m8n8", "b16"]).map(|()| (d.flag("trans").then_some(2), 1))?
     };
     if d.mnemonic == "movmatrix" {
-        let (result, source) = (d.result()?, d.source(Type::B32)?);
+        let result = d.result()?;
+        let source = d.source(Type::B32)?;
         return action(move |c| {
             scatter(c, &[result], &oriented(gather(c, &[source]), transposed));
             Ok(Flow::Next)
@@ -65,7 +68,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     let (registers, address) = if is_load {
         (d.results(count)?, d.address(space)?)
     } else {
-        let address = d.needs_sm(90).and_then(|()| d.address(space))?;
+        d.needs_sm(90)?;
+        let address = d.address(space)?;
         (d.vector(Type::B32, count)?, address)
     };
     action(move |c| {
@@ -78,9 +82,10 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             let Some(row) = bytes.chunks_mut(ROW_BYTES).nth(lane) else { return Ok(()) };
             let place = (Space::Shared, address.shared(c, lane)?);
             check_alignment(place.1, ROW_BYTES)?;
-            match is_load {
-                true => c.read(Agent::Thread, lane, place, ROW_BYTES).map(|read| row.copy_from_slice(read)),
-                false => c.write(Agent::Thread, lane, place, row),
+            if is_load {
+                c.read(Agent::Thread, lane, place, ROW_BYTES).map(|read| row.copy_from_slice(read))
+            } else {
+                c.write(Agent::Thread, lane, place, row)
             }
         })?;
         if is_load {

@@ -22,7 +22,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         ("arrive", Some(state)) => {
             let expects_bytes = d.flag("expect_tx");
             d.flag("noComplete");
-            let (operand, one) = (d.optional_source(Type::B32)?, d.constant(1));
+            let operand = d.optional_source(Type::B32)?;
+            let one = d.constant(1);
             let (arrivals, bytes) = if expects_bytes {
                 (one, operand.ok_or("it lacks a byte count")?)
             } else {
@@ -55,11 +56,16 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             action(move |c| {
                 let mut over: Vec<(u64, u32)> = vec![];
                 c.each_lane(|c, lane| {
-                    let (address, awaited) = (address.shared(c, lane)?, c.get(phase)[lane]);
+                    let address = address.shared(c, lane)?;
+                    let awaited = c.get(phase)[lane];
                     let has_ended = (open(c, lane, address)?.phase ^ awaited) & 1 == 1;
                     match over.last_mut() {
                         Some((last, lanes)) if has_ended && *last == address => *lanes |= 1 << lane,
-                        _ => over.extend(has_ended.then_some((address, 1 << lane))),
+                        _ => {
+                            if has_ended {
+                                over.push((address, 1 << lane));
+                            }
+                        }
                     }
                     c.set_lane(is_over, lane, has_ended.into());
                     Ok(())
@@ -80,7 +86,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         }),
         _ => {
             let count = d.source(Type::B32)?;
-            let (is_init, sign) = (operation == "init", if operation == "complete_tx" { -1 } else { 1 });
+            let is_init = operation == "init";
+            let sign = if operation == "complete_tx" { -1 } else { 1 };
             each_barrier(address, move |c, lane, address| {
                 let count = c.get(count)[lane] as i64;
                 let (mbarriers, shared, access) = c.mbarriers(lane);

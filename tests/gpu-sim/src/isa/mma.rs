@@ -45,8 +45,9 @@ impl Fragment {
     }
 
     fn gather(&self, c: &Context, depth: usize, scaling: Option<Scales>) -> Checked<Vec<f32>> {
-        let (halves, per_word, mut numbers) =
-            (self.rows / 8, 32 / self.element.bits() as usize, vec![0.0; self.rows * depth]);
+        let halves = self.rows / 8;
+        let per_word = 32 / self.element.bits() as usize;
+        let mut numbers = vec![0.0; self.rows * depth];
         for (index, &register) in self.registers.iter().enumerate() {
             for (lane, &word) in c.get(register).iter().enumerate() {
                 let start =
@@ -55,10 +56,8 @@ impl Fragment {
             }
         }
         if let Some(((words, selectors), scaling)) = self.scales.as_ref().zip(scaling) {
-            let (scales, thread) = (
-                Scales { first: c.uniform(selectors[0])? as usize, ..scaling },
-                c.uniform(selectors[1])? as usize,
-            );
+            let scales = Scales { first: c.uniform(selectors[0])? as usize, ..scaling };
+            let thread = c.uniform(selectors[1])? as usize;
             require!(
                 scales.is_valid() && thread * halves < 4,
                 Undefined,
@@ -87,8 +86,9 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     d.expect(&["sync", "aligned", "row", "col"])?;
     d.meeting = Meeting::WholeWarp;
     let depth = d.count("m16n8k").ok_or("the simulator knows only the shapes m16n8kK")?;
-    let (scaling, saturates, [sum_type, a_type, b_type, c_type]) =
-        (block_scaling(d)?, d.flag("satfinite"), [d.ty()?, d.ty()?, d.ty()?, d.ty()?]);
+    let scaling = block_scaling(d)?;
+    let saturates = d.flag("satfinite");
+    let [sum_type, a_type, b_type, c_type] = [d.ty()?, d.ty()?, d.ty()?, d.ty()?];
     match a_type {
         Type::Float(Float::E4M3 | Float::E5M2, _) => d.needs_sm(89)?,
         Type::Float(Float::E2M1, _) if scaling.is_none() => {
@@ -102,8 +102,9 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         _ => return Err("the simulator accumulates only f32, f16 or s32 into the same".into()),
     };
     let count = if half.is_some() { 2 } else { 4 };
-    let (results, mut a, mut b) =
-        (d.results(count)?, Fragment::decode(d, a_type, M, depth)?, Fragment::decode(d, b_type, N, depth)?);
+    let results = d.results(count)?;
+    let mut a = Fragment::decode(d, a_type, M, depth)?;
+    let mut b = Fragment::decode(d, b_type, N, depth)?;
     let addends = d.vector(Type::B32, count)?;
     if scaling.is_some() {
         for fragment in [&mut a, &mut b] {
@@ -126,14 +127,18 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         for (index, (sums, &old)) in sums.iter_mut().zip(&addends).enumerate() {
             let lanes = sums.iter_mut().zip(c.get(old)).enumerate();
             if sum_type == Type::F32 {
-                lanes.for_each(|(lane, (new, &old))| {
-                    *new = (f32::from_bits(old as u32) + product(lane, index)).to_bits().into()
-                });
+                for (lane, (new, &old)) in lanes {
+                    *new = (f32::from_bits(old as u32) + product(lane, index)).to_bits().into();
+                }
             } else {
-                lanes.for_each(|(lane, (new, &old))| *new = sum(index, lane, old));
+                for (lane, (new, &old)) in lanes {
+                    *new = sum(index, lane, old);
+                }
             }
         }
-        results.iter().zip(&sums).for_each(|(&result, sums)| c.set(result, sums));
+        for (&result, sums) in results.iter().zip(&sums) {
+            c.set(result, sums);
+        }
         Ok(Flow::Next)
     })
 }

@@ -151,11 +151,15 @@ fn map_lanes<const N: usize, F: Fn([u64; N]) -> u64>(
     f: &F,
 ) {
     let mut sources = [c.get(result); N];
-    sources.iter_mut().zip(operands).for_each(|(source, register)| *source = c.get(register));
+    for (source, register) in sources.iter_mut().zip(operands) {
+        *source = c.get(register);
+    }
     let mut values = [0; WARP];
     for (lane, value) in values.iter_mut().enumerate() {
         let mut own = [0; N];
-        own.iter_mut().zip(&sources).for_each(|(own, source)| *own = source[lane]);
+        for (own, source) in own.iter_mut().zip(&sources) {
+            *own = source[lane];
+        }
         *value = f(own);
     }
     c.set(result, &values);

@@ -20,23 +20,28 @@ fn part_type(ty: Type, parts: usize) -> Decoded<Type> {
 
 /// Vectors pack and unpack with their first element lowest.
 pub fn mov(d: &mut Decoder) -> Decoded {
-    let (ty, count) = (d.ty()?, parts(d));
+    let ty = d.ty()?;
+    let count = parts(d);
     if count > 1 {
-        let (bits, results, source) = (part_type(ty, count)?.bits(), d.results(count)?, d.source(ty)?);
+        let bits = part_type(ty, count)?.bits();
+        let results = d.results(count)?;
+        let source = d.source(ty)?;
         return action(move |c| {
             let whole = *c.get(source);
-            (0..)
-                .zip(&results)
-                .for_each(|(index, &result)| c.set(result, &whole.map(|value| field(value, index, bits))));
+            for (index, &result) in (0..).zip(&results) {
+                c.set(result, &whole.map(|value| field(value, index, bits)));
+            }
             Ok(Flow::Next)
         });
     }
-    let (result, count) = (d.result()?, parts(d));
+    let result = d.result()?;
+    let count = parts(d);
     if count == 1 {
         return lanewise(result, d.sources(ty)?, |[a]| a);
     }
     let part = part_type(ty, count)?;
-    let (bits, low) = (part.bits(), part.extender());
+    let bits = part.bits();
+    let low = part.extender();
     match d.vector(part, count)?[..] {
         [a, b, c, e] => lanewise(result, [a, b, c, e], move |parts| {
             parts.into_iter().rfold(0, |all, part| all << bits | low(part))
@@ -46,14 +51,16 @@ pub fn mov(d: &mut Decoder) -> Decoded {
 }
 
 pub fn select(d: &mut Decoder) -> Decoded {
-    let (ty, result) = (d.ty()?, d.result()?);
+    let ty = d.ty()?;
+    let result = d.result()?;
     lanewise(result, [d.source(ty)?, d.source(ty)?, d.source(Type::Pred)?], |[a, b, condition]| {
         if condition & 1 == 1 { a } else { b }
     })
 }
 
 pub fn convert_address(d: &mut Decoder) -> Decoded {
-    let (leaves_generic, window) = (d.flag("to"), d.space().ok_or("it lacks a state space")?.window());
+    let leaves_generic = d.flag("to");
+    let window = d.space().ok_or("it lacks a state space")?.window();
     d.expect(&["u64"])?;
     let shift = if leaves_generic { window.wrapping_neg() } else { window };
     lanewise(d.result()?, d.sources(Type::B64)?, move |[address]| address.wrapping_add(shift))

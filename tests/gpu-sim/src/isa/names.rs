@@ -176,8 +176,8 @@ fn declares(registers: &Registers, name: &str) -> bool {
 }
 
 pub fn mentioned_names<'t>(statements: &[Statement<'t>]) -> HashSet<&'t str> {
-    let (mut names, mut pending): (_, Vec<&Operand>) =
-        (HashSet::new(), statements.iter().flat_map(|statement| &statement.operands).collect());
+    let mut names = HashSet::new();
+    let mut pending: Vec<&Operand> = statements.iter().flat_map(|statement| &statement.operands).collect();
     while let Some(operand) = pending.pop() {
         match operand {
             Operand::Name(name, _) => _ = names.insert(*name),

@@ -49,26 +49,31 @@ impl Element {
         match self {
             Self::Table { bits: 4, values } => {
                 let pair = |byte: u8| [values[usize::from(byte & 15)], values[usize::from(byte >> 4)]];
-                out.as_chunks_mut().0.iter_mut().zip(codes).for_each(|(out, &byte)| *out = pair(byte));
+                for (out, &byte) in out.as_chunks_mut().0.iter_mut().zip(codes) {
+                    *out = pair(byte);
+                }
             }
             Self::Table { bits: 8, values } => {
-                out.iter_mut().zip(codes).for_each(|(out, &byte)| *out = values[usize::from(byte)])
+                for (out, &byte) in out.iter_mut().zip(codes) {
+                    *out = values[usize::from(byte)];
+                }
             }
             Self::Table { bits: 16, values } => {
-                out.iter_mut()
-                    .zip(codes.as_chunks().0)
-                    .for_each(|(out, &code)| *out = values[usize::from(u16::from_le_bytes(code))]);
+                for (out, &code) in out.iter_mut().zip(codes.as_chunks().0) {
+                    *out = values[usize::from(u16::from_le_bytes(code))];
+                }
             }
             Self::Table { bits, values } => {
                 let packed = codes.iter().rfold(0u128, |all, &byte| all << 8 | u128::from(byte));
-                (0..).zip(out).for_each(|(index, out)| {
-                    *out = values[(packed >> (index * bits)) as usize % values.len()]
-                });
+                for (index, out) in (0..).zip(out) {
+                    *out = values[(packed >> (index * bits)) as usize % values.len()];
+                }
             }
-            Self::Tf32 => out
-                .iter_mut()
-                .zip(codes.as_chunks().0)
-                .for_each(|(out, &code)| *out = f32::from_bits(u32::from_le_bytes(code) & !0x1fff)),
+            Self::Tf32 => {
+                for (out, &code) in out.iter_mut().zip(codes.as_chunks().0) {
+                    *out = f32::from_bits(u32::from_le_bytes(code) & !0x1fff);
+                }
+            }
         }
     }
 }
@@ -95,7 +100,9 @@ impl Scales {
             } else {
                 Float::E4M3.decode((code & 0x7f).into()) as f32
             };
-            block.iter_mut().for_each(|value| *value *= scale);
+            for value in block.iter_mut() {
+                *value *= scale;
+            }
         }
     }
 }
@@ -110,19 +117,23 @@ pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
     let mut columns = vec![[0.0; WIDTH]; depth];
     for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
         for (column, b) in b.chunks(depth).enumerate() {
-            columns.iter_mut().zip(b).for_each(|(columns, &number)| columns[column] = number);
+            for (columns, &number) in columns.iter_mut().zip(b) {
+                columns[column] = number;
+            }
         }
         for (a, out) in a.chunks(HEIGHT * depth).zip(out.chunks_mut(HEIGHT * n)) {
-            let (rows, mut sums): ([&[f32]; HEIGHT], _) =
-                (std::array::from_fn(|row| &a[row * depth..][..depth]), [[0.0; WIDTH]; HEIGHT]);
+            let rows: [&[f32]; HEIGHT] = std::array::from_fn(|row| &a[row * depth..][..depth]);
+            let mut sums = [[0.0; WIDTH]; HEIGHT];
             for (k, columns) in columns[..depth].iter().enumerate() {
                 for (sums, row) in sums.iter_mut().zip(rows) {
-                    sums.iter_mut().zip(columns).for_each(|(sum, column)| *sum += row[k] * column);
+                    for (sum, column) in sums.iter_mut().zip(columns) {
+                        *sum += row[k] * column;
+                    }
                 }
             }
-            out.chunks_mut(n)
-                .zip(sums)
-                .for_each(|(out, sums)| out[panel * WIDTH..][..WIDTH].copy_from_slice(&sums));
+            for (out, sums) in out.chunks_mut(n).zip(sums) {
+                out[panel * WIDTH..][..WIDTH].copy_from_slice(&sums);
+            }
         }
     }
     out

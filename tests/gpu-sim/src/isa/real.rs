@@ -71,11 +71,14 @@ impl Mode {
         d: &mut Decoder,
         f: impl Fn([f64; N]) -> f64 + Send + Sync + 'static,
     ) -> Decoded {
-        let (result, operands) = (d.result()?, d.sources(Type::Float(self.format, self.count))?);
+        let result = d.result()?;
+        let operands = d.sources(Type::Float(self.format, self.count))?;
         lanewise(result, operands, move |words: [u64; N]| {
             (0..self.count).fold(0, |all, index| {
                 let mut numbers = [0.0; N];
-                numbers.iter_mut().zip(words).for_each(|(number, word)| *number = self.read(word, index));
+                for (number, word) in numbers.iter_mut().zip(words) {
+                    *number = self.read(word, index);
+                }
                 all | self.write(f(numbers), index)
             })
         })
@@ -86,7 +89,9 @@ impl Mode {
 fn single<const N: usize>(d: &mut Decoder, f: impl Fn([f32; N]) -> f32 + Send + Sync + 'static) -> Decoded {
     lanewise(d.result()?, d.sources(Type::F32)?, move |words: [u64; N]| {
         let mut numbers = [0.0; N];
-        numbers.iter_mut().zip(words).for_each(|(number, word)| *number = f32::from_bits(word as u32));
+        for (number, word) in numbers.iter_mut().zip(words) {
+            *number = f32::from_bits(word as u32);
+        }
         let result = f(numbers);
         if result.is_nan() { i32::MAX as u64 } else { result.to_bits().into() }
     })
@@ -136,8 +141,10 @@ pub fn extreme(a: f64, b: f64, is_max: bool, keeps_nan: bool) -> f64 {
 /// The forms whose last operand and result are f32, and whose other operands have 16 bits.
 fn mixed(d: &mut Decoder, narrow: Mode, wide: Mode) -> Decoded {
     d.needs_sm(100)?;
-    let (result, ty) = (d.result()?, Type::Float(narrow.format, 1));
-    let (a, sign) = (d.source(ty)?, if d.mnemonic == "sub" { -1.0 } else { 1.0 });
+    let result = d.result()?;
+    let ty = Type::Float(narrow.format, 1);
+    let a = d.source(ty)?;
+    let sign = if d.mnemonic == "sub" { -1.0 } else { 1.0 };
     let b = match (d.mnemonic, wide.format, wide.count) {
         ("fma", Float::F32, 1) => d.source(ty)?,
         ("add" | "sub", Float::F32, 1) => d.constant(narrow.write(1.0, 0)),
@@ -201,7 +208,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         "neg" => mode.apply(d, |[a]| -a),
         "copysign" => mode.apply(d, |[sign, a]| a.copysign(sign)),
         "min" | "max" => {
-            let (is_max, keeps_nan) = (d.mnemonic == "max", d.flag("NaN"));
+            let is_max = d.mnemonic == "max";
+            let keeps_nan = d.flag("NaN");
             let pick = move |a, b| extreme(a, b, is_max, keeps_nan);
             if d.operands_left() < 4 && is_single {
                 return single(d, move |[a, b]| pick(a.into(), b.into()) as f32);
@@ -244,7 +252,8 @@ mod tests {
 
     #[test]
     fn the_quick_bf16_fma_is_the_general_one() {
-        let (mode, mut random) = (Mode::plain(Float::BF16, 2), SmallRng::seed_from_u64(1));
+        let mode = Mode::plain(Float::BF16, 2);
+        let mut random = SmallRng::seed_from_u64(1);
         for mask in [0xffff_ffff, 0xbfff_83ff, 0x8000_ff80].into_iter().cycle().take(300_000) {
             let words = [0xffff_ffff, mask, mask].map(|mask| random.random::<u64>() & mask);
             let general = |index| {

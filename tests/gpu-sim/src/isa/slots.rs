@@ -29,7 +29,9 @@ pub fn share_slots(
 
     let mut order: Vec<usize> = (0..presets.len()).collect();
     order.sort_by_cached_key(|&slot| short_life(slot));
-    let (mut numbers, mut new_presets, mut last_uses) = (vec![0; presets.len()], vec![], Vec::<usize>::new());
+    let mut numbers = vec![0; presets.len()];
+    let mut new_presets = vec![];
+    let mut last_uses = Vec::<usize>::new();
     for slot in order {
         let (first, last) = short_life(slot).unwrap_or((0, usize::MAX));
         let number = last_uses.iter().rposition(|&used| used < first).unwrap_or_else(|| {
@@ -37,7 +39,8 @@ pub fn share_slots(
             last_uses.push(last);
             last_uses.len() - 1
         });
-        (numbers[slot], last_uses[number]) = (number as u32, last);
+        numbers[slot] = number as u32;
+        last_uses[number] = last;
     }
     (numbers, new_presets)
 }

@@ -62,7 +62,8 @@ impl Type {
     /// Widens a value of this type to 64 bits, with its sign if it has one.
     #[inline]
     pub fn extender(self) -> impl Fn(u64) -> u64 + Copy + Send + Sync + 'static {
-        let (mask, sign) = (u64::MAX >> (64 - self.bits()), u64::from(self.is_signed()) << (self.bits() - 1));
+        let mask = u64::MAX >> (64 - self.bits());
+        let sign = u64::from(self.is_signed()) << (self.bits() - 1);
         move |value| ((value & mask) ^ sign).wrapping_sub(sign)
     }
 

@@ -9,7 +9,8 @@ use crate::machine::{Context, Flow, Register, lanes_of};
 
 pub fn decode(d: &mut Decoder) -> Decoded {
     if d.mnemonic == "activemask" {
-        let result = d.expect(&["b32"]).and_then(|()| d.result())?;
+        d.expect(&["b32"])?;
+        let result = d.result()?;
         return action(move |c| {
             c.set(result, &[c.active.into(); WARP]);
             Ok(Flow::Next)
@@ -27,13 +28,17 @@ pub fn decode(d: &mut Decoder) -> Decoded {
                 ("all", |ayes, members| (ayes == members).into()),
                 ("uni", |ayes, members| (ayes == 0 || ayes == members).into()),
             ];
-            let (count, _, results, vote) = (d.choose(&modes)?, d.ty()?, d.result_pair()?, d.predicate()?);
+            let count = d.choose(&modes)?;
+            d.ty()?;
+            let results = d.result_pair()?;
+            let vote = d.predicate()?;
             collective(d, results, move |c, _, members| {
                 [count(vote.holds(c.registers) & members, members).into(), 0]
             })
         }
         "elect" => {
-            let results = d.needs_sm(90).and_then(|()| d.result_pair())?;
+            d.needs_sm(90)?;
+            let results = d.result_pair()?;
             collective(d, results, |_, lane, members| {
                 [members.trailing_zeros().into(), (lane as u32 == members.trailing_zeros()).into()]
             })
@@ -43,7 +48,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             let combine = combiner(d, ty)
                 .filter(|_| ty != Type::F32)
                 .ok_or("the simulator knows it only for integers")?;
-            let (results, source) = (d.result_pair()?, d.source(ty)?);
+            let results = d.result_pair()?;
+            let source = d.source(ty)?;
             collective(d, results, move |c, _, members| {
                 [
                     lanes_of(members)
@@ -55,8 +61,9 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             })
         }
         _ => {
-            let (needs_all, ty, results) =
-                (d.choose(&[("any", false), ("all", true)])?, d.ty()?, d.result_pair()?);
+            let needs_all = d.choose(&[("any", false), ("all", true)])?;
+            let ty = d.ty()?;
+            let results = d.result_pair()?;
             let source = d.source(ty)?;
             collective(d, results, move |c, lane, members| {
                 let alike = lanes_of(members)
@@ -86,7 +93,9 @@ fn collective(
         for lane in lanes_of(c.active) {
             [values[0][lane], values[1][lane]] = outcome(c, lane, c.get(members)[lane] as u32 & c.active);
         }
-        results.into_iter().zip(&values).for_each(|(result, values)| c.set(result, values));
+        for (result, values) in results.into_iter().zip(&values) {
+            c.set(result, values);
+        }
         Ok(Flow::Next)
     })
 }
@@ -102,17 +111,17 @@ fn shuffle(d: &mut Decoder) -> Decoded {
     ];
     let (source_lane, is_up) = d.choose(&modes)?;
     d.expect(&["b32"])?;
-    let (results, [value, distance, limits], members) =
-        (d.result_pair()?, d.sources(Type::B32)?, members(d)?);
+    let results = d.result_pair()?;
+    let [value, distance, limits] = d.sources(Type::B32)?;
+    let members = members(d)?;
     action(move |c| {
         let mut values = [[0; WARP]; 2];
         c.each_lane(|c, lane| {
-            let (own, limits) = (lane as i32, c.get(limits)[lane] as i32);
+            let own = lane as i32;
+            let limits = c.get(limits)[lane] as i32;
             let segment = limits >> 8 & 31;
-            let (bound, wanted) = (
-                own & segment | limits & 31 & !segment,
-                source_lane(own, c.get(distance)[lane] as i32 & 31, segment),
-            );
+            let bound = own & segment | limits & 31 & !segment;
+            let wanted = source_lane(own, c.get(distance)[lane] as i32 & 31, segment);
             let is_in_range = if is_up { wanted >= bound } else { wanted <= bound };
             let from = if is_in_range { wanted as usize } else { lane };
             require!(
@@ -120,10 +129,13 @@ fn shuffle(d: &mut Decoder) -> Decoded {
                 Undefined,
                 "it reads lane {from}, which does not take part"
             );
-            (values[0][lane], values[1][lane]) = (c.get(value)[from], is_in_range.into());
+            values[0][lane] = c.get(value)[from];
+            values[1][lane] = is_in_range.into();
             Ok(())
         })?;
-        results.into_iter().zip(&values).for_each(|(result, values)| c.set(result, values));
+        for (result, values) in results.into_iter().zip(&values) {
+            c.set(result, values);
+        }
         Ok(Flow::Next)
     })
 }

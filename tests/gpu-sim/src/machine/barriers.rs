@@ -74,7 +74,9 @@ impl Barriers {
         barrier.expected = expected;
         barrier.so_far =
             Tally { threads: barrier.so_far.threads + tally.threads, ayes: barrier.so_far.ayes + tally.ayes };
-        barrier.waiting.extend(waits.then_some((warp, lanes)));
+        if waits {
+            barrier.waiting.push((warp, lanes));
+        }
         order.release(warp, lanes, &mut barrier.clock);
         let generation = barrier.generation;
         self.settle(id, order);
@@ -91,7 +93,9 @@ impl Barriers {
         let barrier = &mut self.named[id];
         if barrier.so_far.threads >= barrier.expected.unwrap_or(live).max(1) {
             let clock = Rc::new(std::mem::take(&mut barrier.clock));
-            barrier.waiting.drain(..).for_each(|(warp, lanes)| order.adopt(warp, lanes, &clock));
+            for (warp, lanes) in barrier.waiting.drain(..) {
+                order.adopt(warp, lanes, &clock);
+            }
             barrier.last = std::mem::take(&mut barrier.so_far);
             barrier.generation += 1;
         }
@@ -104,7 +108,9 @@ impl Barriers {
         members: impl Fn(usize) -> u32,
         order: &mut Order,
     ) {
-        lanes_of(lanes).for_each(|lane| self.in_warp[warp * WARP + lane] = Some(members(lane)));
+        for lane in lanes_of(lanes) {
+            self.in_warp[warp * WARP + lane] = Some(members(lane));
+        }
         self.settle_warp(warp, order);
     }
 
@@ -119,7 +125,9 @@ impl Barriers {
             let present = members & self.live[warp];
             if lanes_of(present).all(|member| waiting[member] == Some(members)) {
                 order.synchronise(warp, present);
-                lanes_of(present).for_each(|member| waiting[member] = None);
+                for member in lanes_of(present) {
+                    waiting[member] = None;
+                }
             }
         }
     }
@@ -127,7 +135,9 @@ impl Barriers {
     /// Nobody waits for a thread that has exited.
     pub fn exit(&mut self, warp: usize, lanes: u32, order: &mut Order) {
         self.live[warp] &= !lanes;
-        (0..COUNT).for_each(|id| self.settle(id, order));
+        for id in 0..COUNT {
+            self.settle(id, order);
+        }
         self.settle_warp(warp, order);
     }
 }

@@ -53,7 +53,8 @@ pub struct Block {
 
 impl Block {
     pub fn new(grid: &Grid, index: u64) -> Self {
-        let (kernel, threads) = (&grid.launch.kernel, volume(grid.launch.block) as usize);
+        let kernel = &grid.launch.kernel;
+        let threads = volume(grid.launch.block) as usize;
         let barriers = Barriers::new(threads);
         let warps: Vec<Warp> = barriers
             .live
@@ -81,7 +82,8 @@ impl Block {
 
     /// Gives one turn to a warp or to asynchronous work, and says whether either could take it.
     pub fn advance(&mut self, grid: &mut Grid, random: &mut SmallRng) -> Checked<bool> {
-        let (state, count) = (&mut self.state, self.warps.len());
+        let state = &mut self.state;
+        let count = self.warps.len();
         let first = random.random_range(0..count);
         let ready = (first..count).chain(0..first).find(|&warp| self.warps[warp].wake(state, grid.events));
         let signals = state.mbarriers.signals.len();

@@ -53,11 +53,16 @@ impl Context<'_, '_> {
     /// Writes the active lanes.
     #[inline(always)]
     pub fn set(&mut self, register: Register, values: &Lanes) {
-        let (mask, lanes) = (u64::MAX >> (64 - register.bits), &mut self.registers[register.slot as usize]);
+        let mask = u64::MAX >> (64 - register.bits);
+        let lanes = &mut self.registers[register.slot as usize];
         if self.active == u32::MAX {
-            lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane = value & mask);
+            for (lane, value) in lanes.iter_mut().zip(values) {
+                *lane = value & mask;
+            }
         } else {
-            lanes_of(self.active).for_each(|lane| lanes[lane] = values[lane] & mask);
+            for lane in lanes_of(self.active) {
+                lanes[lane] = values[lane] & mask;
+            }
         }
     }
 
@@ -68,7 +73,8 @@ impl Context<'_, '_> {
 
     /// An operand that all active lanes must agree on.
     pub fn uniform(&self, register: Register) -> Checked<u64> {
-        let (values, first) = (self.get(register), self.first_lane());
+        let values = self.get(register);
+        let first = self.first_lane();
         require!(
             lanes_of(self.active).all(|lane| values[lane] == values[first]),
             Undefined,
@@ -88,20 +94,23 @@ impl Context<'_, '_> {
     /// Runs `body` for each active lane, which gets the blame for its problems.
     #[inline]
     pub fn each_lane(&mut self, mut body: impl FnMut(&mut Self, usize) -> Checked<()>) -> Checked<Flow> {
-        lanes_of(self.active)
-            .try_for_each(|lane| body(self, lane).map_err(|problem| problem.by(self.thread(lane))))?;
+        for lane in lanes_of(self.active) {
+            body(self, lane).map_err(|problem| problem.by(self.thread(lane)))?;
+        }
         Ok(Flow::Next)
     }
 
     /// The block's memories, with an access that `lane` makes or starts now.
     #[inline]
     pub fn memories(&mut self, agent: Agent, lane: usize) -> (&mut Shared, &mut TensorMemory, Access<'_>) {
-        let (thread, BlockState { shared, tensor, order, .. }) = (self.thread(lane), &mut *self.block);
+        let thread = self.thread(lane);
+        let BlockState { shared, tensor, order, .. } = &mut *self.block;
         (shared, tensor, Access { order, thread, stamp: order.stamp(agent, thread, self.line) })
     }
 
     pub fn mbarriers(&mut self, lane: usize) -> (&mut Mbarriers, &mut Shared, Access<'_>) {
-        let (thread, BlockState { mbarriers, shared, order, .. }) = (self.thread(lane), &mut *self.block);
+        let thread = self.thread(lane);
+        let BlockState { mbarriers, shared, order, .. } = &mut *self.block;
         (mbarriers, shared, Access { order, thread, stamp: order.stamp(Agent::Thread, thread, self.line) })
     }
 
@@ -153,7 +162,8 @@ impl Context<'_, '_> {
     /// Reads shared memory now, and writes global memory once the copy is waited for.
     pub fn start_bulk_store(&mut self, lane: usize, address: u64, bytes: Vec<u8>) -> Checked<()> {
         self.grid.global.check(address, bytes.len())?;
-        let (thread, stamp) = (self.thread(lane), self.memories(Agent::BulkStore, lane).2.stamp);
+        let thread = self.thread(lane);
+        let stamp = self.memories(Agent::BulkStore, lane).2.stamp;
         self.block.bulk_stores.insert(thread, stamp);
         self.block.pending_stores.push(PendingStore { thread, epoch: stamp.epoch, address, bytes });
         Ok(())
@@ -179,7 +189,8 @@ impl Context<'_, '_> {
     /// Notes the first lane's strong read that changed nothing. Seeing the same again is a spin,
     /// so the lanes then sleep until something happens.
     pub fn note_strong_read(&mut self, (space, address): (Space, u64), value: u64) -> Checked<Flow> {
-        let (read, is_global) = ((self.line, address, value), space == Space::Global);
+        let read = (self.line, address, value);
+        let is_global = space == Space::Global;
         if is_global && self.is_poll && !self.grid.launch.is_cooperative {
             let is_own = self.grid.strong_writers.get(&address) == Some(&self.block.index);
             let is_foreign = !is_own && self.grid.global.was_stored_in_this_launch(address);

@@ -42,8 +42,9 @@ impl PendingStores {
     }
 
     pub fn land(&mut self, global: &mut Global, is_done: impl Fn(&PendingStore) -> bool) -> Checked<()> {
-        self.0
-            .extract_if(.., |store| is_done(store))
-            .try_for_each(|store| global.store(store.address, &store.bytes))
+        for store in self.0.extract_if(.., |store| is_done(store)) {
+            global.store(store.address, &store.bytes)?;
+        }
+        Ok(())
     }
 }

@@ -26,7 +26,8 @@ pub struct Mbarrier {
 impl Mbarrier {
     /// Changes the counts of arrivals and bytes still awaited, and says whether that ended the phase.
     fn adjust(&mut self, arrivals: i64, bytes: i64) -> Checked<bool> {
-        (self.pending, self.bytes_pending) = (self.pending + arrivals, self.bytes_pending + bytes);
+        self.pending += arrivals;
+        self.bytes_pending += bytes;
         require!(
             self.pending >= 0,
             Undefined,
@@ -41,7 +42,8 @@ impl Mbarrier {
         let is_complete = self.pending == 0 && self.bytes_pending == 0;
         if is_complete {
             self.completed.join(&self.gathering);
-            (self.pending, self.phase) = (self.expected, self.phase + 1);
+            self.pending = self.expected;
+            self.phase += 1;
         }
         Ok(is_complete)
     }

@@ -50,7 +50,8 @@ fn volume(shape: [u32; 3]) -> u64 {
 }
 
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
+    let x = u64::from(x);
+    let y = u64::from(y);
     [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
 }
 
@@ -121,7 +122,8 @@ impl Gpu {
         let within = |shape: &[u32; 3], limits: [u32; 3]| {
             shape.iter().zip(limits).all(|(side, limit)| (1..=limit).contains(side))
         };
-        let (threads, arch) = (volume(*block) as usize, self.arch);
+        let threads = volume(*block) as usize;
+        let arch = self.arch;
         let shared = kernel.static_shared_bytes.saturating_add(*dynamic_shared_bytes);
         let resident = || self.occupancy(kernel, threads, *dynamic_shared_bytes) * arch.sm_count;
         Err(if !within(grid, MAX_GRID) {
@@ -192,21 +194,25 @@ pub(crate) enum Limit {
 impl Grid<'_> {
     /// A problem comes with its block's index.
     fn run(&mut self, random: &mut SmallRng) -> Result<(), (u64, Box<Problem>)> {
-        let (count, mut orders) = (volume(self.launch.grid), random.fork());
+        let count = volume(self.launch.grid);
+        let mut orders = random.fork();
         let mut waiting = (0..count).step_by(MAX_SHUFFLED_BLOCKS as usize).flat_map(|first| {
             let mut indices: Vec<u64> = (first..count.min(first + MAX_SHUFFLED_BLOCKS)).collect();
             indices.shuffle(&mut orders);
             indices
         });
         let room = if self.launch.is_cooperative { count as usize } else { RESIDENT_BLOCKS };
-        let (mut resident, mut idle_rounds, mut seen_events) = (Vec::<Block>::new(), 0, 0);
+        let mut resident = Vec::<Block>::new();
+        let mut idle_rounds = 0;
+        let mut seen_events = 0;
         loop {
             resident
                 .extend(waiting.by_ref().take(room - resident.len()).map(|index| Block::new(self, index)));
             if resident.is_empty() {
                 return Ok(());
             }
-            let (first, mut advanced) = (random.random_range(0..resident.len()), None);
+            let first = random.random_range(0..resident.len());
+            let mut advanced = None;
             for position in (first..resident.len()).chain(0..first) {
                 let block = &mut resident[position];
                 if block.advance(self, random).map_err(|problem| (block.state.index, problem))? {

@@ -109,7 +109,9 @@ pub struct Clock(Vec<u32>);
 impl Clock {
     pub fn join(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
+        for (own, &other) in self.0.iter_mut().zip(&other.0) {
+            *own = other.max(*own);
+        }
     }
 
     fn get(&self, index: usize) -> u32 {
@@ -132,7 +134,8 @@ pub struct Order {
 
 impl Order {
     pub fn new(warps: usize) -> Self {
-        let (nothing, mut own) = (Rc::new(Clock::default()), [0; TRACKS]);
+        let nothing = Rc::new(Clock::default());
+        let mut own = [0; TRACKS];
         own[Track::Thread as usize] = u32::MAX;
         Self {
             learnt: (0..warps * WARP).map(|_| nothing.clone()).collect(),
@@ -201,9 +204,9 @@ impl Order {
     /// A clock that says only that the work up to `stamp` is over.
     pub fn completion(&self, stamp: Stamp) -> Clock {
         let mut clock = Clock::default();
-        lanes_of(stamp.lanes).for_each(|lane| {
-            clock.raise(self.index(stamp.agent.track(), usize::from(stamp.first) + lane), stamp.epoch)
-        });
+        for lane in lanes_of(stamp.lanes) {
+            clock.raise(self.index(stamp.agent.track(), usize::from(stamp.first) + lane), stamp.epoch);
+        }
         clock
     }
 
@@ -219,7 +222,8 @@ impl Order {
             Track::TensorLoad,
             Track::TensorStore,
         ];
-        let (epoch, mut last) = (self.end_epoch(warp), std::ptr::null());
+        let epoch = self.end_epoch(warp);
+        let mut last = std::ptr::null();
         for thread in lanes_of(lanes).map(|lane| warp * WARP + lane) {
             if std::mem::replace(&mut last, Rc::as_ptr(&self.learnt[thread])) != last {
                 clock.join(&self.learnt[thread]);
@@ -237,7 +241,9 @@ impl Order {
     /// Does what [`Order::acquire`] does, for a clock that these lanes released into. Such a clock covers
     /// their own, so they can share it.
     pub fn adopt(&mut self, warp: usize, lanes: u32, clock: &Rc<Clock>) {
-        lanes_of(lanes).for_each(|lane| self.learnt[warp * WARP + lane] = clock.clone());
+        for lane in lanes_of(lanes) {
+            self.learnt[warp * WARP + lane] = clock.clone();
+        }
     }
 
     /// Lets some lanes of a warp know all that each of them knows.
@@ -251,20 +257,21 @@ impl Order {
     pub fn fence_proxy(&mut self, warp: usize, lanes: u32) {
         const FENCED: [(Track, Track); 2] =
             [(Track::Thread, Track::FencedThread), (Track::Copy, Track::FencedCopy)];
-        let (epoch, threads) = (self.end_epoch(warp), self.own.len());
+        let epoch = self.end_epoch(warp);
+        let threads = self.own.len();
         for own in lanes_of(lanes).map(|lane| warp * WARP + lane) {
-            FENCED
-                .into_iter()
-                .for_each(|(from, to)| self.own[own][to as usize] = self.own[own][from as usize].min(epoch));
+            for (from, to) in FENCED {
+                self.own[own][to as usize] = self.own[own][from as usize].min(epoch);
+            }
         }
         self.revise(warp, lanes, |learnt| {
             learnt.0.resize(learnt.0.len().max(TRACKS * threads), 0);
-            FENCED.into_iter().for_each(|(from, to)| {
+            for (from, to) in FENCED {
                 learnt.0.copy_within(
                     from as usize * threads..(from as usize + 1) * threads,
                     to as usize * threads,
-                )
-            });
+                );
+            }
         });
     }
 

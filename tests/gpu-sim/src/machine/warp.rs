@@ -109,8 +109,9 @@ impl Warp {
                 Wait::Barrier { id, generation, result } => {
                     let tally = block.barriers.outcome(id, generation);
                     if let Some((tally, (register, reduce))) = tally.zip(result) {
-                        lanes_of(path.lanes)
-                            .for_each(|lane| self.registers[register.slot as usize][lane] = reduce(tally));
+                        for lane in lanes_of(path.lanes) {
+                            self.registers[register.slot as usize][lane] = reduce(tally);
+                        }
                     }
                     tally.is_some()
                 }
@@ -143,7 +144,8 @@ impl Warp {
 
     /// Runs up to `turn` instructions.
     pub fn run(&mut self, block: &mut BlockState, grid: &mut Grid, turn: u64) -> Checked<()> {
-        let (instructions, end) = (&grid.launch.kernel.instructions, self.executed + turn);
+        let instructions = &grid.launch.kernel.instructions;
+        let end = self.executed + turn;
         while self.executed < end
             && let Some(mut path) = self.take_ready_path()
         {
@@ -156,7 +158,8 @@ impl Warp {
                     block.barriers.exit(self.index, std::mem::take(&mut path.lanes), &mut block.order);
                     break;
                 };
-                let (next, first) = (path.next + 1, self.index * WARP + path.lanes.trailing_zeros() as usize);
+                let next = path.next + 1;
+                let first = self.index * WARP + path.lanes.trailing_zeros() as usize;
                 self.step(&mut path, instruction, block, grid)
                     .map_err(|problem| problem.by(first).at(instruction.line))?;
                 if !matches!(path.wait, Wait::Nothing)
@@ -165,7 +168,9 @@ impl Warp {
                     break;
                 }
             }
-            self.paths.extend((path.lanes != 0).then_some(path));
+            if path.lanes != 0 {
+                self.paths.push(path);
+            }
         }
         Ok(())
     }
@@ -198,8 +203,11 @@ impl Warp {
         if active == 0 {
             return Ok(());
         }
-        let (registers, strong_reads) = (&mut self.registers[..], &mut self.strong_reads);
-        let (warp, line, is_poll) = (self.index, instruction.line, instruction.role == Role::Poll);
+        let registers = &mut self.registers[..];
+        let strong_reads = &mut self.strong_reads;
+        let warp = self.index;
+        let line = instruction.line;
+        let is_poll = instruction.role == Role::Poll;
         match (instruction.action)(&mut Context {
             registers,
             active,

@@ -11,7 +11,8 @@ pub struct Bits {
 fn spans(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
     let words = if range.is_empty() { 0..0 } else { range.start / 64..range.end.div_ceil(64) };
     words.map(move |word| {
-        let (low, high) = (range.start.saturating_sub(word * 64), (range.end - word * 64).min(64));
+        let low = range.start.saturating_sub(word * 64);
+        let high = (range.end - word * 64).min(64);
         (word, u64::MAX >> (64 - (high - low)) << low)
     })
 }
@@ -72,7 +73,9 @@ impl Marks {
 
     /// Returns how many were set.
     pub fn clear(&mut self) -> usize {
-        self.used_words.drain(..).for_each(|word| self.bits.words[word] = 0);
+        for word in self.used_words.drain(..) {
+            self.bits.words[word] = 0;
+        }
         std::mem::take(&mut self.bits.count)
     }
 }

@@ -134,7 +134,9 @@ impl Global {
             self.find(from).and_then(|(allocation, offset)| allocation.memory.snapshot(offset, len))?;
         let (allocation, offset) = self.find(to)?;
         allocation.memory.write(offset, &bytes)?;
-        gaps.into_iter().for_each(|gap| allocation.memory.forget(offset as usize + gap));
+        for gap in gaps {
+            allocation.memory.forget(offset as usize + gap);
+        }
         Ok(())
     }
 

@@ -24,7 +24,8 @@ impl Plain {
     }
 
     pub fn range(&self, offset: u64, len: usize) -> Checked<Range<usize>> {
-        let (what, size) = (self.what, self.bytes.len());
+        let what = self.what;
+        let size = self.bytes.len();
         let fits = offset.checked_add(len as u64).is_some_and(|end| end <= size as u64);
         require!(fits, OutOfBounds, "{len} bytes at offset {} of {what} of {size} bytes", offset as i64);
         Ok(offset as usize..offset as usize + len)
@@ -60,7 +61,9 @@ impl Plain {
             .filter(|&byte| !self.written.get(byte))
             .map(|byte| byte - range.start)
             .collect();
-        gaps.iter().for_each(|&gap| bytes[gap] = POISON);
+        for &gap in gaps.iter() {
+            bytes[gap] = POISON;
+        }
         Ok((bytes, gaps))
     }
 

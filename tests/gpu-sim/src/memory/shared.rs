@@ -68,7 +68,8 @@ impl Shared {
 
     #[inline]
     fn range(&self, address: u64, len: usize) -> Checked<Range<usize>> {
-        let (offset, size) = (address.wrapping_sub(RESERVED_SHARED_BYTES as u64), self.bytes.len());
+        let offset = address.wrapping_sub(RESERVED_SHARED_BYTES as u64);
+        let size = self.bytes.len();
         let fits = offset.checked_add(len as u64).is_some_and(|end| end <= size as u64);
         require!(
             fits,
@@ -84,10 +85,9 @@ impl Shared {
         let range = self.range(address, len)?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            chunk(&mut self.pages, index)
-                .parts(within)
-                .iter_mut()
-                .try_for_each(|history| history.read(access, place))?;
+            for history in chunk(&mut self.pages, index).parts(within).iter_mut() {
+                history.read(access, place)?;
+            }
         }
         Ok(&self.bytes[range])
     }
@@ -99,11 +99,11 @@ impl Shared {
         let repeats =
             |earlier: Stamp| earlier.agent == access.stamp.agent && self.bytes[range.clone()] == *data;
         for (index, within) in pieces(range.clone()) {
-            let (chunk, place) = (chunk(&mut self.pages, index), Place(index * CHUNK + within.start));
-            chunk
-                .parts(within.clone())
-                .iter_mut()
-                .try_for_each(|history| history.write(access, place, repeats))?;
+            let chunk = chunk(&mut self.pages, index);
+            let place = Place(index * CHUNK + within.start);
+            for history in chunk.parts(within.clone()).iter_mut() {
+                history.write(access, place, repeats)?;
+            }
             if let (Chunk::Split(parts), CHUNK) = (&*chunk, within.len()) {
                 *chunk = Chunk::Whole(parts[0].clone());
             }
@@ -116,10 +116,9 @@ impl Shared {
         let range = self.range(address, data.len())?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            chunk(&mut self.pages, index)
-                .parts(within)
-                .iter_mut()
-                .try_for_each(|history| history.write_strongly(access, place))?;
+            for history in chunk(&mut self.pages, index).parts(within).iter_mut() {
+                history.write_strongly(access, place)?;
+            }
         }
         self.bytes[range].copy_from_slice(data);
         Ok(())

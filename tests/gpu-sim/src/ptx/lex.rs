@@ -15,7 +15,9 @@ fn is_word_character(c: char) -> bool {
 }
 
 pub fn tokens(source: &str) -> Vec<Token<'_>> {
-    let (mut tokens, mut rest, mut line) = (vec![], source.trim_start_matches('\u{feff}'), 1);
+    let mut tokens = vec![];
+    let mut rest = source.trim_start_matches('\u{feff}');
+    let mut line = 1;
     while let Some(first) = rest.chars().next() {
         let through =
             |skip: usize, end: &str| rest[skip..].find(end).map_or(rest.len(), |at| skip + at + end.len());

@@ -72,18 +72,23 @@ impl<'t> Parser<'t> {
                 continue;
             }
             let guard = if self.eat("@") { Some(self.atom()?) } else { None };
-            let (word, names) = (self.word()?, &mut entry.scopes[scope]);
+            let word = self.word()?;
+            let names = &mut entry.scopes[scope];
             match word {
                 ".shared" => names.variables.push(self.declaration(Space::Shared)?),
                 ".local" => names.variables.push(self.declaration(Space::Local)?),
                 ".loc" | ".pragma" => self.skip_line(),
                 _ if word.starts_with(".reg") => names.registers.extend(self.registers(word)?),
-                _ if self.eat(":") => match self.eat(".branchtargets") {
-                    true => names.branch_tables.push((word, self.until_semicolon(Self::word)?)),
-                    false => names.labels.push((word, entry.statements.len())),
-                },
+                _ if self.eat(":") => {
+                    if self.eat(".branchtargets") {
+                        names.branch_tables.push((word, self.until_semicolon(Self::word)?))
+                    } else {
+                        names.labels.push((word, entry.statements.len()))
+                    }
+                }
                 opcode => {
-                    let (line, operands) = (self.line(), self.until_semicolon(Self::operand)?);
+                    let line = self.line();
+                    let operands = self.until_semicolon(Self::operand)?;
                     entry.statements.push(Statement { line, scope, guard, opcode, operands });
                 }
             }
@@ -110,7 +115,8 @@ impl<'t> Parser<'t> {
     }
 
     fn variable(&mut self, space: Space) -> Parsed<Variable<'t>> {
-        let (mut alignment, mut element) = (None, None);
+        let mut alignment = None;
+        let mut element = None;
         while self.peek().starts_with('.') {
             let word = self.word()?;
             if word.ends_with(".align") {
@@ -123,8 +129,10 @@ impl<'t> Parser<'t> {
                 );
             }
         }
-        let (element, name) = (element.ok_or("a variable lacks its type")?, self.word()?);
-        let (alignment, mut bytes) = (alignment.unwrap_or(element), Some(element));
+        let element = element.ok_or("a variable lacks its type")?;
+        let name = self.word()?;
+        let alignment = alignment.unwrap_or(element);
+        let mut bytes = Some(element);
         while self.eat("[") {
             let count = if self.peek() == "]" { None } else { Some(self.number::<usize>()?) };
             bytes = bytes.zip(count).map(|(bytes, count)| bytes.saturating_mul(count));
@@ -171,7 +179,8 @@ impl<'t> Parser<'t> {
     }
 
     fn literal(&mut self) -> Parsed<Operand<'t>> {
-        let (is_negative, word) = (self.eat("-"), self.word()?);
+        let is_negative = self.eat("-");
+        let word = self.word()?;
         let radix = |digits: &str, radix| u64::from_str_radix(digits.trim_end_matches('U'), radix).ok();
         let integer =
             |value: u64| Operand::Integer(if is_negative { value.wrapping_neg() } else { value } as i64);
@@ -206,7 +215,8 @@ impl<'t> Parser<'t> {
 
     fn until_semicolon<T>(&mut self, item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         let items = if self.peek() == ";" { vec![] } else { self.separated(item)? };
-        self.expect(";").map(|()| items)
+        self.expect(";")?;
+        Ok(items)
     }
 
     fn separated<T>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {

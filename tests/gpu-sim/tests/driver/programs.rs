@@ -78,7 +78,8 @@ fn graph(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, scale: &Scale) ->
     .map(|attribute| context.attribute(attribute).unwrap());
     println!("{} {major}.{minor}, {sms} SMs of {shared} bytes, integrated {integrated}", context.name()?);
 
-    let (mut values, mut copy) = (stream.clone_htod(&[1.0f32; COUNT])?, stream.alloc_zeros::<f32>(COUNT)?);
+    let mut values = stream.clone_htod(&[1.0f32; COUNT])?;
+    let mut copy = stream.alloc_zeros::<f32>(COUNT)?;
     stream.begin_capture(MODE)?;
     scale.launch(stream, &values, 2.0, CONFIG)?;
     stream.memcpy_dtod(&values, &mut copy)?;
@@ -86,7 +87,9 @@ fn graph(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, scale: &Scale) ->
     let graph = stream.end_capture(FLAGS)?.unwrap();
     assert_eq!(stream.clone_dtoh(&values)?, [1.0; COUNT]);
 
-    (0..3).try_for_each(|_| graph.launch())?;
+    for _ in 0..3 {
+        graph.launch()?;
+    }
     assert_eq!([stream.clone_dtoh(&values)?, stream.clone_dtoh(&copy)?], [[1000.0; COUNT], [200.0; COUNT]]);
     stream.memcpy_htod(&[-3.0; COUNT], &mut values)?;
     graph.launch()?;
@@ -95,7 +98,8 @@ fn graph(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, scale: &Scale) ->
 }
 
 fn streams(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, scale: &Scale) -> Outcome {
-    let (other, values) = (context.new_stream()?, stream.clone_htod(&[1.0f32; COUNT])?);
+    let other = context.new_stream()?;
+    let values = stream.clone_htod(&[1.0f32; COUNT])?;
     stream.synchronize()?;
     scale.launch(stream, &values, 2.0, CONFIG)?;
     assert_eq!(other.clone_dtoh(&values)?, [1.0; COUNT]);
@@ -146,7 +150,8 @@ fn misuse(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, scale: &Scale) -
     assert_eq!(code(cooperative), CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
 
     assert_eq!(code(context.default_stream().begin_capture(MODE)), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    let (earlier, other) = (stream.record_event(None)?, context.new_stream()?);
+    let earlier = stream.record_event(None)?;
+    let other = context.new_stream()?;
     let captured = |body: &dyn Fn() -> Outcome| {
         [stream.begin_capture(MODE), body(), stream.end_capture(FLAGS).map(drop)].map(code)
     };
@@ -193,8 +198,8 @@ struct TensorMap(sys::CUtensorMap);
 unsafe impl DeviceRepr for TensorMap {}
 
 fn tensor_map(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, _: &Scale) -> Outcome {
-    let (tensor, mut out) =
-        (stream.clone_htod(&(0..32).collect::<Vec<u32>>())?, stream.alloc_zeros::<u32>(8)?);
+    let tensor = stream.clone_htod(&(0..32).collect::<Vec<u32>>())?;
+    let mut out = stream.alloc_zeros::<u32>(8)?;
     let mut map = TensorMap(sys::CUtensorMap { opaque: [0; 16] });
     // SAFETY: each list has the length that a rank of 2 needs.
     let mut encode = |stride: u64| unsafe {

@@ -74,11 +74,14 @@ fn e2m1() {
 /// With FP4 on both sides a swap would cancel out, so this multiplies by an FP8 identity.
 #[test]
 fn a_product_takes_the_low_nibble_first() {
-    let (codes, mut input) = (golden("nvfp4.ties.modelopt.codes"), vec![0; 8192]);
+    let codes = golden("nvfp4.ties.modelopt.codes");
+    let mut input = vec![0; 8192];
     // A's first row, in two halves of eight bytes and eight of padding; then B, whose row n is 1 at k = n.
     input[..8].copy_from_slice(&codes[..8]);
     input[2048..][..8].copy_from_slice(&codes[8..16]);
-    (0..32).for_each(|n| input[4096 + n * 16 + n / 16 * 2048 + n % 16] = 0x38);
+    for n in 0..32 {
+        input[4096 + n * 16 + n / 16 * 2048 + n % 16] = 0x38;
+    }
     let registers = (0..32).map(|index| format!("%v{index}")).collect::<Vec<_>>();
     let stores: String = registers
         .iter()

@@ -8,8 +8,10 @@ const UINT32: u32 = 2;
 
 /// A tensor of words over the input, whose word i is i, or over the output.
 fn tensor(buffer: u64, [width, height]: [u64; 2], pitch: u64, box_dims: [u32; 2]) -> TensorMapFields {
-    let (dims, strides, box_dims, element_strides) =
-        (vec![width, height], vec![4 * pitch], box_dims.into(), vec![1; 2]);
+    let dims = vec![width, height];
+    let strides = vec![4 * pitch];
+    let box_dims = box_dims.into();
+    let element_strides = vec![1; 2];
     TensorMapFields {
         address: buffer,
         data_type: UINT32,

@@ -119,7 +119,8 @@ fn races() {
     let between = |first: &str, barrier: &str, second: &str| {
         format!("{start}\n{first} // HERE\n{barrier} // FIX\n{second} // HERE")
     };
-    let (write, across_warps) = ("st.shared.u32 [%my_s], 777;", "bar.sync 0;");
+    let write = "st.shared.u32 [%my_s], 777;";
+    let across_warps = "bar.sync 0;";
     check(64, &between(write, across_warps, "ld.shared.u32 %r0, [%r1];"), Race);
     check(64, &between("ld.shared.u32 %r0, [%r1];", across_warps, write), Race);
     check(64, &between(write, across_warps, "st.shared.u8 [%r1+3], 5;"), Race);

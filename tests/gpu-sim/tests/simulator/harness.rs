@@ -58,7 +58,8 @@ pub struct Test {
 
 impl Test {
     pub fn new(threads: u32, body: &str) -> Self {
-        let (ptx, folder) = (module(body), tempfile::tempdir().unwrap());
+        let ptx = module(body);
+        let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("test.ptx"), &ptx).unwrap();
         let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.venv/bin/ptxas");
         let mut ptxas = Command::new(env::var_os("PTXAS").map_or(installed, PathBuf::from));
@@ -87,7 +88,8 @@ impl Test {
         let map = self.map.clone().map_or([0; TensorMap::BYTES], encode);
         let params =
             kernel.pack_params(&[&buffers[0].to_le_bytes()[..], &buffers[1].to_le_bytes(), &map]).unwrap();
-        let (grid, block) = ([self.blocks, 1, 1], [self.threads, 1, 1]);
+        let grid = [self.blocks, 1, 1];
+        let block = [self.threads, 1, 1];
         (
             Launch {
                 kernel,

@@ -71,7 +71,8 @@ impl SharedMatrix {
         k: usize,
         chunk: usize,
     ) -> Checked<&'s [u8]> {
-        let (along, width) = (chunk * CHUNK, self.swizzle.0);
+        let along = chunk * CHUNK;
+        let width = self.swizzle.0;
         let (next_atom, next_eight) = if self.swizzle == Swizzle::NONE {
             (self.stride, self.leading)
         } else {
@@ -186,7 +187,8 @@ impl Product {
                 _ => Ok(side),
             }
         };
-        let (a, b) = (side(0, field(24, 5) * 16, field(29, 2))?, side(1, field(17, 6) * 8, field(4, 2))?);
+        let a = side(0, field(24, 5) * 16, field(29, 2))?;
+        let b = side(1, field(17, 6) * 8, field(4, 2))?;
         let n_step = if b.is_transposed && b.element.bits() == 8 { 16 } else { 8 };
         if ![64, 128].contains(&a.rows) || !(1..=256).contains(&b.rows) || b.rows % n_step != 0 {
             return Err(refusal(&format!("has M = {} and N = {}, which no product has", a.rows, b.rows)));

@@ -67,7 +67,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     } else {
         Location::Shared(d.source(Type::B64)?)
     };
-    let (b, descriptor) = (d.source(Type::B64)?, d.source(Type::B32)?);
+    let b = d.source(Type::B64)?;
+    let descriptor = d.source(Type::B32)?;
     let scales = if scale_count.is_some() { Some([d.address(None)?, d.address(None)?]) } else { None };
     let skipped_lanes =
         if let Some(Operand::Vector(_)) = d.peek() { d.vector(Type::B32, QUARTERS)? } else { vec![] };
@@ -79,8 +80,8 @@ pub fn decode(d: &mut Decoder) -> Decoded {
 
 impl Mma {
     fn issue(&self, c: &mut Context, lane: usize) -> Checked<()> {
-        let (product, depth) =
-            (Product::decode(c.get(self.descriptor)[lane], self.kind, self.scale_count)?, self.kind.depth());
+        let product = Product::decode(c.get(self.descriptor)[lane], self.kind, self.scale_count)?;
+        let depth = self.kind.depth();
         let sums = Rows::at(self.sums.tensor(c, lane), product.a.rows)?;
         let mut a = match self.a {
             Location::Shared(descriptor) => from_shared(c, lane, descriptor, product.a, depth)?,
@@ -102,7 +103,9 @@ impl Mma {
                 scale(tensor, &access, address, side, numbers)?;
             }
             if side.is_negated {
-                numbers.iter_mut().for_each(|number| *number = -*number);
+                for number in numbers.iter_mut() {
+                    *number = -*number;
+                }
             }
         }
 
@@ -111,10 +114,12 @@ impl Mma {
             .skipped_lanes
             .iter()
             .rfold(0u128, |all, &word| all << 32 | u128::from(c.get(word)[lane] as u32));
-        let (columns, half) = (sums.column..sums.column + product.b.rows, Mode::plain(Float::F16, 1));
+        let columns = sums.column..sums.column + product.b.rows;
+        let half = Mode::plain(Float::F16, 1);
         let (_, tensor, access) = c.memories(Agent::Mma, lane);
-        sums.quarters()
-            .try_for_each(|lanes| tensor.check_accumulate(&access, lanes, columns.clone(), accumulates))?;
+        for lanes in sums.quarters() {
+            tensor.check_accumulate(&access, lanes, columns.clone(), accumulates)?;
+        }
         let products = multiply(&a, &b, depth);
         for (lane, products) in
             sums.lanes().zip(products.chunks(columns.len())).filter(|(lane, _)| skipped >> lane & 1 == 0)
@@ -140,8 +145,8 @@ fn from_shared(
     side: Side,
     depth: usize,
 ) -> Checked<Vec<f32>> {
-    let (matrix, mut numbers) =
-        (SharedMatrix::decode(c.get(descriptor)[lane])?, vec![0.0; side.rows * depth]);
+    let matrix = SharedMatrix::decode(c.get(descriptor)[lane])?;
+    let mut numbers = vec![0.0; side.rows * depth];
     let (shared, _, access) = c.memories(Agent::Mma, lane);
     let per_chunk = depth / 2;
     if !side.is_transposed {
@@ -153,7 +158,9 @@ fn from_shared(
     let mut along = [0.0; CHUNK];
     for (k, chunk) in (0..depth).flat_map(|k| (0..side.rows / per_chunk).map(move |chunk| (k, chunk))) {
         side.element.unpack(matrix.mn_major(shared, &access, k, chunk)?, &mut along);
-        (0..per_chunk).for_each(|index| numbers[(chunk * per_chunk + index) * depth + k] = along[index]);
+        for index in 0..per_chunk {
+            numbers[(chunk * per_chunk + index) * depth + k] = along[index];
+        }
     }
     Ok(numbers)
 }
@@ -171,9 +178,9 @@ fn scale(
     let depth = numbers.len() / side.rows;
     for (column, rows) in (first..).zip(numbers.chunks_mut(WARP * depth)) {
         let count = rows.len() / depth;
-        (0..TMEM_LANES)
-            .step_by(WARP)
-            .try_for_each(|start| tensor.check_read(access, start..start + count, column..column + 1))?;
+        for start in (0..TMEM_LANES).step_by(WARP) {
+            tensor.check_read(access, start..start + count, column..column + 1)?;
+        }
         for (lane, row) in rows.chunks_mut(depth).enumerate() {
             let copies: [u32; QUARTERS] =
                 std::array::from_fn(|quarter| tensor.lane(quarter * WARP + lane)[column]);
@@ -228,8 +235,11 @@ impl Rows {
             Unsupported,
             "padded 4- and 6-bit elements in tensor memory"
         );
-        let (columns, mut numbers) = (self.column..self.column + ROW_WORDS, vec![0.0; side.rows * depth]);
-        self.quarters().try_for_each(|lanes| tensor.check_read(access, lanes, columns.clone()))?;
+        let columns = self.column..self.column + ROW_WORDS;
+        let mut numbers = vec![0.0; side.rows * depth];
+        for lanes in self.quarters() {
+            tensor.check_read(access, lanes, columns.clone())?;
+        }
         for (lane, row) in self.lanes().zip(numbers.chunks_mut(depth)) {
             let words: [_; ROW_WORDS] =
                 std::array::from_fn(|index| tensor.lane(lane)[self.column + index].to_le_bytes());

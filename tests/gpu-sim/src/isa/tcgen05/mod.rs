@@ -42,9 +42,11 @@ fn whole_warp(d: &mut Decoder) -> Decoded<()> {
 
 fn allocate(d: &mut Decoder) -> Decoded {
     let space = whole_warp(d).and_then(|()| d.expect(&["b32"])).map(|()| d.space())?;
-    let (mailbox, count) = (d.address(space)?, d.source(Type::B32)?);
+    let mailbox = d.address(space)?;
+    let count = d.source(Type::B32)?;
     action(move |c| {
-        let (mailbox, count) = (mailbox.shared(c, 0)?, c.uniform(count)? as usize);
+        let mailbox = mailbox.shared(c, 0)?;
+        let count = c.uniform(count)? as usize;
         check_alignment(mailbox, 4)?;
         let column = c.block.tensor.allocate(count, c.thread(0), c.line)? as u32;
         // The store is the whole warp's, so each of its lanes may read it with no barrier.
@@ -56,10 +58,12 @@ fn allocate(d: &mut Decoder) -> Decoded {
 }
 
 fn free(d: &mut Decoder) -> Decoded {
-    let [address, count] =
-        whole_warp(d).and_then(|()| d.expect(&["b32"])).and_then(|()| d.sources(Type::B32))?;
+    whole_warp(d)?;
+    d.expect(&["b32"])?;
+    let [address, count] = d.sources(Type::B32)?;
     action(move |c| {
-        let (first, count) = (c.uniform(address)? as usize, c.uniform(count)? as usize);
+        let first = c.uniform(address)? as usize;
+        let count = c.uniform(count)? as usize;
         c.block.order.synchronise(c.warp, c.active);
         let (_, tensor, access) = c.memories(Agent::Thread, 0);
         tensor.free(&access, first..first + count).map(|()| Flow::Next)
@@ -78,7 +82,9 @@ fn wait(d: &mut Decoder, agent: Agent) -> Decoded {
     whole_warp(d)?;
     action(move |c| {
         let epoch = c.block.order.end_epoch(c.warp);
-        lanes_of(c.active).for_each(|lane| c.block.order.complete(c.thread(lane), agent, epoch));
+        for lane in lanes_of(c.active) {
+            c.block.order.complete(c.thread(lane), agent, epoch);
+        }
         Ok(Flow::Next)
     })
 }

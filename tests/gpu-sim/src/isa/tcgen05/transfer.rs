@@ -41,14 +41,17 @@ const SHAPES: [(&str, Shape); 5] = [
 
 /// Decodes `tcgen05.ld` and `tcgen05.st`.
 pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
-    whole_warp(d).and_then(|()| d.expect(&["b32"]))?;
-    let (is_load, shape, repeats) =
-        (agent == Agent::TensorLoad, d.choose(&SHAPES)?, d.count("x").ok_or("it lacks a count such as .x1")?);
+    whole_warp(d)?;
+    d.expect(&["b32"])?;
+    let is_load = agent == Agent::TensorLoad;
+    let shape = d.choose(&SHAPES)?;
+    let repeats = d.count("x").ok_or("it lacks a count such as .x1")?;
     // Packing spreads each register over the low halves of two columns.
     let parts = if d.flag(if is_load { "pack::16b" } else { "unpack::16b" }) { 2 } else { 1 };
     let count = shape.registers * repeats;
     let loaded = is_load.then(|| d.results(count)).transpose()?;
-    let (address, split) = (d.address(None)?, if shape.is_split { d.immediate()? } else { 0 });
+    let address = d.address(None)?;
+    let split = if shape.is_split { d.immediate()? } else { 0 };
     let registers = loaded.map_or_else(|| d.vector(Type::B32, count), Ok)?;
 
     action(move |c| {
@@ -58,20 +61,24 @@ pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
             Undefined,
             "the warp's lanes disagree on the address"
         );
-        let (lanes, own) = (first_lane..first_lane + shape.lanes, c.warp * WARP % TMEM_LANES);
+        let lanes = first_lane..first_lane + shape.lanes;
+        let own = c.warp * WARP % TMEM_LANES;
         require!(
             own <= lanes.start && lanes.end <= own + WARP,
             OutOfBounds,
             "warp {} cannot reach lanes {lanes:?} of tensor memory",
             c.warp
         );
-        let (bits, starts) = (32 / parts as u32, [first_column, first_column + split]);
+        let bits = 32 / parts as u32;
+        let starts = [first_column, first_column + split];
         let ranges = || {
             starts[..if split == 0 { 1 } else { 2 }]
                 .iter()
                 .map(|&start| start..start + shape.columns * repeats * parts)
         };
-        ranges().try_for_each(|columns| c.block.tensor.check_bounds(&lanes, &columns))?;
+        for columns in ranges() {
+            c.block.tensor.check_bounds(&lanes, &columns)?;
+        }
 
         let mut is_repeat = true;
         for (index, &register) in registers.iter().enumerate() {
@@ -85,7 +92,9 @@ pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
                     *value = held;
                 } else {
                     is_repeat &= *value == held;
-                    (0..).zip(words).for_each(|(part, word)| *word = field(*value, part, bits) as u32);
+                    for (part, word) in (0..).zip(words) {
+                        *word = field(*value, part, bits) as u32;
+                    }
                 }
             }
             if is_load {
@@ -93,10 +102,13 @@ pub fn registers(d: &mut Decoder, agent: Agent) -> Decoded {
             }
         }
         let (_, tensor, access) = c.memories(agent, 0);
-        ranges().try_for_each(|columns| match is_load {
-            true => tensor.check_read(&access, lanes.clone(), columns),
-            false => tensor.check_write(&access, lanes.clone(), columns, is_repeat),
-        })?;
+        for columns in ranges() {
+            if is_load {
+                tensor.check_read(&access, lanes.clone(), columns)
+            } else {
+                tensor.check_write(&access, lanes.clone(), columns, is_repeat)
+            }?;
+        }
         Ok(Flow::Next)
     })
 }
@@ -115,12 +127,14 @@ pub fn copy(d: &mut Decoder) -> Decoded {
         64 => d.choose(&[("warpx2::02_13", [0, 1, 0, 1]), ("warpx2::01_23", [0, 0, 1, 1])])?,
         _ => [0, 1, 2, 3],
     };
-    let (address, descriptor) = (d.address(None)?, d.source(Type::B64)?);
+    let address = d.address(None)?;
+    let descriptor = d.source(Type::B64)?;
     action(move |c| {
         c.each_lane(|c, lane| {
-            let ((first_lane, first), matrix) =
-                (address.tensor(c, lane), SharedMatrix::decode(c.get(descriptor)[lane])?);
-            let ((shared, tensor, access), words) = (c.memories(Agent::TensorCopy, lane), CHUNK / 4);
+            let (first_lane, first) = address.tensor(c, lane);
+            let matrix = SharedMatrix::decode(c.get(descriptor)[lane])?;
+            let (shared, tensor, access) = c.memories(Agent::TensorCopy, lane);
+            let words = CHUNK / 4;
             tensor.check_write(
                 &access,
                 first_lane..first_lane + TMEM_LANES,
@@ -131,7 +145,9 @@ pub fn copy(d: &mut Decoder) -> Decoded {
                 let (bytes, _) = matrix.k_major(shared, &access, row, chunk)?.as_chunks();
                 for quarter in (0..sources.len()).filter(|&quarter| sources[quarter] == row / WARP) {
                     let out = &mut tensor.lane(quarter * WARP + row % WARP)[first + chunk * words..];
-                    out.iter_mut().zip(bytes).for_each(|(word, &bytes)| *word = u32::from_le_bytes(bytes));
+                    for (word, &bytes) in out.iter_mut().zip(bytes) {
+                        *word = u32::from_le_bytes(bytes);
+                    }
                 }
             }
             Ok(())
