@@ -20,7 +20,8 @@ fn emulated(program: &Path) -> Command {
 
 /// Returns the bundle's folder, and the paths of the runner and the artifact in it.
 fn bundled(built: &Path, flags: &str) -> (TempDir, [PathBuf; 2]) {
-    let (folder, artifact) = (TempDir::new().unwrap(), compile_with(&fixtures::path("tiny-hybrid"), flags).0);
+    let folder = TempDir::new().unwrap();
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), flags).0;
     succeed(&mut bundle(&artifact, built.join("eitri-runner"), folder.path()));
     let files = ["eitri-runner".as_ref(), artifact.file_name().unwrap()].map(|name| folder.path().join(name));
     (folder, files)
@@ -45,7 +46,8 @@ pub fn a_cpu_bundle_gives_the_golden_tokens(built: &Path) {
 }
 
 pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
-    let (model, runner) = (fixtures::path("tiny-hybrid"), built.join("eitri-runner"));
+    let model = fixtures::path("tiny-hybrid");
+    let runner = built.join("eitri-runner");
     let request = with(greedy(Case::named("len63").ids, 24), json!({ "logprobs": 20 }));
     for flags in [
         "",
@@ -73,10 +75,8 @@ pub fn a_thor_bundle_gives_the_golden_tokens(built: &Path) {
     let (_folder, [runner, artifact]) = bundled(built, "--target thor --weights bf16");
     let mut command = emulated(&built.join("gpu-sim"));
     command.args(["exec", "--arch", "sm_110", "--"]).args(QEMU).arg(runner);
-    let (server, case) = (
-        Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]),
-        Case::named("short"),
-    );
+    let server = Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]);
+    let case = Case::named("short");
     let golden = case.greedy.bf16.ids;
     assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, golden.len()))), golden);
 }

@@ -14,7 +14,8 @@ use libtest_mimic::{Arguments, Completion, Trial};
 type Test = fn(&Path);
 
 fn main() {
-    let (qwen36_files, dataset) = (|| test_data("qwen36"), || test_data("mlperf"));
+    let qwen36_files = || test_data("qwen36");
+    let dataset = || test_data("mlperf");
     let trials = vec![
         trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
         trial("smollm2_answers_on_thor", hub_model, smollm2::answers_on_thor),

@@ -33,10 +33,8 @@ impl Conversation {
         let mut all: Vec<Self> = vec![];
         for line in fs::read_to_string(folder.join("agentic_coding_2.5h.jsonl")).unwrap().lines() {
             let row: Value = serde_json::from_str(line).unwrap();
-            let (text, list) = (
-                |value: &Value| value.as_str().unwrap().to_string(),
-                |key: &str| row[key].as_array().cloned().unwrap_or_default(),
-            );
+            let text = |value: &Value| value.as_str().unwrap().to_string();
+            let list = |key: &str| row[key].as_array().cloned().unwrap_or_default();
             if row["role"] == "user" {
                 let messages = vec![
                     Message::new(Role::System, &text(&row["system"])),
@@ -91,9 +89,14 @@ fn serve(flags: &str) -> Served {
 /// Takes the conversations `together` at a time, turn by turn. The ideal is the longest prefix of
 /// the conversation's last prompt, or at its start of another's first.
 fn replay(folder: &Path, together: usize) {
-    let (mut served, mut conversations) = (serve(""), Conversation::all(folder));
+    let mut served = serve("");
+    let mut conversations = Conversation::all(folder);
     conversations.truncate(at_most(4));
-    let (mut firsts, mut turns, mut tokens, mut cached, mut ideal) = (Vec::<Vec<u32>>::new(), 0, 0, 0, 0);
+    let mut firsts = Vec::<Vec<u32>>::new();
+    let mut turns = 0;
+    let mut tokens = 0;
+    let mut cached = 0;
+    let mut ideal = 0;
     for group in conversations.chunks(together) {
         let mut previous: Vec<Vec<u32>> = vec![vec![]; group.len()];
         for round in 0..group.iter().map(|one| one.turns().count()).max().unwrap().min(at_most(6)) {
@@ -116,9 +119,12 @@ fn replay(folder: &Path, together: usize) {
                     .map(|other| common_prefix(other, &prompt.tokens))
                     .max()
                     .unwrap();
-                (turns, tokens, cached) =
-                    (turns + 1, tokens + outcome.prompt_tokens, cached + outcome.cached_tokens);
-                firsts.extend((round == 0).then(|| prompt.tokens.clone()));
+                turns += 1;
+                tokens += outcome.prompt_tokens;
+                cached += outcome.cached_tokens;
+                if round == 0 {
+                    firsts.push(prompt.tokens.clone());
+                }
                 *previous = prompt.tokens;
             }
         }
@@ -141,8 +147,12 @@ pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
 /// Returns the tokens gained in a step, and the replies. It takes every third turn, as the fixture's own
 /// figures do.
 fn drafting(conversations: &[Conversation], flags: &str) -> (f64, Vec<Drawn>) {
-    let (mut served, mut replies, mut time) = (serve(flags), vec![], Duration::ZERO);
-    let (mut tokens, mut steps, mut rows) = (0, 0, 0);
+    let mut served = serve(flags);
+    let mut replies = vec![];
+    let mut time = Duration::ZERO;
+    let mut tokens = 0;
+    let mut steps = 0;
+    let mut rows = 0;
     for conversation in conversations {
         for turn in conversation.turns().step_by(3).take(at_most(2)) {
             let (drawn, outcome) = served.ask(&greedy(conversation.prompt(&served, turn), 256));
@@ -154,7 +164,8 @@ fn drafting(conversations: &[Conversation], flags: &str) -> (f64, Vec<Drawn>) {
         }
     }
     let [rate, drafted] = [tokens, rows].map(|count| count as f64 / steps as f64);
-    let (speed, turns) = (tokens as f64 / time.as_secs_f64(), replies.len());
+    let speed = tokens as f64 / time.as_secs_f64();
+    let turns = replies.len();
     println!("{flags}, {turns} turns: {rate:.2} tokens a step of {drafted:.1} drafted, {speed:.0} a second");
     (rate, replies)
 }
@@ -175,9 +186,13 @@ pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
 /// No model runs: the recorded call stands in for its reply.
 pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
     const LIMITS: Limits = Limits { nodes: 16, depth: 24, branches: 8 };
-    let (served, mut lookup, mut tree) = (serve("--draft off"), Lookup::default(), Tree::default());
-    let (template, tokenizer, mut tokens, mut steps) =
-        (&served.model.prompter().unwrap().template, &served.model.tokenizer, 0, 0);
+    let served = serve("--draft off");
+    let mut lookup = Lookup::default();
+    let mut tree = Tree::default();
+    let template = &served.model.prompter().unwrap().template;
+    let tokenizer = &served.model.tokenizer;
+    let mut tokens = 0;
+    let mut steps = 0;
     for conversation in &Conversation::all(folder) {
         for turn in conversation.turns() {
             let text = template.render(&conversation.chat(turn + 1)).unwrap();
@@ -187,10 +202,13 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
                 .unwrap();
             let mut history = conversation.prompt(&served, turn).tokens;
             lookup.add_prompt(&history);
-            let (start, mut gained) = (history.len(), &call[..1]);
+            let start = history.len();
+            let mut gained = &call[..1];
             loop {
                 history.extend(gained);
-                gained.iter().for_each(|&token| lookup.push(token));
+                for &token in gained.iter() {
+                    lookup.push(token);
+                }
                 let rest @ [_, ..] = &call[history.len() - start..] else { break };
                 tree.reset(history[history.len() - 1]);
                 tree.choose(Some((&mut lookup, &history)), LIMITS, 0.0, 0.0);
@@ -202,7 +220,8 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
                 };
                 gained = &rest[..rest.len().min(1 + rest.iter().scan(ROOT, follow).count())];
                 tree.learn(gained);
-                (tokens, steps) = (tokens + gained.len(), steps + 1);
+                tokens += gained.len();
+                steps += 1;
             }
         }
     }
@@ -213,7 +232,9 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
 /// Each request is sent as it is, and again with a call required. If the model finishes that call, it must be
 /// valid.
 pub fn every_bfcl_request_is_served(folder: &Path) {
-    let (server, mut served, mut calls) = (api::serve(DEFAULT, &["--reasoning", "off"]), 0, 0);
+    let server = api::serve(DEFAULT, &["--reasoning", "off"]);
+    let mut served = 0;
+    let mut calls = 0;
     for line in fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap().lines() {
         let request = api::with(line.parse().unwrap(), json!({ "temperature": 0, "max_tokens": 64 }));
         server.post(api::CHAT, &request);

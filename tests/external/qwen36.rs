@@ -59,7 +59,9 @@ pub fn templates_render_as_transformers_renders_them(folder: &Path) {
 
 /// A checkpoint of the 27B whose tensors are holes in a file, but for their scales.
 fn sparse_27b(format_of: impl Fn(&str) -> &'static str) -> TempDir {
-    let (mut header, mut scales, mut end) = (Map::new(), 0, 0);
+    let mut header = Map::new();
+    let mut scales = 0;
+    let mut end = 0;
     let mut tensors = vec![];
     let mut weights = the_27b().weights();
     weights.sort_by(|a, b| a.0.cmp(&b.0));
@@ -86,11 +88,12 @@ fn sparse_27b(format_of: impl Fn(&str) -> &'static str) -> TempDir {
     tensors.sort_by_key(|(.., shape)| !shape.is_empty());
     for (name, dtype, bytes, shape) in tensors {
         let start = end;
-        (end, scales) =
-            (start + bytes * shape.iter().product::<usize>(), scales + usize::from(shape.is_empty()));
+        end = start + bytes * shape.iter().product::<usize>();
+        scales += usize::from(shape.is_empty());
         header.insert(name, json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }));
     }
-    let (folder, header) = (TempDir::new().unwrap(), Value::from(header).to_string());
+    let folder = TempDir::new().unwrap();
+    let header = Value::from(header).to_string();
     let path = folder.path().join("model.safetensors");
     fs::write(
         &path,

@@ -15,7 +15,8 @@ pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub fn matches_transformers(folder: &Path) {
     let golden = Golden::open("smollm2");
-    let (ids, expected): (Vec<u32>, _) = (golden.flat("ids"), golden.rows("logits"));
+    let ids: Vec<u32> = golden.flat("ids");
+    let expected = golden.rows("logits");
     let positions: Vec<usize> =
         golden.flat::<u32>("positions").into_iter().map(|position| position as usize).collect();
     let logits = |runner: &mut dyn Runner| runner.prefill(&ids, &[256], &positions).1;
@@ -36,8 +37,8 @@ pub fn matches_transformers(folder: &Path) {
     assert!(answer.contains("Paris"), "{answer}");
 
     // With no recurrent state, any shared prefix is reused.
-    let (server, question) =
-        (Server::start(&artifact, &[]), String::from_utf8(golden.flat("question")).unwrap());
+    let server = Server::start(&artifact, &[]);
+    let question = String::from_utf8(golden.flat("question")).unwrap();
     let request = json!({ "messages": [{ "role": "user", "content": question }], "max_tokens": 8, "temperature": 0, "return_token_ids": true });
     let [first, again] = [(); 2].map(|()| server.post("/v1/chat/completions", &request));
     assert_eq!(first["prompt_token_ids"], json!(ids));
@@ -47,7 +48,8 @@ pub fn matches_transformers(folder: &Path) {
 
 /// llama.cpp's Q4_0 has a KL of 0.232 at 5.35 bits, and its reference a perplexity of 8.95.
 pub fn the_default_beats_q4_0(folder: &Path) {
-    let (artifact, cache) = (compile_with(folder, "").0, TempDir::new().unwrap());
+    let artifact = compile_with(folder, "").0;
+    let cache = TempDir::new().unwrap();
     let mut eval = eitri();
     eval.env("XDG_CACHE_HOME", cache.path())
         .arg("eval")

@@ -16,17 +16,22 @@ const SPARE_SLOT: usize = 0;
 /// After the same prefill, one runner takes trees. The other decodes two paths of each, row by
 /// row: one that it then forgets, and the accepted one.
 fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usize, trees: &[usize]) {
-    let ([mut drafted, mut plain], mut source) = (runners, random::seeded("trees"));
+    let [mut drafted, mut plain] = runners;
+    let mut source = random::seeded("trees");
     let inputs = |source: &mut _, rows| -> Vec<Rows> {
         widths.iter().map(|&width| random::rows(source, rows, width)).collect()
     };
-    let (prefill, given) = (Step::chain(0, prompt, false), inputs(&mut source, prompt.len()));
-    [&mut drafted, &mut plain].into_iter().for_each(|runner| _ = runner.step(&prefill, &given));
+    let prefill = Step::chain(0, prompt, false);
+    let given = inputs(&mut source, prompt.len());
+    drafted.step(&prefill, &given);
+    plain.step(&prefill, &given);
 
     let mut committed = prompt.len();
     for &rows in trees {
         let mut tree = random::step(&mut source, committed, rows, true, 50);
-        tree.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        for row in tree.rows.iter_mut() {
+            row.wants_logits = true;
+        }
         let given = inputs(&mut source, rows);
         let together = drafted.step(&tree, &given).swap_remove(result);
         let deepest = (0..rows).max_by_key(|&row| tree.lineage(row).count()).unwrap();
@@ -85,7 +90,8 @@ pub fn trees_match_decoding_with_the_27b_heads(bench: Bench) {
 
 pub fn prefill_does_not_depend_on_what_memory_held(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
-    let (mut runner, tokens) = (Compiled::load(&artifact, STEP, 1), &Case::named("unicode_tools").ids[..90]);
+    let mut runner = Compiled::load(&artifact, STEP, 1);
+    let tokens = &Case::named("unicode_tools").ids[..90];
     let mut logits = |tokens: &[u32]| {
         runner.program.set_slot(Compiled::SLOT, None).unwrap();
         runner.prefill(tokens, &[83], &[5, 82, 89]).1

@@ -50,7 +50,8 @@ pub fn a_block_goes_through_many_tiles(bench: Bench) {
         let x = input(b, 320);
         vec![b.linear("w", x, 3400)]
     });
-    let ((module, mut compiled), script) = (compiled(&definition, bench.options(W4A4)), [(401, false)]);
+    let (module, mut compiled) = compiled(&definition, bench.options(W4A4));
+    let script = [(401, false)];
     assert_within(
         &play(&module, &mut compiled, &script)[0],
         &interpret(&module, &script)[0],
@@ -72,7 +73,8 @@ pub fn attention_and_delta_net_in_ragged_chains_and_trees(bench: Bench) {
         let mut errors = errors(&play(&module, &mut compiled, &SCRIPT)[0], &interpret(&module, &SCRIPT)[0]);
         errors.sort_by(f32::total_cmp);
         // The worst errors come from a key whose rounding flipped.
-        let (usual, worst) = (errors[errors.len() * 99 / 100], errors[errors.len() - 1]);
+        let usual = errors[errors.len() * 99 / 100];
+        let worst = errors[errors.len() - 1];
         println!("99% within {usual}, and all within {worst}");
         assert!(usual < 4e-3 && worst < 0.06);
     }
@@ -82,9 +84,9 @@ pub fn snapshots_are_taken_inside_a_chain(bench: Bench) {
     let definition = region(|b| vec![DeltaNet::SMALL.build(b)[0]]);
     for fuse in [false, true] {
         let (module, mut compiled) = compiled(&definition, Options { fuse, ..bench.options(W4A4) });
-        [7, 40, 90]
-            .into_iter()
-            .for_each(|rows| snapshots_hold_their_rows(&module, &mut compiled, rows, 0.01));
+        for rows in [7, 40, 90] {
+            snapshots_hold_their_rows(&module, &mut compiled, rows, 0.01);
+        }
     }
 }
 
@@ -94,8 +96,8 @@ pub fn nvfp4_rounding_matches_modelopt(bench: Bench) {
         let x = input(b, 64);
         vec![rounded(b, x)]
     });
-    let ((module, mut compiled), golden) =
-        (compiled(&definition, bench.options(W4A4)), Golden::open("quant"));
+    let (module, mut compiled) = compiled(&definition, bench.options(W4A4));
+    let golden = Golden::open("quant");
     assert!(module.functions[0].nodes.iter().any(|node| node.op == Op::Quantize { to: Format::Nvfp4 }));
     for case in ["ties", "scale_ties", "zeros", "saturation", "subnormal_scales"] {
         let [input, expected] = ["input", "modelopt.decoded"].map(|field| {

@@ -19,7 +19,8 @@ pub fn sixteen_bits_match_the_goldens(bench: Bench) {
 }
 
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
-    let (artifact, golden) = (fixtures::tiny_hybrid(bench.options(W4A4)), Golden::open("logits"));
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
+    let golden = Golden::open("logits");
     let (mut ours, mut modelopt, mut unquantized): (Rows, Rows, Rows) = Default::default();
     for case in Case::all() {
         ours.extend(
@@ -50,7 +51,8 @@ pub fn every_format_follows_the_interpreter(bench: Bench) {
         let expected =
             logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
         let actual = logits(&mut Compiled::load(&fixtures::tiny_hybrid(bench.options(precision)), STEP, 1));
-        let (ours, formats) = (mean(errors(&actual, &expected)), mean(errors(&expected, &unquantized)));
+        let ours = mean(errors(&actual, &expected));
+        let formats = mean(errors(&expected, &unquantized));
         let truth = mean(errors(&actual, &unquantized));
         println!(
             "{precision}: {ours} from the interpreter and {truth} from transformers; those are {formats} apart"

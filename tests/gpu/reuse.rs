@@ -18,7 +18,9 @@ pub fn drafts_change_no_bit_of_any_history(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let mut engines = ["--draft off", MLPERF_TREE, "--draft-nodes 12"]
         .map(|flags| Served::load(&artifact, &format!("{flags} --context {CONTEXT}")));
-    let (mut histories, mut cached, mut accepted) = (Histories::new(bench.seed, CONTEXT), 0, [0; 2]);
+    let mut histories = Histories::new(bench.seed, CONTEXT);
+    let mut cached = 0;
+    let mut accepted = [0; 2];
     for _ in 0..8 {
         let request = histories.next_request();
         let [(expected, plain), drafted @ ..] = engines.each_mut().map(|served| served.ask(&request));
@@ -43,10 +45,8 @@ pub fn restored_state_is_the_interpreters(bench: Bench) {
     let module = quantize(&definition, SIXTEEN);
     let mut ask = |tokens: Vec<u32>, cached: usize| {
         let (drawn, outcome) = served.ask(&greedy(Prompt::raw(tokens.clone()), 6));
-        let (sequence, positions) = (
-            [tokens.clone(), ids(&drawn)].concat(),
-            (tokens.len() - 1..).take(drawn.len()).collect::<Vec<_>>(),
-        );
+        let sequence = [tokens.clone(), ids(&drawn)].concat();
+        let positions = (tokens.len() - 1..).take(drawn.len()).collect::<Vec<_>>();
         let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap();
         for (&(id, actual), logits) in
             drawn.iter().zip(interpreter.prefill(&sequence, &[CHUNK], &positions).1)

@@ -37,20 +37,24 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
         let nodes = module.function("step").unwrap().nodes.iter();
         nodes.filter(|node| matches!(&node.op, Op::Call { function, .. } if function.ends_with(name))).count()
     };
-    let (mut all, mut launches, mut seen) = (Traffic::default(), 0, 0);
+    let mut all = Traffic::default();
+    let mut launches = 0;
+    let mut seen = 0;
     // The first layer has one addition fewer than it is charged for, which covers the embedding.
     for name in ["delta_layer", "attention_layer", "final_norm", "head"] {
-        let (function, artifact) =
-            (module.function(name).unwrap().clone(), NamedTempFile::new().unwrap().into_temp_path());
+        let function = module.function(name).unwrap().clone();
+        let artifact = NamedTempFile::new().unwrap().into_temp_path();
         let widths: Vec<usize> =
             function.types(&function.params).iter().filter(|ty| !ty.is_state()).map(Type::width).collect();
-        let (part, model) =
-            (Module { functions: vec![function] }, ModelInfo { vocabulary: 1, ..ModelInfo::default() });
+        let part = Module { functions: vec![function] };
+        let model = ModelInfo { vocabulary: 1, ..ModelInfo::default() };
         eitri::compile_module(&part, Some(&RandomWeights(0)), model, options.target, &artifact).unwrap();
 
         let mut source = random::seeded(name);
         let mut tree: Step = random::step(&mut source, CONTEXT, ROWS, true, 1);
-        tree.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        for row in tree.rows.iter_mut() {
+            row.wants_logits = true;
+        }
         let inputs: Vec<_> = widths.iter().map(|&width| random::rows(&mut source, ROWS, width)).collect();
         let capacity = Capacity { pages: (CONTEXT + ROWS).div_ceil(PAGE_TOKENS), slots: 2 };
         Compiled::with_capacity(&artifact, name, 1, capacity).step(&tree, &inputs);
@@ -63,8 +67,13 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
             &counters,
             Artifact::open(&artifact).unwrap().manifest.weights.unwrap().len,
         );
-        (0..calls(name)).for_each(|_| counters.iter().for_each(|launch| all += launch.all));
-        (seen, launches) = (seen + counters.len(), launches + calls(name) * counters.len());
+        for _ in 0..calls(name) {
+            for launch in counters.iter() {
+                all += launch.all;
+            }
+        }
+        seen += counters.len();
+        launches += calls(name) * counters.len();
     }
     let moved = all.distinct_bytes_read + all.distinct_bytes_written;
     println!(

@@ -44,17 +44,20 @@ pub fn merged(chunks: &[Value]) -> Value {
     let append = |text: &mut Value, more: &Value| {
         *text = [&*text, more].map(|part| part.as_str().unwrap_or_default()).concat().into()
     };
-    let (mut message, mut calls) = (json!({ "content": "", "reasoning_content": "" }), vec![]);
+    let mut message = json!({ "content": "", "reasoning_content": "" });
+    let mut calls = vec![];
     for delta in chunks.iter().map(|chunk| &chunk["choices"][0]["delta"]) {
-        ["content", "reasoning_content"].into_iter().for_each(|key| append(&mut message[key], &delta[key]));
+        for key in ["content", "reasoning_content"] {
+            append(&mut message[key], &delta[key]);
+        }
         for call in delta["tool_calls"].as_array().into_iter().flatten() {
             let index = call["index"].as_u64().unwrap() as usize;
             assert_eq!(call["id"].is_string(), index == calls.len());
             assert!(index < calls.len() || call["function"]["arguments"] == "");
             calls.resize(index + 1, json!({}));
-            ["name", "arguments"]
-                .into_iter()
-                .for_each(|key| append(&mut calls[index][key], &call["function"][key]));
+            for key in ["name", "arguments"] {
+                append(&mut calls[index][key], &call["function"][key]);
+            }
         }
     }
     let reason = chunks.iter().find_map(|chunk| chunk["choices"][0]["finish_reason"].as_str());
@@ -63,7 +66,8 @@ pub fn merged(chunks: &[Value]) -> Value {
 
 /// A whole reply's choice in the same shape.
 pub fn said(reply: &Value) -> Value {
-    let (choice, message) = (&reply["choices"][0], &reply["choices"][0]["message"]);
+    let choice = &reply["choices"][0];
+    let message = &reply["choices"][0]["message"];
     let calls: Value =
         message["tool_calls"].as_array().into_iter().flatten().map(|call| call["function"].clone()).collect();
     let text = |key: &str| message[key].as_str().unwrap_or_default();

@@ -103,8 +103,8 @@ impl Server {
     pub fn start_with(mut command: Command, artifact: &Path, flags: &[&str]) -> Self {
         command.arg("serve").arg(artifact).args(["--port", "0"]).args(flags);
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let (lines, (sender, log)) =
-            (BufReader::new(process.stderr.take().unwrap()).lines(), mpsc::channel());
+        let lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
         let line = log.recv().unwrap();
         let url = line[line.find("http://").expect(&line)..].into();

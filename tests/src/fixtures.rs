@@ -46,8 +46,8 @@ pub fn options(precision: Precision) -> Options {
 }
 
 pub fn definition(folder: &Path) -> (Module, Checkpoint) {
-    let (config, checkpoint) =
-        (Config::read(&folder.join(Config::FILE)).unwrap(), Checkpoint::open(folder).unwrap());
+    let config = Config::read(&folder.join(Config::FILE)).unwrap();
+    let checkpoint = Checkpoint::open(folder).unwrap();
     (eitri_models::define(&config, &|name| checkpoint.has(name)).unwrap().module, checkpoint)
 }
 
@@ -71,7 +71,8 @@ pub fn tiny_hybrid(options: Options) -> TempPath {
 /// Writes an artifact again, validly, after `edit` has had its manifest and the file's bytes.
 pub fn rewrite(path: &Path, edit: impl FnOnce(&mut Manifest, &mut [u8])) {
     const FIRST_BLOB: usize = 64;
-    let (mut manifest, mut bytes) = (Artifact::open(path).unwrap().manifest, fs::read(path).unwrap());
+    let mut manifest = Artifact::open(path).unwrap().manifest;
+    let mut bytes = fs::read(path).unwrap();
     edit(&mut manifest, &mut bytes);
     let mut writer = ArtifactWriter::create(path).unwrap();
     assert_eq!(writer.blob(&bytes[FIRST_BLOB..]).unwrap().offset, FIRST_BLOB);
@@ -152,7 +153,8 @@ impl Case {
 
 /// One of the random dense checkpoints, with a tokenizer, and a sequence with every tenth row's logits.
 pub fn dense(family: &str) -> (TempDir, Vec<u32>, Rows) {
-    let (folder, golden) = (copy_of(&format!("tiny-{family}")), Golden::open(&format!("tiny-{family}")));
+    let folder = copy_of(&format!("tiny-{family}"));
+    let golden = Golden::open(&format!("tiny-{family}"));
     fs::copy(path("tiny-hybrid/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
     (folder, golden.flat("ids"), golden.rows("logits"))
 }
@@ -176,10 +178,10 @@ pub fn uneven_nvfp4() -> TempDir {
         }
         let scale = tensors.scalar("lm_head.weight_scale_2");
         tensors.set_scalar("mtp.lm_head.weight_scale_2", scale / 2.0);
-        tensors
-            .bytes(&format!("{LAYER}.0.mlp.down_proj.weight_scale"))
-            .iter_mut()
-            .zip((0..0x7f).cycle())
-            .for_each(|(code, any)| *code = any);
+        for (code, any) in
+            tensors.bytes(&format!("{LAYER}.0.mlp.down_proj.weight_scale")).iter_mut().zip((0..0x7f).cycle())
+        {
+            *code = any;
+        }
     })
 }

@@ -27,7 +27,8 @@ pub struct Histories {
 
 impl Histories {
     pub fn new(seed: u64, context: usize) -> Self {
-        let (text, short) = (Case::named("long_agent").ids, Case::named("short").ids);
+        let text = Case::named("long_agent").ids;
+        let short = Case::named("short").ids;
         let cue = short[short.len() - 11..].to_vec();
         let conversations = std::array::from_fn(|_| ([&text[..context / 8], &cue].concat(), vec![]));
         Self { random: seeded(seed), text, cue, conversations, current: 0, context }
@@ -69,7 +70,9 @@ impl Histories {
         };
         let mut request = greedy(prompt, random.random_range(1..self.context / 8));
         request.ignore_eos = random.random_bool(0.2);
-        request.stop.extend(random.random_bool(0.15).then(|| "parameter=".into()));
+        if random.random_bool(0.15) {
+            request.stop.push("parameter=".into());
+        }
         if random.random_bool(0.3) {
             let [presence_penalty, frequency_penalty] =
                 [0.3, 0.1].map(|penalty| if random.random_bool(0.5) { penalty } else { 0.0 });

@@ -15,7 +15,8 @@ pub struct Request {
 
 impl Request {
     pub fn read(stream: &TcpStream) -> Self {
-        let (mut reader, mut head) = (BufReader::new(stream), String::new());
+        let mut reader = BufReader::new(stream);
+        let mut head = String::new();
         while reader.read_line(&mut head).unwrap() > 2 {}
         head.make_ascii_lowercase();
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();

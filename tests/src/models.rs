@@ -37,7 +37,8 @@ pub fn odd_llama() -> Value {
 }
 
 pub fn compile(config: &Value, numbers: WeightSource, options: Options) -> TempPath {
-    let (folder, artifact) = (TempDir::new().unwrap(), NamedTempFile::new().unwrap().into_temp_path());
+    let folder = TempDir::new().unwrap();
+    let artifact = NamedTempFile::new().unwrap().into_temp_path();
     std::fs::write(folder.path().join(Config::FILE), config.to_string()).unwrap();
     eitri::compile(&Source::find(folder.path(), numbers).unwrap(), options, &artifact).unwrap();
     artifact

@@ -13,8 +13,8 @@ use crate::random::seeded;
 
 /// Runs `check` with the first `seeds`, or with as many as fit in `EITRI_FUZZ_SECONDS`.
 pub fn fuzz(seeds: u64, mut check: impl FnMut(&mut StdRng)) {
-    let (started, seconds) =
-        (Instant::now(), env::var("EITRI_FUZZ_SECONDS").map(|text| text.parse::<u64>().unwrap()));
+    let started = Instant::now();
+    let seconds = env::var("EITRI_FUZZ_SECONDS").map(|text| text.parse::<u64>().unwrap());
     let goes_on =
         |&seed: &u64| seconds.as_ref().map_or(seed < seeds, |&seconds| started.elapsed().as_secs() < seconds);
     let run = |&seed: &u64| {
@@ -30,7 +30,9 @@ pub fn mutate_bytes(bytes: &mut Vec<u8>, words: &[&str], random: &mut StdRng) {
             let start = random.random_range(0..=bytes.len());
             start..bytes.len().min(start + random.random_range(0..most))
         };
-        let (short, long, source) = (stretch(3), stretch(40), stretch(80));
+        let short = stretch(3);
+        let long = stretch(40);
+        let source = stretch(80);
         let (place, new) = match random.random_range(0..8) {
             0 => (long, vec![]),
             1 => (long.start..bytes.len(), vec![]),
@@ -45,13 +47,18 @@ pub fn mutate_bytes(bytes: &mut Vec<u8>, words: &[&str], random: &mut StdRng) {
 /// Every value in `root` with the key that it stands under.
 pub fn members<'a>(key: &'a str, root: &'a Value, found: &mut Vec<(&'a str, &'a Value)>) {
     found.push((key, root));
-    root.as_array().into_iter().flatten().for_each(|item| members(key, item, found));
-    root.as_object().into_iter().flatten().for_each(|(key, member)| members(key, member, found));
+    for item in root.as_array().into_iter().flatten() {
+        members(key, item, found);
+    }
+    for (key, member) in root.as_object().into_iter().flatten() {
+        members(key, member, found);
+    }
 }
 
 /// Somewhere in `value`, it replaces, adds or removes one part, with one of `parts`.
 pub fn mutate_json(value: &mut Value, parts: &[(&str, &Value)], words: &[&str], random: &mut StdRng) {
-    let (&(key, part), step) = (parts.choose(random).unwrap(), random.random_range(0..12));
+    let &(key, part) = parts.choose(random).unwrap();
+    let step = random.random_range(0..12);
     match value {
         Value::Object(members) if step > 2 && !members.is_empty() => {
             let index = random.random_range(0..members.len());

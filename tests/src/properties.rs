@@ -26,7 +26,10 @@ pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R,
         let (hidden, logits) = fresh(STEP).prefill(&tokens, &[CHUNK], &case.logit_positions);
         check(&logits, "logits.bf16");
 
-        let (mut draft, mut done, mut depth1, mut depth2) = (fresh(DRAFT), 0, vec![], vec![]);
+        let mut draft = fresh(DRAFT);
+        let mut done = 0;
+        let mut depth1 = vec![];
+        let mut depth2 = vec![];
         for &row in &case.mtp_rows {
             let mut results = vec![];
             while done <= row {
@@ -69,7 +72,8 @@ pub fn kernels_are_right(path: &Path, prefill_rows: usize, seed: u64) {
 
 /// A sequence that goes on from a snapshot gets what the interpreter does from the rows up to it.
 pub fn snapshots_hold_their_rows(module: &Module, compiled: &mut Compiled, rows: usize, tolerance: f32) {
-    let (entry, mut source) = (module.function(STEP).unwrap(), random::seeded("snapshots"));
+    let entry = module.function(STEP).unwrap();
+    let mut source = random::seeded("snapshots");
     let widths = entry.types(&entry.params).into_iter().filter(|ty| !ty.is_state()).map(|ty| ty.width());
     let inputs: Vec<Rows> = widths.map(|width| random::rows(&mut source, rows + 2, width)).collect();
     let some = |rows: std::ops::Range<usize>| -> Vec<Rows> {
@@ -89,8 +93,8 @@ pub fn snapshots_hold_their_rows(module: &Module, compiled: &mut Compiled, rows:
     {
         let next = row as usize + 1;
         let flat: Vec<Vec<f32>> = some(next..next + 2).iter().map(|rows| rows.concat()).collect();
-        let (sequence, step) =
-            (Sequence { pages: &[], slot: slot as usize }, Step::chain(next, &[0; 2], false));
+        let sequence = Sequence { pages: &[], slot: slot as usize };
+        let step = Step::chain(next, &[0; 2], false);
         compiled.program.step(sequence, &step, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>()).unwrap();
         let actual = compiled.program.output(0).map(<[f32]>::to_vec).collect();
         assert_within(

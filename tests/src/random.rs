@@ -32,7 +32,8 @@ pub struct RandomWeights;
 impl Weights for RandomWeights {
     fn find(&self, name: &str, ty: &eitri_ir::Type) -> Result<SourceTensor<'_>, WeightError> {
         let shape = &ty.shape()[..];
-        let (mut random, len) = (seeded(name), shape.iter().product::<usize>());
+        let mut random = seeded(name);
+        let len = shape.iter().product::<usize>();
         let values: Vec<f32> = match *shape {
             [size, _] if name.starts_with(IDENTITY) => {
                 (0..len).map(|index| f32::from(index % (size + 1) == 0)).collect()

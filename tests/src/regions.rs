@@ -51,7 +51,8 @@ impl Attention {
         Self { heads: 6, kv_heads: 2, dim: 48, rotary: 48, thetas: [1e5; 2], norms: None, gate: None };
 
     pub fn qwen(heads: usize, kv_heads: usize, dim: usize) -> Self {
-        let (norms, gate) = (Some([norm(1e-6, 1.0); 2]), Some((dim, (|| Op::Sigmoid) as fn() -> Op)));
+        let norms = Some([norm(1e-6, 1.0); 2]);
+        let gate = Some((dim, (|| Op::Sigmoid) as fn() -> Op));
         Self { heads, kv_heads, dim, rotary: dim / 4, thetas: [1e7; 2], norms, gate }
     }
 
@@ -98,8 +99,8 @@ impl DeltaNet {
         let Self { key_heads, heads, key_dim, value_dim, taps, .. } = self;
         let channels = 2 * key_heads * key_dim + heads * value_dim;
         let [qkv, z, a, beta] = [channels, heads * value_dim, heads, heads].map(|width| input(b, width));
-        let (filter, history) =
-            (b.weight("filter", &[channels, 1, taps]), b.param(Type::Conv { channels, taps }));
+        let filter = b.weight("filter", &[channels, 1, taps]);
+        let history = b.param(Type::Conv { channels, taps });
         let [convolved, history] = b.apply(Op::Conv, &[qkv, filter, history]);
         let mixed = b.silu(convolved);
         let [q, k, v] =
@@ -107,11 +108,15 @@ impl DeltaNet {
         let [q, k] = if self.keys_come_first { [k, q] } else { [q, k] };
         let [q, k] = [q, k].map(|x| b.op(Op::L2Norm(L2Norm { dim: key_dim, eps: 1e-6.into() }), &[x]));
         let [a_log, bias] = ["a_log", "bias"].map(|name| b.weight(name, &[heads]));
-        let (decay, beta) = (b.op(Op::Decay, &[a, a_log, bias]), b.sigmoid(beta));
+        let decay = b.op(Op::Decay, &[a, a_log, bias]);
+        let beta = b.sigmoid(beta);
         let state = b.param(Type::Recurrent { heads, key_dim, value_dim });
         let [out, state] = b.apply(Op::DeltaRule, &[q, k, v, decay, beta, state]);
-        [history, state].into_iter().for_each(|state| b.keep(state));
-        let (out, gate) = (b.rms_norm("norm", out, value_dim, norm(1e-6, 0.0)), b.silu(z));
+        for state in [history, state] {
+            b.keep(state);
+        }
+        let out = b.rms_norm("norm", out, value_dim, norm(1e-6, 0.0));
+        let gate = b.silu(z);
         [b.mul(out, gate), convolved]
     }
 }
@@ -139,13 +144,17 @@ pub fn play(module: &Module, runner: &mut dyn Runner, script: &[(usize, bool)]) 
     let entry = module.function(STEP).unwrap();
     let inputs: Vec<Type> =
         entry.types(&entry.params).into_iter().filter(|ty| matches!(ty, Type::Rows { .. })).collect();
-    let (mut source, mut committed, mut all) = (random::seeded("script"), 0, Vec::<Rows>::new());
+    let mut source = random::seeded("script");
+    let mut committed = 0;
+    let mut all = Vec::<Rows>::new();
     for &(rows, is_tree) in script {
         let step = random::step(&mut source, committed, rows, is_tree, VOCABULARY);
         let inputs: Vec<Rows> = inputs.iter().map(|ty| random::rows(&mut source, rows, ty.width())).collect();
         let results = runner.step(&step, &inputs);
         all.resize(results.len(), vec![]);
-        all.iter_mut().zip(results).for_each(|(all, rows)| all.extend(rows));
+        for (all, rows) in all.iter_mut().zip(results) {
+            all.extend(rows);
+        }
         let accepted = if is_tree { source.random_range(rows / 2..rows) } else { rows - 1 };
         if is_tree {
             runner.commit(&step, accepted);

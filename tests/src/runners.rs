@@ -31,16 +31,17 @@ pub trait Runner {
     /// Feeds a sequence from its start in chunks of the given sizes, over and over. Returns every
     /// row's hidden vector, and the logits at `positions`.
     fn prefill(&mut self, tokens: &[u32], chunks: &[usize], positions: &[usize]) -> (Rows, Rows) {
-        let (mut hidden, mut logits) = (vec![], vec![]);
+        let mut hidden = vec![];
+        let mut logits = vec![];
         for &size in chunks.iter().cycle() {
             let done = hidden.len();
             if done == tokens.len() {
                 break;
             }
             let mut step = Step::chain(done, &tokens[done..tokens.len().min(done + size)], false);
-            (done..)
-                .zip(&mut step.rows)
-                .for_each(|(position, row)| row.wants_logits = positions.contains(&position));
+            for (position, row) in (done..).zip(&mut step.rows) {
+                row.wants_logits = positions.contains(&position);
+            }
             let mut results = self.step(&step, &[]);
             hidden.append(&mut results[HIDDEN]);
             logits.append(&mut results[LOGITS]);

@@ -39,7 +39,8 @@ fn the_same_inputs_give_the_same_bytes() {
 
 #[test]
 fn damage_anywhere_is_refused_with_its_reason() {
-    let (whole, mut random) = (fs::read(compile()).unwrap(), seeded("damage"));
+    let whole = fs::read(compile()).unwrap();
+    let mut random = seeded("damage");
     let places: Vec<usize> = (0..40)
         .chain((0..40).map(|_| random.random_range(0..whole.len())))
         .chain([whole.len() - 1])
@@ -101,9 +102,10 @@ fn an_artifact_records_its_limits_and_is_not_run_with_others() {
 /// The runner reads the tokenizer before it knows the checksum.
 #[test]
 fn a_damaged_tokenizer_is_reported_as_corruption() {
-    let (path, mut random) = (compile(), seeded("tokenizer"));
-    let (whole, span) =
-        (fs::read(&path).unwrap(), Artifact::open(&path).unwrap().manifest.model.tokenizer.unwrap());
+    let path = compile();
+    let mut random = seeded("tokenizer");
+    let whole = fs::read(&path).unwrap();
+    let span = Artifact::open(&path).unwrap().manifest.model.tokenizer.unwrap();
     for _ in 0..20 {
         let mut flipped = whole.clone();
         flipped[span.offset + random.random_range(0..span.len)] ^= 1 << random.random_range(0..8);
@@ -125,7 +127,8 @@ fn an_artifact_for_another_machine_is_refused_but_can_be_inspected() {
 
 #[test]
 fn a_compile_that_fails_midway_leaves_the_old_file_and_nothing_else() {
-    let (checkpoint, out) = (fixtures::copy_of("tiny-hybrid"), TempDir::new().unwrap());
+    let checkpoint = fixtures::copy_of("tiny-hybrid");
+    let out = TempDir::new().unwrap();
     let weights = checkpoint.path().join("model.safetensors");
     let mut bytes = fs::read(&weights).unwrap();
     let middle = bytes.len() / 2;

@@ -34,7 +34,8 @@ fn history() -> [Value; 4] {
 /// Three turns in two conversations, saved as a Windows editor would.
 fn dataset(folder: &TempDir) -> PathBuf {
     let [system, user, mut assistant, tool] = history();
-    (assistant["conversation_id"], assistant["turn"]) = ("one".into(), 2.into());
+    assistant["conversation_id"] = "one".into();
+    assistant["turn"] = 2.into();
     let records = [
         json!({ "conversation_id": "one", "role": "user", "content": user["content"], "system": system["content"], "tools": tools() }),
         assistant.clone(),
@@ -64,7 +65,8 @@ fn each<'a>(list: &'a Value, key: &str) -> Vec<&'a Value> {
 
 #[test]
 fn steps_are_timed_at_each_depth_and_a_profile_has_every_launch() {
-    let (folder, artifact) = (TempDir::new().unwrap(), compile_with(&fixtures::path("tiny-hybrid"), "").0);
+    let folder = TempDir::new().unwrap();
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), "").0;
     let plot = folder.path().join("plot.svg");
     let mut bench = runner();
     bench.arg("bench").arg(&artifact).args([
@@ -109,8 +111,10 @@ fn steps_are_timed_on_a_gpu() {
 
 #[test]
 fn a_replay_counts_what_the_server_reports() {
-    let (folder, artifact) = (TempDir::new().unwrap(), compile_with(&fixtures::path("tiny-hybrid"), "").0);
-    let (dataset, flags) = (dataset(&folder), ["--reasoning", "off", "--draft-steps", "3", "--draft", "mtp"]);
+    let folder = TempDir::new().unwrap();
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), "").0;
+    let dataset = dataset(&folder);
+    let flags = ["--reasoning", "off", "--draft-steps", "3", "--draft", "mtp"];
     let server = Server::start(&artifact, &flags);
     let usages = [2, 4].map(|len| {
         let request =
@@ -119,8 +123,8 @@ fn a_replay_counts_what_the_server_reports() {
     });
     let total =
         |pointer: &str| usages.iter().map(|usage| number(usage.pointer(pointer).unwrap())).sum::<f64>();
-    let (decoded, accepted) =
-        (total("/completion_tokens") - 2.0, total("/completion_tokens_details/accepted_prediction_tokens"));
+    let decoded = total("/completion_tokens") - 2.0;
+    let accepted = total("/completion_tokens_details/accepted_prediction_tokens");
     assert!(accepted > 0.0);
 
     let fresh = Server::start(&artifact, &flags);
@@ -153,8 +157,10 @@ fn a_replay_counts_what_the_server_reports() {
 #[test]
 fn another_server_gets_mlperfs_requests_and_need_not_report_usage() {
     const PAUSE: Duration = Duration::from_millis(60);
-    let (folder, listener) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (url, (sender, requests)) = (listener.local_addr().unwrap().to_string(), mpsc::channel());
+    let folder = TempDir::new().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = listener.local_addr().unwrap().to_string();
+    let (sender, requests) = mpsc::channel();
     let event = |choice: Value| format!("data: {}\r\n\r\n", json!({ "choices": [choice] }));
     let says = move |text: &str| event(json!({ "delta": { "content": text } }));
     thread::spawn(move || {
@@ -192,7 +198,8 @@ fn another_server_gets_mlperfs_requests_and_need_not_report_usage() {
 
 #[test]
 fn bad_input_is_refused_before_anything_is_timed() {
-    let (folder, artifact) = (TempDir::new().unwrap(), fixtures::path("formats/v1.eitri"));
+    let folder = TempDir::new().unwrap();
+    let artifact = fixtures::path("formats/v1.eitri");
     let bad = folder.path().join("bad.jsonl");
     for (text, phrase) in [
         ("\n", "has no turns"),

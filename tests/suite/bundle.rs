@@ -19,7 +19,8 @@ fn names_in(folder: &Path) -> Vec<String> {
 #[test]
 fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
     let folder = TempDir::new().unwrap();
-    let (artifact, out) = (folder.path().join("my 100% $model.eitri"), folder.path().join("new/bundle"));
+    let artifact = folder.path().join("my 100% $model.eitri");
+    let out = folder.path().join("new/bundle");
     fs::copy(fixtures::path("formats/v1.eitri"), &artifact).unwrap();
     succeed(&mut bundle(&artifact, runner().get_program(), &out));
     assert_eq!(names_in(&out), ["SHA256SUMS", "eitri-runner", "eitri.service", "my 100% $model.eitri"]);
@@ -33,7 +34,8 @@ fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
     );
 
     fs::remove_file(&artifact).unwrap();
-    let (case, bundled) = (Case::named("short"), out.join("my 100% $model.eitri"));
+    let case = Case::named("short");
+    let bundled = out.join("my 100% $model.eitri");
     let server = Server::start_with(Command::new(out.join("eitri-runner")), &bundled, &[]);
     assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 8))), case.greedy.bf16.ids[..8]);
     assert_refused(&mut bundle(&bundled, runner().get_program(), &out), &["exists", "another --output"]);
@@ -42,7 +44,8 @@ fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
 
 #[test]
 fn a_model_from_the_cache_is_bundled_under_its_own_name() {
-    let (cache, out) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let cache = TempDir::new().unwrap();
+    let out = TempDir::new().unwrap();
     succeed(
         bundle(&fixtures::path("tiny-hybrid"), runner().get_program(), out.path())
             .env("XDG_CACHE_HOME", cache.path()),
@@ -52,8 +55,10 @@ fn a_model_from_the_cache_is_bundled_under_its_own_name() {
 
 #[test]
 fn a_runner_that_the_device_cannot_use_is_refused() {
-    let (folder, own) = (TempDir::new().unwrap(), runner().get_program().to_owned());
-    let (out, cpu) = (folder.path().join("bundle"), fixtures::path("formats/v1.eitri"));
+    let folder = TempDir::new().unwrap();
+    let own = runner().get_program().to_owned();
+    let out = folder.path().join("bundle");
+    let cpu = fixtures::path("formats/v1.eitri");
     let neon = compile_with(&fixtures::path("tiny-hybrid"), "--cpu neon").0;
     for artifact in [&*neon, &fixtures::path("formats/v1-thor.eitri")] {
         assert_refused(&mut bundle(artifact, &own, &out), &["is for x86_64", "needs a runner for aarch64"]);

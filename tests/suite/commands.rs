@@ -36,7 +36,8 @@ fn compile_then_run_gives_the_golden_reply() {
 
 #[test]
 fn a_chat_answers_each_line_and_keeps_its_history() {
-    let (artifact, folder) = (fixtures::tiny_hybrid(fixtures::options(SIXTEEN)), TempDir::new().unwrap());
+    let artifact = fixtures::tiny_hybrid(fixtures::options(SIXTEEN));
+    let folder = TempDir::new().unwrap();
     let lines = folder.path().join("lines");
     fs::write(&lines, "List the tests.\r\n\nAnd the docs.").unwrap();
     let (replies, figures) =
@@ -49,7 +50,8 @@ fn a_chat_answers_each_line_and_keeps_its_history() {
 
 #[test]
 fn a_model_given_for_an_artifact_is_compiled_once_until_it_changes() {
-    let (cache, checkpoint) = (TempDir::new().unwrap(), fixtures::copy_of("tiny-hybrid"));
+    let cache = TempDir::new().unwrap();
+    let checkpoint = fixtures::copy_of("tiny-hybrid");
     let compiles = || {
         let (_, messages) = succeed(
             eitri()
@@ -95,9 +97,9 @@ fn inspect_shows_that_no_fuse_launches_more_and_emits_valid_ir() {
     let files: Vec<_> =
         fs::read_dir(folder.path().join("ir")).unwrap().map(|file| file.unwrap().path()).collect();
     assert!(files.len() > 20);
-    files
-        .iter()
-        .for_each(|file| fs::read_to_string(file).unwrap().parse::<Module>().unwrap().verify().unwrap());
+    for file in files.iter() {
+        fs::read_to_string(file).unwrap().parse::<Module>().unwrap().verify().unwrap();
+    }
 }
 
 #[test]
@@ -107,7 +109,8 @@ fn the_page_shows_fusions_and_bytes_and_loads_nothing() {
     fs::rename(fixtures::copy_of("tiny-hybrid").keep(), &model).unwrap();
     let page =
         |flags: &str| succeed(runner().args(["inspect", "--html"]).arg(&compile_with(&model, flags).0)).0;
-    let (fused, unfused) = (page("--weights bf16"), page("--no-fuse"));
+    let fused = page("--weights bf16");
+    let unfused = page("--no-fuse");
     assert!(fused.contains("<h1>&lt;script&gt;</h1>"));
     assert!(["<script", "src=", "http", "url(", "@import"].iter().all(|mark| !fused.contains(mark)));
 

@@ -12,7 +12,8 @@ use serde_json::json;
 fn a_runner_answers_as_the_goldens_and_the_server_do() {
     let artifact = fixtures::tiny_hybrid(fixtures::options(SIXTEEN));
     let options = Options::default().context(2048).threads(2).cache_memory(64 << 20);
-    let (mut runner, case) = (Runner::open(&artifact, options).unwrap(), Case::named("short"));
+    let mut runner = Runner::open(&artifact, options).unwrap();
+    let case = Case::named("short");
     assert_eq!(token_ids(&runner.complete(&greedy(&case.ids[..], 24)).unwrap()), case.greedy.bf16.ids[..24]);
 
     let tools = json!({ "tools": [bash()], "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 200 });

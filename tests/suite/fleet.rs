@@ -24,8 +24,8 @@ struct Nginx {
 impl Nginx {
     /// Only the addresses differ from the file's.
     fn before(runners: [&str; 2]) -> Self {
-        let (folder, address) =
-            (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+        let folder = TempDir::new().unwrap();
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let ours =
             fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/nginx.conf")).unwrap();
         let ours = ours

@@ -26,7 +26,8 @@ impl Weights for Fitted<'_> {
 
 #[test]
 fn a_version_1_artifact_and_its_ir_text_still_work() {
-    let (path, case) = (fixtures::path("formats/v1.eitri"), Case::named("short"));
+    let path = fixtures::path("formats/v1.eitri");
+    let case = Case::named("short");
     let artifact = Artifact::open(&path).unwrap();
     let module: Module = artifact.text(artifact.manifest.ir).parse().unwrap();
     module.verify().unwrap();

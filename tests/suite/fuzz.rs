@@ -28,7 +28,8 @@ fn replies() {
             [&*case.output, if random.random_bool(0.3) { &other.output } else { "" }].concat().into_bytes();
         mutate_bytes(&mut bytes, WORDS, random);
         let text = String::from_utf8_lossy(&bytes);
-        let (whole, chance) = (case.parse([&text]), random.random());
+        let whole = case.parse([&text]);
+        let chance = random.random();
         assert_eq!(case.parse(text.split_inclusive(|_| random.random_bool(chance))), whole, "{text:?}");
         for (_, arguments) in &whole.calls {
             assert!(
@@ -86,14 +87,19 @@ fn good_requests() -> Vec<Value> {
 #[test]
 fn requests() {
     let artifact = fixtures::tiny_hybrid(fixtures::options(DEFAULT));
-    let (mut served, good) =
-        (Served::load(&artifact, &format!("{COLD} --context 600 --threads 1")), good_requests());
-    let (mut parts, mut taken) = (vec![], 0);
-    good.iter().for_each(|body| members("messages", body, &mut parts));
+    let mut served = Served::load(&artifact, &format!("{COLD} --context 600 --threads 1"));
+    let good = good_requests();
+    let mut parts = vec![];
+    let mut taken = 0;
+    for body in good.iter() {
+        members("messages", body, &mut parts);
+    }
     fuzz(3000, |random| {
         let mut body = good.choose(random).unwrap().clone();
         let route = if body.get("prompt").is_some() { Route::Completion } else { Route::Chat };
-        (0..random.random_range(1..4)).for_each(|_| mutate_json(&mut body, &parts, WORDS, random));
+        for _ in 0..random.random_range(1..4) {
+            mutate_json(&mut body, &parts, WORDS, random);
+        }
         let mut bytes = body.to_string().into_bytes();
         if random.random_bool(0.2) {
             mutate_bytes(&mut bytes, WORDS, random);

@@ -39,7 +39,8 @@ fn quantized_artifacts_follow_the_interpreter() {
             logits(&mut Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap());
         let actual =
             logits(&mut Compiled::load(&fixtures::tiny_hybrid(fixtures::options(precision)), STEP, 2));
-        let (ours, formats) = (mean(errors(&actual, &expected)), mean(errors(&expected, &unquantized)));
+        let ours = mean(errors(&actual, &expected));
+        let formats = mean(errors(&expected, &unquantized));
         println!("{precision}: {ours} from the interpreter, which is {formats} from transformers");
         assert_within(&actual[..1].to_vec(), &expected[..1].to_vec(), 5e-3, "the first row");
         assert!(ours < formats / 2.0 && formats < 0.5, "{precision}: {ours} and {formats}");

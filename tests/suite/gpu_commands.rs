@@ -17,7 +17,8 @@ fn compile(folder: &TempDir, model: &Path, flags: &str) -> PathBuf {
 
 #[test]
 fn the_runner_serves_the_golden_reply_on_both_targets() {
-    let (folder, case) = (TempDir::new().unwrap(), Case::named("short"));
+    let folder = TempDir::new().unwrap();
+    let case = Case::named("short");
     for (target, arch) in [("thor", "sm_110"), ("sm80", "sm_90")] {
         let artifact =
             compile(&folder, &fixtures::path("tiny-hybrid"), &format!("--target {target} --weights bf16"));
@@ -30,7 +31,8 @@ fn the_runner_serves_the_golden_reply_on_both_targets() {
                 reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone(),
             )
         };
-        let (golden, sequence) = (&case.greedy.bf16.ids, case.sequence());
+        let golden = &case.greedy.bf16.ids;
+        let sequence = case.sequence();
         assert_eq!(reply(&case.ids, 0.0), (json!(golden[..4]), json!(0)));
         // This goes back to the snapshot, and samples from logits that the device must send.
         assert_eq!(
@@ -42,7 +44,8 @@ fn the_runner_serves_the_golden_reply_on_both_targets() {
 
 #[test]
 fn an_artifact_that_cannot_run_here_is_refused_with_the_remedy() {
-    let (folder, model) = (TempDir::new().unwrap(), fixtures::path("tiny-hybrid"));
+    let folder = TempDir::new().unwrap();
+    let model = fixtures::path("tiny-hybrid");
     let mut run = runner();
     run.arg("run").arg(compile(&folder, &model, "--target thor")).args(["-p", "Hello."]);
     assert_refused(

@@ -11,7 +11,8 @@ use eitri_tests::runners::{CHUNK, Compiled, Runner};
 #[test]
 fn an_emitted_graph_compiles_again_and_an_edit_takes_effect_or_names_its_line() {
     let (folder, ids, _) = fixtures::dense("qwen3");
-    let (original, edited) = (compile_with(folder.path(), "").0, folder.path().join("edited.ir"));
+    let original = compile_with(folder.path(), "").0;
+    let edited = folder.path().join("edited.ir");
     succeed(eitri().arg("inspect").arg(&original).arg("--emit").arg(folder.path()));
     let [definition, optimised] =
         ["definition.ir", "model.ir"].map(|file| fs::read_to_string(folder.path().join(file)).unwrap());

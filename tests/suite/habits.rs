@@ -53,7 +53,8 @@ fn a_terminal_gets_editing_interrupts_and_colour_as_it_asks() {
 
 #[test]
 fn the_cache_lists_and_clears_only_its_own_files_and_pipes_stay_plain() {
-    let (home, other) = (TempDir::new().unwrap(), fixtures::copy_of("tiny-hybrid"));
+    let home = TempDir::new().unwrap();
+    let other = fixtures::copy_of("tiny-hybrid");
     let command = |words: &[&str]| {
         let mut command = eitri();
         command.env("XDG_CACHE_HOME", home.path()).args(words);

@@ -77,10 +77,14 @@ fn redirect(mut stream: &TcpStream, model: &str, revision: &str, file: &str) {
 }
 
 fn start() -> (Arc<Mutex<Hub>>, TempDir, impl Fn(&TempDir, &str) -> Command) {
-    let (listener, hub) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Hub>>::default());
-    let (endpoint, served) = (format!("http://{}", listener.local_addr().unwrap()), hub.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let hub = Arc::<Mutex<Hub>>::default();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let served = hub.clone();
     thread::spawn(move || {
-        listener.incoming().for_each(|stream| answer(&stream.unwrap(), &mut served.lock().unwrap()))
+        for stream in listener.incoming() {
+            answer(&stream.unwrap(), &mut served.lock().unwrap());
+        }
     });
     let compile = move |home: &TempDir, id: &str| {
         let mut command = eitri();

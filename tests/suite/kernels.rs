@@ -44,11 +44,13 @@ fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(lim
         runs.map(|(module, isa)| play(module, &mut Compiled::of_module(module, isa), &SCRIPT)).collect();
     for (index, expected) in interpret(&modules[0], &SCRIPT).iter().enumerate() {
         let what = format!("result {index} of {kernels} with {precision}");
-        runs.iter().for_each(|run| assert_same_bits(&run[index], &runs[0][index], &what));
+        for run in runs.iter() {
+            assert_same_bits(&run[index], &runs[0][index], &what);
+        }
         let errors = errors(&runs[0][index], expected);
         let share = errors.iter().filter(|&&error| error > limit).count() as f32 / errors.len() as f32;
-        let (worst, range) =
-            (errors.into_iter().fold(0.0, f32::max), expected.concat().into_iter().fold(0.0, f32::max));
+        let worst = errors.into_iter().fold(0.0, f32::max);
+        let range = expected.concat().into_iter().fold(0.0, f32::max);
         assert!(
             share <= outliers && worst < range / 2.0,
             "{what}: {share} of the numbers are off, by up to {worst}"
@@ -60,11 +62,9 @@ fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(lim
 fn elementwise() {
     let module = region(|b| {
         let tokens = b.param(Type::Tokens);
-        let (table, [x, y], narrow) = (
-            b.weight("table", &[VOCABULARY as usize, 80]),
-            [96, 96].map(|width| input(b, width)),
-            input(b, 6),
-        );
+        let table = b.weight("table", &[VOCABULARY as usize, 80]);
+        let [x, y] = [96, 96].map(|width| input(b, width));
+        let narrow = input(b, 6);
         let [a_log, bias] = ["a_log", "bias"].map(|name| b.weight(name, &[6]));
         let embedded = b.op(Op::Embed, &[tokens, table]);
         vec![
@@ -89,13 +89,13 @@ fn activation_functions_hold_at_the_extremes() {
         vec![b.silu(x), b.sigmoid(x), b.op(Op::Decay, &[x, a_log, bias])]
     });
     let magnitudes = [0.0, 1e-30, 0.3, 17.0, 86.9, 88.8, 200.0, 1e4];
-    let (step, inputs) = (Step::chain(0, &[0], false), [vec![[magnitudes, magnitudes.map(|x| -x)].concat()]]);
+    let step = Step::chain(0, &[0], false);
+    let inputs = [vec![[magnitudes, magnitudes.map(|x| -x)].concat()]];
     let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
     let actual = Compiled::of_module(&module, runnable_isas()[0]).step(&step, &inputs);
-    actual
-        .iter()
-        .zip(interpreter.step(&step, &inputs))
-        .for_each(|(actual, expected)| assert_within(actual, &expected, 1e-5, "a function"));
+    for (actual, expected) in actual.iter().zip(interpreter.step(&step, &inputs)) {
+        assert_within(actual, &expected, 1e-5, "a function");
+    }
 }
 
 /// The golden vectors sit on the ties, zeros and limits that random inputs miss.
@@ -146,7 +146,9 @@ fn norms_that_round() {
         let normed = [sum, x].map(|x| b.rms_norm("norm", x, 208, norm(1e-6, 1.0)));
         vec![sum, rounded(b, normed[0]), rounded(b, normed[1])]
     });
-    ALL.into_iter().for_each(|precision| check(&module, precision, "fused-norm quantize", ROUNDED));
+    for precision in ALL {
+        check(&module, precision, "fused-norm quantize", ROUNDED);
+    }
 }
 
 #[test]
@@ -156,20 +158,23 @@ fn linears_alone_and_merged() {
         vec![b.linear("a", x, 200), b.linear("b", x, 6), b.linear("c", x, 48), b.linear("d", deep, 70)]
     });
     let heads = [DEFAULT, W4A16].map(|precision| Precision { weights: Format::Int8, ..precision });
-    ALL.into_iter()
-        .chain(heads)
-        .for_each(|precision| check(&module, precision, "quantize linear matmul", TIGHT));
+    for precision in ALL.into_iter().chain(heads) {
+        check(&module, precision, "quantize linear matmul", TIGHT);
+    }
 }
 
 #[test]
 fn matmul_epilogues() {
     let module = region(|b| {
         let [x, y, z] = [96; 3].map(|width| input(b, width));
-        let (unrounded, gated, plain) =
-            (swiglu(b, [x; 2], 40), swiglu(b, [y; 2], 112), b.linear("plain", z, 48));
+        let unrounded = swiglu(b, [x; 2], 40);
+        let gated = swiglu(b, [y; 2], 112);
+        let plain = b.linear("plain", z, 48);
         vec![unrounded, rounded(b, gated), rounded(b, plain)]
     });
-    ALL.into_iter().for_each(|precision| check(&module, precision, "matmul", ROUNDED));
+    for precision in ALL {
+        check(&module, precision, "matmul", ROUNDED);
+    }
 }
 
 #[test]
@@ -215,17 +220,17 @@ const ATTENTION: &str = "rope kv-append attention rope-append";
 #[test]
 fn attention_with_the_27b_heads() {
     let module = region(|b| vec![Attention::qwen(24, 4, 256).build(b)]);
-    [DEFAULT, W4A4]
-        .into_iter()
-        .for_each(|precision| check(&module, precision, &format!("{ATTENTION} fused-attention"), CACHED));
+    for precision in [DEFAULT, W4A4] {
+        check(&module, precision, &format!("{ATTENTION} fused-attention"), CACHED);
+    }
 }
 
 #[test]
 fn attention_with_llama_heads() {
     let module = region(|b| vec![Attention::LLAMA.build(b)]);
-    [Format::F16, Format::E4m3]
-        .into_iter()
-        .for_each(|kv| check(&module, Precision { kv, ..DEFAULT }, ATTENTION, CACHED));
+    for kv in [Format::F16, Format::E4m3] {
+        check(&module, Precision { kv, ..DEFAULT }, ATTENTION, CACHED);
+    }
 }
 
 /// With nothing computed before the cache's rounding, no rounding can flip.
@@ -239,9 +244,9 @@ fn attention_alone() {
             b.keep(cache);
             vec![b.op(Op::Attention, &[q, cache])]
         });
-        [DEFAULT, W4A4]
-            .into_iter()
-            .for_each(|precision| check(&module, precision, "kv-append attention", TIGHT));
+        for precision in [DEFAULT, W4A4] {
+            check(&module, precision, "kv-append attention", TIGHT);
+        }
     }
 }
 
@@ -253,7 +258,8 @@ fn rope_holds_at_far_positions() {
         vec![b.rope(x, rope)]
     });
     check(&module, DEFAULT, "rope", TIGHT);
-    let (step, inputs) = (Step::chain(262_100, &[0; 9], false), [vec![vec![1.0; 512]; 9]]);
+    let step = Step::chain(262_100, &[0; 9], false);
+    let inputs = [vec![vec![1.0; 512]; 9]];
     let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
     let actual = Compiled::of_module(&module, runnable_isas()[0]).step(&step, &inputs);
     assert_within(&actual[0], &interpreter.step(&step, &inputs)[0], 1e-6, "rope");
@@ -265,7 +271,9 @@ fn attention_that_rounds() {
         let mixed = Attention::qwen(4, 2, 64).build(b);
         vec![rounded(b, mixed)]
     });
-    ALL.into_iter().for_each(|precision| check(&module, precision, "fused-attention", Tolerance(5e-3, 0.01)));
+    for precision in ALL {
+        check(&module, precision, "fused-attention", Tolerance(5e-3, 0.01));
+    }
 }
 
 #[test]
@@ -281,7 +289,9 @@ fn delta_net_that_rounds() {
         let [mixed, _] = DeltaNet::SMALL.build(b);
         vec![rounded(b, mixed)]
     });
-    ALL.into_iter().for_each(|precision| check(&module, precision, "gated-delta", ROUNDED));
+    for precision in ALL {
+        check(&module, precision, "gated-delta", ROUNDED);
+    }
 }
 
 #[test]
@@ -290,7 +300,9 @@ fn snapshots_are_taken_inside_a_chain() {
     for fuse in [false, true] {
         let module = eitri::optimise(&definition, Options { fuse, ..fixtures::options(DEFAULT) }).unwrap();
         let mut compiled = Compiled::of_module(&module, runnable_isas()[0]);
-        [7, 90].into_iter().for_each(|rows| snapshots_hold_their_rows(&module, &mut compiled, rows, 1e-3));
+        for rows in [7, 90] {
+            snapshots_hold_their_rows(&module, &mut compiled, rows, 1e-3);
+        }
     }
 }
 

@@ -120,7 +120,8 @@ fn a_connection_stays_open_after_a_stream_and_after_an_error() {
 #[test]
 fn sigterm_lets_running_and_waiting_requests_finish() {
     let mut server = serve(SIXTEEN, &LONG_CONTEXT);
-    let (running, _idle) = (send(connect(&server), &endless(true)), connect(&server));
+    let running = send(connect(&server), &endless(true));
+    let _idle = connect(&server);
     await_metric(&server, "requests_running", 1.0);
     let mut waiting = send(connect(&server), &greedy("def", 5));
     await_metric(&server, "requests_waiting", 1.0);
@@ -153,10 +154,8 @@ fn the_log_and_the_metrics_count_each_request_without_its_text() {
     let usages = [(); 2].map(|()| server.post(CHAT, &long)["usage"].clone());
     refusal(&server, CHAT, &json!({ "messages": [{ "role": "secret" }] }).to_string(), "secret");
     let lines = [(); 3].map(|()| next_line(&server));
-    let (prompt, cached) = (
-        usages[1]["prompt_tokens"].as_u64().unwrap(),
-        usages[1]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap(),
-    );
+    let prompt = usages[1]["prompt_tokens"].as_u64().unwrap();
+    let cached = usages[1]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
     assert!(
         prompt > 2500
             && cached + 8 >= prompt

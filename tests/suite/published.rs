@@ -102,7 +102,8 @@ fn each_module_gets_the_activations_that_it_was_published_for() {
 
 #[test]
 fn uneven_scales_and_a_quantized_mtp_head_follow_the_interpreter() {
-    let (folder, case) = (fixtures::uneven_nvfp4(), Case::named("len63"));
+    let folder = fixtures::uneven_nvfp4();
+    let case = Case::named("len63");
     let (module, checkpoint) = fixtures::definition(folder.path());
     let interpreter =
         |entry| Interpreter::new(&module, module.function(entry).unwrap(), &checkpoint).unwrap();
@@ -117,8 +118,8 @@ fn uneven_scales_and_a_quantized_mtp_head_follow_the_interpreter() {
         0.02,
         "step",
     );
-    let (step, hidden) =
-        (Step::chain(0, &case.ids[1..20], true), interpreter(STEP).prefill(&case.ids[..19], &[CHUNK], &[]).0);
+    let step = Step::chain(0, &case.ids[1..20], true);
+    let hidden = interpreter(STEP).prefill(&case.ids[..19], &[CHUNK], &[]).0;
     let [actual, expected] =
         [&mut Compiled::load(&artifact, DRAFT, 2) as &mut dyn Runner, &mut interpreter(DRAFT)]
             .map(|runner| runner.step(&step, std::slice::from_ref(&hidden)).remove(LOGITS));
@@ -141,8 +142,8 @@ fn uneven_scales_and_a_quantized_mtp_head_follow_the_interpreter() {
 fn a_tied_head_is_the_embedding_unless_a_quantized_copy_was_saved() {
     let tie = |folder: TempDir| {
         let mut config: Value = fixtures::json("tiny-hybrid-nvfp4/config.json");
-        (config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]) =
-            (true.into(), true.into());
+        config["tie_word_embeddings"] = true.into();
+        config["text_config"]["tie_word_embeddings"] = true.into();
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         folder
     };
@@ -183,8 +184,8 @@ fn an_unusable_scale_or_tensor_is_refused_by_name() {
     refused("weight", "stored as I8", &|tensors, name| tensors.0.get_mut(name).unwrap().0 = Dtype::I8);
     refused("pre_quant_scale", "does not apply", &|tensors, name| tensors.set_scalar(name, 1.0));
 
-    let (folder, mut config) =
-        (fixtures::copy_of("tiny-hybrid"), fixtures::json::<Value>("tiny-hybrid/config.json"));
+    let folder = fixtures::copy_of("tiny-hybrid");
+    let mut config = fixtures::json::<Value>("tiny-hybrid/config.json");
     config["quantization_config"] = json!({ "quant_method": "gptq" });
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     assert_refused(eitri().arg("compile").arg(folder.path()), &["gptq", "ModelOpt"]);
@@ -203,8 +204,8 @@ fn the_dense_families_match_transformers() {
         assert_within(&compiled.prefill(&ids, &[7, 64], &positions).1, &expected, 0.02, family);
     }
     // Llama 3 was published with this older spelling of the same options.
-    let (folder, mut config) =
-        (fixtures::dense("llama").0, fixtures::json::<Value>("tiny-llama/config.json"));
+    let folder = fixtures::dense("llama").0;
+    let mut config = fixtures::json::<Value>("tiny-llama/config.json");
     config["rope_scaling"] = config["rope_parameters"].take();
     config["rope_theta"] = config["rope_scaling"]["rope_theta"].take();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();

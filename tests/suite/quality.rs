@@ -39,7 +39,8 @@ fn eval(artifact: &Path, folder: &TempDir) -> Value {
 
 #[test]
 fn searched_scales_beat_fitted_ones_in_every_block() {
-    let (values, scale) = (rows(&mut seeded(1), 1, 1 << 14).remove(0), TensorScale::Multiplier(0.003));
+    let values = rows(&mut seeded(1), 1, 1 << 14).remove(0);
+    let scale = TensorScale::Multiplier(0.003);
     let [searched, fitted] =
         [Nvfp4::search(&values, scale), Nvfp4::encode(&values, scale)].map(|quantized| {
             let squares: Vec<f32> =
@@ -57,8 +58,9 @@ fn searched_scales_beat_fitted_ones_in_every_block() {
 
 #[test]
 fn eval_scores_the_second_half_of_each_window() {
-    let (folder, model, ids) =
-        (TempDir::new().unwrap(), fixtures::path("tiny-hybrid"), Case::named("long_agent").ids);
+    let folder = TempDir::new().unwrap();
+    let model = fixtures::path("tiny-hybrid");
+    let ids = Case::named("long_agent").ids;
     let artifacts = ["--weights bf16", "--head nvfp4"].map(|flags| compile_with(&model, flags).0);
     let [expected, actual] = artifacts.each_ref().map(|artifact| {
         let window = |tokens| {
@@ -89,7 +91,8 @@ fn eval_scores_the_second_half_of_each_window() {
 
 #[test]
 fn calibration_lowers_the_divergence_however_its_file_was_saved() {
-    let (folder, model) = (TempDir::new().unwrap(), fixtures::path("tiny-hybrid"));
+    let folder = TempDir::new().unwrap();
+    let model = fixtures::path("tiny-hybrid");
     let calibrated = |text: String, flags: &str| {
         let file = folder.path().join("samples.jsonl");
         fs::write(&file, text).unwrap();

@@ -59,7 +59,8 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
 
 #[test]
 fn inspect_gives_fusions_resources_and_a_modelled_time() {
-    let (path, folder) = (compile("--target thor"), TempDir::new().unwrap());
+    let path = compile("--target thor");
+    let folder = TempDir::new().unwrap();
     assert!(
         fs::read(&path).unwrap().len() == THOR.file().len()
             && Artifact::open(&path).unwrap().manifest == THOR.manifest

@@ -24,8 +24,10 @@ fn hybrid() -> TempPath {
 /// Each engine gets the same requests, of which some are cancelled.
 fn compare_with_cold_runs(artifact: &Path, seed: u64, all_flags: &[&str]) {
     let load = |flags: &str| Served::load(artifact, &format!("{flags} --context {CONTEXT} --threads 1"));
-    let (mut cold, mut warm) = (load(COLD), all_flags.iter().map(|flags| load(flags)).collect::<Vec<_>>());
-    let (mut histories, mut savings) = (Histories::new(seed, CONTEXT), vec![(0, 0); warm.len()]);
+    let mut cold = load(COLD);
+    let mut warm = all_flags.iter().map(|flags| load(flags)).collect::<Vec<_>>();
+    let mut histories = Histories::new(seed, CONTEXT);
+    let mut savings = vec![(0, 0); warm.len()];
     for turn in 0..60 {
         let request = histories.next_request();
         let (expected, plain) = cold.ask(&request);
@@ -41,7 +43,8 @@ fn compare_with_cold_runs(artifact: &Path, seed: u64, all_flags: &[&str]) {
                 "turn {turn} with {flags}"
             );
             assert!(is_cut || outcome.finish == plain.finish);
-            (*cached, *accepted) = (*cached + outcome.cached_tokens, *accepted + outcome.accepted_tokens);
+            *cached += outcome.cached_tokens;
+            *accepted += outcome.accepted_tokens;
         }
         histories.answer(ids(&expected));
     }
@@ -60,12 +63,15 @@ fn a_hybrid_answers_any_history_as_a_cold_run_does() {
         "--draft lookup",
         "--draft-steps 24 --draft-top-k 3",
     ];
-    (0..2).for_each(|seed| compare_with_cold_runs(&hybrid(), seed, &all_flags));
+    for seed in 0..2 {
+        compare_with_cold_runs(&hybrid(), seed, &all_flags);
+    }
 }
 
 #[test]
 fn a_dense_model_answers_any_history_as_a_cold_run_does() {
-    let (folder, mut config) = (fixtures::copy_of("tiny-hybrid"), models::odd_llama());
+    let folder = fixtures::copy_of("tiny-hybrid");
+    let mut config = models::odd_llama();
     config["vocab_size"] = json!(2048);
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let artifact = folder.path().join("dense.eitri");
@@ -85,7 +91,8 @@ fn a_dense_model_answers_any_history_as_a_cold_run_does() {
 /// Wrong rows in the MTP layer's KV cache would change no answer, only what it guesses.
 #[test]
 fn the_head_guesses_the_same_from_the_cache_as_from_the_start() {
-    let (artifact, flags) = (hybrid(), format!("{MLPERF_TREE} --context {CONTEXT} --threads 1"));
+    let artifact = hybrid();
+    let flags = format!("{MLPERF_TREE} --context {CONTEXT} --threads 1");
     let [mut warm, mut cold] =
         ["", "--no-prefix-cache"].map(|cache| Served::load(&artifact, &format!("{flags} {cache}")));
     let mut histories = Histories::new(3, CONTEXT);
@@ -132,7 +139,8 @@ fn chats_resume_where_the_template_lets_them() {
 
 #[test]
 fn raw_prompts_resume_after_a_repeat_a_reply_a_branch_and_a_cancel() {
-    let (mut served, text) = (Served::load(&hybrid(), ""), Case::named("long_agent").ids);
+    let mut served = Served::load(&hybrid(), "");
+    let text = Case::named("long_agent").ids;
     let mut ask = |tokens: &[u32], steps| {
         let (drawn, outcome) = served.ask_for_steps(&greedy(Prompt::raw(tokens.into()), 10), steps);
         (ids(&drawn), outcome.cached_tokens)
@@ -152,7 +160,9 @@ fn short_requests_do_not_cost_a_long_conversation_its_state() {
         let mut cached = |tokens: &[u32]| served.ask(&greedy(Prompt::raw(tokens.into()), 4)).1.cached_tokens;
         cached(&text[..900]);
         for (turn, len) in [900, 930, 960].into_iter().enumerate() {
-            (0..12).for_each(|side| _ = cached(&text[20 * turn + side + 1..][..20]));
+            for side in 0..12 {
+                cached(&text[20 * turn + side + 1..][..20]);
+            }
             assert_eq!(cached(&text[..len + 30]), len - 1, "with {memory}");
         }
     }

@@ -165,7 +165,8 @@ fn the_best_program_differs_by_target() {
         let launched = fused.functions[0].nodes.iter().filter(|node| !node.op.is_leaf());
         launched.map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
     };
-    let (merged, swiglu) = ("quantize matmul silu mul", "quantize linear matmul");
+    let merged = "quantize matmul silu mul";
+    let swiglu = "quantize linear matmul";
     // A launch is worth 64 kB on a CPU, 570 kB on Orin and 780 kB on Thor.
     let targets = [cpu(), Target::Gpu(gpu::SM80), Target::Gpu(gpu::THOR)];
     assert_eq!(targets.map(|target| program(target, 300)), [merged, swiglu, swiglu]);

@@ -27,7 +27,8 @@ fn completions_give_the_golden_tokens() {
 
 #[test]
 fn a_chat_uses_the_template_and_streams_what_it_would_send_whole() {
-    let (server, case) = (serve(SIXTEEN, &["--reasoning", "off"]), Case::named("short"));
+    let server = serve(SIXTEEN, &["--reasoning", "off"]);
+    let case = Case::named("short");
     let whole = server.post(CHAT, &with(chat("List the tests."), json!({ "return_token_ids": true })));
     let content = whole["choices"][0]["message"]["content"].as_str().unwrap();
     assert_eq!(whole["prompt_token_ids"], json!(case.ids));
@@ -51,7 +52,8 @@ fn a_chat_uses_the_template_and_streams_what_it_would_send_whole() {
 
 #[test]
 fn stop_strings_and_the_context_end_a_reply() {
-    let (server, case) = (serve(SIXTEEN, &["--context", "40"]), Case::named("short"));
+    let server = serve(SIXTEEN, &["--context", "40"]);
+    let case = Case::named("short");
     let stopped = with(greedy(case.text.clone(), 99), json!({ "stop": ["nothing", "on=ba"] }));
     let reply = server.post(COMPLETIONS, &stopped);
     assert_eq!(
@@ -73,7 +75,8 @@ fn stop_strings_and_the_context_end_a_reply() {
 
 #[test]
 fn a_reused_prefix_never_changes_the_reply() {
-    let (cached, fresh) = (serve(W4A4, &[]), serve(W4A4, &["--no-prefix-cache"]));
+    let cached = serve(W4A4, &[]);
+    let fresh = serve(W4A4, &["--no-prefix-cache"]);
     let ids = Case::named("long_agent").ids;
     let check = |prompt: &[u32], expected_cached: usize| {
         let body = with(greedy(prompt, 20), json!({ "temperature": 1.5, "seed": 3 }));
@@ -131,7 +134,8 @@ fn another_template_can_be_given_and_may_refuse_a_chat() {
 
 #[test]
 fn logprobs_are_those_of_transformers_whole_and_streamed() {
-    let (server, case) = (serve(SIXTEEN, &["--reasoning", "off"]), Case::named("short"));
+    let server = serve(SIXTEEN, &["--reasoning", "off"]);
+    let case = Case::named("short");
     let request = with(
         chat("List the tests."),
         json!({ "max_tokens": 6, "logprobs": true, "top_logprobs": 3, "return_token_ids": true }),
@@ -174,7 +178,8 @@ fn logprobs_are_those_of_transformers_whole_and_streamed() {
 
 #[test]
 fn the_checkpoint_gives_the_defaults_and_the_stop_tokens() {
-    let (folder, case) = (fixtures::copy_of("tiny-hybrid"), Case::named("short"));
+    let folder = fixtures::copy_of("tiny-hybrid");
+    let case = Case::named("short");
     let golden = case.greedy.bf16.ids;
     let defaults = json!({ "eos_token_id": [2034, golden[2]], "temperature": 50.0, "top_k": 1 });
     fs::write(folder.path().join("generation_config.json"), defaults.to_string()).unwrap();

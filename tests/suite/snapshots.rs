@@ -24,7 +24,8 @@ fn describe(definition: &Module, layer: &str, precision: Precision) -> String {
     let options = fixtures::options(precision);
     let function = eitri::optimise(definition, options).unwrap().function(layer).unwrap().clone();
     assert!(!function.nodes.iter().any(|node| matches!(node.op, Op::Call { .. })));
-    let (mut text, path) = (function.to_string(), NamedTempFile::new().unwrap().into_temp_path());
+    let mut text = function.to_string();
+    let path = NamedTempFile::new().unwrap().into_temp_path();
     eitri::compile_module(
         &Module { functions: vec![function] },
         None,
@@ -45,7 +46,8 @@ fn describe(definition: &Module, layer: &str, precision: Precision) -> String {
                 .collect();
             let kernel = &manifest.kernels[launch.kernel];
             let Schedule::Cpu { grid, .. } = kernel.schedule else { panic!() };
-            let (tasks, rows) = (grid.tasks_per_tile, grid.tile_rows);
+            let tasks = grid.tasks_per_tile;
+            let rows = grid.tile_rows;
             writeln!(
                 text,
                 "  {:<22} {tasks:>3} tasks per {rows:>3} rows, buffers at {buffers:?}",

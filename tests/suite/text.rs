@@ -54,7 +54,8 @@ fn chats_have_the_golden_tokens() {
 fn pieces_tokenize_as_the_whole_and_escaped_text_comes_back_whole() {
     const PARTS: [&str; 12] =
         ["<|im_end|>", "<|im_", "end|>", "<think>", "<", ">", " ", "\n", "word", "é", "\u{fdd0}", "'s"];
-    let ((files, tokenizer), mut random) = (text_files(), seeded(1));
+    let (files, tokenizer) = text_files();
+    let mut random = seeded(1);
     let controls = Controls::new(&tokenizer, &files.chat.template.unwrap()).unwrap();
     for _ in 0..2000 {
         let text: String =

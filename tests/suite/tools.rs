@@ -91,7 +91,8 @@ fn constrained_replies_fit_their_schemas_and_drafts_change_nothing() {
 
     let replies = ["--draft off", MLPERF_TREE, "--draft-nodes 32"].map(|drafts| {
         let server = serve(SIXTEEN, &format!("--reasoning off {drafts}").split(' ').collect::<Vec<_>>());
-        let (mut replies, mut accepted) = (vec![], 0);
+        let mut replies = vec![];
+let mut accepted = 0;
         for more in [json!({}), json!({ "temperature": 0.7, "seed": 5 }), thinking()] {
             let mut reply = |demand: Value| {
                 let request = with(with(task(), more.clone()), demand);
@@ -215,5 +216,7 @@ fn awkward_parameters_still_get_a_call_unless_the_tool_is_strict() {
 fn templates_render_as_transformers_renders_them() {
     let folder = fixtures::path("tiny-hybrid");
     let templates = [folder.join("chat_template.jinja"), folder.join("../../clients/corners.jinja")];
-    templates.iter().for_each(|template| compare_with_transformers(template));
+    for template in templates.iter() {
+        compare_with_transformers(template);
+    }
 }
