@@ -22,6 +22,7 @@ use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
 use eitri_ir::cost::CostModel;
 use eitri_ir::gpu::GpuSpec;
 use eitri_ir::{Signature, Type};
+pub use emit::CODE_CACHE_VARIABLE;
 pub use packing::Packing;
 use shapes::{even_part, whole_blocks};
 
@@ -142,6 +143,8 @@ pub enum KernelError {
     Unsupported { target: String, op: String, reason: String },
     #[error("code generation failed, which is a bug in Eitri: {0}")]
     Backend(String),
+    #[error("cannot use the cache in {}: {cause}; set {CODE_CACHE_VARIABLE} to a writable folder, or unset it", folder.display())]
+    Cache { folder: std::path::PathBuf, cause: std::io::Error },
 }
 
 impl KernelError {

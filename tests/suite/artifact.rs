@@ -3,6 +3,7 @@
 use std::fs;
 
 use eitri_ir::artifact::{Artifact, FORMAT_VERSION, Limits};
+use eitri_kernels_gen::CODE_CACHE_VARIABLE;
 use eitri_tests::binaries::{assert_refused, eitri, runner, succeed};
 use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::random::seeded;
@@ -19,22 +20,25 @@ fn refusal(bytes: &[u8]) -> String {
     Artifact::open(file.path()).err().expect("a damaged artifact was opened").to_string()
 }
 
+/// The first compile has no cache of code, the second fills one, and the third reads it.
 #[test]
 fn the_same_inputs_give_the_same_bytes() {
     let folder = TempDir::new().unwrap();
-    let [first, second] = ["1", "3"].map(|threads| {
+    let cache = TempDir::new().unwrap();
+    let compile = |threads: &str, cache: Option<&TempDir>| {
         let path = folder.path().join(threads);
-        succeed(
-            eitri()
-                .env("RAYON_NUM_THREADS", threads)
-                .arg("compile")
-                .arg(fixtures::path("tiny-hybrid"))
-                .arg("-o")
-                .arg(&path),
-        );
+        let mut command = eitri();
+        command.env("RAYON_NUM_THREADS", threads).env_remove(CODE_CACHE_VARIABLE);
+        if let Some(cache) = cache {
+            command.env(CODE_CACHE_VARIABLE, cache.path());
+        }
+        succeed(command.arg("compile").arg(fixtures::path("tiny-hybrid")).arg("-o").arg(&path));
         fs::read(path).unwrap()
-    });
-    assert!(first == second);
+    };
+    let first = compile("1", None);
+    assert!(compile("3", Some(&cache)) == first);
+    assert!(fs::read_dir(&cache).unwrap().count() > 10);
+    assert!(compile("2", Some(&cache)) == first);
 }
 
 #[test]
@@ -96,7 +100,10 @@ fn an_artifact_records_its_limits_and_is_not_run_with_others() {
     assert_eq!(Artifact::open(&path).unwrap().manifest.limits, Limits::CURRENT);
     let whole = fs::read(&path).unwrap();
     fs::write(&path, with_manifest_text(&whole, r#""page_tokens":64"#, r#""page_tokens":128"#)).unwrap();
-    assert_refused(runner().arg("run").arg(&path).args(["-p", "hi"]), &["limits", "upgrade Eitri"]);
+    assert_refused(
+        runner().arg("run").arg(&path).args(["-p", "hi"]),
+        &["newer than this Eitri", "page_tokens: 128", "upgrade Eitri"],
+    );
 }
 
 /// The runner reads the tokenizer before it knows the checksum.

@@ -7,11 +7,13 @@ use inkwell::OptimizationLevel;
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::context::Context;
 use inkwell::passes::PassBuilderOptions;
+use inkwell::support::get_llvm_version;
 use inkwell::targets::{
     CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachineOptions, TargetTriple,
 };
 use inkwell::types::FunctionType;
 
+use super::code_cache::cached;
 use super::{Dialect, Emitter, built};
 use crate::KernelError;
 
@@ -91,12 +93,18 @@ impl Machine<'_> {
         });
         built(builder.build_return(None));
 
-        module.verify().map_err(KernelError::backend)?;
-        module.run_passes(passes, &machine, PassBuilderOptions::create()).map_err(KernelError::backend)?;
-        Ok(machine
-            .write_to_memory_buffer(&module, self.output)
-            .map_err(KernelError::backend)?
-            .as_slice()
-            .to_vec())
+        let input = || {
+            let settings =
+                format!("{:?} {} {} {abi} {passes}\n", get_llvm_version(), self.cpu, self.features);
+            [settings.as_bytes(), module.write_bitcode_to_memory().as_slice()].concat()
+        };
+        cached(input, || {
+            module.verify().map_err(KernelError::backend)?;
+            module
+                .run_passes(passes, &machine, PassBuilderOptions::create())
+                .map_err(KernelError::backend)?;
+            let code = machine.write_to_memory_buffer(&module, self.output).map_err(KernelError::backend)?;
+            Ok(code.as_slice().to_vec())
+        })
     }
 }

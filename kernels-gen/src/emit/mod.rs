@@ -3,12 +3,14 @@
 //! It never sets fast-math flags, so LLVM keeps every floating-point operation as written. That
 //! is what makes a row's result independent of how rows are tiled.
 
+mod code_cache;
 mod control;
 mod machine;
 mod memory;
 mod operators;
 mod value;
 
+pub use code_cache::CODE_CACHE_VARIABLE;
 use inkwell::builder::{Builder, BuilderError};
 use inkwell::context::Context;
 use inkwell::intrinsics::Intrinsic;
