@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use eitri_ir::artifact::Artifact;
+use eitri_kernels_gen::CODE_CACHE_VARIABLE;
 use eitri_tests::binaries::{Server, assert_refused, eitri, installed, runner, simulated, succeed};
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::models::odd_llama;
@@ -79,7 +81,31 @@ fn flags_that_do_not_go_together_are_refused() {
 }
 
 #[test]
-fn verify_passes_right_kernels_and_names_a_wrong_one() {
+fn the_same_inputs_give_the_same_cubins() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("config.json"), odd_llama().to_string()).unwrap();
+    let [first, second] = ["first", "second"].map(|name| {
+        let mut command = eitri();
+        command.env("PTXAS", installed("ptxas")).env_remove(CODE_CACHE_VARIABLE).current_dir(&folder);
+        succeed(command.args(["compile", ".", "--target", "thor", "--no-weights", "-o", name]));
+        Artifact::open(&folder.path().join(name)).unwrap()
+    });
+    assert!(first.file() == second.file());
+    assert!(first.manifest.kernels.iter().all(|kernel| kernel.cubins.len() == 1));
+}
+
+/// Saves each cubin beside its PTX, as the simulator's `--cubins` wants them.
+fn save_cubins(artifact: &Path, folder: &Path) {
+    let artifact = Artifact::open(artifact).unwrap();
+    for (index, kernel) in artifact.manifest.kernels.iter().enumerate() {
+        fs::write(folder.join(format!("{index}.cubin")), artifact.bytes(kernel.cubins[0].code)).unwrap();
+        fs::write(folder.join(format!("{index}.ptx")), artifact.bytes(kernel.code)).unwrap();
+    }
+}
+
+/// One kernel's PTX is wrong and its cubin is right, so the verdict also shows which of them ran.
+#[test]
+fn verify_passes_right_cubins_and_names_the_wrong_ptx_that_it_falls_back_on() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("config.json"), odd_llama().to_string()).unwrap();
     let path = folder.path().join("model.eitri");
@@ -87,24 +113,27 @@ fn verify_passes_right_kernels_and_names_a_wrong_one() {
     succeed(
         eitri().env("PTXAS", installed("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&path),
     );
-    let verify =
-        || simulated("sm_110", &[], runner().arg("verify").arg(&path).args(["--prefill-rows", "65"]));
-    let (table, _) = succeed(&mut verify());
-    assert!(
-        ["Simulated Jetson AGX Thor", "GB/s", "kernels match the interpreter"]
-            .iter()
-            .all(|words| table.contains(words)),
-        "{table}"
-    );
-
-    // Swaps the signs of the sines in one kernel.
+    save_cubins(&path, folder.path());
+    // This swaps the signs of the sines in one kernel.
     fixtures::rewrite(&path, |manifest, bytes| {
         let code = manifest.kernels.iter().find(|kernel| kernel.name == "rope-append").unwrap().code;
         let ptx = &mut bytes[code.offset..][..code.len];
         let broken = String::from_utf8_lossy(ptx).replace("neg.f32", "mov.f32");
         ptx.copy_from_slice(broken.as_bytes());
     });
-    let output = verify().output().unwrap();
+    let verify = |flags: &[&str]| {
+        simulated("sm_110", flags, runner().arg("verify").arg(&path).args(["--prefill-rows", "65"]))
+    };
+
+    let (table, complaints) = succeed(&mut verify(&["--cubins", folder.path().to_str().unwrap()]));
+    for words in ["Simulated Jetson AGX Thor", "GB/s", "kernels match the interpreter"] {
+        assert!(table.contains(words), "{table}");
+    }
+    assert!(!complaints.contains("warning"), "{complaints}");
+
+    let output = verify(&[]).output().unwrap();
+    let complaints = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(complaints.matches("warning: the driver refused the cubins").count(), 1, "{complaints}");
     let table = String::from_utf8(output.stdout).unwrap();
     let verdicts = |name: &str| {
         table
@@ -114,5 +143,5 @@ fn verify_passes_right_kernels_and_names_a_wrong_one() {
             .collect::<Vec<_>>()
     };
     assert_eq!((verdicts(" rope-append "), verdicts(" embed ")), (vec![true; 3], vec![false; 3]), "{table}");
-    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("do not serve"));
+    assert!(!output.status.success() && complaints.contains("do not serve"));
 }

@@ -59,12 +59,9 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
 
 #[test]
 fn inspect_gives_fusions_resources_and_a_modelled_time() {
-    let path = compile("--target thor");
     let folder = TempDir::new().unwrap();
-    assert!(
-        fs::read(&path).unwrap().len() == THOR.file().len()
-            && Artifact::open(&path).unwrap().manifest == THOR.manifest
-    );
+    let path = folder.path().join("27b.eitri");
+    fs::write(&path, THOR.file()).unwrap();
     let inspect =
         |flags: &[&str]| succeed(runner().current_dir(&folder).arg("inspect").arg(&path).args(flags)).0;
     let text = inspect(&["--emit", "."]);

@@ -8,7 +8,7 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use clap::Parser;
 use gpu_sim::description::{Description, Outcome};
-use gpu_sim::driver::{ARCH_VARIABLE, COUNTERS_VARIABLE, SEED_VARIABLE};
+use gpu_sim::driver::{ARCH_VARIABLE, COUNTERS_VARIABLE, CUBINS_VARIABLE, SEED_VARIABLE};
 use gpu_sim::{Arch, Gpu, Traffic};
 
 const LIBRARY: &str = "libgpu_sim.so";
@@ -41,6 +41,9 @@ enum Cli {
         /// Write one line of JSON for each launch, with the bytes that it moved
         #[arg(long, value_name = "FILE.jsonl")]
         counters: Option<PathBuf>,
+        /// Accept each NAME.cubin of this folder, and run the NAME.ptx beside it in its place
+        #[arg(long, value_name = "DIR")]
+        cubins: Option<PathBuf>,
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
@@ -49,15 +52,17 @@ enum Cli {
 fn main() -> ExitCode {
     let result = match Cli::parse() {
         Cli::Launch { file, arch, seed } => launch(&file, arch, seed),
-        Cli::Exec { arch, seed, counters, command } => exec(arch, seed, counters.as_deref(), &command),
+        Cli::Exec { arch, seed, counters, cubins, command } => {
+            exec(arch, seed, counters.as_deref(), cubins.as_deref(), &command)
+        }
     };
-    result.map_or_else(
-        |error| {
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }
 
 fn launch(file: &Path, arch: Option<Arch>, seed: u64) -> Result<()> {
@@ -72,7 +77,13 @@ fn launch(file: &Path, arch: Option<Arch>, seed: u64) -> Result<()> {
     Ok(())
 }
 
-fn exec(arch: Arch, seed: u64, counters: Option<&Path>, words: &[OsString]) -> Result<()> {
+fn exec(
+    arch: Arch,
+    seed: u64,
+    counters: Option<&Path>,
+    cubins: Option<&Path>,
+    words: &[OsString],
+) -> Result<()> {
     let others = env::var_os(SEARCH_PATH).unwrap_or_default();
     let others = env::split_paths(&others).filter(|folder| !folder.as_os_str().is_empty());
     let mut command = Command::new(&words[0]);
@@ -83,6 +94,10 @@ fn exec(arch: Arch, seed: u64, counters: Option<&Path>, words: &[OsString]) -> R
     if let Some(path) = counters {
         fs::write(path, "").with_context(|| format!("cannot write {}", path.display()))?;
         command.env(COUNTERS_VARIABLE, path.canonicalize()?);
+    }
+    if let Some(folder) = cubins {
+        let whole = folder.canonicalize().with_context(|| format!("cannot open {}", folder.display()))?;
+        command.env(CUBINS_VARIABLE, whole);
     }
     Err(command.exec()).with_context(|| format!("cannot run {}", words[0].display()))
 }

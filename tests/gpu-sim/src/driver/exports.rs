@@ -20,7 +20,9 @@ const NON_BLOCKING: u32 = 1;
 macro_rules! export {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $body:block)*) => {$(
         // SAFETY: these are the CUDA driver's names, which nothing else in a process defines.
-        #[unsafe(no_mangle)]
+        #[cfg_attr(not(test), unsafe(no_mangle))]
+// Unit tests export nothing, so that their build need not optimise the whole simulator again.
+#[cfg_attr(test, allow(dead_code, non_snake_case))]
         extern "C" fn $name($($arg: $ty),*) -> CUresult {
             let call = || -> Status { $body };
             call().err().unwrap_or(CUDA_SUCCESS)
@@ -69,9 +71,9 @@ export! {
         Driver::in_context(|d| d.streams.refuse_while_capturing(None, "waiting for the device").and_then(|()| d.synchronise_all()))
     }
 
-    fn cuModuleLoadData(module: Out<Handle>, image: In<c_char>) { Driver::in_context(|d| module.set(d.load_module(&image.text()?)?)) }
+    fn cuModuleLoadData(module: Out<Handle>, image: In<c_char>) { Driver::in_context(|d| module.set(d.load_image(image)?)) }
     fn cuModuleLoadDataEx(module: Out<Handle>, image: In<c_char>, _count: u32, _options: In<u32>, _values: In<usize>) {
-        Driver::in_context(|d| module.set(d.load_module(&image.text()?)?))
+        Driver::in_context(|d| module.set(d.load_image(image)?))
     }
     fn cuModuleLoad(module: Out<Handle>, path: In<c_char>) {
         let image = std::fs::read(path.text()?).map_err(|_| CUDA_ERROR_FILE_NOT_FOUND)?;

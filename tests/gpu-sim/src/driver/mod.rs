@@ -4,6 +4,7 @@
 //! A kernel's fault is printed on stderr, and its error code then sticks, as on hardware.
 
 mod attributes;
+mod cubins;
 mod errors;
 mod exports;
 mod host;
@@ -20,6 +21,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{env, io};
 
+use cubins::Cubins;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::sys::cudaError_enum::*;
 use host::Pinned;
@@ -30,6 +32,7 @@ use crate::Gpu;
 
 pub const ARCH_VARIABLE: &str = "GPU_SIM_ARCH";
 pub const SEED_VARIABLE: &str = "GPU_SIM_SEED";
+pub const CUBINS_VARIABLE: &str = "GPU_SIM_CUBINS";
 pub const COUNTERS_VARIABLE: &str = "GPU_SIM_COUNTERS";
 
 type Status<T = ()> = Result<T, CUresult>;
@@ -46,6 +49,7 @@ thread_local! {
 struct Driver {
     gpu: Gpu,
     modules: Modules,
+    cubins: Cubins,
     streams: Streams,
     pinned: Pinned,
     counters: Option<File>,
@@ -103,8 +107,15 @@ impl Driver {
                 .open(path)
                 .map_err(|error| format!("cannot write {COUNTERS_VARIABLE}: {error}"))
         };
+        let arch = arch.parse()?;
+        let cubins = match env::var_os(CUBINS_VARIABLE) {
+            Some(folder) => Cubins::read(folder.as_ref(), arch)
+                .map_err(|error| format!("cannot read the cubins in {}: {error}", folder.display()))?,
+            None => Cubins::default(),
+        };
         Ok(Self {
-            gpu: Gpu::new(arch.parse()?, seed),
+            gpu: Gpu::new(arch, seed),
+            cubins,
             modules: Modules::default(),
             streams: Streams::new(),
             pinned: Pinned::default(),

@@ -1,6 +1,7 @@
 //! Modules, their functions, and the checks on a launch.
 
 use std::collections::HashMap;
+use std::ffi::c_char;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUfunction_attribute_enum::*;
@@ -39,8 +40,16 @@ pub struct Config {
 }
 
 impl Driver {
+    pub fn load_image(&mut self, image: In<c_char>) -> Status<Handle> {
+        let text = match self.cubins.ptx_of(image) {
+            Some(ptx) => ptx.into(),
+            None => image.text()?,
+        };
+        self.load_module(&text)
+    }
+
     pub fn load_module(&mut self, image: &str) -> Status<Handle> {
-        // A cubin cannot be run. A program that has PTX too is expected to fall back on it.
+        // An unknown cubin cannot be run. A program that has PTX too is expected to fall back on it.
         ensure(!image.starts_with("\x7fELF"), CUDA_ERROR_NO_BINARY_FOR_GPU)?;
         let module = self.gpu.load(image).map_err(|error| match error {
             LoadError::TooNew(..) => explain(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, error),

@@ -3,7 +3,7 @@
 use super::types::Type;
 use super::{Decoded, Decoder, Role, action, no_effect};
 use crate::machine::{Agent, Context, Flow};
-use crate::memory::{check_alignment, from_bytes};
+use crate::memory::check_alignment;
 use crate::ptx::Space;
 
 const MAX_BYTES: usize = 32;
@@ -79,12 +79,16 @@ pub fn load(d: &mut Decoder) -> Decoded {
         let first = address.of(c, c.first_lane());
         c.each_lane(|c, lane| {
             let place = address.of(c, lane);
-            let mut bytes = [0; MAX_BYTES];
+            // Each element is read as a whole word, and `extend` drops what that has too much.
+            let mut bytes = [0; MAX_BYTES + 8];
             check_alignment(place.1, size * count)?;
-            strength.inspect(|strength| strength.acquire(c, lane, place));
+            if let Some(strength) = strength {
+                strength.acquire(c, lane, place);
+            }
             bytes[..size * count].copy_from_slice(c.read(agent, lane, place, size * count)?);
-            for (&result, bytes) in results.iter().zip(bytes.chunks(size)) {
-                c.set_lane(result, lane, extend(from_bytes(bytes)));
+            for (index, &result) in results.iter().enumerate() {
+                let word = bytes[index * size..].first_chunk().expect("the buffer has a spare word");
+                c.set_lane(result, lane, extend(u64::from_le_bytes(*word)));
             }
             Ok(())
         })?;

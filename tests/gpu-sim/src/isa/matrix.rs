@@ -14,11 +14,11 @@ const ROW_BYTES: usize = 16;
 const WORD: usize = 4;
 
 fn gather(c: &Context, registers: &[Register]) -> Vec<u8> {
-    registers
-        .iter()
-        .flat_map(|&register| c.get(register))
-        .flat_map(|&word| (word as u32).to_le_bytes())
-        .collect()
+    let mut bytes = Vec::with_capacity(registers.len() * 8 * ROW_BYTES);
+    for &register in registers {
+        bytes.extend(c.get(register).map(|word| (word as u32).to_le_bytes()).as_flattened());
+    }
+    bytes
 }
 
 fn scatter(c: &mut Context, registers: &[Register], bytes: &[u8]) {
@@ -31,13 +31,19 @@ fn scatter(c: &mut Context, registers: &[Register], bytes: &[u8]) {
 fn oriented(bytes: Vec<u8>, element: Option<usize>) -> Vec<u8> {
     let Some(element) = element else { return bytes };
     let side = ROW_BYTES / element;
-    let source = |index: usize| {
-        let matrix = index / ROW_BYTES / side;
-        let row = index / ROW_BYTES % side;
-        let column = index % ROW_BYTES / element;
-        (matrix * side + column) * ROW_BYTES + row * element + index % element
-    };
-    (0..bytes.len()).map(|index| bytes[source(index)]).collect()
+    let mut transposed = vec![0; bytes.len()];
+    for matrix in (0..bytes.len()).step_by(side * ROW_BYTES) {
+        for row in 0..side {
+            for column in 0..side {
+                let from = matrix + column * ROW_BYTES + row * element;
+                let to = matrix + row * ROW_BYTES + column * element;
+                // An element has one byte or two.
+                transposed[to] = bytes[from];
+                transposed[to + element - 1] = bytes[from + element - 1];
+            }
+        }
+    }
+    transposed
 }
 
 pub fn decode(d: &mut Decoder) -> Decoded {
@@ -79,7 +85,7 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             oriented(gather(c, &registers), transposed)
         };
         c.each_lane(|c, lane| {
-            let Some(row) = bytes.chunks_mut(ROW_BYTES).nth(lane) else { return Ok(()) };
+            let Some(row) = bytes.as_chunks_mut::<ROW_BYTES>().0.get_mut(lane) else { return Ok(()) };
             let place = (Space::Shared, address.shared(c, lane)?);
             check_alignment(place.1, ROW_BYTES)?;
             if is_load {

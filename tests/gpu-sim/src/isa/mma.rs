@@ -46,15 +46,16 @@ impl Fragment {
 
     fn gather(&self, c: &Context, depth: usize, scaling: Option<Scales>) -> Checked<Vec<f32>> {
         let halves = self.rows / 8;
-        let per_word = 32 / self.element.bits() as usize;
-        let mut numbers = vec![0.0; self.rows * depth];
+        let row_words = self.registers.len() * WARP / self.rows;
+        let mut words = [[0; 4]; 4 * WARP];
         for (index, &register) in self.registers.iter().enumerate() {
+            let first = 8 * (index % halves) * row_words + index / halves * 4;
             for (lane, &word) in c.get(register).iter().enumerate() {
-                let start =
-                    (lane / 4 + 8 * (index % halves)) * depth + (index / halves * 4 + lane % 4) * per_word;
-                self.element.unpack(&(word as u32).to_le_bytes(), &mut numbers[start..][..per_word]);
+                words[first + lane / 4 * row_words + lane % 4] = (word as u32).to_le_bytes();
             }
         }
+        let mut numbers = vec![0.0; self.rows * depth];
+        self.element.unpack(words.as_flattened(), &mut numbers);
         if let Some(((words, selectors), scaling)) = self.scales.as_ref().zip(scaling) {
             let scales = Scales { first: c.uniform(selectors[0])? as usize, ..scaling };
             let thread = c.uniform(selectors[1])? as usize;

@@ -44,8 +44,9 @@ impl AddAssign for Traffic {
 
 struct Allocation {
     memory: Plain,
-    /// What the current launch has read and written.
-    touched: [Marks; 2],
+    /// These mark the bytes that the current launch has read and written.
+    read: Marks,
+    written: Marks,
     bytes_loaded: usize,
     is_touched: bool,
 }
@@ -77,7 +78,8 @@ impl Global {
         self.free_bytes = left;
         self.allocations.push(Some(Allocation {
             memory: Plain::new("a global allocation", bytes),
-            touched: [(); 2].map(|()| Marks::new(bytes)),
+            read: Marks::new(bytes),
+            written: Marks::new(bytes),
             bytes_loaded: 0,
             is_touched: false,
         }));
@@ -95,6 +97,7 @@ impl Global {
         freed.map(|allocation| self.free_bytes += allocation.memory.len()).is_some()
     }
 
+    #[inline]
     fn find(&mut self, address: u64) -> Checked<(&mut Allocation, u64)> {
         let (index, offset) = split(address);
         match self.allocations.get_mut(index) {
@@ -142,26 +145,32 @@ impl Global {
 
     /// Reads bytes for a kernel, and counts them.
     pub(crate) fn load(&mut self, address: u64, len: usize) -> Checked<&[u8]> {
-        self.touch(address, len, 0).and_then(|(memory, offset)| memory.read(offset, len))
+        let (allocation, offset) = self.touch(address)?;
+        allocation.read.set(allocation.memory.range(offset, len)?);
+        allocation.bytes_loaded += len;
+        allocation.memory.read(offset, len)
     }
 
     /// Writes bytes for a kernel, and counts them.
     pub(crate) fn store(&mut self, address: u64, data: &[u8]) -> Checked<()> {
-        self.touch(address, data.len(), 1).and_then(|(memory, offset)| memory.write(offset, data))
+        let (allocation, offset) = self.touch(address)?;
+        allocation.written.set(allocation.memory.range(offset, data.len())?);
+        allocation.memory.write(offset, data)
     }
 
-    fn touch(&mut self, address: u64, len: usize, direction: usize) -> Checked<(&mut Plain, u64)> {
-        if !std::mem::replace(&mut self.find(address)?.0.is_touched, true) {
+    /// Finds an allocation, and notes that the current launch uses it.
+    #[inline]
+    fn touch(&mut self, address: u64) -> Checked<(&mut Allocation, u64)> {
+        let (allocation, _) = self.find(address)?;
+        if !allocation.is_touched {
+            allocation.is_touched = true;
             self.touched.push(split(address).0);
         }
-        let (Allocation { memory, touched, bytes_loaded, .. }, offset) = self.find(address)?;
-        touched[direction].set(memory.range(offset, len)?);
-        *bytes_loaded += if direction == 0 { len } else { 0 };
-        Ok((memory, offset))
+        self.find(address)
     }
 
     pub(crate) fn was_stored_in_this_launch(&mut self, address: u64) -> bool {
-        self.find(address).is_ok_and(|(allocation, offset)| allocation.touched[1].bits.get(offset as usize))
+        self.find(address).is_ok_and(|(allocation, offset)| allocation.written.bits.get(offset as usize))
     }
 
     /// Ends a launch.
@@ -169,11 +178,13 @@ impl Global {
         self.touched.sort_unstable();
         let mut counters = Counters::default();
         for index in self.touched.drain(..) {
-            let Some(Allocation { memory, touched, bytes_loaded, is_touched }) = &mut self.allocations[index]
+            let Some(Allocation { memory, read, written, bytes_loaded, is_touched }) =
+                &mut self.allocations[index]
             else {
                 continue;
             };
-            let [distinct_bytes_read, distinct_bytes_written] = touched.each_mut().map(Marks::clear);
+            let distinct_bytes_read = read.clear();
+            let distinct_bytes_written = written.clear();
             let traffic = Traffic {
                 distinct_bytes_read,
                 distinct_bytes_written,

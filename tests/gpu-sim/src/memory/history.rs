@@ -33,6 +33,20 @@ impl Access<'_> {
         self.order.knows(self.thread, Stamp { agent: Agent::Thread, ..earlier })
     }
 
+    #[inline]
+    fn check_read_of(&self, write: Stamp, place: impl Display) -> Checked<()> {
+        if !self.follows(write) {
+            return Err(self.conflict("reads", place, write, "write"));
+        }
+        if self.stamp.agent.is_async_proxy() && !self.order.has_fenced(self.thread, write) {
+            let detail = format!(
+                "it reads {place} through the async proxy; put fence.proxy.async after the write by {write}"
+            );
+            return Err(FaultKind::MissingProxyFence.because(detail));
+        }
+        Ok(())
+    }
+
     #[cold]
     fn conflict(&self, verb: &str, place: impl Display, earlier: Stamp, earlier_verb: &str) -> Box<Problem> {
         match earlier.agent.remedy() {
@@ -55,22 +69,21 @@ pub struct History {
 impl History {
     #[inline]
     pub fn read(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
-        let mut strong_writes = self.since.iter().filter(|earlier| earlier.agent == Agent::Atomic).peekable();
-        if self.write.is_none() && strong_writes.peek().is_none() {
-            return Err(FaultKind::Unwritten.because(format!("it reads {place}")));
+        let mut is_written = false;
+        if let Some(write) = self.write {
+            access.check_read_of(write, place)?;
+            is_written = true;
         }
-        for &write in
-            self.write.iter().chain(strong_writes.filter(|_| access.stamp.agent != Agent::AtomicRead))
-        {
-            if !access.follows(write) {
-                return Err(access.conflict("reads", place, write, "write"));
+        for &earlier in self.since.as_slice() {
+            if earlier.agent == Agent::Atomic {
+                if access.stamp.agent != Agent::AtomicRead {
+                    access.check_read_of(earlier, place)?;
+                }
+                is_written = true;
             }
-            if access.stamp.agent.is_async_proxy() && !access.order.has_fenced(access.thread, write) {
-                let detail = format!(
-                    "it reads {place} through the async proxy; put fence.proxy.async after the write by {write}"
-                );
-                return Err(FaultKind::MissingProxyFence.because(detail));
-            }
+        }
+        if !is_written {
+            return Err(FaultKind::Unwritten.because(format!("it reads {place}")));
         }
         self.record(access.stamp);
         Ok(())
@@ -94,15 +107,22 @@ impl History {
     #[inline]
     fn record(&mut self, new: Stamp) {
         let mut is_merged = false;
-        self.since.retain(|earlier| {
-            if (earlier.agent, earlier.first) == (new.agent, new.first) {
-                let is_same_moment = earlier.epoch == new.epoch;
-                earlier.lanes =
-                    if is_same_moment { earlier.lanes | new.lanes } else { earlier.lanes & !new.lanes };
-                is_merged |= is_same_moment;
+        let mut has_emptied = false;
+        for earlier in self.since.as_mut_slice() {
+            if earlier.first != new.first || earlier.agent != new.agent {
+                continue;
             }
-            earlier.lanes != 0
-        });
+            if earlier.epoch == new.epoch {
+                earlier.lanes |= new.lanes;
+                is_merged = true;
+            } else {
+                earlier.lanes &= !new.lanes;
+                has_emptied |= earlier.lanes == 0;
+            }
+        }
+        if has_emptied {
+            self.since.retain(|earlier| earlier.lanes != 0);
+        }
         if !is_merged {
             self.since.push(new);
         }

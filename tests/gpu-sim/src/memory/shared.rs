@@ -29,9 +29,11 @@ impl Chunk {
         let needed = 1 << (bytes.start | bytes.end | CHUNK).trailing_zeros();
         if CHUNK > needed * self.all().len() {
             let old = self.all();
-            *self = Self::Split(
-                (0..CHUNK).step_by(needed).map(|byte| old[byte * old.len() / CHUNK].clone()).collect(),
-            );
+            let mut parts = Vec::with_capacity(CHUNK / needed);
+            for byte in (0..CHUNK).step_by(needed) {
+                parts.push(old[byte * old.len() / CHUNK].clone());
+            }
+            *self = Self::Split(parts.into());
         }
         let all = self.all();
         let count = all.len();
