@@ -5,12 +5,10 @@ use std::process::Command;
 
 use eitri_tests::api::{COMPLETIONS, greedy, token_ids, with};
 use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
+use eitri_tests::emulated::QEMU;
 use eitri_tests::fixtures::{self, Case};
 use serde_json::json;
 use tempfile::TempDir;
-
-/// Orin's cores have dot products, and none of the later extensions.
-const QEMU: [&str; 3] = ["qemu-aarch64", "-cpu", "cortex-a76"];
 
 fn emulated(program: &Path) -> Command {
     let mut command = Command::new(QEMU[0]);

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod binaries;
 pub mod compare;
+pub mod emulated;
 pub mod engines;
 pub mod fixtures;
 pub mod histories;

@@ -17,6 +17,7 @@ mod graphs;
 mod habits;
 mod hub;
 mod kernels;
+mod neon;
 mod operation;
 mod ops;
 mod outputs;

@@ -1,0 +1,146 @@
+//! Runs an aarch64 artifact's kernels under qemu, with no need to cross-build the runner.
+//!
+//! All that the kernels can reach lies in one image of memory. For each step, `clients/launch.c` gets
+//! the image and the launches, and gives the image back.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use bytemuck::{Pod, Zeroable};
+use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Manifest, Port, Schedule, StateLayout};
+use eitri_ir::interp::Rows;
+use eitri_ir::step::{Descriptor, Segment, Step};
+use eitri_ir::{Extent, STEP};
+use tempfile::TempDir;
+
+use crate::binaries::succeed;
+use crate::runners::Runner;
+
+/// Orin's cores have dot products, and none of the later extensions.
+pub const QEMU: [&str; 3] = ["qemu-aarch64", "-cpu", "cortex-a76"];
+const PAGE_TABLE: [u32; 4] = [2, 0, 3, 1];
+/// qemu translates code again after each write to its page, so no two parts of the image share a page.
+const PART_ALIGNMENT: usize = 1 << 16;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Described {
+    descriptor: Descriptor,
+    segment: Segment,
+    page_table: [u32; 4],
+}
+
+/// The `step` of a model that takes only tokens. The offsets point into `image`, which starts with the artifact.
+pub struct Emulated {
+    folder: TempDir,
+    manifest: Manifest,
+    entry: Entry,
+    image: Vec<u8>,
+    descriptor: usize,
+    scratch: usize,
+    arena: usize,
+    states: Vec<usize>,
+}
+
+impl Emulated {
+    pub fn load(artifact: &Path) -> Self {
+        let folder = TempDir::new().unwrap();
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("clients/launch.c");
+        let flags = ["-static", "-O1", "-Wall", "-Werror", "-o", "launch"];
+        succeed(Command::new("aarch64-linux-gnu-gcc").current_dir(&folder).args(flags).arg(source));
+
+        let manifest = Artifact::open(artifact).unwrap().manifest;
+        let entry = manifest.entry(STEP).unwrap().clone();
+        let mut image = fs::read(artifact).unwrap();
+        let mut reserve = |bytes: usize| {
+            let offset = image.len().next_multiple_of(PART_ALIGNMENT);
+            image.resize(offset + bytes, 0);
+            offset
+        };
+        let scratch_bytes = manifest.kernels.iter().map(|kernel| match kernel.schedule {
+            Schedule::Cpu { scratch_bytes, .. } => scratch_bytes,
+            Schedule::Gpu { .. } => panic!("{} is not a CPU kernel", kernel.name),
+        });
+        let descriptor = reserve(size_of::<Described>());
+        let scratch = reserve(scratch_bytes.max().unwrap());
+        let arena = reserve(entry.plans.iter().map(|plan| plan.arena_bytes).max().unwrap());
+        let states = entry.states.iter().map(|layout| match *layout {
+            StateLayout::Paged { page_bytes } => reserve(PAGE_TABLE.len() * page_bytes),
+            StateLayout::Slotted { log_bytes, slot_bytes } => reserve(log_bytes + slot_bytes),
+        });
+        let states = states.collect();
+        Self { folder, manifest, entry, image, descriptor, scratch, arena, states }
+    }
+
+    fn describe(&mut self, step: &Step, accepted: usize) {
+        let mut described = Described::zeroed();
+        described.descriptor.set_rows(step);
+        described.descriptor.accepted = accepted as u32;
+        described.descriptor.segment_count = 1;
+        described.descriptor.segments = std::mem::offset_of!(Described, segment) as u64;
+        described.segment.row_count = step.rows.len() as u32;
+        described.segment.is_tree = step.is_tree.into();
+        described.segment.next_kv_index = step.committed as u32;
+        described.segment.page_table = std::mem::offset_of!(Described, page_table) as u64;
+        described.page_table = PAGE_TABLE;
+        self.image[self.descriptor..][..size_of::<Described>()]
+            .copy_from_slice(bytemuck::bytes_of(&described));
+    }
+
+    fn launch(&mut self, step: &Step, launches: &[Launch]) {
+        let mut words = vec![self.descriptor, self.scratch];
+        for launch in launches {
+            let kernel = &self.manifest.kernels[launch.kernel];
+            let Schedule::Cpu { grid, .. } = kernel.schedule else { unreachable!("loading checked it") };
+            let tasks = grid.tasks(count_rows(step, grid.extent));
+            words.extend([kernel.code.offset + kernel.entry_offset, tasks, launch.args.len()]);
+            words.extend(launch.args.iter().map(|arg| match *arg {
+                Arg::Descriptor => self.descriptor,
+                Arg::Weights(span) => self.manifest.weights.unwrap().offset + span.offset,
+                Arg::Arena(offset) => self.arena + offset,
+                Arg::State(index) => self.states[index],
+            }));
+        }
+        let input = self.folder.path().join("input");
+        let parts = [&self.image.len().to_le_bytes(), &self.image[..], bytemuck::cast_slice(&words)];
+        fs::write(&input, parts.concat()).unwrap();
+
+        let mut command = Command::new(QEMU[0]);
+        command.args(&QEMU[1..]).arg(self.folder.path().join("launch")).stdin(File::open(input).unwrap());
+        let output = command.output().expect("qemu-aarch64 is missing; run scripts/test");
+        assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+        self.image = output.stdout;
+    }
+
+    fn read(&self, step: &Step, port: &Port) -> Rows {
+        let row = |index: usize| {
+            let start = self.arena + port.offset + index * port.row_bytes;
+            let (words, _) = self.image[start..].as_chunks();
+            words[..port.words].iter().map(|&word| f32::from_le_bytes(word)).collect()
+        };
+        (0..count_rows(step, port.extent)).map(row).collect()
+    }
+}
+
+fn count_rows(step: &Step, extent: Extent) -> usize {
+    match extent {
+        Extent::Rows => step.rows.len(),
+        Extent::Picked => step.picked().count(),
+    }
+}
+
+impl Runner for Emulated {
+    fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
+        assert!(inputs.is_empty());
+        let plan = self.entry.plans.iter().find(|plan| step.rows.len() <= plan.max_rows).unwrap().clone();
+        self.describe(step, step.rows.len() - 1);
+        self.launch(step, &plan.launches);
+        plan.outputs.iter().map(|port| self.read(step, port)).collect()
+    }
+
+    fn commit(&mut self, tree: &Step, accepted: usize) {
+        self.describe(tree, accepted);
+        self.launch(tree, &self.entry.commit.clone());
+    }
+}
