@@ -1,4 +1,7 @@
-//! Tests that need files from outside the repository. Without them they are reported as ignored.
+//! Tests that need files from outside the repository.
+//!
+//! Those that need a folder which the user provides are reported as ignored without it. Those that need
+//! the hub fail without it, since they alone run real weights.
 
 mod aarch64;
 mod mlperf;
@@ -8,7 +11,6 @@ mod smollm2;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use eitri::{Source, WeightSource};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 type Test = fn(&Path);
@@ -17,9 +19,9 @@ fn main() {
     let qwen36_files = || test_data("qwen36");
     let dataset = || test_data("mlperf");
     let trials = vec![
-        trial("smollm2_matches_transformers", hub_model, smollm2::matches_transformers),
-        trial("smollm2_answers_on_thor", hub_model, smollm2::answers_on_thor),
-        trial("smollm2_quality", || test_data("mlperf").and(hub_model()), smollm2::the_default_beats_q4_0),
+        trial("smollm2_quality", dataset, smollm2::the_default_beats_q4_0),
+        on_smollm2("smollm2_matches_transformers", smollm2::matches_transformers),
+        on_smollm2("smollm2_answers_on_thor", smollm2::answers_on_thor),
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates", qwen36_files, qwen36::templates_render_as_transformers_renders_them),
@@ -27,7 +29,7 @@ fn main() {
         trial("qwen36_layouts", qwen36_files, qwen36::the_published_layouts_load_and_plan),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
-        trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal),
+        trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal_over_all_turns),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
         trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
         trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),
@@ -36,9 +38,11 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-fn hub_model() -> Result<PathBuf, String> {
-    let source = Source::find(Path::new(smollm2::MODEL), WeightSource::Checkpoint);
-    source.map(|source| source.folder.unwrap()).map_err(|error| format!("{error:#}"))
+fn on_smollm2(name: &str, test: Test) -> Trial {
+    Trial::test(name, move || {
+        test(&smollm2::download());
+        Ok(())
+    })
 }
 
 fn cross_built() -> Result<PathBuf, String> {

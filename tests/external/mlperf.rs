@@ -1,7 +1,7 @@
 //! MLPerf's recorded agent conversations, through tiny-hybrid.
 //!
-//! The engine takes the first turns of a few. With `EITRI_FULL_REPLAY` set it takes all, which is
-//! where the figures in `docs/performance.md` come from.
+//! Most tests take the first turns of a few conversations. With `EITRI_FULL_REPLAY` set they take all,
+//! which is where the figures in `docs/performance.md` come from.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,11 +13,14 @@ use eitri_chat::{Chat, Message, Role, ToolCall};
 use eitri_engine::draft::lookup::Lookup;
 use eitri_engine::draft::tree::{Limits, ROOT, Tree};
 use eitri_tests::api;
+use eitri_tests::binaries::compile_with;
 use eitri_tests::engines::{Drawn, MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
+use eitri_tests::models::odd_hybrid;
 use serde_json::{Value, json};
 
-const FLAGS: &str = "--reasoning off --context 65536";
+const FLAGS: &str = "--reasoning off --context 65536 --threads 1";
+const ALL: usize = usize::MAX;
 const HELD_OUT: [&str; 4] =
     ["django__django-11133", "psf__requests-1142", "pytest-dev__pytest-10081", "sympy__sympy-18763"];
 const PREFILL_ROWS: usize = 256;
@@ -79,19 +82,23 @@ impl Conversation {
 
 /// Returns `some`, or no limit if the full replay was asked for.
 fn at_most(some: usize) -> usize {
-    if env::var_os("EITRI_FULL_REPLAY").is_some() { usize::MAX } else { some }
+    if env::var_os("EITRI_FULL_REPLAY").is_some() { ALL } else { some }
 }
 
 fn serve(flags: &str) -> Served {
     Served::load(&fixtures::tiny_hybrid(fixtures::options(DEFAULT)), &format!("{FLAGS} {flags}"))
 }
 
-/// Takes the conversations `together` at a time, turn by turn. The ideal is the longest prefix of
-/// the conversation's last prompt, or at its start of another's first.
-fn replay(folder: &Path, together: usize) {
-    let mut served = serve("");
-    let mut conversations = Conversation::all(folder);
-    conversations.truncate(at_most(4));
+/// The shares are percentages of all prompts' tokens.
+struct Reuse {
+    turns: usize,
+    cached: f64,
+    /// The ideal is the longest prefix of the conversation's last prompt, or at its start of another's first.
+    ideal: f64,
+}
+
+/// Takes the conversations `together` at a time, turn by turn.
+fn replay(mut served: Served, conversations: &[Conversation], together: usize, most_turns: usize) -> Reuse {
     let mut firsts = Vec::<Vec<u32>>::new();
     let mut turns = 0;
     let mut tokens = 0;
@@ -99,7 +106,7 @@ fn replay(folder: &Path, together: usize) {
     let mut ideal = 0;
     for group in conversations.chunks(together) {
         let mut previous: Vec<Vec<u32>> = vec![vec![]; group.len()];
-        for round in 0..group.iter().map(|one| one.turns().count()).max().unwrap().min(at_most(6)) {
+        for round in 0..group.iter().map(|one| one.turns().count()).max().unwrap().min(most_turns) {
             for (conversation, previous) in group.iter().zip(&mut previous) {
                 let Some(turn) = conversation.turns().nth(round) else { continue };
                 let prompt = conversation.prompt(&served, turn);
@@ -133,15 +140,33 @@ fn replay(folder: &Path, together: usize) {
     println!(
         "{turns} turns, {together} conversations at a time: {cached:.3}% of {tokens} tokens cached, and {ideal:.3}% is ideal"
     );
-    assert!(cached >= ideal - 0.2 && (turns < 1007 || cached >= 96.0));
+    Reuse { turns, cached, ideal }
 }
 
-pub fn the_cache_is_near_the_ideal(folder: &Path) {
-    replay(folder, 1);
+/// What is cached depends on the prompts and not on the model. So a single small DeltaNet layer behind
+/// tiny-hybrid's tokenizer and template can take the whole dataset in seconds.
+pub fn the_cache_is_near_the_ideal_over_all_turns(folder: &Path) {
+    let model = fixtures::copy_of("tiny-hybrid");
+    let sizes = json!({
+        "num_hidden_layers": 1, "mtp_num_hidden_layers": 0, "vocab_size": 2048, "max_position_embeddings": 65536,
+        "hidden_size": 16, "intermediate_size": 16,
+        "linear_num_value_heads": 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    });
+    fs::write(model.path().join("config.json"), api::with(odd_hybrid(), sizes).to_string()).unwrap();
+    let artifact = compile_with(model.path(), "--random-weights 1").0;
+    let served = Served::load(&artifact, &format!("{FLAGS} --draft off"));
+
+    let reuse = replay(served, &Conversation::all(folder), 1, ALL);
+    assert_eq!(reuse.turns, 1007);
+    assert!(reuse.cached >= 96.0);
+    assert!(reuse.cached >= reuse.ideal - 0.2);
 }
 
 pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
-    replay(folder, 2);
+    let mut conversations = Conversation::all(folder);
+    conversations.truncate(at_most(4));
+    let reuse = replay(serve(""), &conversations, 2, at_most(6));
+    assert!(reuse.cached >= reuse.ideal - 0.2);
 }
 
 /// Returns the tokens gained in a step, and the replies. It takes every third turn, as the fixture's own
@@ -232,7 +257,7 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
 /// Each request is sent as it is, and again with a call required. If the model finishes that call, it must be
 /// valid.
 pub fn every_bfcl_request_is_served(folder: &Path) {
-    let server = api::serve(DEFAULT, &["--reasoning", "off"]);
+    let server = api::serve(DEFAULT, &["--reasoning", "off", "--threads", "1"]);
     let mut served = 0;
     let mut calls = 0;
     for line in fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap().lines() {

@@ -1,17 +1,27 @@
 //! A real Llama checkpoint, with tied embeddings, against transformers.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use eitri::{Source, WeightSource};
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
+use eitri_tests::api::{COMPLETIONS, greedy};
 use eitri_tests::binaries::{Server, compile_with, eitri, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN};
 use eitri_tests::runners::{Compiled, Runner};
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
-pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Returns the checkpoint's folder in the hub's cache.
+pub fn download() -> PathBuf {
+    match Source::find(Path::new(MODEL), WeightSource::Checkpoint) {
+        Ok(source) => source.folder.unwrap(),
+        Err(error) => panic!("{error:#}\nTo go without the hub, run `scripts/test -- --skip smollm2`."),
+    }
+}
 
 pub fn matches_transformers(folder: &Path) {
     let golden = Golden::open("smollm2");
@@ -47,7 +57,8 @@ pub fn matches_transformers(folder: &Path) {
 }
 
 /// llama.cpp's Q4_0 has a KL of 0.232 at 5.35 bits, and its reference a perplexity of 8.95.
-pub fn the_default_beats_q4_0(folder: &Path) {
+pub fn the_default_beats_q4_0(dataset: &Path) {
+    let folder = &download();
     let artifact = compile_with(folder, "").0;
     let cache = TempDir::new().unwrap();
     let mut eval = eitri();
@@ -56,27 +67,16 @@ pub fn the_default_beats_q4_0(folder: &Path) {
         .arg(folder)
         .arg(&artifact)
         .args(["--json", "--text"]);
-    let report: Value =
-        succeed(eval.arg(crate::test_data("mlperf").unwrap().join("eval.txt"))).0.parse().unwrap();
+    let report: Value = succeed(eval.arg(dataset.join("eval.txt"))).0.parse().unwrap();
     let [kl, bits, perplexity] =
         ["kl", "bits_per_weight", "reference_perplexity"].map(|key| report[key].as_f64().unwrap());
     assert!(kl <= 0.16 && bits <= 5.4 && (perplexity - 8.95).abs() < 0.05, "{report}");
 }
 
 pub fn answers_on_thor(folder: &Path) {
-    let artifact = NamedTempFile::new().unwrap().into_temp_path();
-    succeed(
-        eitri().env("PTXAS", "").arg("compile").arg(folder).args(["--target", "thor", "-o"]).arg(&artifact),
-    );
-    let mut run = runner();
-    run.arg("run").arg(&artifact).args([
-        "-p",
-        "What is the capital of France?",
-        "--max-tokens",
-        "7",
-        "--context",
-        "64",
-    ]);
-    let (answer, _) = succeed(&mut simulated("sm_110", &[], &run));
-    assert!(answer.contains("Paris"), "{answer}");
+    let artifact = compile_with(folder, "--target thor").0;
+    let server = Server::start_with(simulated("sm_110", &[], &runner()), &artifact, &["--context", "64"]);
+    // A step takes the simulator several seconds, so the reply is only one prefill and one decoded token.
+    let reply = server.post(COMPLETIONS, &greedy("The capital of France is", 2));
+    assert_eq!(reply["choices"][0]["text"], " Paris.");
 }

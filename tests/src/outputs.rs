@@ -16,6 +16,9 @@ pub struct Output {
     pub thinking_open: bool,
     pub tools: Vec<Value>,
     pub output: String,
+    /// Whether the token limit ended the output.
+    #[serde(default)]
+    pub is_cut: bool,
     pub expect: Value,
 }
 
@@ -41,8 +44,13 @@ impl Output {
     }
 
     pub fn parse(&self, parts: impl IntoIterator<Item = impl AsRef<str>>) -> Answer {
+        self.pieces(parts).into_iter().collect()
+    }
+
+    pub fn pieces(&self, parts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Piece> {
         let mut parser = self.parser();
-        let pieces: Vec<Piece> = parts.into_iter().flat_map(|part| parser.push(part.as_ref())).collect();
-        pieces.into_iter().chain(parser.finish(self.id.starts_with("truncated"))).collect()
+        let mut pieces: Vec<Piece> = parts.into_iter().flat_map(|part| parser.push(part.as_ref())).collect();
+        pieces.extend(parser.finish(self.is_cut));
+        pieces
     }
 }

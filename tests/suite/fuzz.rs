@@ -18,6 +18,41 @@ const WORDS: &[&str] = &[
     "/", "#", "null", "None", "True", "-", "1e999", "\"name\": ", "\"arguments\": ",
 ];
 
+fn without_space(text: &str) -> String {
+    text.replace(char::is_whitespace, "")
+}
+
+/// Returns the text before, between and after a reply's complete calls.
+fn texts_around_calls(pieces: Vec<Piece>) -> Vec<String> {
+    let mut texts = vec![String::new()];
+    for piece in pieces {
+        match piece {
+            Piece::Reasoning(text) | Piece::Content(text) => {
+                *texts.last_mut().unwrap() += &without_space(&text)
+            }
+            Piece::CallComplete => texts.push(String::new()),
+            Piece::Call(_) | Piece::Arguments(_) => {}
+        }
+    }
+    texts
+}
+
+/// Whether `written` is `texts` with the markup of one call between each two. If the token limit cut it,
+/// unfinished markup may follow.
+fn accounts_for(written: &str, texts: &[String], is_cut: bool) -> bool {
+    const CALL: &str = "<tool_call>";
+    const END_CALL: &str = "</tool_call>";
+    let Some(rest) = written.strip_prefix(&texts[0]) else { return false };
+    if texts.len() == 1 {
+        let is_markup = rest.starts_with(CALL) || CALL.starts_with(rest) || END_CALL.starts_with(rest);
+        return rest.is_empty() || (is_cut && is_markup);
+    }
+    // Models leave out some of the tags that close a call.
+    let closers = [END_CALL, "</function>", "}"].into_iter().flat_map(|closer| rest.match_indices(closer));
+    let mut ends = closers.map(|(start, closer)| start + closer.len());
+    rest.starts_with(CALL) && ends.any(|end| accounts_for(&rest[end..], &texts[1..], is_cut))
+}
+
 /// However a reply is cut, the answer is the same, its calls are JSON, and no text is lost.
 #[test]
 fn replies() {
@@ -40,9 +75,8 @@ fn replies() {
         let thought =
             if case.thinking_open { Some(&*text) } else { text.trim_start().strip_prefix("<think>") };
         let untagged = thought.map_or(text.to_string(), |rest| rest.replacen("</think>", "", 1));
-        let [said, written] =
-            [whole.reasoning + &whole.content, untagged].map(|text| text.replace(char::is_whitespace, ""));
-        assert!(said == written || !whole.calls.is_empty() || case.id.starts_with("truncated"), "{text:?}");
+        let texts = texts_around_calls(case.pieces([&text]));
+        assert!(accounts_for(&without_space(&untagged), &texts, case.is_cut), "{text:?} gave {texts:?}");
 
         let pieces = case.parser().push(&text);
         let first = pieces.iter().find(|piece| !matches!(piece, Piece::Reasoning(_) | Piece::Content(_)));

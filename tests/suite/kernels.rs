@@ -6,9 +6,10 @@
 use eitri::passes::quantize::Precision;
 use eitri::{Options, WeightSource};
 use eitri_ir::interp::{Interpreter, Rows};
+use eitri_ir::number::BLOCK;
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, L2Norm, Module, Op, Rope, Slice, Type};
-use eitri_tests::compare::{assert_same_bits, assert_within, errors};
+use eitri_tests::compare::{assert_same_bits, assert_within, errors, max_error};
 use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN, W4A4, W4A16, W8A8};
 use eitri_tests::models;
 use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
@@ -21,17 +22,53 @@ use eitri_tests::runners::{Compiled, Runner, VOCABULARY, runnable_isas};
 const ALL: [Precision; 6] =
     [DEFAULT, W4A4, W4A16, W8A8, SIXTEEN, Precision { activations: Format::Bf16, ..SIXTEEN }];
 
-/// The error allowed, and the share of numbers that may exceed it. Where a computed value is then
-/// rounded, a last-bit difference now and then flips the rounding.
+/// Where a computed value is then rounded, a last-bit difference now and then flips the rounding. So a
+/// few numbers may exceed the usual error, though only by what one flip can explain.
 #[derive(Clone, Copy)]
-struct Tolerance(f32, f32);
+struct Tolerance {
+    usual: f32,
+    outlier_share: f32,
+    /// An outlier may be off by this much, besides any flip of its own rounding.
+    outlier: f32,
+    is_rounded: bool,
+}
 
-const TIGHT: Tolerance = Tolerance(5e-5, 0.0);
-const ROUNDED: Tolerance = Tolerance(5e-5, 0.01);
-/// A flipped key or value moves all that attends to it, a little.
-const CACHED: Tolerance = Tolerance(5e-3, 0.002);
+const TIGHT: Tolerance = Tolerance { usual: 5e-5, outlier_share: 0.0, outlier: 5e-5, is_rounded: false };
+const ROUNDED: Tolerance = Tolerance { outlier_share: 0.01, is_rounded: true, ..TIGHT };
+/// A flipped key moves all that attends to it, a little.
+const CACHED: Tolerance = Tolerance { usual: 5e-3, outlier_share: 0.002, outlier: 0.06, is_rounded: false };
 
-fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(limit, outliers): Tolerance) {
+/// Returns the widest gap between neighbouring numbers of a format, as a share of their block's largest.
+fn widest_gap(format: Format) -> f32 {
+    match format {
+        Format::Nvfp4 => 2.0 / 6.0,
+        Format::Fp8 | Format::E4m3 => 1.0 / 8.0,
+        Format::Int8 | Format::Bf16 => 1.0 / 127.0,
+        Format::F16 => 1.0 / 1024.0,
+        Format::F32 => 0.0,
+    }
+}
+
+impl Tolerance {
+    #[track_caller]
+    fn assert_met(self, actual: &Rows, expected: &Rows, format: Format, what: &str) {
+        let all = errors(actual, expected);
+        let share = all.iter().filter(|&&error| error > self.usual).count() as f32 / all.len() as f32;
+        assert!(share <= self.outlier_share, "{what}: {share} of the numbers are off");
+
+        let gap = if self.is_rounded { widest_gap(format) } else { 0.0 };
+        let blocks = |rows: &Rows| -> Rows {
+            rows.iter().flat_map(|row| row.chunks(BLOCK)).map(<[f32]>::to_vec).collect()
+        };
+        for (actual, expected) in blocks(actual).into_iter().zip(blocks(expected)) {
+            let largest = actual.iter().chain(&expected).fold(0.0, |largest, x| x.abs().max(largest));
+            let error = max_error(&vec![actual], &vec![expected]);
+            assert!(error <= self.outlier + gap * largest, "{what}: off by {error} beside {largest}");
+        }
+    }
+}
+
+fn check(definition: &Module, precision: Precision, kernels: &str, tolerance: Tolerance) {
     let optimise =
         |fuse| eitri::optimise(definition, Options { fuse, ..fixtures::options(precision) }).unwrap();
     let modules = [optimise(false), optimise(true)];
@@ -47,14 +84,7 @@ fn check(definition: &Module, precision: Precision, kernels: &str, Tolerance(lim
         for run in runs.iter() {
             assert_same_bits(&run[index], &runs[0][index], &what);
         }
-        let errors = errors(&runs[0][index], expected);
-        let share = errors.iter().filter(|&&error| error > limit).count() as f32 / errors.len() as f32;
-        let worst = errors.into_iter().fold(0.0, f32::max);
-        let range = expected.concat().into_iter().fold(0.0, f32::max);
-        assert!(
-            share <= outliers && worst < range / 2.0,
-            "{what}: {share} of the numbers are off, by up to {worst}"
-        );
+        tolerance.assert_met(&runs[0][index], expected, precision.activations, &what);
     }
 }
 
@@ -272,7 +302,12 @@ fn attention_that_rounds() {
         vec![rounded(b, mixed)]
     });
     for precision in ALL {
-        check(&module, precision, "fused-attention", Tolerance(5e-3, 0.01));
+        check(
+            &module,
+            precision,
+            "fused-attention",
+            Tolerance { outlier_share: 0.01, is_rounded: true, ..CACHED },
+        );
     }
 }
 
@@ -280,7 +315,12 @@ fn attention_that_rounds() {
 fn delta_net_with_the_27b_heads() {
     let shape =
         DeltaNet { key_heads: 16, heads: 48, key_dim: 128, value_dim: 128, taps: 4, ..DeltaNet::SMALL };
-    check(&region(|b| vec![shape.build(b)[0]]), DEFAULT, "conv delta-rule gated-delta", Tolerance(1e-3, 0.0));
+    check(
+        &region(|b| vec![shape.build(b)[0]]),
+        DEFAULT,
+        "conv delta-rule gated-delta",
+        Tolerance { usual: 1e-3, outlier: 1e-3, ..TIGHT },
+    );
 }
 
 #[test]

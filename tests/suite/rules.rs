@@ -126,8 +126,9 @@ rule_tests! {
     };
     gated_delta: |b, fits| vec![DeltaNet { keys_come_first: !fits, ..DeltaNet::SMALL }.build(b)[0]];
     delta_quantize: |b, fits| {
-        let [y, _] = DeltaNet::SMALL.build(b);
-        then_round(b, y, fits)
+        // A GPU rounds only rows whose width is a multiple of 64.
+let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
+then_round(b, y, fits)
     };
 }
 

@@ -220,3 +220,13 @@ fn templates_render_as_transformers_renders_them() {
         compare_with_transformers(template);
     }
 }
+
+#[test]
+fn a_schema_that_is_loosened_is_logged() {
+    let server = serve(fixtures::DEFAULT, &["--reasoning", "off"]);
+    let impossible = tool("f", json!({ "n": { "type": "integer", "minimum": 2, "maximum": 1 } }), &["n"]);
+    let demand = json!({ "tools": [impossible], "tool_choice": "required", "max_tokens": 4 });
+    server.post(CHAT, &with(chat("hi"), demand));
+    let line = server.log.lock().unwrap().recv().unwrap();
+    assert!(line.starts_with("warning: a tool's schema cannot be enforced"), "{line}");
+}
