@@ -3,12 +3,14 @@
 use eitri::{Options, WeightSource};
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, Module, Op};
+use eitri_tests::api::with;
 use eitri_tests::compare::{assert_within, errors};
 use eitri_tests::fixtures::{Golden, W4A4, W8A8};
 use eitri_tests::models::{compile, odd_hybrid, odd_llama, slice_of_the_27b};
 use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
 use eitri_tests::regions::{Attention, DeltaNet, SCRIPT, input, interpret, play, region, rounded};
 use eitri_tests::runners::{Compiled, Runner};
+use serde_json::{Value, json};
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
@@ -18,13 +20,28 @@ fn compiled(definition: &Module, options: Options) -> (Module, Compiled) {
     (module, compiled)
 }
 
-/// The kernels run with 70, 41, 16 and 1 rows.
+/// The kernels run with 70, 41, 16 and 1 rows. Each size of `changes` replaces the 27B's.
+fn check_the_27b_with(changes: Value, bench: Bench) {
+    let config = with(slice_of_the_27b(), changes);
+    kernels_are_right(&compile(&config, WeightSource::Absent, bench.options(W4A4)), 70, bench.seed);
+}
+
+/// Every matrix has the hidden size on one side. The next two tests each shrink one side, and so run each
+/// of the 27B's sizes as a depth and as a width in a small part of this test's time.
 pub fn at_the_27b_dimensions(bench: Bench) {
-    kernels_are_right(
-        &compile(&slice_of_the_27b(), WeightSource::Absent, bench.options(W4A4)),
-        70,
-        bench.seed,
-    );
+    check_the_27b_with(json!({}), bench);
+}
+
+pub fn with_the_27b_mixers_and_mlp(bench: Bench) {
+    check_the_27b_with(json!({ "hidden_size": 128 }), bench);
+}
+
+pub fn with_the_27b_hidden_size(bench: Bench) {
+    let others = json!({
+        "vocab_size": 200, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    });
+    check_the_27b_with(others, bench);
 }
 
 pub fn in_every_format(bench: Bench) {

@@ -63,11 +63,14 @@ macro_rules! tests {
 
 /// The longest come first.
 const TESTS: &[Test] = tests! {
-    kernels::at_the_27b_dimensions on BOTH,
+    traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
+    kernels::with_the_27b_mixers_and_mlp on BOTH,
+    kernels::with_the_27b_hidden_size on BOTH,
+    exactness::a_tree_gives_the_logits_of_plain_decoding on BOTH,
+    exactness::trees_match_decoding_with_the_27b_heads on BOTH,
     models::sixteen_bits_match_the_goldens on BOTH,
     models::w4a4_is_as_close_as_modelopt on BOTH,
     models::every_format_follows_the_interpreter on BOTH,
-    traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
     models::published_checkpoints_keep_their_numbers on BOTH,
     reuse::drafts_change_no_bit_of_any_history on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
@@ -80,14 +83,17 @@ const TESTS: &[Test] = tests! {
     kernels::nvfp4_rounding_matches_modelopt on BOTH,
     kernels::top_k_breaks_ties_by_id_and_survives_nan on &[THOR],
     kernels::a_block_goes_through_many_tiles on BOTH,
-    exactness::a_tree_gives_the_logits_of_plain_decoding on BOTH,
-    exactness::trees_match_decoding_with_the_27b_heads on BOTH,
     exactness::prefill_does_not_depend_on_what_memory_held on &[THOR],
     models::too_little_memory_is_refused on &[THOR],
 };
 
+/// These take minutes, and run only with `--ignored`.
+const SLOW_TESTS: &[Test] = tests! {
+    kernels::at_the_27b_dimensions on BOTH,
+};
+
 fn main() {
-    let all = TESTS.iter().flat_map(|&(name, test, benches)| {
+    let all = TESTS.iter().chain(SLOW_TESTS).flat_map(|&(name, test, benches)| {
         benches.iter().map(move |&bench| {
             (format!("{name}::{}_on_{}_seed_{}", bench.gpu.target, bench.arch, bench.seed), test, bench)
         })
@@ -98,6 +104,7 @@ fn main() {
     }
     let arguments = Arguments::from_args();
     let trial = |(name, _, bench): (String, _, Bench)| {
+        let is_slow = SLOW_TESTS.iter().any(|(slow, ..)| name.starts_with(slow));
         Trial::test(name.clone(), move || {
             let counters = NamedTempFile::new()?;
             let flags = ["--seed", &bench.seed.to_string(), "--counters", counters.path().to_str().unwrap()];
@@ -116,6 +123,7 @@ fn main() {
                 Err((printed + &complaints).into())
             }
         })
+        .with_ignored_flag(is_slow)
     };
     libtest_mimic::run(&arguments, all.map(trial).collect()).exit();
 }

@@ -69,7 +69,7 @@ pub fn too_little_memory_is_refused(bench: Bench) {
     let device = Device::open(Artifact::open(&artifact).unwrap(), None).unwrap();
     let refusal = device.program(STEP, Capacity { pages: 1 << 30, slots: 2 }).err().unwrap().to_string();
     assert!(
-        ["16384.0 GiB for its cache", "Jetson AGX Thor has", "lower --context"]
+        ["16.0 TiB for its cache", "Jetson AGX Thor has", "lower --context"]
             .iter()
             .all(|words| refusal.contains(words)),
         "{refusal}"

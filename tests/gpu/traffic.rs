@@ -4,9 +4,10 @@ use std::{env, fs};
 
 use eitri_device::Capacity;
 use eitri_ir::artifact::{Artifact, ModelInfo};
+use eitri_ir::number::{BLOCK, Nvfp4, TensorScale};
 use eitri_ir::step::{PAGE_TOKENS, Step};
-use eitri_ir::tensor::RandomWeights;
-use eitri_ir::{Module, Op, Type};
+use eitri_ir::tensor::{RandomWeights, SourceTensor, WeightError, Weights};
+use eitri_ir::{Format, Module, Op, Type};
 use eitri_tests::fixtures::W4A4;
 use eitri_tests::models::the_27b;
 use eitri_tests::random;
@@ -30,6 +31,23 @@ const FLOOR: usize = {
     weights + 16 * CONTEXT * 2 * 4 * 256 + 48 * (48 * 128 * 128 + 3 * 10240) * 4
 };
 
+/// Traffic does not depend on the weights' values, and quantizing real ones would take most of the time.
+struct ZeroMatrices;
+
+impl Weights for ZeroMatrices {
+    fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
+        if ty.format() != Format::Nvfp4 {
+            return RandomWeights(0).find(name, ty);
+        }
+        let len: usize = ty.shape().iter().product();
+        Ok(SourceTensor::Nvfp4(Nvfp4 {
+            codes: vec![0; len / 2].into(),
+            block_scales: vec![0; len / BLOCK].into(),
+            tensor_scale: TensorScale::Multiplier(1.0),
+        }))
+    }
+}
+
 pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
     let options = bench.options(W4A4);
     let module = eitri::optimise(&the_27b(), options).unwrap();
@@ -48,7 +66,7 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
             function.types(&function.params).iter().filter(|ty| !ty.is_state()).map(Type::width).collect();
         let part = Module { functions: vec![function] };
         let model = ModelInfo { vocabulary: 1, ..ModelInfo::default() };
-        eitri::compile_module(&part, Some(&RandomWeights(0)), model, options.target, &artifact).unwrap();
+        eitri::compile_module(&part, Some(&ZeroMatrices), model, options.target, &artifact).unwrap();
 
         let mut source = random::seeded(name);
         let mut tree: Step = random::step(&mut source, CONTEXT, ROWS, true, 1);
