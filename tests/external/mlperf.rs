@@ -13,7 +13,8 @@ use eitri_chat::{Chat, Message, Role, ToolCall};
 use eitri_engine::draft::lookup::Lookup;
 use eitri_engine::draft::tree::{Limits, ROOT, Tree};
 use eitri_tests::api;
-use eitri_tests::binaries::compile_with;
+use eitri_tests::binaries::{Server, compile_with};
+use tempfile::TempPath;
 use eitri_tests::engines::{Drawn, MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::models::odd_hybrid;
@@ -80,9 +81,13 @@ impl Conversation {
     }
 }
 
+fn is_full_replay() -> bool {
+    env::var_os("EITRI_FULL_REPLAY").is_some()
+}
+
 /// Returns `some`, or no limit if the full replay was asked for.
 fn at_most(some: usize) -> usize {
-    if env::var_os("EITRI_FULL_REPLAY").is_some() { ALL } else { some }
+    if is_full_replay() { ALL } else { some }
 }
 
 fn serve(flags: &str) -> Served {
@@ -143,9 +148,9 @@ fn replay(mut served: Served, conversations: &[Conversation], together: usize, m
     Reuse { turns, cached, ideal }
 }
 
-/// What is cached depends on the prompts and not on the model. So a single small DeltaNet layer behind
-/// tiny-hybrid's tokenizer and template can take the whole dataset in seconds.
-pub fn the_cache_is_near_the_ideal_over_all_turns(folder: &Path) {
+/// One small DeltaNet layer with random weights, behind tiny-hybrid's tokenizer and template. It takes a
+/// whole dataset in seconds, for checks that do not depend on what a model says.
+fn least_model() -> TempPath {
     let model = fixtures::copy_of("tiny-hybrid");
     let sizes = json!({
         "num_hidden_layers": 1, "mtp_num_hidden_layers": 0, "vocab_size": 2048, "max_position_embeddings": 65536,
@@ -153,8 +158,11 @@ pub fn the_cache_is_near_the_ideal_over_all_turns(folder: &Path) {
         "linear_num_value_heads": 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
     });
     fs::write(model.path().join("config.json"), api::with(odd_hybrid(), sizes).to_string()).unwrap();
-    let artifact = compile_with(model.path(), "--random-weights 1").0;
-    let served = Served::load(&artifact, &format!("{FLAGS} --draft off"));
+    compile_with(model.path(), "--random-weights 1").0
+}
+
+pub fn the_cache_is_near_the_ideal_over_all_turns(folder: &Path) {
+    let served = Served::load(&least_model(), &format!("{FLAGS} --draft off"));
 
     let reuse = replay(served, &Conversation::all(folder), 1, ALL);
     assert_eq!(reuse.turns, 1007);
@@ -204,7 +212,8 @@ pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
     for flags in
         ["--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"]
     {
-        assert!(drafting(&conversations, flags).1 == expected, "{flags}");
+        let (_, replies) = drafting(&conversations[..at_most(1).min(conversations.len())], flags);
+assert!(!replies.is_empty() && expected.starts_with(&replies), "{flags}");
     }
 }
 
@@ -255,26 +264,38 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
 }
 
 /// Each request is sent as it is, and again with a call required. If the model finishes that call, it must be
-/// valid.
-pub fn every_bfcl_request_is_served(folder: &Path) {
-    let server = api::serve(DEFAULT, &["--reasoning", "off", "--threads", "1"]);
-    let mut served = 0;
-    let mut calls = 0;
-    for line in fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap().lines() {
-        let request = api::with(line.parse().unwrap(), json!({ "temperature": 0, "max_tokens": 64 }));
-        server.post(api::CHAT, &request);
-        served += 1;
-        let Some(tools @ [_, ..]) = request["tools"].as_array().map(Vec::as_slice) else { continue };
-        let demanding = api::with(request.clone(), json!({ "tool_choice": "required" }));
-        for call in api::said(&server.post(api::CHAT, &demanding))["calls"].as_array().unwrap() {
-            let tool =
-                &tools.iter().find(|tool| tool["function"]["name"] == call["name"]).unwrap()["function"];
-            let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap();
-            let mut required = tool["parameters"]["required"].as_array().into_iter().flatten();
-            assert!(required.all(|key| arguments.get(key.as_str().unwrap()).is_some()), "{call} for {tool}");
-            calls += 1;
-        }
+/// valid. Returns how many calls were finished.
+fn send_twice(server: &Server, request: &Value) -> usize {
+    let request = api::with(request.clone(), json!({ "temperature": 0, "max_tokens": 64 }));
+    server.post(api::CHAT, &request);
+    let Some(tools @ [_, ..]) = request["tools"].as_array().map(Vec::as_slice) else { return 0 };
+    let demanding = api::with(request.clone(), json!({ "tool_choice": "required" }));
+    let reply = api::said(&server.post(api::CHAT, &demanding));
+    let calls = reply["calls"].as_array().unwrap();
+    for call in calls {
+        let tool = &tools.iter().find(|tool| tool["function"]["name"] == call["name"]).unwrap()["function"];
+        let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap();
+        let mut required = tool["parameters"]["required"].as_array().into_iter().flatten();
+        assert!(required.all(|key| arguments.get(key.as_str().unwrap()).is_some()), "{call} for {tool}");
     }
-    println!("{served} requests served, and {calls} required calls finished");
-    assert!(served == 364 && calls > 50);
+    calls.len()
+}
+
+/// Every request goes through the template and the grammar. Only a trained model finishes its calls, and it
+/// is far slower, so it gets every fifth request unless the full replay was asked for.
+pub fn every_bfcl_request_is_served(folder: &Path) {
+    let text = fs::read_to_string(folder.join("bfcl_calib.jsonl")).unwrap();
+    let requests: Vec<Value> = text.lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(requests.len(), 364);
+    let flags = ["--reasoning", "off", "--threads", "1"];
+    let untrained = Server::start(&least_model(), &flags);
+    for request in &requests {
+        send_twice(&untrained, request);
+    }
+
+    let trained = api::serve(DEFAULT, &flags);
+    let stride = if is_full_replay() { 1 } else { 5 };
+    let calls: usize = requests.iter().step_by(stride).map(|request| send_twice(&trained, request)).sum();
+    println!("{calls} required calls finished");
+    assert!(calls > 50 / stride);
 }

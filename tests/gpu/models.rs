@@ -5,7 +5,7 @@ use eitri_device::{Capacity, Device};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;
-use eitri_ir::{Format, STEP};
+use eitri_ir::{Format, STEP, gpu};
 use eitri_tests::compare::{assert_within, errors, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
 use eitri_tests::properties::matches_the_goldens;
@@ -13,16 +13,26 @@ use eitri_tests::runners::{CHUNK, Compiled, Runner};
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
+/// The longest prompt takes four fifths of the time. What it adds is attention over many pages, whose
+/// generator both targets share, so only the flagship runs it.
+fn cases(bench: Bench) -> Vec<Case> {
+    let mut cases = Case::all();
+    if bench.gpu != gpu::THOR {
+        cases.retain(|case| case.name != "long_agent");
+    }
+    cases
+}
+
 pub fn sixteen_bits_match_the_goldens(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(SIXTEEN));
-    matches_the_goldens(&Case::all(), |entry| Compiled::load(&artifact, entry, 1), 0.15);
+    matches_the_goldens(&cases(bench), |entry| Compiled::load(&artifact, entry, 1), 0.15);
 }
 
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let golden = Golden::open("logits");
     let (mut ours, mut modelopt, mut unquantized): (Rows, Rows, Rows) = Default::default();
-    for case in Case::all() {
+    for case in cases(bench) {
         ours.extend(
             Compiled::load(&artifact, STEP, 1)
                 .prefill(&case.sequence(), &[MAX_ROWS], &case.logit_positions)

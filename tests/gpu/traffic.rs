@@ -9,7 +9,7 @@ use eitri_ir::step::{PAGE_TOKENS, Step};
 use eitri_ir::tensor::{RandomWeights, SourceTensor, WeightError, Weights};
 use eitri_ir::{Format, Module, Op, Type};
 use eitri_tests::fixtures::W4A4;
-use eitri_tests::models::the_27b;
+use eitri_tests::models::{define, slice_of_the_27b};
 use eitri_tests::random;
 use eitri_tests::runners::{Compiled, Runner};
 use gpu_sim::driver::COUNTERS_VARIABLE;
@@ -20,6 +20,9 @@ use crate::Bench;
 
 const ROWS: usize = 16;
 const CONTEXT: usize = 13_500;
+const VOCABULARY: usize = 248_320;
+/// The LM head has most of the weights that are simulated, so one part of it stands for the whole.
+const HEAD_PARTS: usize = 20;
 
 /// The floor follows from the published dimensions: 4.5 bits for each weight of a linear, FP8 KV, and f32
 /// states.
@@ -27,7 +30,7 @@ const FLOOR: usize = {
     let mlp = 3 * 5120 * 17408;
     let delta = 5120 * (10240 + 6144 + 2 * 48) + 6144 * 5120;
     let attention = 5120 * (12288 + 2 * 1024) + 6144 * 5120;
-    let weights = (64 * mlp + 48 * delta + 16 * attention + 248_320 * 5120) * 9 / 16;
+    let weights = (64 * mlp + 48 * delta + 16 * attention + VOCABULARY * 5120) * 9 / 16;
     weights + 16 * CONTEXT * 2 * 4 * 256 + 48 * (48 * 128 * 128 + 3 * 10240) * 4
 };
 
@@ -50,7 +53,11 @@ impl Weights for ZeroMatrices {
 
 pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
     let options = bench.options(W4A4);
-    let module = eitri::optimise(&the_27b(), options).unwrap();
+    let mut config = slice_of_the_27b();
+config["num_hidden_layers"] = 64.into();
+config["full_attention_interval"] = 4.into();
+config["vocab_size"] = (VOCABULARY / HEAD_PARTS).into();
+let module = eitri::optimise(&define(&config), options).unwrap();
     let calls = |name: &str| {
         let nodes = module.function("step").unwrap().nodes.iter();
         nodes.filter(|node| matches!(&node.op, Op::Call { function, .. } if function.ends_with(name))).count()
@@ -85,7 +92,8 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
             &counters,
             Artifact::open(&artifact).unwrap().manifest.weights.unwrap().len,
         );
-        for _ in 0..calls(name) {
+        let repeats = if name == "head" { HEAD_PARTS } else { calls(name) };
+for _ in 0..repeats {
             for launch in counters.iter() {
                 all += launch.all;
             }

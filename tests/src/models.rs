@@ -44,6 +44,12 @@ pub fn compile(config: &Value, numbers: WeightSource, options: Options) -> TempP
     artifact
 }
 
+pub fn define(config: &Value) -> Module {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    eitri_models::define_without_checkpoint(&Config::read(file.path()).unwrap()).unwrap().module
+}
+
 pub fn the_27b() -> Module {
     eitri_models::define_without_checkpoint(&Config::built_in("qwen3.6-27b").unwrap()).unwrap().module
 }

@@ -129,7 +129,25 @@ impl Float {
         code.min(limit) | if x.is_sign_negative() { self.sign_bit() } else { 0 }
     }
 
-    /// Subnormal numbers become zeros of the same sign.
+    /// Does what [`Float::encode`] does for ties to even, in integer arithmetic that vectorises.
+#[inline(always)]
+pub fn encode_nearest(self, x: f32, saturates: bool) -> u64 {
+    const F32_MANTISSA_BITS: u32 = 23;
+    let magnitude = x.abs().to_bits();
+    let exponent = (magnitude >> F32_MANTISSA_BITS).max(1);
+    let significand = magnitude - ((exponent - 1) << F32_MANTISSA_BITS);
+    // Below the format's least exponent, further bits are dropped.
+    let least = (self.min_exponent() + 127) as u32;
+    let dropped = (F32_MANTISSA_BITS - self.mantissa_bits + least.saturating_sub(exponent)).min(31);
+    let is_odd = significand >> dropped & 1;
+    let units = (significand + (1 << (dropped - 1)) - 1 + is_odd) >> dropped;
+    let code = (exponent.saturating_sub(least) << self.mantissa_bits) + units;
+    let limit = self.max_code() + u64::from(self.has_infinity() && !saturates);
+    let sign = if x.is_sign_negative() { self.sign_bit() } else { 0 };
+    if x.is_nan() { self.sign_bit() - 1 } else { u64::from(code).min(limit) | sign }
+}
+
+/// Subnormal numbers become zeros of the same sign.
     pub fn flush(self, code: u64) -> u64 {
         let is_subnormal = (code & (self.sign_bit() - 1)) >> self.mantissa_bits == 0;
         if is_subnormal { code & self.sign_bit() } else { code }
@@ -163,6 +181,19 @@ mod tests {
                 prop_assert_eq!([round(Rounding::Down), round(Rounding::Up)], [below, above]);
                 prop_assert_eq!(round(Rounding::TowardZero), if x < 0.0 { above } else { below });
                 prop_assert_eq!(round(Rounding::NearestEven), if x - below < above - x { below } else { above });
+            }
+        }
+
+        #[test]
+        fn the_quick_rounding_is_the_general_one(high in any::<u16>(), low in prop::sample::select(vec![0, 1, 0x1000, 0x3000, 0x8000, 0xffff])) {
+            // Every exponent is tried, with mantissas on and beside ties.
+            for exponent in 0..256 {
+                let x = f32::from_bits(u32::from(high & 0x807f) << 16 | exponent << 23 | low);
+                for format in [Float::BF16, Float::F16, Float::E5M2, Float::E4M3, Float::E3M2, Float::E2M3, Float::E2M1] {
+                    for saturates in [false, true] {
+                        prop_assert_eq!(format.encode_nearest(x, saturates), format.encode(x.into(), Rounding::NearestEven, saturates));
+                    }
+                }
             }
         }
 

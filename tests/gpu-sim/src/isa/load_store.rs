@@ -3,7 +3,7 @@
 use super::types::Type;
 use super::{Decoded, Decoder, Role, action, no_effect};
 use crate::machine::{Agent, Context, Flow};
-use crate::memory::check_alignment;
+use crate::memory::{check_alignment, copy_bytes};
 use crate::ptx::Space;
 
 const MAX_BYTES: usize = 32;
@@ -85,7 +85,7 @@ pub fn load(d: &mut Decoder) -> Decoded {
             if let Some(strength) = strength {
                 strength.acquire(c, lane, place);
             }
-            bytes[..size * count].copy_from_slice(c.read(agent, lane, place, size * count)?);
+            copy_bytes(&mut bytes, c.read(agent, lane, place, size * count)?);
             for (index, &result) in results.iter().enumerate() {
                 let word = bytes[index * size..].first_chunk().expect("the buffer has a spare word");
                 c.set_lane(result, lane, extend(u64::from_le_bytes(*word)));

@@ -130,6 +130,15 @@ pub struct Order {
     /// What each thread knows of its own agents.
     own: Vec<[u32; TRACKS]>,
     epochs: Vec<u32>,
+/// For each warp, the last epochs of its threads and of their copies that the whole block knows of.
+/// Most accesses meet only such old ones, so this saves asking the clocks about each lane.
+settled: Vec<Settled>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Settled {
+    threads: u32,
+    copies: u32,
 }
 
 impl Order {
@@ -141,6 +150,7 @@ impl Order {
             learnt: (0..warps * WARP).map(|_| nothing.clone()).collect(),
             own: vec![own; warps * WARP],
             epochs: vec![1; warps],
+settled: vec![Settled::default(); warps],
         }
     }
 
@@ -151,10 +161,33 @@ impl Order {
         Stamp { agent, first, lanes: 1 << (thread % WARP), epoch: self.epochs[thread / WARP], line }
     }
 
-    #[inline]
-    pub fn knows(&self, thread: usize, stamp: Stamp) -> bool {
-        self.knows_on(thread, stamp.agent.track(), stamp)
+    #[inline(always)]
+pub fn knows(&self, thread: usize, stamp: Stamp) -> bool {
+self.is_settled(stamp) || self.knows_on(thread, stamp.agent.track(), stamp)
+}
+
+/// Whether every thread that is still running is sure to know of an access.
+#[inline(always)]
+pub fn is_settled(&self, stamp: Stamp) -> bool {
+    let warp = usize::from(stamp.first) / WARP;
+    match stamp.agent {
+        Agent::Thread => stamp.epoch <= self.settled[warp].threads,
+        Agent::Copy => stamp.epoch <= self.settled[warp].copies,
+        _ => false,
     }
+}
+
+/// Notes a clock that every thread which is still running has learnt.
+pub fn settle(&mut self, clock: &Clock) {
+    for warp in 0..self.settled.len() {
+        let oldest = |track: Track| {
+            let first = self.index(track, warp * WARP);
+            let epochs = clock.0.get(first..first + WARP).unwrap_or_default();
+            epochs.iter().copied().min().unwrap_or(0)
+        };
+        self.settled[warp] = Settled { threads: oldest(Track::Thread), copies: oldest(Track::Copy) };
+    }
+}
 
     /// Whether a write that `thread` knows of is also visible to the async proxy.
     #[inline]

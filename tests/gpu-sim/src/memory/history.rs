@@ -19,33 +19,34 @@ pub struct Access<'o> {
 }
 
 impl Access<'_> {
-    #[inline]
-    fn follows(&self, earlier: Stamp) -> bool {
-        // The ISA orders only a copy before a product, but Triton also overwrites scales with no wait.
-        let is_pipelined = matches!(
-            (earlier.agent, self.stamp.agent),
-            (Agent::TensorCopy, Agent::Mma | Agent::TensorCopy) | (Agent::Mma, Agent::TensorCopy)
-        );
-        self.order.knows(self.thread, earlier) || (is_pipelined && self.follows_issue_of(earlier))
-    }
+    #[inline(always)]
+fn follows(&self, earlier: Stamp) -> bool {
+    self.order.knows(self.thread, earlier) || self.is_pipelined_after(earlier)
+}
+
+fn is_pipelined_after(&self, earlier: Stamp) -> bool {
+    // The ISA orders only a copy before a product, but Triton also overwrites scales with no wait.
+    let is_pipelined = matches!(
+        (earlier.agent, self.stamp.agent),
+        (Agent::TensorCopy, Agent::Mma | Agent::TensorCopy) | (Agent::Mma, Agent::TensorCopy)
+    );
+    is_pipelined && self.follows_issue_of(earlier)
+}
 
     fn follows_issue_of(&self, earlier: Stamp) -> bool {
         self.order.knows(self.thread, Stamp { agent: Agent::Thread, ..earlier })
     }
 
-    #[inline]
-    fn check_read_of(&self, write: Stamp, place: impl Display) -> Checked<()> {
-        if !self.follows(write) {
-            return Err(self.conflict("reads", place, write, "write"));
-        }
-        if self.stamp.agent.is_async_proxy() && !self.order.has_fenced(self.thread, write) {
-            let detail = format!(
-                "it reads {place} through the async proxy; put fence.proxy.async after the write by {write}"
-            );
-            return Err(FaultKind::MissingProxyFence.because(detail));
-        }
-        Ok(())
+    #[inline(always)]
+fn check_read_of(&self, write: Stamp, place: impl Display) -> Checked<()> {
+    if !self.follows(write) {
+        return Err(self.conflict("reads", place, write, "write"));
     }
+    if self.stamp.agent.is_async_proxy() && !self.order.has_fenced(self.thread, write) {
+        return Err(missing_fence(place, write));
+    }
+    Ok(())
+}
 
     #[cold]
     fn conflict(&self, verb: &str, place: impl Display, earlier: Stamp, earlier_verb: &str) -> Box<Problem> {
@@ -59,6 +60,13 @@ impl Access<'_> {
     }
 }
 
+#[cold]
+fn missing_fence(place: impl Display, write: Stamp) -> Box<Problem> {
+    FaultKind::MissingProxyFence.because(format!(
+        "it reads {place} through the async proxy; put fence.proxy.async after the write by {write}"
+    ))
+}
+
 #[derive(Clone, Default)]
 pub struct History {
     write: Option<Stamp>,
@@ -67,7 +75,19 @@ pub struct History {
 }
 
 impl History {
-    #[inline]
+/// Returns a copy without the reads that nothing can conflict with any more.
+#[inline]
+pub fn pruned(&self, order: &Order) -> Self {
+    let mut since = SmallVec::new();
+    for &earlier in self.since.as_slice() {
+        if !order.is_settled(earlier) {
+            since.push(earlier);
+        }
+    }
+    Self { write: self.write, since }
+}
+
+#[inline(always)]
     pub fn read(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
         let mut is_written = false;
         if let Some(write) = self.write {
@@ -104,8 +124,8 @@ impl History {
     }
 
     /// A thread's later read implies its earlier ones, which bounds the list.
-    #[inline]
-    fn record(&mut self, new: Stamp) {
+    #[inline(always)]
+fn record(&mut self, new: Stamp) {
         let mut is_merged = false;
         let mut has_emptied = false;
         for earlier in self.since.as_mut_slice() {
@@ -129,8 +149,8 @@ impl History {
     }
 
     /// `may_overlap` excuses an unordered earlier write, where the result is the same either way.
-    #[inline]
-    pub fn write(
+    #[inline(always)]
+pub fn write(
         &mut self,
         access: &Access,
         place: impl Display + Copy,
@@ -148,7 +168,9 @@ impl History {
             ));
         }
         self.write = Some(access.stamp);
-        self.since.clear();
+        if !self.since.is_empty() {
+    self.since.clear();
+}
         Ok(())
     }
 

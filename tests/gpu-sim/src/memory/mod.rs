@@ -38,6 +38,17 @@ impl Space {
     }
 }
 
+/// Does what `copy_from_slice` does, without a call for the sizes that threads usually move.
+#[inline(always)]
+pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
+    match from.len() {
+        4 => to[..4].copy_from_slice(from),
+        8 => to[..8].copy_from_slice(from),
+        16 => to[..16].copy_from_slice(from),
+        len => to[..len].copy_from_slice(from),
+    }
+}
+
 /// Up to eight little-endian bytes as a number.
 pub fn from_bytes(bytes: &[u8]) -> u64 {
     match *bytes {

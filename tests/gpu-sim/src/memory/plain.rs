@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::copy_bytes;
 use super::bits::Bits;
 use crate::fault::{Checked, FaultKind, require};
 
@@ -48,7 +49,7 @@ impl Plain {
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Checked<()> {
         let range = self.range(offset, data.len())?;
         self.written.set(range.clone());
-        self.bytes[range].copy_from_slice(data);
+        copy_bytes(&mut self.bytes[range], data);
         Ok(())
     }
 

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 
+use super::copy_bytes;
 use super::history::{Access, History};
 use crate::arch::RESERVED_SHARED_BYTES;
 use crate::fault::{Checked, require};
-use crate::machine::Stamp;
+use crate::machine::{Order, Stamp};
 
 const CHUNK: usize = 16;
-const PAGE_CHUNKS: usize = 128;
+const PAGE_CHUNKS: usize = 64;
 
 /// Sixteen bytes have one history, until something accesses only some of them.
 #[derive(Clone)]
@@ -20,27 +21,33 @@ enum Chunk {
 
 impl Chunk {
     /// The histories of exactly these bytes.
-    #[inline]
-    fn parts(&mut self, bytes: Range<usize>) -> &mut [History] {
-        if bytes.len() == CHUNK { self.all() } else { self.some_parts(bytes) }
+    #[inline(always)]
+fn parts(&mut self, bytes: Range<usize>, order: &Order) -> &mut [History] {
+    if bytes.len() == CHUNK {
+        return self.all();
     }
+    let part_bytes = 1 << (bytes.start | bytes.end).trailing_zeros();
+    if CHUNK > part_bytes * self.all().len() {
+        self.split(CHUNK / part_bytes, order);
+    }
+    let all = self.all();
+    let count = all.len();
+    &mut all[bytes.start * count / CHUNK..bytes.end * count / CHUNK]
+}
 
-    fn some_parts(&mut self, bytes: Range<usize>) -> &mut [History] {
-        let needed = 1 << (bytes.start | bytes.end | CHUNK).trailing_zeros();
-        if CHUNK > needed * self.all().len() {
-            let old = self.all();
-            let mut parts = Vec::with_capacity(CHUNK / needed);
-            for byte in (0..CHUNK).step_by(needed) {
-                parts.push(old[byte * old.len() / CHUNK].clone());
-            }
-            *self = Self::Split(parts.into());
+fn split(&mut self, count: usize, order: &Order) {
+    let old = self.all();
+    let mut parts = Vec::with_capacity(count);
+    for history in old.iter() {
+        for _ in 0..count / old.len() {
+            parts.push(history.pruned(order));
         }
-        let all = self.all();
-        let count = all.len();
-        &mut all[bytes.start * count / CHUNK..bytes.end * count / CHUNK]
     }
+    *self = Self::Split(parts.into());
+}
 
-    fn all(&mut self) -> &mut [History] {
+#[inline(always)]
+fn all(&mut self) -> &mut [History] {
         match self {
             Self::Whole(history) => std::slice::from_mut(history),
             Self::Split(parts) => parts,
@@ -87,7 +94,7 @@ impl Shared {
         let range = self.range(address, len)?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            for history in chunk(&mut self.pages, index).parts(within).iter_mut() {
+            for history in chunk(&mut self.pages, index).parts(within, access.order).iter_mut() {
                 history.read(access, place)?;
             }
         }
@@ -103,14 +110,14 @@ impl Shared {
         for (index, within) in pieces(range.clone()) {
             let chunk = chunk(&mut self.pages, index);
             let place = Place(index * CHUNK + within.start);
-            for history in chunk.parts(within.clone()).iter_mut() {
+            for history in chunk.parts(within.clone(), access.order).iter_mut() {
                 history.write(access, place, repeats)?;
             }
             if let (Chunk::Split(parts), CHUNK) = (&*chunk, within.len()) {
                 *chunk = Chunk::Whole(parts[0].clone());
             }
         }
-        self.bytes[range].copy_from_slice(data);
+        copy_bytes(&mut self.bytes[range], data);
         Ok(())
     }
 
@@ -118,11 +125,11 @@ impl Shared {
         let range = self.range(address, data.len())?;
         for (index, within) in pieces(range.clone()) {
             let place = Place(index * CHUNK + within.start);
-            for history in chunk(&mut self.pages, index).parts(within).iter_mut() {
+            for history in chunk(&mut self.pages, index).parts(within, access.order).iter_mut() {
                 history.write_strongly(access, place)?;
             }
         }
-        self.bytes[range].copy_from_slice(data);
+        copy_bytes(&mut self.bytes[range], data);
         Ok(())
     }
 
@@ -132,7 +139,7 @@ impl Shared {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn chunk(pages: &mut [Option<Box<[Chunk; PAGE_CHUNKS]>>], index: usize) -> &mut Chunk {
     #[cold]
     fn untouched() -> Box<[Chunk; PAGE_CHUNKS]> {
