@@ -160,3 +160,13 @@ impl fmt::Display for Target {
         write!(f, "sm_{}{}", self.sm, if self.is_specific { "a" } else { "" })
     }
 }
+
+/// The indices of the set bits.
+#[inline]
+pub fn lanes_of(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(lane)
+    })
+}

@@ -130,24 +130,24 @@ impl Float {
     }
 
     /// Does what [`Float::encode`] does for ties to even, in integer arithmetic that vectorises.
-#[inline(always)]
-pub fn encode_nearest(self, x: f32, saturates: bool) -> u64 {
-    const F32_MANTISSA_BITS: u32 = 23;
-    let magnitude = x.abs().to_bits();
-    let exponent = (magnitude >> F32_MANTISSA_BITS).max(1);
-    let significand = magnitude - ((exponent - 1) << F32_MANTISSA_BITS);
-    // Below the format's least exponent, further bits are dropped.
-    let least = (self.min_exponent() + 127) as u32;
-    let dropped = (F32_MANTISSA_BITS - self.mantissa_bits + least.saturating_sub(exponent)).min(31);
-    let is_odd = significand >> dropped & 1;
-    let units = (significand + (1 << (dropped - 1)) - 1 + is_odd) >> dropped;
-    let code = (exponent.saturating_sub(least) << self.mantissa_bits) + units;
-    let limit = self.max_code() + u64::from(self.has_infinity() && !saturates);
-    let sign = if x.is_sign_negative() { self.sign_bit() } else { 0 };
-    if x.is_nan() { self.sign_bit() - 1 } else { u64::from(code).min(limit) | sign }
-}
+    #[inline(always)]
+    pub fn encode_nearest(self, x: f32, saturates: bool) -> u64 {
+        const F32_MANTISSA_BITS: u32 = 23;
+        let magnitude = x.abs().to_bits();
+        let exponent = (magnitude >> F32_MANTISSA_BITS).max(1);
+        let significand = magnitude - ((exponent - 1) << F32_MANTISSA_BITS);
+        // Below the format's least exponent, further bits are dropped.
+        let least = (self.min_exponent() + 127) as u32;
+        let dropped = (F32_MANTISSA_BITS - self.mantissa_bits + least.saturating_sub(exponent)).min(31);
+        let is_odd = significand >> dropped & 1;
+        let units = (significand + (1 << (dropped - 1)) - 1 + is_odd) >> dropped;
+        let code = (exponent.saturating_sub(least) << self.mantissa_bits) + units;
+        let limit = self.max_code() + u64::from(self.has_infinity() && !saturates);
+        let sign = if x.is_sign_negative() { self.sign_bit() } else { 0 };
+        if x.is_nan() { self.sign_bit() - 1 } else { u64::from(code).min(limit) | sign }
+    }
 
-/// Subnormal numbers become zeros of the same sign.
+    /// Subnormal numbers become zeros of the same sign.
     pub fn flush(self, code: u64) -> u64 {
         let is_subnormal = (code & (self.sign_bit() - 1)) >> self.mantissa_bits == 0;
         if is_subnormal { code & self.sign_bit() } else { code }

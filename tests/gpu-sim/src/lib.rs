@@ -1,8 +1,9 @@
 //! A functional PTX interpreter that is stricter than hardware, and a CUDA driver built on it.
 //!
-//! It is written from the PTX ISA and shares no code with the crates that it checks. `ptx` parses,
-//! `isa` gives each instruction its meaning, `machine` schedules warps and tracks what is ordered
-//! before what, and `memory` checks each access against that order.
+//! It is written from the PTX ISA and shares no code with the crates that it checks. Each layer uses only
+//! those before it: `ptx` parses, `order` tracks what is ordered before what, `memory` checks each access
+//! against that order, `state` is what instructions act on, `isa` gives each instruction its meaning, and
+//! `machine` schedules warps.
 //!
 //! This library is internal to Eitri. The stable interface is the `gpu-sim` command.
 
@@ -15,7 +16,9 @@ mod isa;
 mod kernel;
 mod machine;
 mod memory;
+mod order;
 mod ptx;
+mod state;
 mod tensor_map;
 
 pub use arch::Arch;

@@ -9,6 +9,7 @@ mod errors;
 mod exports;
 mod host;
 mod modules;
+mod perform;
 mod streams;
 mod work;
 

@@ -7,20 +7,13 @@ use std::time::Instant;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::sys::cudaError_enum::*;
 
-use super::work::Work;
+use super::work::{Mark, Work};
 use super::{Handle, Status, Table, ensure, explain};
 
 /// The legacy stream, which takes turns with all streams that were not made non-blocking.
 pub const DEFAULT_STREAM: Handle = 0;
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
 const DEFAULT_ALIASES: [Handle; 2] = [1, 2];
-
-/// A place in a stream: after its first `position` pieces of work.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Mark {
-    stream: Handle,
-    position: u64,
-}
 
 #[derive(Default)]
 struct Stream {

@@ -1,18 +1,18 @@
-//! What a stream carries, and running it.
+//! What a stream carries.
 
-use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use cudarc::driver::sys::cudaError_enum::*;
-use serde_json::json;
-
-use super::errors::code_of;
+use super::Handle;
 use super::host::Buffer;
-use super::streams::{DEFAULT_STREAM, Mark};
-use super::{Driver, Handle, Status, ensure, explain};
-use crate::fault::Problem;
-use crate::{Counters, Launch};
+use crate::Launch;
+
+/// A place in a stream: after its first `position` pieces of work.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Mark {
+    pub stream: Handle,
+    pub position: u64,
+}
 
 #[derive(Clone)]
 pub enum Work {
@@ -46,109 +46,4 @@ pub enum Work {
     Graph(Arc<[Work]>),
     Record(Arc<OnceLock<Instant>>),
     After(Mark),
-}
-
-impl Driver {
-    /// Runs a stream's work up to a mark, and whatever that waits for.
-    pub fn reach(&mut self, mark: Mark) -> Status {
-        while let Some(work) = self.streams.next_before(mark) {
-            self.perform(&work).inspect_err(|&code| self.failure = Some(code))?;
-        }
-        Ok(())
-    }
-
-    pub fn synchronise(&mut self, stream: Handle) -> Status {
-        for mark in self.streams.marks_to_wait_for(stream)? {
-            self.reach(mark)?;
-        }
-        Ok(())
-    }
-
-    /// The newest stream goes first, which is the order least likely to hide a missing wait.
-    pub fn synchronise_all(&mut self) -> Status {
-        if let Some(code) = self.failure {
-            return Err(code);
-        }
-        for mark in self.streams.ends().into_iter().rev() {
-            self.reach(mark)?;
-        }
-        Ok(())
-    }
-
-    fn perform(&mut self, work: &Work) -> Status {
-        let memory = &mut self.gpu.memory;
-        let lost = |problem: Box<Problem>| explain(code_of(problem.kind), format!("in a copy: {problem}"));
-        match *work {
-            Work::Launch(ref launch) => {
-                let counters = self.gpu.run(launch).map_err(|fault| explain(code_of(fault.kind), fault))?;
-                self.log(launch, counters)
-            }
-            Work::Staged { to, ref bytes } => memory.write(to, bytes).map_err(lost),
-            Work::Upload { to, from, len } => memory.write(to, &from.read(len)?).map_err(lost),
-            Work::Download { to, from, len } => to.write(&memory.download(from, len).map_err(lost)?),
-            Work::Copy { to, from, len } => memory.copy(to, from, len).map_err(lost),
-            Work::Fill { to, ref pattern, count } => memory.write(to, &pattern.repeat(count)).map_err(lost),
-            Work::Free(address) => ensure(memory.free(address), CUDA_ERROR_INVALID_VALUE),
-            Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| self.perform(node)),
-            Work::Record(ref time) => {
-                time.get_or_init(Instant::now);
-                Ok(())
-            }
-            Work::After(mark) => self.reach(mark),
-        }
-    }
-
-    fn log(&mut self, launch: &Launch, counters: Counters) -> Status {
-        let Some(file) = &mut self.counters else { return Ok(()) };
-        let mut line = json!(counters);
-        line["kernel"] = json!(launch.kernel.name);
-        line["grid"] = json!(launch.grid);
-        line["block"] = json!(launch.block);
-        file.write_all(format!("{line}\n").as_bytes()).map_err(|error| {
-            explain(CUDA_ERROR_OPERATING_SYSTEM, format!("cannot write the counters: {error}"))
-        })
-    }
-
-    /// Submits a copy or a fill, after checking its ranges. `None` is the synchronous form of the call.
-    pub fn transfer(&mut self, stream: Option<Handle>, mut work: Work) -> Status {
-        let (ranges, host) = match work {
-            Work::Upload { to, from, len } => (vec![(to, len)], Some(from)),
-            Work::Download { to, from, len } => (vec![(from, len)], Some(to)),
-            Work::Copy { to, from, len } => (vec![(to, len), (from, len)], None),
-            Work::Fill { to, ref pattern, count } => {
-                ensure(to.is_multiple_of(pattern.len() as u64), CUDA_ERROR_INVALID_VALUE)?;
-                (vec![(to, pattern.len().saturating_mul(count))], None)
-            }
-            _ => unreachable!("only copies and fills are transfers"),
-        };
-        if ranges[0].1 == 0 {
-            return Ok(());
-        }
-        if let Some(buffer) = host {
-            buffer.check()?;
-        }
-        for (address, len) in ranges {
-            self.gpu
-                .memory
-                .check(address, len)
-                .map_err(|problem| explain(CUDA_ERROR_INVALID_VALUE, format!("in a copy: {problem}")))?;
-        }
-
-        // The real driver is done with pageable memory when the call returns, unless it is being captured.
-        let is_synchronous = stream.is_none();
-        let stream = stream.unwrap_or(DEFAULT_STREAM);
-        let is_pageable =
-            host.is_some_and(|buffer| !self.pinned.holds(buffer)) && !self.streams.is_capturing(stream)?;
-        let waits =
-            (is_synchronous && host.is_some()) || (is_pageable && matches!(work, Work::Download { .. }));
-        if let (Work::Upload { to, from, len }, true) = (&work, is_pageable) {
-            work = Work::Staged { to: *to, bytes: from.read(*len)? };
-        }
-        self.streams.submit(stream, work)?;
-        if waits { self.synchronise(stream) } else { Ok(()) }
-    }
-
-    pub fn allocate(&mut self, bytes: usize) -> Status<u64> {
-        self.gpu.memory.allocate(bytes).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
-    }
 }

@@ -4,8 +4,9 @@ use super::load_store::Strength;
 use super::real::Mode;
 use super::types::Type;
 use super::{Decoded, Decoder, Role, action};
-use crate::machine::{Agent, Flow};
 use crate::memory::{check_alignment, from_bytes};
+use crate::order::Agent;
+use crate::state::Flow;
 
 /// The new value, from the old one and the operands.
 type Update = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;

@@ -7,9 +7,10 @@ use super::mbarrier::signal_later;
 use super::types::Type;
 use super::{Decoded, Decoder, action, no_effect};
 use crate::fault::{Checked, require};
-use crate::machine::{Agent, Context, Register};
 use crate::memory::check_alignment;
+use crate::order::Agent;
 use crate::ptx::{Operand, Space};
+use crate::state::{Context, Register};
 use crate::tensor_map::{Swizzle, TensorMap};
 
 const ALIGNMENT: usize = 16;

@@ -2,9 +2,9 @@
 
 use super::types::Type;
 use super::{Decoded, Decoder, Meeting, Role, action, no_effect};
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 use crate::fault::{FaultKind, require};
-use crate::machine::{Arrival, Flow, Reduction, Tally, Wait, lanes_of};
+use crate::state::{Arrival, Flow, Reduction, Tally, Wait};
 
 pub fn transfer(d: &mut Decoder) -> Decoded {
     d.flag("uni");

@@ -6,7 +6,6 @@ use super::types::Type;
 use super::{Decoded, Decoder, lanewise};
 use crate::float::{Float, Rounding};
 
-
 pub fn decode(d: &mut Decoder) -> Decoded {
     let to = d.ty()?;
     let from = d.ty()?;
@@ -64,13 +63,13 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         });
     };
     // Most of a kernel's conversions round two f32 to nearest, which has a quicker way.
-let is_plain = output == Mode { saturates, ..Mode::plain(format, 2) };
-if from == Type::F32 && is_plain && whole.is_none() && !flushes {
-    let bits = to.element_bits();
-    let encode = move |word: u64| format.encode_nearest(f32::from_bits(word as u32), saturates);
-    return lanewise(result, d.sources(from)?, move |[a, b]| encode(a) << bits | encode(b));
-}
-let input = mode(source, source_count);
+    let is_plain = output == Mode { saturates, ..Mode::plain(format, 2) };
+    if from == Type::F32 && is_plain && whole.is_none() && !flushes {
+        let bits = to.element_bits();
+        let encode = move |word: u64| format.encode_nearest(f32::from_bits(word as u32), saturates);
+        return lanewise(result, d.sources(from)?, move |[a, b]| encode(a) << bits | encode(b));
+    }
+    let input = mode(source, source_count);
     let convert = move |a: u64, from: u32, to: u32| {
         output.write(whole.map_or(input.read(a, from), |whole| whole.to_integer(input.read(a, from))), to)
     };

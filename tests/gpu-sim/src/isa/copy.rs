@@ -5,11 +5,12 @@
 
 use super::mbarrier::arrive_after;
 use super::{Decoded, Decoder, action, bulk};
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 use crate::fault::require;
-use crate::machine::{Agent, Flow, lanes_of};
 use crate::memory::check_alignment;
+use crate::order::Agent;
 use crate::ptx::Space;
+use crate::state::Flow;
 
 pub fn decode(d: &mut Decoder) -> Decoded {
     d.expect(&["async"])?;

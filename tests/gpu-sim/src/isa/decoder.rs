@@ -8,8 +8,8 @@ use super::{Action, Decoded, Instruction, Meeting, Predicate, Role};
 use crate::arch::Target;
 use crate::fault::{Checked, require};
 use crate::float::{Float, Rounding};
-use crate::machine::{Context, Register};
 use crate::ptx::{Operand, Space, Statement};
+use crate::state::{Context, Register};
 
 pub const BLACKWELL: [u32; 5] = [100, 103, 110, 120, 121];
 /// The architectures whose specific targets have tcgen05.

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 
 use super::types::{Type, field};
 use super::{Decoded, Decoder, action, lanewise};
-use crate::machine::Flow;
 use crate::ptx::Operand;
+use crate::state::Flow;
 
 const U32: Type = Type::Unsigned(32);
 

@@ -2,9 +2,10 @@
 
 use super::types::Type;
 use super::{Decoded, Decoder, Role, action, no_effect};
-use crate::machine::{Agent, Context, Flow};
 use crate::memory::{check_alignment, copy_bytes};
+use crate::order::Agent;
 use crate::ptx::Space;
+use crate::state::{Context, Flow};
 
 const MAX_BYTES: usize = 32;
 

@@ -6,9 +6,10 @@
 use super::decoder::BLACKWELL;
 use super::types::Type;
 use super::{Decoded, Decoder, Meeting, action};
-use crate::machine::{Agent, Context, Flow, Register};
 use crate::memory::{check_alignment, from_bytes};
+use crate::order::Agent;
 use crate::ptx::Space;
+use crate::state::{Context, Flow, Register};
 
 const ROW_BYTES: usize = 16;
 const WORD: usize = 4;

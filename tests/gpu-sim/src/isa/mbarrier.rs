@@ -4,7 +4,8 @@ use super::decoder::Address;
 use super::types::Type;
 use super::{Decoded, Decoder, action};
 use crate::fault::Checked;
-use crate::machine::{Agent, Clock, Context, Mbarrier, Signal};
+use crate::order::{Agent, Clock};
+use crate::state::{Context, Mbarrier, Signal};
 
 pub fn decode(d: &mut Decoder) -> Decoded {
     let space = d.space();

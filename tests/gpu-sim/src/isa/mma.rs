@@ -10,7 +10,7 @@ use super::{Decoded, Decoder, Meeting, action};
 use crate::arch::WARP;
 use crate::fault::{Checked, require};
 use crate::float::Float;
-use crate::machine::{Context, Flow, Register};
+use crate::state::{Context, Flow, Register};
 
 const M: usize = 16;
 const N: usize = 8;

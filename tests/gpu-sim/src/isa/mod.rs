@@ -28,8 +28,8 @@ pub use slots::share_slots;
 
 use crate::arch::{Target, WARP};
 use crate::fault::Checked;
-use crate::machine::{Context, Flow, Lanes, Register};
 use crate::ptx::Statement;
+use crate::state::{Context, Flow, Lanes, Register};
 
 pub type Action = Box<dyn Fn(&mut Context) -> Checked<Flow> + Send + Sync>;
 /// The error says why a statement cannot be run.

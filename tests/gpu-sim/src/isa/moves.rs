@@ -2,8 +2,8 @@
 
 use super::types::{Type, field};
 use super::{Decoded, Decoder, action, lanewise};
-use crate::machine::Flow;
 use crate::ptx::Operand;
+use crate::state::Flow;
 
 fn parts(d: &Decoder) -> usize {
     if let Some(Operand::Vector(parts)) = d.peek() { parts.len() } else { 1 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Decoded;
-use crate::machine::Register;
 use crate::ptx::{Operand, Registers, Scope, Space, Statement};
+use crate::state::Register;
 
 /// What a register holds when a warp starts.
 #[derive(Clone, Copy)]

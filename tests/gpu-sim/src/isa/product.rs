@@ -16,23 +16,25 @@ pub enum Element {
     },
     /// The low 13 bits of the word are ignored.
     Tf32,
-/// It is the high half of an f32, so it needs no table.
-Bf16, }
+    /// It is the high half of an f32, so it needs no table.
+    Bf16,
+}
 
 impl Element {
     pub fn of(format: Float) -> Option<Self> {
-        const FORMATS: [Float; 6] = [Float::F16, Float::E5M2, Float::E4M3, Float::E3M2, Float::E2M3, Float::E2M1];
-static TABLES: LazyLock<[Vec<f32>; 6]> = LazyLock::new(|| {
-    FORMATS.map(|format| (0..1 << format.bits()).map(|code| format.decode(code) as f32).collect())
-});
-match format {
-    Float::TF32 => Some(Self::Tf32),
-    Float::BF16 => Some(Self::Bf16),
-    _ => {
-        let index = FORMATS.iter().position(|&known| known == format)?;
-        Some(Self::Table { bits: format.bits(), values: &TABLES[index] })
-    }
-}
+        const FORMATS: [Float; 6] =
+            [Float::F16, Float::E5M2, Float::E4M3, Float::E3M2, Float::E2M3, Float::E2M1];
+        static TABLES: LazyLock<[Vec<f32>; 6]> = LazyLock::new(|| {
+            FORMATS.map(|format| (0..1 << format.bits()).map(|code| format.decode(code) as f32).collect())
+        });
+        match format {
+            Float::TF32 => Some(Self::Tf32),
+            Float::BF16 => Some(Self::Bf16),
+            _ => {
+                let index = FORMATS.iter().position(|&known| known == format)?;
+                Some(Self::Table { bits: format.bits(), values: &TABLES[index] })
+            }
+        }
     }
 
     pub fn byte(is_signed: bool) -> Self {
@@ -44,10 +46,10 @@ match format {
 
     pub fn bits(self) -> u32 {
         match self {
-    Self::Table { bits, .. } => bits,
-    Self::Tf32 => 32,
-    Self::Bf16 => 16,
-}
+            Self::Table { bits, .. } => bits,
+            Self::Tf32 => 32,
+            Self::Bf16 => 16,
+        }
     }
 
     /// Fills `out` from codes that are packed with the first lowest.
@@ -77,11 +79,11 @@ match format {
                 }
             }
             Self::Bf16 => {
-    for (out, &code) in out.iter_mut().zip(codes.as_chunks().0) {
-        *out = f32::from_bits(u32::from(u16::from_le_bytes(code)) << 16);
-    }
-}
-Self::Tf32 => {
+                for (out, &code) in out.iter_mut().zip(codes.as_chunks().0) {
+                    *out = f32::from_bits(u32::from(u16::from_le_bytes(code)) << 16);
+                }
+            }
+            Self::Tf32 => {
                 for (out, &code) in out.iter_mut().zip(codes.as_chunks().0) {
                     *out = f32::from_bits(u32::from_le_bytes(code) & !0x1fff);
                 }

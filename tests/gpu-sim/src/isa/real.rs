@@ -227,14 +227,14 @@ pub fn decode(d: &mut Decoder) -> Decoded {
         }),
         function => {
             d.one_of(&["approx", "full"]);
-let is_flushed_single = mode == Mode { flushes: true, ..Mode::plain(Float::F32, 1) };
-let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
+            let is_flushed_single = mode == Mode { flushes: true, ..Mode::plain(Float::F32, 1) };
+            let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
             match function {
                 "div" if is_single => single(d, |[a, b]| a / b),
                 "div" => mode.apply(d, |[a, b]| a / b),
                 "rcp" if is_flushed_single => single(d, move |[a]| flush(flush(a).recip())),
-"ex2" if is_flushed_single => single(d, move |[a]| flush(f64::from(a).exp2() as f32)),
-"rcp" => mode.apply(d, |[a]| a.recip()),
+                "ex2" if is_flushed_single => single(d, move |[a]| flush(f64::from(a).exp2() as f32)),
+                "rcp" => mode.apply(d, |[a]| a.recip()),
                 "sqrt" => mode.apply(d, |[a]| a.sqrt()),
                 "rsqrt" => mode.apply(d, |[a]| a.sqrt().recip()),
                 "ex2" => mode.apply(d, |[a]| a.exp2()),

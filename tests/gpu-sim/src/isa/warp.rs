@@ -3,9 +3,9 @@
 use super::atomic::combiner;
 use super::types::Type;
 use super::{Decoded, Decoder, Meeting, action};
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 use crate::fault::require;
-use crate::machine::{Context, Flow, Register, lanes_of};
+use crate::state::{Context, Flow, Register};
 
 pub fn decode(d: &mut Decoder) -> Decoded {
     if d.mnemonic == "activemask" {

@@ -1,50 +1,18 @@
-//! A resident block: its warps, and all that they share.
-
-use std::collections::HashMap;
+//! A resident block: its warps take turns, and it must leave nothing behind.
 
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
-use super::barriers::Barriers;
-use super::groups::{Groups, PendingStores};
-use super::mbarriers::Mbarriers;
-use super::order::{Clock, Order, Stamp};
-use super::warp::{Wait, Warp};
+use super::warp::Warp;
 use super::{Grid, volume};
 use crate::arch::WARP;
 use crate::fault::{Checked, FaultKind, Problem};
-use crate::memory::{Plain, Shared, TensorMemory};
+use crate::state::{BlockState, COOPERATE, Wait};
 
 /// A turn lasts up to two to this power instructions, with short ones as likely as long.
 const MAX_TURN_LOG: u32 = 11;
 /// The chance that a turn goes to asynchronous work while a warp could run.
 const SIGNAL_CHANCE: f64 = 0.1;
-
-pub struct BlockState {
-    pub index: u64,
-    pub shared: Shared,
-    pub tensor: TensorMemory,
-    /// Each thread has local memory of its own.
-    pub local: Vec<Plain>,
-    pub order: Order,
-    pub barriers: Barriers,
-    pub mbarriers: Mbarriers,
-    pub copy_groups: Vec<Groups>,
-    pub bulk_groups: Vec<Groups>,
-    pub pending_stores: PendingStores,
-    /// Each thread's last bulk store.
-    pub bulk_stores: HashMap<usize, Stamp>,
-    /// What strong writes have released at each generic address.
-    pub released: HashMap<u64, Clock>,
-    pub strong_shared_writes: u64,
-}
-
-impl BlockState {
-    /// Counts the changes within the block that could end a spin.
-    pub fn events(&self) -> u64 {
-        self.mbarriers.phases_ended + self.strong_shared_writes
-    }
-}
 
 pub struct Block {
     pub state: BlockState,
@@ -55,28 +23,15 @@ impl Block {
     pub fn new(grid: &Grid, index: u64) -> Self {
         let kernel = &grid.launch.kernel;
         let threads = volume(grid.launch.block) as usize;
-        let barriers = Barriers::new(threads);
-        let warps: Vec<Warp> = barriers
+        let shared_bytes = kernel.static_shared_bytes + grid.launch.dynamic_shared_bytes;
+        let state = BlockState::new(index, threads, shared_bytes, kernel.local_bytes);
+        let warps: Vec<Warp> = state
+            .barriers
             .live
             .iter()
             .enumerate()
             .map(|(warp, &lanes)| Warp::new(grid, index, warp, lanes))
             .collect();
-        let state = BlockState {
-            index,
-            shared: Shared::new(kernel.static_shared_bytes + grid.launch.dynamic_shared_bytes),
-            tensor: TensorMemory::default(),
-            local: (0..threads).map(|_| Plain::new("local memory", kernel.local_bytes)).collect(),
-            order: Order::new(warps.len()),
-            barriers,
-            mbarriers: Mbarriers::default(),
-            copy_groups: vec![Groups::default(); threads],
-            bulk_groups: vec![Groups::default(); threads],
-            pending_stores: PendingStores::default(),
-            bulk_stores: HashMap::new(),
-            released: HashMap::new(),
-            strong_shared_writes: 0,
-        };
         Self { state, warps }
     }
 
@@ -85,7 +40,8 @@ impl Block {
         let state = &mut self.state;
         let count = self.warps.len();
         let first = random.random_range(0..count);
-        let ready = (first..count).chain(0..first).find(|&warp| self.warps[warp].wake(state, grid.events));
+        let ready =
+            (first..count).chain(0..first).find(|&warp| self.warps[warp].wake(state, grid.state.events));
         let signals = state.mbarriers.signals.len();
         match ready {
             Some(warp) if signals == 0 || !random.random_bool(SIGNAL_CHANCE) => {
@@ -115,7 +71,7 @@ impl Block {
             return Err(FaultKind::NotWaitedFor.because(detail).by(thread).at(stamp.line));
         }
         state.tensor.check_all_freed()?;
-        state.pending_stores.land(grid.global, |_| true)
+        state.pending_stores.land(grid.state.global, |_| true)
     }
 
     /// Returns how many pollers it woke.
@@ -142,7 +98,7 @@ impl Block {
         let needs_absent_block = !grid.launch.is_cooperative && volume(grid.launch.grid) > 1;
         let problem = match wait {
             Wait::Poll { is_global: true, .. } if needs_absent_block => FaultKind::SpinsOnAnotherBlock
-                .because(format!("it {wait} that no resident block changes; {}", super::context::COOPERATE)),
+                .because(format!("it {wait} that no resident block changes; {}", COOPERATE)),
             _ => FaultKind::Deadlock.because(format!("no thread can go on: it {wait}{others}")),
         };
         problem.by(thread).at(line)

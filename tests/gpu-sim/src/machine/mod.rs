@@ -1,25 +1,15 @@
 //! Runs a launch: checks it against the device's limits, then interleaves its warps at random.
 
-mod barriers;
 mod block;
-mod context;
-mod groups;
-mod mbarriers;
-mod order;
 mod warp;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(crate) use barriers::{Arrival, Reduction, Tally};
 use block::Block;
-pub(crate) use context::{Context, Flow, Lanes, Register};
-pub(crate) use mbarriers::{Mbarrier, Signal};
-pub(crate) use order::{Agent, Clock, Order, Stamp};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
-pub(crate) use warp::Wait;
 
 use crate::arch::{
     Arch, MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, MAX_THREAD_REGISTERS, REGISTERS_PER_SM,
@@ -28,22 +18,13 @@ use crate::arch::{
 use crate::fault::{Fault, FaultKind, Problem};
 use crate::kernel::{Kernel, LoadError, Module};
 use crate::memory::{Counters, Global};
+use crate::state::GridState;
 
 /// This many blocks are interleaved when the launch is not cooperative. More would only cost cache.
 const RESIDENT_BLOCKS: usize = 2;
 /// How often pollers may retry with nothing having changed, before that counts as forever.
 const MAX_IDLE_ROUNDS: usize = 1000;
 const MAX_SHUFFLED_BLOCKS: u64 = 1 << 16;
-
-/// The indices of the set bits.
-#[inline]
-pub(crate) fn lanes_of(mut mask: u32) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
-        mask &= mask - 1;
-        Some(lane)
-    })
-}
 
 fn volume(shape: [u32; 3]) -> u64 {
     shape.iter().fold(1, |volume: u64, &side| volume.saturating_mul(side.into()))
@@ -75,15 +56,11 @@ pub struct Gpu {
     random: SmallRng,
 }
 
-/// What the blocks of a running launch share.
+/// A launch that is running.
 pub(crate) struct Grid<'g> {
     pub arch: Arch,
     pub launch: &'g Launch,
-    pub global: &'g mut Global,
-    /// The block that last changed each address with a strong write.
-    pub strong_writers: HashMap<u64, u64>,
-    /// Counts the changes to global memory that could end a spin.
-    pub events: u64,
+    pub state: GridState<'g>,
     instruction_limit: u64,
 }
 
@@ -163,9 +140,13 @@ impl Gpu {
         let mut grid = Grid {
             arch: *arch,
             launch,
-            global: memory,
-            strong_writers: HashMap::new(),
-            events: 0,
+            state: GridState {
+                params: &launch.params,
+                is_cooperative: launch.is_cooperative,
+                global: memory,
+                strong_writers: HashMap::new(),
+                events: 0,
+            },
             instruction_limit: *instruction_limit,
         };
         let result = grid.run(random);
@@ -225,12 +206,13 @@ impl Grid<'_> {
                     let block = resident.swap_remove(position);
                     let index = block.state.index;
                     block.retire(self).map_err(|problem| (index, problem))?;
-                    self.events += 1;
+                    self.state.events += 1;
                 }
                 Some(_) => {}
                 None => {
                     // Only pollers are left. They may have other work to turn to, so they get some retries.
-                    let events = self.events + resident.iter().map(|block| block.state.events()).sum::<u64>();
+                    let events =
+                        self.state.events + resident.iter().map(|block| block.state.events()).sum::<u64>();
                     idle_rounds = if std::mem::replace(&mut seen_events, events) == events {
                         idle_rounds + 1
                     } else {

@@ -3,51 +3,15 @@
 //! The ready path that is furthest back runs first, which brings paths together again. That is
 //! only for speed: an instruction that needs other lanes waits for them.
 
-use std::fmt;
-
-use super::barriers::Reduction;
-use super::block::BlockState;
-use super::context::{Context, Flow, Lanes, Register};
-use super::{Grid, coordinates, lanes_of};
-use crate::arch::WARP;
+use super::{Grid, coordinates};
+use crate::arch::{WARP, lanes_of};
 use crate::fault::{Checked, FaultKind, require};
 use crate::isa::{Instruction, Meeting, Preset, Role, Special};
 use crate::kernel::Kernel;
+use crate::state::{BlockState, Context, Flow, Lanes, Wait};
 
 /// What a register holds before its first write: NaN as a float, and a wild address.
 const POISON: u64 = 0xfff7_dead_7ff7_feef;
-
-#[derive(Clone, Copy)]
-pub enum Wait {
-    Nothing,
-    /// The path waits for other lanes to reach this instruction, or for any of `live` to exit.
-    Lanes {
-        live: u32,
-    },
-    Barrier {
-        id: usize,
-        generation: u64,
-        result: Option<(Register, Reduction)>,
-    },
-    WarpBarrier,
-    /// The path waits for anything that could change what it just read. `events` counts those so far.
-    Poll {
-        events: u64,
-        is_global: bool,
-    },
-}
-
-impl fmt::Display for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Nothing => write!(f, "runs"),
-            Self::Lanes { .. } | Self::WarpBarrier => write!(f, "waits for other lanes of its warp"),
-            Self::Barrier { id, .. } => write!(f, "waits at barrier {id}"),
-            Self::Poll { is_global: true, .. } => write!(f, "polls global memory"),
-            Self::Poll { .. } => write!(f, "polls an mbarrier or shared memory"),
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Path {
@@ -216,7 +180,7 @@ impl Warp {
             is_poll,
             strong_reads,
             block,
-            grid,
+            grid: &mut grid.state,
         })? {
             Flow::Next => {}
             Flow::Jump(next) => {

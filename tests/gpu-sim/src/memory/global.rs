@@ -134,16 +134,16 @@ impl Global {
     /// What was unwritten in the source is unwritten in the copy.
     pub(crate) fn copy(&mut self, to: u64, from: u64, len: usize) -> Checked<()> {
         // A large copy goes in pieces, so that it needs no second copy of the whole.
-const PIECE_BYTES: usize = 64 << 10;
-for done in (0..len).step_by(PIECE_BYTES) {
-    let (source, offset) = self.find(from + done as u64)?;
-    let (bytes, gaps) = source.memory.snapshot(offset, PIECE_BYTES.min(len - done))?;
-    let (target, offset) = self.find(to + done as u64)?;
-    target.memory.write(offset, &bytes)?;
-    for gap in gaps {
-        target.memory.forget(offset as usize + gap);
-    }
-}
+        const PIECE_BYTES: usize = 64 << 10;
+        for done in (0..len).step_by(PIECE_BYTES) {
+            let (source, offset) = self.find(from + done as u64)?;
+            let (bytes, gaps) = source.memory.snapshot(offset, PIECE_BYTES.min(len - done))?;
+            let (target, offset) = self.find(to + done as u64)?;
+            target.memory.write(offset, &bytes)?;
+            for gap in gaps {
+                target.memory.forget(offset as usize + gap);
+            }
+        }
         Ok(())
     }
 

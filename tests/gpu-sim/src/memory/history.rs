@@ -8,7 +8,7 @@ use std::fmt::Display;
 use smallvec::SmallVec;
 
 use crate::fault::{Checked, FaultKind, Problem};
-use crate::machine::{Agent, Order, Stamp};
+use crate::order::{Agent, Order, Stamp};
 
 /// An access that `thread` makes, or starts.
 #[derive(Clone, Copy)]
@@ -20,33 +20,33 @@ pub struct Access<'o> {
 
 impl Access<'_> {
     #[inline(always)]
-fn follows(&self, earlier: Stamp) -> bool {
-    self.order.knows(self.thread, earlier) || self.is_pipelined_after(earlier)
-}
+    fn follows(&self, earlier: Stamp) -> bool {
+        self.order.knows(self.thread, earlier) || self.is_pipelined_after(earlier)
+    }
 
-fn is_pipelined_after(&self, earlier: Stamp) -> bool {
-    // The ISA orders only a copy before a product, but Triton also overwrites scales with no wait.
-    let is_pipelined = matches!(
-        (earlier.agent, self.stamp.agent),
-        (Agent::TensorCopy, Agent::Mma | Agent::TensorCopy) | (Agent::Mma, Agent::TensorCopy)
-    );
-    is_pipelined && self.follows_issue_of(earlier)
-}
+    fn is_pipelined_after(&self, earlier: Stamp) -> bool {
+        // The ISA orders only a copy before a product, but Triton also overwrites scales with no wait.
+        let is_pipelined = matches!(
+            (earlier.agent, self.stamp.agent),
+            (Agent::TensorCopy, Agent::Mma | Agent::TensorCopy) | (Agent::Mma, Agent::TensorCopy)
+        );
+        is_pipelined && self.follows_issue_of(earlier)
+    }
 
     fn follows_issue_of(&self, earlier: Stamp) -> bool {
         self.order.knows(self.thread, Stamp { agent: Agent::Thread, ..earlier })
     }
 
     #[inline(always)]
-fn check_read_of(&self, write: Stamp, place: impl Display) -> Checked<()> {
-    if !self.follows(write) {
-        return Err(self.conflict("reads", place, write, "write"));
+    fn check_read_of(&self, write: Stamp, place: impl Display) -> Checked<()> {
+        if !self.follows(write) {
+            return Err(self.conflict("reads", place, write, "write"));
+        }
+        if self.stamp.agent.is_async_proxy() && !self.order.has_fenced(self.thread, write) {
+            return Err(missing_fence(place, write));
+        }
+        Ok(())
     }
-    if self.stamp.agent.is_async_proxy() && !self.order.has_fenced(self.thread, write) {
-        return Err(missing_fence(place, write));
-    }
-    Ok(())
-}
 
     #[cold]
     fn conflict(&self, verb: &str, place: impl Display, earlier: Stamp, earlier_verb: &str) -> Box<Problem> {
@@ -75,19 +75,19 @@ pub struct History {
 }
 
 impl History {
-/// Returns a copy without the reads that nothing can conflict with any more.
-#[inline]
-pub fn pruned(&self, order: &Order) -> Self {
-    let mut since = SmallVec::new();
-    for &earlier in self.since.as_slice() {
-        if !order.is_settled(earlier) {
-            since.push(earlier);
+    /// Returns a copy without the reads that nothing can conflict with any more.
+    #[inline]
+    pub fn pruned(&self, order: &Order) -> Self {
+        let mut since = SmallVec::new();
+        for &earlier in self.since.as_slice() {
+            if !order.is_settled(earlier) {
+                since.push(earlier);
+            }
         }
+        Self { write: self.write, since }
     }
-    Self { write: self.write, since }
-}
 
-#[inline(always)]
+    #[inline(always)]
     pub fn read(&mut self, access: &Access, place: impl Display + Copy) -> Checked<()> {
         let mut is_written = false;
         if let Some(write) = self.write {
@@ -125,7 +125,7 @@ pub fn pruned(&self, order: &Order) -> Self {
 
     /// A thread's later read implies its earlier ones, which bounds the list.
     #[inline(always)]
-fn record(&mut self, new: Stamp) {
+    fn record(&mut self, new: Stamp) {
         let mut is_merged = false;
         let mut has_emptied = false;
         for earlier in self.since.as_mut_slice() {
@@ -150,7 +150,7 @@ fn record(&mut self, new: Stamp) {
 
     /// `may_overlap` excuses an unordered earlier write, where the result is the same either way.
     #[inline(always)]
-pub fn write(
+    pub fn write(
         &mut self,
         access: &Access,
         place: impl Display + Copy,
@@ -169,8 +169,8 @@ pub fn write(
         }
         self.write = Some(access.stamp);
         if !self.since.is_empty() {
-    self.since.clear();
-}
+            self.since.clear();
+        }
         Ok(())
     }
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::copy_bytes;
 use super::bits::Bits;
+use super::copy_bytes;
 use crate::fault::{Checked, FaultKind, require};
 
 /// What the host reads where nothing was written. It is NaN in every float format that has one.

@@ -7,7 +7,7 @@ use super::copy_bytes;
 use super::history::{Access, History};
 use crate::arch::RESERVED_SHARED_BYTES;
 use crate::fault::{Checked, require};
-use crate::machine::{Order, Stamp};
+use crate::order::{Order, Stamp};
 
 const CHUNK: usize = 16;
 const PAGE_CHUNKS: usize = 64;
@@ -22,32 +22,32 @@ enum Chunk {
 impl Chunk {
     /// The histories of exactly these bytes.
     #[inline(always)]
-fn parts(&mut self, bytes: Range<usize>, order: &Order) -> &mut [History] {
-    if bytes.len() == CHUNK {
-        return self.all();
-    }
-    let part_bytes = 1 << (bytes.start | bytes.end).trailing_zeros();
-    if CHUNK > part_bytes * self.all().len() {
-        self.split(CHUNK / part_bytes, order);
-    }
-    let all = self.all();
-    let count = all.len();
-    &mut all[bytes.start * count / CHUNK..bytes.end * count / CHUNK]
-}
-
-fn split(&mut self, count: usize, order: &Order) {
-    let old = self.all();
-    let mut parts = Vec::with_capacity(count);
-    for history in old.iter() {
-        for _ in 0..count / old.len() {
-            parts.push(history.pruned(order));
+    fn parts(&mut self, bytes: Range<usize>, order: &Order) -> &mut [History] {
+        if bytes.len() == CHUNK {
+            return self.all();
         }
+        let part_bytes = 1 << (bytes.start | bytes.end).trailing_zeros();
+        if CHUNK > part_bytes * self.all().len() {
+            self.split(CHUNK / part_bytes, order);
+        }
+        let all = self.all();
+        let count = all.len();
+        &mut all[bytes.start * count / CHUNK..bytes.end * count / CHUNK]
     }
-    *self = Self::Split(parts.into());
-}
 
-#[inline(always)]
-fn all(&mut self) -> &mut [History] {
+    fn split(&mut self, count: usize, order: &Order) {
+        let old = self.all();
+        let mut parts = Vec::with_capacity(count);
+        for history in old.iter() {
+            for _ in 0..count / old.len() {
+                parts.push(history.pruned(order));
+            }
+        }
+        *self = Self::Split(parts.into());
+    }
+
+    #[inline(always)]
+    fn all(&mut self) -> &mut [History] {
         match self {
             Self::Whole(history) => std::slice::from_mut(history),
             Self::Split(parts) => parts,

@@ -11,9 +11,10 @@ use crate::isa::product::multiply;
 use crate::isa::real::Mode;
 use crate::isa::types::Type;
 use crate::isa::{Decoded, Decoder, Predicate, action};
-use crate::machine::{Agent, Context, Register};
 use crate::memory::{Access, TMEM_LANES, TensorMemory};
+use crate::order::Agent;
 use crate::ptx::Operand;
+use crate::state::{Context, Register};
 
 const QUARTERS: usize = TMEM_LANES / WARP;
 /// The 32 bytes that one instruction takes of a row.

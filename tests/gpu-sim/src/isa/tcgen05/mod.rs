@@ -8,9 +8,11 @@ use super::decoder::DATACENTER_BLACKWELL;
 use super::mbarrier::arrive_after;
 use super::types::Type;
 use super::{Decoded, Decoder, Meeting, action, no_effect};
-use crate::machine::{Agent, Flow, lanes_of};
+use crate::arch::lanes_of;
 use crate::memory::check_alignment;
+use crate::order::Agent;
 use crate::ptx::Space;
+use crate::state::Flow;
 
 type Decode = fn(&mut Decoder) -> Decoded;
 

@@ -6,8 +6,9 @@ use crate::arch::WARP;
 use crate::fault::require;
 use crate::isa::types::{Type, field};
 use crate::isa::{Decoded, Decoder, action};
-use crate::machine::{Agent, Flow};
 use crate::memory::{LANE_GROUP, TMEM_LANES};
+use crate::order::Agent;
+use crate::state::Flow;
 
 /// How a warp's registers cover tensor memory.
 #[derive(Clone, Copy)]

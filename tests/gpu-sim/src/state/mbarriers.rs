@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::order::{Agent, Clock, Stamp};
 use crate::fault::{Checked, FaultKind, require};
 use crate::memory::{Access, Shared, check_alignment};
+use crate::order::{Agent, Clock, Stamp};
 
 const BYTES: usize = 8;
 /// What shared memory holds where an mbarrier lives, so that overwriting one is noticed.

@@ -2,10 +2,9 @@
 
 use std::rc::Rc;
 
-use super::lanes_of;
-use super::order::{Clock, Order};
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 use crate::fault::{Checked, require};
+use crate::order::{Clock, Order};
 
 const COUNT: usize = 16;
 
@@ -93,10 +92,10 @@ impl Barriers {
         let barrier = &mut self.named[id];
         if barrier.so_far.threads >= barrier.expected.unwrap_or(live).max(1) {
             let clock = Rc::new(std::mem::take(&mut barrier.clock));
-let waiting: usize = barrier.waiting.iter().map(|(_, lanes)| lanes.count_ones() as usize).sum();
-if waiting == live {
-    order.settle(&clock);
-}
+            let waiting: usize = barrier.waiting.iter().map(|(_, lanes)| lanes.count_ones() as usize).sum();
+            if waiting == live {
+                order.settle(&clock);
+            }
             for (warp, lanes) in barrier.waiting.drain(..) {
                 order.adopt(warp, lanes, &clock);
             }

@@ -1,14 +1,16 @@
 //! What an instruction sees while it runs: its warp's registers, and checked access to memory.
 
+use std::fmt;
+
+use super::barriers::Reduction;
 use super::block::BlockState;
+use super::grid::GridState;
 use super::groups::PendingStore;
 use super::mbarriers::Mbarriers;
-use super::order::Agent;
-use super::warp::Wait;
-use super::{Grid, lanes_of};
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 use crate::fault::{Checked, FaultKind, require};
 use crate::memory::{Access, Shared, TensorMemory};
+use crate::order::Agent;
 use crate::ptx::Space;
 
 pub const COOPERATE: &str = "only a cooperative launch keeps both resident";
@@ -22,6 +24,38 @@ pub type Lanes = [u64; WARP];
 pub struct Register {
     pub slot: u32,
     pub bits: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Wait {
+    Nothing,
+    /// The path waits for other lanes to reach this instruction, or for any of `live` to exit.
+    Lanes {
+        live: u32,
+    },
+    Barrier {
+        id: usize,
+        generation: u64,
+        result: Option<(Register, Reduction)>,
+    },
+    WarpBarrier,
+    /// The path waits for anything that could change what it just read. `events` counts those so far.
+    Poll {
+        events: u64,
+        is_global: bool,
+    },
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nothing => write!(f, "runs"),
+            Self::Lanes { .. } | Self::WarpBarrier => write!(f, "waits for other lanes of its warp"),
+            Self::Barrier { id, .. } => write!(f, "waits at barrier {id}"),
+            Self::Poll { is_global: true, .. } => write!(f, "polls global memory"),
+            Self::Poll { .. } => write!(f, "polls an mbarrier or shared memory"),
+        }
+    }
 }
 
 pub enum Flow {
@@ -41,7 +75,7 @@ pub struct Context<'c, 'g> {
     pub is_poll: bool,
     pub strong_reads: &'c mut Vec<(u32, u64, u64)>,
     pub block: &'c mut BlockState,
-    pub grid: &'c mut Grid<'g>,
+    pub grid: &'c mut GridState<'g>,
 }
 
 impl Context<'_, '_> {
@@ -130,7 +164,7 @@ impl Context<'_, '_> {
                 shared.read(&access, address, len)
             }
             Space::Param => {
-                let bytes = self.grid.launch.params.get(address as usize..).and_then(|rest| rest.get(..len));
+                let bytes = self.grid.params.get(address as usize..).and_then(|rest| rest.get(..len));
                 bytes.ok_or_else(|| {
                     FaultKind::OutOfBounds
                         .because(format!("{len} bytes at offset {address} of the parameters"))
@@ -191,7 +225,7 @@ impl Context<'_, '_> {
     pub fn note_strong_read(&mut self, (space, address): (Space, u64), value: u64) -> Checked<Flow> {
         let read = (self.line, address, value);
         let is_global = space == Space::Global;
-        if is_global && self.is_poll && !self.grid.launch.is_cooperative {
+        if is_global && self.is_poll && !self.grid.is_cooperative {
             let is_own = self.grid.strong_writers.get(&address) == Some(&self.block.index);
             let is_foreign = !is_own && self.grid.global.was_stored_in_this_launch(address);
             require!(

@@ -7,8 +7,7 @@
 use std::fmt;
 use std::rc::Rc;
 
-use super::lanes_of;
-use crate::arch::WARP;
+use crate::arch::{WARP, lanes_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Agent {
@@ -130,9 +129,9 @@ pub struct Order {
     /// What each thread knows of its own agents.
     own: Vec<[u32; TRACKS]>,
     epochs: Vec<u32>,
-/// For each warp, the last epochs of its threads and of their copies that the whole block knows of.
-/// Most accesses meet only such old ones, so this saves asking the clocks about each lane.
-settled: Vec<Settled>,
+    /// For each warp, the last epochs of its threads and of their copies that the whole block knows of.
+    /// Most accesses meet only such old ones, so this saves asking the clocks about each lane.
+    settled: Vec<Settled>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -150,7 +149,7 @@ impl Order {
             learnt: (0..warps * WARP).map(|_| nothing.clone()).collect(),
             own: vec![own; warps * WARP],
             epochs: vec![1; warps],
-settled: vec![Settled::default(); warps],
+            settled: vec![Settled::default(); warps],
         }
     }
 
@@ -162,32 +161,32 @@ settled: vec![Settled::default(); warps],
     }
 
     #[inline(always)]
-pub fn knows(&self, thread: usize, stamp: Stamp) -> bool {
-self.is_settled(stamp) || self.knows_on(thread, stamp.agent.track(), stamp)
-}
-
-/// Whether every thread that is still running is sure to know of an access.
-#[inline(always)]
-pub fn is_settled(&self, stamp: Stamp) -> bool {
-    let warp = usize::from(stamp.first) / WARP;
-    match stamp.agent {
-        Agent::Thread => stamp.epoch <= self.settled[warp].threads,
-        Agent::Copy => stamp.epoch <= self.settled[warp].copies,
-        _ => false,
+    pub fn knows(&self, thread: usize, stamp: Stamp) -> bool {
+        self.is_settled(stamp) || self.knows_on(thread, stamp.agent.track(), stamp)
     }
-}
 
-/// Notes a clock that every thread which is still running has learnt.
-pub fn settle(&mut self, clock: &Clock) {
-    for warp in 0..self.settled.len() {
-        let oldest = |track: Track| {
-            let first = self.index(track, warp * WARP);
-            let epochs = clock.0.get(first..first + WARP).unwrap_or_default();
-            epochs.iter().copied().min().unwrap_or(0)
-        };
-        self.settled[warp] = Settled { threads: oldest(Track::Thread), copies: oldest(Track::Copy) };
+    /// Whether every thread that is still running is sure to know of an access.
+    #[inline(always)]
+    pub fn is_settled(&self, stamp: Stamp) -> bool {
+        let warp = usize::from(stamp.first) / WARP;
+        match stamp.agent {
+            Agent::Thread => stamp.epoch <= self.settled[warp].threads,
+            Agent::Copy => stamp.epoch <= self.settled[warp].copies,
+            _ => false,
+        }
     }
-}
+
+    /// Notes a clock that every thread which is still running has learnt.
+    pub fn settle(&mut self, clock: &Clock) {
+        for warp in 0..self.settled.len() {
+            let oldest = |track: Track| {
+                let first = self.index(track, warp * WARP);
+                let epochs = clock.0.get(first..first + WARP).unwrap_or_default();
+                epochs.iter().copied().min().unwrap_or(0)
+            };
+            self.settled[warp] = Settled { threads: oldest(Track::Thread), copies: oldest(Track::Copy) };
+        }
+    }
 
     /// Whether a write that `thread` knows of is also visible to the async proxy.
     #[inline]
