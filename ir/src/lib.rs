@@ -21,3 +21,8 @@ pub use text::ParseError;
 pub fn human_bytes(bytes: usize) -> String {
     bytesize::ByteSize(bytes as u64).display().iec().to_string()
 }
+
+/// Joins items with commas, as IR text and its error messages list them.
+fn list(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

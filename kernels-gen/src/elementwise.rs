@@ -8,6 +8,7 @@ use eitri_ir::{Format, Op, Signature, Slice};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
 use crate::rounding::decode_bf16;
+use crate::shapes::check_slice;
 use crate::step::StepView;
 use crate::{Checked, not_lowerable, whole_blocks};
 
@@ -58,10 +59,6 @@ impl Elementwise {
             _ => return not_lowerable(),
         })
     }
-}
-
-pub fn check_slice(slice: Slice) -> Checked<()> {
-    whole_blocks("each bound of a slice", &[slice.start, slice.len, slice.period])
 }
 
 pub fn source_column(slice: Slice, column: Int<'_>) -> Int<'_> {

@@ -11,6 +11,7 @@ mod elementwise;
 mod emit;
 mod epilogue;
 mod gpu;
+mod gpu_math;
 mod math;
 mod norm;
 mod packing;

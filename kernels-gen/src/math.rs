@@ -5,7 +5,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
 use crate::emit::{Dialect, Float};
-use crate::gpu::ptx;
+use crate::gpu_math;
 
 const MANTISSA_BITS: usize = 23;
 const EXPONENT_BIAS: usize = 127;
@@ -57,7 +57,7 @@ pub fn ln(x: Float<'_>) -> Float<'_> {
 pub fn sigmoid(x: Float<'_>) -> Float<'_> {
     match x.k.dialect {
         Dialect::Cpu => x.k.float(1.0) / (exp(-x) + 1.0),
-        Dialect::Gpu => x.map(|x| ptx::reciprocal(ptx::exp2(x * -LOG2_E) + 1.0)),
+        Dialect::Gpu => x.map(|x| gpu_math::reciprocal(gpu_math::exp2(x * -LOG2_E) + 1.0)),
     }
 }
 

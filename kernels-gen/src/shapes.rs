@@ -4,7 +4,6 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::operands::{gated_delta, rope_append};
 use eitri_ir::{Format, FusedAttention, GatedDelta, Op, Rope, Signature, Slice, Type};
 
-use crate::elementwise::check_slice;
 use crate::{Checked, not_lowerable};
 
 pub fn whole_blocks(what: &str, sizes: &[usize]) -> Checked<()> {
@@ -76,4 +75,8 @@ pub fn delta_key_heads(signature: &Signature, op: GatedDelta) -> Checked<usize> 
         return Err("each norm must span one head".into());
     }
     Ok(GatedDelta::columns(qkv.width(), z.width())[0].len / op.l2.dim)
+}
+
+pub fn check_slice(slice: Slice) -> Checked<()> {
+    whole_blocks("each bound of a slice", &[slice.start, slice.len, slice.period])
 }

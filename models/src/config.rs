@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
 use crate::ModelError;
-use crate::checkpoint::check_method;
-use crate::text_files::read_json;
+use crate::files::{CONFIG_FILE, read_json};
+use crate::methods::check_method;
 
 /// The largest size that a config may give; products of three stay within a `usize`.
 const MAX_SIZE: usize = 1 << 20;
@@ -25,7 +25,7 @@ pub(crate) enum Family {
 pub struct Config(Map<String, Json>);
 
 impl Config {
-    pub const FILE: &str = "config.json";
+    pub const FILE: &str = CONFIG_FILE;
 
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         let config = Self::from_fields(read_json(path)?);

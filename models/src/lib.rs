@@ -6,7 +6,9 @@ mod built_in;
 mod checkpoint;
 mod config;
 mod decoder;
+mod files;
 mod llama;
+mod methods;
 mod qwen3_5;
 mod stand_in;
 mod text_files;
@@ -17,8 +19,9 @@ pub use built_in::BUILT_IN;
 pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, SINGLE_FILE, shard_names};
 pub use config::Config;
 use eitri_ir::{Module, VerifyError};
+pub use files::{TOKENIZER_FILE, read_text};
 pub use stand_in::stand_in_tokenizer;
-pub use text_files::{OPTIONAL_FILES, TOKENIZER_FILE, TextFiles, read_text};
+pub use text_files::{OPTIONAL_FILES, TextFiles};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {

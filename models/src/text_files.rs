@@ -1,21 +1,17 @@
 //! Reads what a checkpoint says about text: its tokenizer, chat template and generation settings.
 
-use std::io;
 use std::path::Path;
 
 use eitri_ir::artifact::{ChatInfo, SamplingDefaults, ToolCallDialect};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
+use crate::files::{TOKENIZER_FILE, read_json, read_text};
 use crate::{Config, ModelError};
 
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const GENERATION_CONFIG_FILE: &str = "generation_config.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub const OPTIONAL_FILES: [&str; 3] = [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE];
-pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
-pub(crate) const LFS_PROBLEM: &str = "it is a Git LFS pointer; run `git lfs pull` in that folder";
 
 #[derive(Default)]
 pub struct TextFiles {
@@ -103,32 +99,4 @@ impl TextFiles {
 
 fn optional<T>(path: &Path, read: fn(&Path) -> Result<T, ModelError>) -> Result<Option<T>, ModelError> {
     path.exists().then(|| read(path)).transpose()
-}
-
-/// The file's text without a byte-order mark and with Unix line ends, as Python would read it.
-pub fn read_text(path: &Path) -> Result<String, ModelError> {
-    let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
-    if text.starts_with(LFS_POINTER) {
-        return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| ModelError::File {
-        path: path.into(),
-        problem: format!("{error}; mend it or download it again"),
-    })
-}
-
-pub(crate) fn unreadable(path: &Path, error: &io::Error) -> ModelError {
-    let problem = match error.kind() {
-        io::ErrorKind::NotFound => format!(
-            "it is missing; a checkpoint needs {}, {TOKENIZER_FILE} and safetensors weights",
-            Config::FILE
-        ),
-        io::ErrorKind::InvalidData => "it is not UTF-8; save it as UTF-8".into(),
-        _ => error.to_string(),
-    };
-    ModelError::File { path: path.into(), problem }
 }

@@ -14,11 +14,11 @@ use eitri_engine::draft::lookup::Lookup;
 use eitri_engine::draft::tree::{Limits, ROOT, Tree};
 use eitri_tests::api;
 use eitri_tests::binaries::{Server, compile_with};
-use tempfile::TempPath;
 use eitri_tests::engines::{Drawn, MLPERF_TREE, Served, greedy};
 use eitri_tests::fixtures::{self, DEFAULT};
 use eitri_tests::models::odd_hybrid;
 use serde_json::{Value, json};
+use tempfile::TempPath;
 
 const FLAGS: &str = "--reasoning off --context 65536 --threads 1";
 const ALL: usize = usize::MAX;
@@ -213,7 +213,7 @@ pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
         ["--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"]
     {
         let (_, replies) = drafting(&conversations[..at_most(1).min(conversations.len())], flags);
-assert!(!replies.is_empty() && expected.starts_with(&replies), "{flags}");
+        assert!(!replies.is_empty() && expected.starts_with(&replies), "{flags}");
     }
 }
 

@@ -10,6 +10,7 @@ use eitri_tests::compare::{assert_within, errors, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{CHUNK, Compiled, Runner};
+use eitri_tests::tensors::uneven_nvfp4;
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
@@ -91,7 +92,7 @@ pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
     let case = Case::named("short");
     let [(qwen2, qwen2_ids, _), (llama, llama_ids, _)] = ["qwen2", "llama"].map(fixtures::dense);
     for (folder, ids) in [
-        (fixtures::uneven_nvfp4(), &case.ids[..]),
+        (uneven_nvfp4(), &case.ids[..]),
         (fixtures::copy_of("tiny-hybrid-mixed"), &case.ids),
         (qwen2, &qwen2_ids[..17]),
         (llama, &llama_ids[..17]),

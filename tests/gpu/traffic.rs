@@ -54,10 +54,10 @@ impl Weights for ZeroMatrices {
 pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
     let options = bench.options(W4A4);
     let mut config = slice_of_the_27b();
-config["num_hidden_layers"] = 64.into();
-config["full_attention_interval"] = 4.into();
-config["vocab_size"] = (VOCABULARY / HEAD_PARTS).into();
-let module = eitri::optimise(&define(&config), options).unwrap();
+    config["num_hidden_layers"] = 64.into();
+    config["full_attention_interval"] = 4.into();
+    config["vocab_size"] = (VOCABULARY / HEAD_PARTS).into();
+    let module = eitri::optimise(&define(&config), options).unwrap();
     let calls = |name: &str| {
         let nodes = module.function("step").unwrap().nodes.iter();
         nodes.filter(|node| matches!(&node.op, Op::Call { function, .. } if function.ends_with(name))).count()
@@ -93,7 +93,7 @@ let module = eitri::optimise(&define(&config), options).unwrap();
             Artifact::open(&artifact).unwrap().manifest.weights.unwrap().len,
         );
         let repeats = if name == "head" { HEAD_PARTS } else { calls(name) };
-for _ in 0..repeats {
+        for _ in 0..repeats {
             for launch in counters.iter() {
                 all += launch.all;
             }

@@ -58,3 +58,30 @@ impl Tensors {
         self.0.extend(copies);
     }
 }
+
+/// tiny-hybrid in NVFP4, with a quantized MTP layer and head, with scales that differ between merged
+/// projections, and with every block scale that E4M3 has in one weight.
+pub fn uneven_nvfp4() -> TempDir {
+    const LAYER: &str = "model.language_model.layers";
+    Tensors::changed("tiny-hybrid-nvfp4", |tensors| {
+        tensors.copy(&format!("{LAYER}.3."), "mtp.layers.0.");
+        tensors.copy("lm_head.", "mtp.lm_head.");
+        for (name, factor) in [
+            ("0.linear_attn.in_proj_z.weight_scale_2", 1.7),
+            ("1.linear_attn.in_proj_z.input_scale", 3.0),
+            ("2.mlp.up_proj.weight_scale_2", 0.6),
+            ("3.self_attn.k_proj.weight_scale_2", 2.5),
+            ("3.self_attn.v_proj.weight_scale_2", 0.7),
+        ] {
+            let scale = tensors.scalar(&format!("{LAYER}.{name}"));
+            tensors.set_scalar(&format!("{LAYER}.{name}"), scale * factor);
+        }
+        let scale = tensors.scalar("lm_head.weight_scale_2");
+        tensors.set_scalar("mtp.lm_head.weight_scale_2", scale / 2.0);
+        for (code, any) in
+            tensors.bytes(&format!("{LAYER}.0.mlp.down_proj.weight_scale")).iter_mut().zip((0..0x7f).cycle())
+        {
+            *code = any;
+        }
+    })
+}

@@ -10,7 +10,7 @@ use eitri_tests::binaries::{assert_refused, compile_with, eitri};
 use eitri_tests::compare::{assert_same_bits, assert_within, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, SIXTEEN};
 use eitri_tests::runners::{CHUNK, Compiled, LOGITS, Runner};
-use eitri_tests::tensors::Tensors;
+use eitri_tests::tensors::{Tensors, uneven_nvfp4};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -102,7 +102,7 @@ fn each_module_gets_the_activations_that_it_was_published_for() {
 
 #[test]
 fn uneven_scales_and_a_quantized_mtp_head_follow_the_interpreter() {
-    let folder = fixtures::uneven_nvfp4();
+    let folder = uneven_nvfp4();
     let case = Case::named("len63");
     let (module, checkpoint) = fixtures::definition(folder.path());
     let interpreter =

@@ -123,7 +123,7 @@ impl Op {
     }
 
     pub(super) fn refusal(&self, inputs: &[Type]) -> String {
-        format!("`{}` does not take ({})", self.name(), crate::text::list(inputs))
+        format!("`{}` does not take ({})", self.name(), crate::list(inputs))
     }
 }
 

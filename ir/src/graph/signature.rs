@@ -41,6 +41,6 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}({})", self.op.name(), crate::text::list(&self.inputs))
+        write!(f, "{}({})", self.op.name(), crate::list(&self.inputs))
     }
 }

@@ -9,8 +9,8 @@
 use std::collections::HashSet;
 
 use super::{Function, Module, Node, Op, Type, Value};
+use crate::list;
 use crate::number::BLOCK;
-use crate::text::list;
 
 const MAX_DIMENSION: usize = 1 << 24;
 

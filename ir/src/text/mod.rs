@@ -4,7 +4,6 @@ mod parse;
 mod print;
 
 pub use parse::ParseError;
-pub(crate) use print::list;
 
 const HEADER: &str = "eitri-ir";
 /// The version that is printed. The parser takes it and every earlier one, so a later version may add

@@ -5,11 +5,7 @@ use std::fmt::{self, Display};
 use serde_json::Value as Json;
 
 use super::{HEADER, VERSION};
-use crate::{Function, Module, Node, Value};
-
-pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
+use crate::{Function, Module, Node, Value, list};
 
 fn attribute(value: &Json) -> String {
     match value {

@@ -19,8 +19,7 @@ use inkwell::types::{BasicMetadataTypeEnum, BasicType, BasicTypeEnum, FunctionTy
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, FunctionValue};
 pub use machine::Machine;
 pub use memory::CACHE_LINE;
-pub use operators::Operand;
-pub use value::{Float, Int, Integer, Ptr, Raw, Value};
+pub use value::{Float, Int, Integer, Operand, Ptr, Raw, Value};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Dialect {

@@ -5,30 +5,7 @@ use std::ops;
 use inkwell::values::InstructionOpcode as Opcode;
 
 use super::value::{Floating, Integer};
-use super::{Float, Int, Value, built};
-
-/// A kernel value, or a Rust number that takes the type of the other operand.
-pub trait Operand<'k, K>: Copy {
-    fn like(self, other: Value<'k, K>) -> Value<'k, K>;
-}
-
-impl<'k, K> Operand<'k, K> for Value<'k, K> {
-    fn like(self, _: Self) -> Self {
-        self
-    }
-}
-
-impl<'k> Operand<'k, Floating> for f32 {
-    fn like(self, other: Float<'k>) -> Float<'k> {
-        other.k.float(self)
-    }
-}
-
-impl<'k> Operand<'k, Integer> for usize {
-    fn like(self, other: Int<'k>) -> Int<'k> {
-        other.k.int(other.bits(), self as i64)
-    }
-}
+use super::{Float, Operand, Value, built};
 
 macro_rules! operators {
     ($kind:ident: $($trait:ident $method:ident $opcode:ident),*) => {$(

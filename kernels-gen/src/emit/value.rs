@@ -6,7 +6,7 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
 
-use super::{Emitter, Operand, built};
+use super::{Emitter, built};
 
 pub type Raw<'k> = BasicValueEnum<'k>;
 
@@ -258,5 +258,28 @@ impl<'k> Float<'k> {
 
     pub fn greatest(self) -> Self {
         self.reduce(Self::max)
+    }
+}
+
+/// A kernel value, or a Rust number that takes the type of the other operand.
+pub trait Operand<'k, K>: Copy {
+    fn like(self, other: Value<'k, K>) -> Value<'k, K>;
+}
+
+impl<'k, K> Operand<'k, K> for Value<'k, K> {
+    fn like(self, _: Self) -> Self {
+        self
+    }
+}
+
+impl<'k> Operand<'k, Floating> for f32 {
+    fn like(self, other: Float<'k>) -> Float<'k> {
+        other.k.float(self)
+    }
+}
+
+impl<'k> Operand<'k, Integer> for usize {
+    fn like(self, other: Int<'k>) -> Int<'k> {
+        other.k.int(other.bits(), self as i64)
     }
 }

@@ -11,12 +11,11 @@ use eitri_ir::artifact::map_file;
 use eitri_ir::tensor::{Element, SourceTensor, WeightError, Weights};
 use memmap2::Mmap;
 pub use quantized::RECIPE_FILE;
-pub(crate) use quantized::check_method;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
 use crate::ModelError;
-use crate::text_files::{LFS_POINTER, LFS_PROBLEM, read_json, unreadable};
+use crate::files::{LFS_POINTER, LFS_PROBLEM, read_json, unreadable};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -127,7 +126,7 @@ impl Checkpoint {
             Some(other) => {
                 return Err(fault(
                     name,
-                    format!("is stored as {other}; use a checkpoint of {}", quantized::SUPPORTED),
+                    format!("is stored as {other}; use a checkpoint of {}", crate::methods::SUPPORTED),
                 ));
             }
         };

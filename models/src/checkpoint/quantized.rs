@@ -9,11 +9,11 @@ use safetensors::Dtype;
 use serde_json::Value as Json;
 
 use super::{Checkpoint, fault};
-use crate::text_files::read_json;
+use crate::files::read_json;
+use crate::methods::{SUPPORTED, check_method};
 use crate::{Config, ModelError};
 
 pub const RECIPE_FILE: &str = "hf_quant_config.json";
-pub const SUPPORTED: &str = "bf16, f16 or f32, ModelOpt's NVFP4 or FP8, or compressed-tensors' NVFP4";
 /// A module may have these tensors beside its weight. Queries are never rounded, so they need no scale.
 pub const PARTS: [&str; 9] = [
     "weight_packed",
@@ -26,31 +26,6 @@ pub const PARTS: [&str; 9] = [
     "v_scale",
     "q_scale",
 ];
-
-/// Refuses a `quantization_config` whose tensors would mean something else than we take them to.
-pub fn check_method(config: &Json) -> Result<(), ModelError> {
-    let refuse = |key: &str| {
-        Err(ModelError::Unsupported {
-            found: format!("quantization with `{key}`: {:.80}", config[key].to_string()),
-            supported: SUPPORTED,
-        })
-    };
-    let known: [(&str, &[&str]); 3] = [
-        ("quant_method", &["modelopt", "compressed-tensors"]),
-        ("quant_algo", &["NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"]),
-        ("format", &["nvfp4-pack-quantized", "float-quantized", "mixed-precision", "dense"]),
-    ];
-    if let Some((key, _)) =
-        known.iter().find(|(key, values)| config[key].as_str().is_some_and(|value| !values.contains(&value)))
-    {
-        return refuse(key);
-    }
-    if config["transform_config"].as_object().is_some_and(|transforms| !transforms.is_empty()) {
-        refuse("transform_config")
-    } else {
-        Ok(())
-    }
-}
 
 /// The checkpoint's quantization recipe. It is read only for what the tensors themselves cannot tell.
 pub struct Recipe(Json);

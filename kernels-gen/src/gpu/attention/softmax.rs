@@ -12,6 +12,7 @@ use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::kv::Pages;
 use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
+use crate::gpu_math::exp2;
 
 pub const WARP_QUERIES: usize = 16;
 pub const KEYS: usize = WARP;
@@ -79,9 +80,8 @@ impl<'k> Softmax<'_, 'k> {
         let greatest = [0, 1].map(|query| {
             ptx::across_quad(of_query(&scores, query).into_iter().fold(maxima[query], Float::max), Float::max)
         });
-        let fading = [0, 1].map(|query| ptx::exp2(maxima[query] - greatest[query]));
-        let weights =
-            scores.map(|tile| std::array::from_fn(|index| ptx::exp2(tile[index] - greatest[index / 2])));
+        let fading = [0, 1].map(|query| exp2(maxima[query] - greatest[query]));
+        let weights = scores.map(|tile| std::array::from_fn(|index| exp2(tile[index] - greatest[index / 2])));
         let totals = [0, 1].map(|query| {
             of_query(&weights, query)
                 .into_iter()
@@ -186,7 +186,7 @@ pub fn merge<'k>(
     let greatest =
         k.fold(0..shares, 1, &[k.float(NO_SCORE)], |share, max| vec![summary(share).lane(0).max(max[0])])[0];
     let sums = k.fold(0..shares, 1, &[k.zeros(BLOCK), k.float(0.0)], |share, sums| {
-        let weight = ptx::exp2(summary(share).lane(0) - greatest);
+        let weight = exp2(summary(share).lane(0) - greatest);
         let terms = [partial(share).words(column).floats(BLOCK), summary(share).lane(1)];
         terms.into_iter().zip(sums).map(|(term, &sum)| term.mul_add(weight, sum)).collect()
     });

@@ -1,4 +1,4 @@
-//! Typed wrappers around PTX instructions. All inline PTX lives in this module.
+//! Typed wrappers around PTX instructions. All inline PTX lives here, but for the two in `gpu_math`.
 
 mod convert;
 pub mod tcgen05;
@@ -92,16 +92,6 @@ pub fn across_quad<'k>(x: Float<'k>, combine: fn(Float<'k>, Float<'k>) -> Float<
 /// The word of the lane whose number differs from ours in the bits of `distance`.
 pub fn exchange<'k>(x: Int<'k>, distance: usize, members: Int<'k>) -> Int<'k> {
     compute(x.k, &format!("shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;"), 1, &[word(x), word(members)])[0]
-}
-
-/// The result is exactly 1 at 0, and exactly 0 far below it.
-pub fn exp2(x: Float<'_>) -> Float<'_> {
-    compute(x.k, "ex2.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
-}
-
-/// The result is within one unit in the last place.
-pub fn reciprocal(x: Float<'_>) -> Float<'_> {
-    compute(x.k, "rcp.approx.ftz.f32 $0, $1;", 1, &[word(x)])[0].as_floats()
 }
 
 /// Returns the word of lane `source`. The warp must not have diverged.

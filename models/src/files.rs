@@ -1,0 +1,40 @@
+//! Reads a checkpoint's files, with errors that say how to mend them.
+
+use std::io;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::ModelError;
+
+pub(crate) const CONFIG_FILE: &str = "config.json";
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
+pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
+pub(crate) const LFS_PROBLEM: &str = "it is a Git LFS pointer; run `git lfs pull` in that folder";
+
+/// The file's text without a byte-order mark and with Unix line ends, as Python would read it.
+pub fn read_text(path: &Path) -> Result<String, ModelError> {
+    let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
+    if text.starts_with(LFS_POINTER) {
+        return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| ModelError::File {
+        path: path.into(),
+        problem: format!("{error}; mend it or download it again"),
+    })
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> ModelError {
+    let problem = match error.kind() {
+        io::ErrorKind::NotFound => format!(
+            "it is missing; a checkpoint needs {CONFIG_FILE}, {TOKENIZER_FILE} and safetensors weights"
+        ),
+        io::ErrorKind::InvalidData => "it is not UTF-8; save it as UTF-8".into(),
+        _ => error.to_string(),
+    };
+    ModelError::File { path: path.into(), problem }
+}
