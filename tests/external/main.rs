@@ -18,18 +18,19 @@ type Test = fn(&Path);
 fn main() {
     let qwen36_files = || test_data("qwen36");
     let dataset = || test_data("mlperf");
+    // The longest come first, so that no core is left idle at the end.
     let trials = vec![
+        trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal_over_all_turns),
+        trial("mlperf_bfcl", dataset, mlperf::every_bfcl_request_is_served),
         trial("smollm2_quality", dataset, smollm2::the_default_beats_q4_0),
         on_smollm2("smollm2_matches_transformers", smollm2::matches_transformers),
         on_smollm2("smollm2_answers_on_thor", smollm2::answers_on_thor),
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates", qwen36_files, qwen36::templates_render_as_transformers_renders_them),
-        trial("mlperf_bfcl", dataset, mlperf::every_bfcl_request_is_served),
         trial("qwen36_layouts", qwen36_files, qwen36::the_published_layouts_load_and_plan),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
-        trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal_over_all_turns),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
         trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
         trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),

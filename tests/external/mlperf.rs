@@ -4,6 +4,7 @@
 //! which is where the figures in `docs/performance.md` come from.
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -30,10 +31,17 @@ struct Conversation {
     id: String,
     tools: Vec<Value>,
     messages: Vec<Message>,
+    /// All the tests' models share a tokenizer and a template, so each prompt is made only once.
+    prompts: Vec<OnceLock<Prompt>>,
 }
 
 impl Conversation {
-    fn all(folder: &Path) -> Vec<Self> {
+    fn all(folder: &Path) -> Vec<&'static Self> {
+        static ALL_CONVERSATIONS: OnceLock<Vec<Conversation>> = OnceLock::new();
+        ALL_CONVERSATIONS.get_or_init(|| Self::read(folder)).iter().collect()
+    }
+
+    fn read(folder: &Path) -> Vec<Self> {
         let mut all: Vec<Self> = vec![];
         for line in fs::read_to_string(folder.join("agentic_coding_2.5h.jsonl")).unwrap().lines() {
             let row: Value = serde_json::from_str(line).unwrap();
@@ -44,7 +52,12 @@ impl Conversation {
                     Message::new(Role::System, &text(&row["system"])),
                     Message::new(Role::User, &text(&row["content"])),
                 ];
-                all.push(Self { id: text(&row["conversation_id"]), tools: list("tools"), messages });
+                all.push(Self {
+                    id: text(&row["conversation_id"]),
+                    tools: list("tools"),
+                    messages,
+                    prompts: vec![],
+                });
             }
             let messages = &mut all.last_mut().unwrap().messages;
             messages.extend(
@@ -64,6 +77,9 @@ impl Conversation {
                 });
             }
         }
+        for conversation in &mut all {
+            conversation.prompts.resize(conversation.messages.len(), OnceLock::new());
+        }
         all
     }
 
@@ -77,7 +93,7 @@ impl Conversation {
     }
 
     fn prompt(&self, served: &Served, turn: usize) -> Prompt {
-        served.model.chat_prompt(self.chat(turn)).unwrap().0
+        self.prompts[turn].get_or_init(|| served.model.chat_prompt(self.chat(turn)).unwrap().0).clone()
     }
 }
 
@@ -103,7 +119,7 @@ struct Reuse {
 }
 
 /// Takes the conversations `together` at a time, turn by turn.
-fn replay(mut served: Served, conversations: &[Conversation], together: usize, most_turns: usize) -> Reuse {
+fn replay(mut served: Served, conversations: &[&Conversation], together: usize, most_turns: usize) -> Reuse {
     let mut firsts = Vec::<Vec<u32>>::new();
     let mut turns = 0;
     let mut tokens = 0;
@@ -179,7 +195,7 @@ pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
 
 /// Returns the tokens gained in a step, and the replies. It takes every third turn, as the fixture's own
 /// figures do.
-fn drafting(conversations: &[Conversation], flags: &str) -> (f64, Vec<Drawn>) {
+fn drafting(conversations: &[&Conversation], flags: &str) -> (f64, Vec<Drawn>) {
     let mut served = serve(flags);
     let mut replies = vec![];
     let mut time = Duration::ZERO;
@@ -265,8 +281,8 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
 
 /// Each request is sent as it is, and again with a call required. If the model finishes that call, it must be
 /// valid. Returns how many calls were finished.
-fn send_twice(server: &Server, request: &Value) -> usize {
-    let request = api::with(request.clone(), json!({ "temperature": 0, "max_tokens": 64 }));
+fn send_twice(server: &Server, request: &Value, max_tokens: usize) -> usize {
+    let request = api::with(request.clone(), json!({ "temperature": 0, "max_tokens": max_tokens }));
     server.post(api::CHAT, &request);
     let Some(tools @ [_, ..]) = request["tools"].as_array().map(Vec::as_slice) else { return 0 };
     let demanding = api::with(request.clone(), json!({ "tool_choice": "required" }));
@@ -290,12 +306,12 @@ pub fn every_bfcl_request_is_served(folder: &Path) {
     let flags = ["--reasoning", "off", "--threads", "1"];
     let untrained = Server::start(&least_model(), &flags);
     for request in &requests {
-        send_twice(&untrained, request);
+        send_twice(&untrained, request, 16);
     }
 
     let trained = api::serve(DEFAULT, &flags);
     let stride = if is_full_replay() { 1 } else { 5 };
-    let calls: usize = requests.iter().step_by(stride).map(|request| send_twice(&trained, request)).sum();
+    let calls: usize = requests.iter().step_by(stride).map(|request| send_twice(&trained, request, 64)).sum();
     println!("{calls} required calls finished");
     assert!(calls > 50 / stride);
 }

@@ -36,13 +36,12 @@ fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usi
         let together = drafted.step(&tree, &given).swap_remove(result);
         let deepest = (0..rows).max_by_key(|&row| tree.lineage(row).count()).unwrap();
 
-        plain.program.set_slot(SPARE_SLOT, Some(Compiled::SLOT)).unwrap();
-        for leaf in [rows * 2 / 3, deepest] {
-            plain.program.set_slot(Compiled::SLOT, Some(SPARE_SLOT)).unwrap();
-            for (depth, row) in tree.lineage(leaf).collect::<Vec<_>>().into_iter().rev().enumerate() {
+        let decode = |plain: &mut Compiled, path: &[usize]| {
+            for &row in path {
+                let position = committed + tree.lineage(row).count() - 1;
                 let own: Vec<Rows> = given.iter().map(|all| vec![all[row].clone()]).collect();
                 let alone = plain
-                    .step(&Step::chain(committed + depth, &[tree.rows[row].token], true), &own)
+                    .step(&Step::chain(position, &[tree.rows[row].token], true), &own)
                     .swap_remove(result);
                 assert_same_bits(
                     &vec![together[row].clone()],
@@ -50,7 +49,18 @@ fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usi
                     &format!("row {row} of {rows} after {committed}"),
                 );
             }
-        }
+        };
+        let [forgotten, accepted] = [rows * 2 / 3, deepest].map(|leaf| {
+            let mut path: Vec<usize> = tree.lineage(leaf).collect();
+            path.reverse();
+            path
+        });
+        let shared = forgotten.iter().zip(&accepted).take_while(|(a, b)| a == b).count();
+        decode(&mut plain, &accepted[..shared]);
+        plain.program.set_slot(SPARE_SLOT, Some(Compiled::SLOT)).unwrap();
+        decode(&mut plain, &forgotten[shared..]);
+        plain.program.set_slot(Compiled::SLOT, Some(SPARE_SLOT)).unwrap();
+        decode(&mut plain, &accepted[shared..]);
         drafted.commit(&tree, deepest);
         committed += tree.lineage(deepest).count();
     }
