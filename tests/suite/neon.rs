@@ -12,7 +12,7 @@ use eitri_tests::random;
 use eitri_tests::runners::{Compiled, Runner};
 
 /// These are row counts, and whether each step is a tree. They meet both buckets, and a commit.
-const SHORT: &[(usize, bool)] = &[(11, false), (5, true), (1, false)];
+const SHORT: &[(usize, bool)] = &[(9, false), (4, true), (1, false)];
 /// These also have a tree in the larger bucket, which crosses a page's end.
 const LONG: &[(usize, bool)] = &[(55, false), (13, true), (7, true), (1, false)];
 
