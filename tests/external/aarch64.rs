@@ -5,14 +5,14 @@ use std::process::Command;
 
 use eitri_tests::api::{COMPLETIONS, greedy, token_ids, with};
 use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
-use eitri_tests::emulated::QEMU;
+use eitri_tests::emulated::{QEMU, qemu_cpu};
 use eitri_tests::fixtures::{self, Case};
 use serde_json::json;
 use tempfile::TempDir;
 
 fn emulated(program: &Path) -> Command {
-    let mut command = Command::new(QEMU[0]);
-    command.args(&QEMU[1..]).arg(program);
+    let mut command = Command::new(QEMU);
+    command.args(["-cpu", qemu_cpu()]).arg(program);
     command
 }
 
@@ -36,7 +36,7 @@ pub fn a_cpu_bundle_gives_the_golden_tokens(built: &Path) {
     let for_x86 = fixtures::path("formats/v1.eitri");
     assert_refused(emulated(&runner).arg("serve").arg(&for_x86), &["for x86_64 CPUs", "--cpu neon"]);
     assert_refused(&mut bundle(&for_x86, &runner, folder.path()), &["needs a runner for x86_64"]);
-    let mut older = Command::new(QEMU[0]);
+    let mut older = Command::new(QEMU);
     assert_refused(
         older.args(["-cpu", "cortex-a72"]).arg(&runner).arg("serve").arg(&artifact),
         &["lacks (dotprod)"],
@@ -72,7 +72,7 @@ pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
 pub fn a_thor_bundle_gives_the_golden_tokens(built: &Path) {
     let (_folder, [runner, artifact]) = bundled(built, "--target thor --weights bf16");
     let mut command = emulated(&built.join("gpu-sim"));
-    command.args(["exec", "--arch", "sm_110", "--"]).args(QEMU).arg(runner);
+    command.args(["exec", "--arch", "sm_110", "--"]).args([QEMU, "-cpu", qemu_cpu()]).arg(runner);
     let server = Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]);
     let case = Case::named("short");
     let golden = case.greedy.bf16.ids;

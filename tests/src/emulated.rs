@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Manifest, Port, Schedule, StateLayout};
@@ -17,11 +18,26 @@ use tempfile::TempDir;
 use crate::binaries::succeed;
 use crate::runners::Runner;
 
-/// Orin's cores have dot products, and none of the later extensions.
-pub const QEMU: [&str; 3] = ["qemu-aarch64", "-cpu", "cortex-a76"];
+pub const QEMU: &str = "qemu-aarch64";
+/// Like Orin's cores, this one has dot products and none of the later extensions.
+const ORIN_LIKE_CPU: &str = "cortex-a76";
 const PAGE_TABLE: [u32; 4] = [2, 0, 3, 1];
 /// qemu translates code again after each write to its page, so no two parts of the image share a page.
 const PART_ALIGNMENT: usize = 1 << 16;
+
+/// Chooses the CPU for qemu's `-cpu`. The qemu of Ubuntu 22.04 has dot products only in `max`.
+pub fn qemu_cpu() -> &'static str {
+    static CPU: LazyLock<&str> = LazyLock::new(|| {
+        let listing = Command::new(QEMU).args(["-cpu", "help"]).output();
+        let listing = listing.expect("qemu-aarch64 is missing; run scripts/test").stdout;
+        if String::from_utf8_lossy(&listing).contains(ORIN_LIKE_CPU) {
+            return ORIN_LIKE_CPU;
+        }
+        eprintln!("warning: this qemu has no {ORIN_LIKE_CPU}, so instructions that Orin lacks go unnoticed");
+        "max"
+    });
+    &CPU
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -106,9 +122,9 @@ impl Emulated {
         let parts = [&self.image.len().to_le_bytes(), &self.image[..], bytemuck::cast_slice(&words)];
         fs::write(&input, parts.concat()).unwrap();
 
-        let mut command = Command::new(QEMU[0]);
-        command.args(&QEMU[1..]).arg(self.folder.path().join("launch")).stdin(File::open(input).unwrap());
-        let output = command.output().expect("qemu-aarch64 is missing; run scripts/test");
+        let mut command = Command::new(QEMU);
+        command.args(["-cpu", qemu_cpu()]).arg(self.folder.path().join("launch"));
+        let output = command.stdin(File::open(input).unwrap()).output().unwrap();
         assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
         self.image = output.stdout;
     }

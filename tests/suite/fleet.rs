@@ -35,13 +35,13 @@ impl Nginx {
         let places = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {kind};"));
         let whole = format!(
-            "daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {}\n{ours} }}",
+            "daemon off; master_process off; error_log stderr; pid pid; events {{}} http {{ access_log off; {}\n{ours} }}",
             places.concat()
         );
         fs::write(folder.path().join("nginx.conf"), whole).unwrap();
         let mut command = Command::new(installed("nginx"));
-        let process =
-            command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()).spawn().unwrap();
+        // Ubuntu 22.04's nginx has no flag for its error log, so the file names that.
+        let process = command.args(["-c", "nginx.conf", "-p"]).arg(folder.path()).spawn().unwrap();
         let config = ureq::Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(120)));
         let mut nginx =
             Self { process, url: format!("http://{address}"), agent: config.build().into(), _folder: folder };
