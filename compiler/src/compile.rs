@@ -17,7 +17,7 @@ use crate::passes::assemble::ptxas::Ptxas;
 use crate::passes::assemble::{Contents, assemble, plan};
 use crate::passes::calibrate::calibrate;
 use crate::passes::fuse::{Fused, Fusions, fuse, rules};
-use crate::passes::quantize::kv_scales::Rescaled;
+use crate::passes::quantize::kv_scales::{Rescaled, warn_of_unused_scales};
 use crate::passes::quantize::{Precision, Recipe, head_of};
 use crate::source::{Loaded, ir_text};
 use crate::{Source, WeightSource};
@@ -79,6 +79,9 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
     if let Some(given) = weights.filter(|_| is_plain && options.precision.kv == Format::E4m3) {
         rescaled = Rescaled::new(&definition, given)?;
         weights = Some(&rescaled);
+    }
+    if !is_plain && let Some(checkpoint) = &checkpoint {
+        warn_of_unused_scales(&definition, checkpoint)?;
     }
     let Fused { module, fusions } = optimise_with(&definition, options, weights)?;
 

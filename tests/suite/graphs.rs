@@ -58,3 +58,18 @@ fn an_emitted_graph_compiles_again_and_an_edit_takes_effect_or_names_its_line() 
         &["query_norm.weight` is not in"],
     );
 }
+
+#[test]
+fn a_fused_graph_says_when_it_goes_without_the_checkpoints_kv_scales() {
+    let checkpoint = fixtures::path("tiny-hybrid-nvfp4");
+    let folder = tempfile::tempdir().unwrap();
+    for (kv, graph, warns) in
+        [("fp8", "model.ir", true), ("fp8", "definition.ir", false), ("16", "model.ir", false)]
+    {
+        let original = compile_with(&checkpoint, &format!("--kv {kv} --no-weights")).0;
+        succeed(eitri().arg("inspect").arg(&original).arg("--emit").arg(folder.path()));
+        let flags = format!("--kv {kv} --graph {}", folder.path().join(graph).display());
+        let said = compile_with(&checkpoint, &flags).1;
+        assert_eq!(said.contains("k_scale`, so they are 1"), warns, "{kv}, {graph}: {said}");
+    }
+}
