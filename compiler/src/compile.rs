@@ -76,11 +76,17 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
         weights = Some(&calibrated);
     }
-    if let Some(given) = weights.filter(|_| is_plain && options.precision.kv == Format::E4m3) {
+    if is_plain
+        && options.precision.kv == Format::E4m3
+        && let Some(given) = weights
+    {
         rescaled = Rescaled::new(&definition, given)?;
         weights = Some(&rescaled);
     }
-    if !is_plain && let Some(checkpoint) = &checkpoint {
+    if !is_plain
+        && kv_formats(&definition).contains(&Format::E4m3)
+        && let Some(checkpoint) = &checkpoint
+    {
         warn_of_unused_scales(&definition, checkpoint)?;
     }
     let Fused { module, fusions } = optimise_with(&definition, options, weights)?;
@@ -176,19 +182,32 @@ pub fn compile_module(
 
 /// Describes a module's number formats for people to read.
 fn formats_of(module: &Module) -> String {
-    let [mut weights, mut activations, mut kv] = [(); 3].map(|()| BTreeSet::new());
+    let mut weights = BTreeSet::new();
+    let mut activations = BTreeSet::new();
     for function in &module.functions {
         for signature in function.nodes.iter().map(|node| Signature::of(function, node)) {
             if let Some((_, strips)) = Strips::of(&signature) {
                 weights.insert(strips.format);
                 activations.insert(signature.inputs[0].format());
             }
-            kv.extend(signature.inputs.iter().filter(|ty| matches!(ty, Type::Kv { .. })).map(Type::format));
         }
     }
-    let [weights, activations, kv] = [weights, activations, kv]
+    let [weights, activations, kv] = [weights, activations, kv_formats(module)]
         .map(|all| all.iter().rev().map(Format::to_string).collect::<Vec<_>>().join("/"));
     format!("{weights} weights, {activations} activations, {} KV", if kv.is_empty() { "no" } else { &kv })
+}
+
+/// Collects the formats of the KV caches that a module's ops use.
+fn kv_formats(module: &Module) -> BTreeSet<Format> {
+    let mut formats = BTreeSet::new();
+    for function in &module.functions {
+        for &input in function.nodes.iter().flat_map(|node| &node.inputs) {
+            if let Type::Kv { format, .. } = function.ty(input) {
+                formats.insert(*format);
+            }
+        }
+    }
+    formats
 }
 
 /// An unknown tensor of a module that is used, such as a bias, would change what that computes.

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use eitri_ir::number::{Nvfp4, TensorScale};
 use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
-use eitri_ir::{Format, Function, Module, Node, Op, Type, Value};
+use eitri_ir::{Function, Module, Node, Op, Type, Value};
 
 use super::{INPUT_SCALE, sibling};
 
@@ -62,15 +62,8 @@ impl<'a> Rescaled<'a> {
     }
 }
 
-/// Only a plain graph can take in the scales, so a fused one goes without any that the weights have.
+/// Warns if the weights have KV scales, because those cannot be folded into a graph that is already fused.
 pub fn warn_of_unused_scales(fused: &Module, weights: &dyn Weights) -> Result<(), WeightError> {
-    let has_fp8_kv = fused.entries().any(|entry| {
-        let mut types = entry.params.iter().map(|&param| entry.ty(param));
-        types.any(|ty| matches!(ty, Type::Kv { .. }) && ty.format() == Format::E4m3)
-    });
-    if !has_fp8_kv {
-        return Ok(());
-    }
     for (weight, _) in fused.weights() {
         for name in SCALES.map(|part| sibling(&weight, part)) {
             if weights.scale(&name)?.is_some() {
