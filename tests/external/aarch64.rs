@@ -5,16 +5,10 @@ use std::process::Command;
 
 use eitri_tests::api::{COMPLETIONS, greedy, token_ids, with};
 use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
-use eitri_tests::emulated::{QEMU, qemu_cpu};
+use eitri_tests::emulated::{QEMU, emulated};
 use eitri_tests::fixtures::{self, Case};
 use serde_json::json;
 use tempfile::TempDir;
-
-fn emulated(program: &Path) -> Command {
-    let mut command = Command::new(QEMU);
-    command.args(["-cpu", qemu_cpu()]).arg(program);
-    command
-}
 
 /// Returns the bundle's folder, and the paths of the runner and the artifact in it.
 fn bundled(built: &Path, flags: &str) -> (TempDir, [PathBuf; 2]) {
@@ -71,8 +65,9 @@ pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
 
 pub fn a_thor_bundle_gives_the_golden_tokens(built: &Path) {
     let (_folder, [runner, artifact]) = bundled(built, "--target thor --weights bf16");
+    let runner = emulated(&runner);
     let mut command = emulated(&built.join("gpu-sim"));
-    command.args(["exec", "--arch", "sm_110", "--"]).args([QEMU, "-cpu", qemu_cpu()]).arg(runner);
+    command.args(["exec", "--arch", "sm_110", "--"]).arg(runner.get_program()).args(runner.get_args());
     let server = Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]);
     let case = Case::named("short");
     let golden = case.greedy.bf16.ids;

@@ -25,8 +25,15 @@ const PAGE_TABLE: [u32; 4] = [2, 0, 3, 1];
 /// qemu translates code again after each write to its page, so no two parts of the image share a page.
 const PART_ALIGNMENT: usize = 1 << 16;
 
-/// Chooses the CPU for qemu's `-cpu`. The qemu of Ubuntu 22.04 has dot products only in `max`.
-pub fn qemu_cpu() -> &'static str {
+/// Makes a command that runs an aarch64 program under qemu.
+pub fn emulated(program: &Path) -> Command {
+    let mut command = Command::new(QEMU);
+    command.args(["-cpu", qemu_cpu()]).arg(program);
+    command
+}
+
+/// Chooses qemu's CPU model. On Ubuntu 22.04, only the model named `max` has dot products.
+fn qemu_cpu() -> &'static str {
     static CPU: LazyLock<&str> = LazyLock::new(|| {
         let listing = Command::new(QEMU).args(["-cpu", "help"]).output();
         let listing = listing.expect("qemu-aarch64 is missing; run scripts/test").stdout;
@@ -122,8 +129,7 @@ impl Emulated {
         let parts = [&self.image.len().to_le_bytes(), &self.image[..], bytemuck::cast_slice(&words)];
         fs::write(&input, parts.concat()).unwrap();
 
-        let mut command = Command::new(QEMU);
-        command.args(["-cpu", qemu_cpu()]).arg(self.folder.path().join("launch"));
+        let mut command = emulated(&self.folder.path().join("launch"));
         let output = command.stdin(File::open(input).unwrap()).output().unwrap();
         assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
         self.image = output.stdout;
