@@ -40,7 +40,7 @@ impl Nginx {
         );
         fs::write(folder.path().join("nginx.conf"), whole).unwrap();
         let mut command = Command::new(installed("nginx"));
-        // Ubuntu 22.04's nginx has no flag for its error log, so the file names that.
+        // Ubuntu 22.04's nginx lacks the `-e` flag, so nginx.conf sends the error log to stderr.
         let process = command.args(["-c", "nginx.conf", "-p"]).arg(folder.path()).spawn().unwrap();
         let config = ureq::Agent::config_builder().proxy(None).timeout_global(Some(Duration::from_secs(120)));
         let mut nginx =
