@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Value};
 
 use super::json;
@@ -29,6 +30,11 @@ pub fn environment(source: &str) -> Result<Environment<'static>> {
     jinja.set_formatter(|out, _, value| match value.as_str() {
         Some(text) => Ok(out.write_str(text)?),
         None => Ok(out.write_str(&to_text(value))?),
+    });
+    // Jinja2 asks whether Python can iterate over the value, and whether it has a length and items.
+    jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    jinja.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
     jinja.add_filter("tojson", json::to_json);
     jinja.add_function("raise_exception", |reason: &str| Err::<(), _>(failure(reason)));
