@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use eitri_tests::api::{COMPLETIONS, greedy, token_ids};
-use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, eitri, runner, succeed};
+use eitri_tests::binaries::{Server, assert_refused, bundle, client, compile_with, eitri, runner, succeed};
 use eitri_tests::fixtures::{self, Case};
 use tempfile::TempDir;
 
@@ -23,10 +23,14 @@ fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
     let out = folder.path().join("new/bundle");
     fs::copy(fixtures::path("formats/v1.eitri"), &artifact).unwrap();
     succeed(&mut bundle(&artifact, runner().get_program(), &out));
-    assert_eq!(names_in(&out), ["SHA256SUMS", "eitri-runner", "eitri.service", "my 100% $model.eitri"]);
+    assert_eq!(
+        names_in(&out),
+        ["SHA256SUMS", "eitri-runner", "eitri.service", "my 100% $model.eitri", "tokenizer"]
+    );
     let (checked, _) =
         succeed(Command::new("sha256sum").current_dir(&out).args(["--check", "--strict", "SHA256SUMS"]));
-    assert_eq!(checked.matches(": OK").count(), 3);
+    assert_eq!(checked.matches(": OK").count(), 5);
+    succeed(client("bundled_tokenizer.py").arg(out.join("tokenizer")).arg(fixtures::path("tiny-hybrid")));
     let unit = fs::read_to_string(out.join("eitri.service")).unwrap();
     assert!(
         unit.contains(r#"ExecStart=/opt/eitri/eitri-runner serve "/opt/eitri/my 100%% $$model.eitri""#),
@@ -39,7 +43,7 @@ fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
     let server = Server::start_with(Command::new(out.join("eitri-runner")), &bundled, &[]);
     assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 8))), case.greedy.bf16.ids[..8]);
     assert_refused(&mut bundle(&bundled, runner().get_program(), &out), &["exists", "another --output"]);
-    assert_eq!(names_in(&out).len(), 4);
+    assert_eq!(names_in(&out).len(), 5);
 }
 
 #[test]

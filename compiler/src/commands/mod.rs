@@ -49,7 +49,7 @@ enum Command {
   eitri compile ./checkpoint --cpu neon
   eitri compile qwen3.6-27b --target thor --no-weights")]
     Compile(Compile),
-    /// Put an artifact, a runner and a service unit into a folder for the device
+    /// Put an artifact, its tokenizer, a runner and a service unit into a folder for the device
     #[command(after_help = "Example:
   eitri bundle model.eitri --runner aarch64/eitri-runner -o thor")]
     Bundle(Bundle),

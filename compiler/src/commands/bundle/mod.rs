@@ -1,6 +1,7 @@
 //! `bundle`: one folder with all that a device needs to serve a model.
 
 mod runner;
+mod tokenizer;
 mod unit;
 
 use std::fs::{self, File, Permissions};
@@ -45,17 +46,20 @@ impl Bundle {
         runner::check(&program, &artifact).with_context(unusable)?;
 
         let name = self.artifact_name(&path, &artifact)?;
-        let names = [&name, RUNNER, UNIT, SUMS].map(|name| self.output.join(name));
-        if let Some(taken) = names.iter().find(|path| path.symlink_metadata().is_ok()) {
-            bail!("{} exists; remove the earlier bundle, or choose another --output", taken.display());
-        }
         let unit = unit::text(&name, artifact.manifest.device.gpu.is_some());
-        let files = [
+        let mut files = vec![
             (&*name, artifact.file(), READABLE),
             (RUNNER, &program, EXECUTABLE),
             (UNIT, unit.as_bytes(), READABLE),
         ];
-        write(&self.output, files).with_context(|| format!("cannot write into {}", self.output.display()))?;
+        let tokenizer = tokenizer::files(&artifact);
+        files.extend(tokenizer.iter().map(|(name, bytes)| (*name, &bytes[..], READABLE)));
+        let mut paths = files.iter().map(|(name, ..)| *name).chain([SUMS]).map(|name| self.output.join(name));
+        if let Some(taken) = paths.find(|path| path.symlink_metadata().is_ok()) {
+            bail!("{} exists; remove the earlier bundle, or choose another --output", taken.display());
+        }
+        write(&self.output, &files)
+            .with_context(|| format!("cannot write into {}", self.output.display()))?;
 
         if artifact.manifest.weights.is_none() {
             log::warn!("the artifact has no weights, so the device can verify it but not serve it");
@@ -72,7 +76,7 @@ impl Bundle {
         let name = name.to_str().filter(|name| !name.contains(|c: char| c.is_control() || c == '\\'));
         let name = name.context("the artifact's name cannot stand in a service unit; rename it")?;
         ensure!(
-            ![RUNNER, UNIT, SUMS].contains(&name),
+            ![RUNNER, UNIT, SUMS, tokenizer::FOLDER].contains(&name),
             "the bundle has a {name} of its own; rename the artifact"
         );
         Ok(name.into())
@@ -80,12 +84,13 @@ impl Bundle {
 }
 
 /// No file gets its name before all are written.
-fn write(folder: &Path, files: [(&str, &[u8], u32); 3]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
+fn write(folder: &Path, files: &[(&str, &[u8], u32)]) -> io::Result<()> {
     let mut staged = vec![];
     let mut sums = String::new();
-    for (name, bytes, mode) in files {
-        let (partial, file, digest) = stage(&folder.join(name), bytes, mode)?;
+    for &(name, bytes, mode) in files {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(folder))?;
+        let (partial, file, digest) = stage(&path, bytes, mode)?;
         sums += &format!("{digest}  {name}\n");
         staged.push((partial, file));
     }
