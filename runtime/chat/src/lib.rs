@@ -12,6 +12,7 @@ mod message;
 pub mod parser;
 mod prompt;
 mod prompter;
+pub mod schema;
 mod template;
 pub mod tokenizer;
 pub mod tools;
