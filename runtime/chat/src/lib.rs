@@ -14,6 +14,7 @@ mod prompt;
 mod prompter;
 pub mod schema;
 mod template;
+mod thought;
 pub mod tokenizer;
 pub mod tools;
 
@@ -21,3 +22,4 @@ pub use markup::Reasoning;
 pub use message::{Chat, Message, Role, ToolCall};
 pub use prompt::{Mark, Prompt, PromptError, common_prefix};
 pub use prompter::Prompter;
+pub use thought::Thought;

@@ -136,7 +136,7 @@ impl Engine {
         &mut self,
         lease: &mut Lease,
         prompt: &[u32],
-        listener: &dyn Listener,
+        listener: &mut dyn Listener,
         outcome: &mut Outcome,
     ) -> Result<()> {
         while lease.tokens.len() < prompt.len() && !listener.has_left() {
@@ -144,6 +144,9 @@ impl Engine {
             let end = prompt.len().min(start + self.program.max_rows());
             self.prefill_chunk(lease, &prompt[start..end], end == prompt.len())?;
             outcome.prefill_steps += 1;
+            if end < prompt.len() {
+                listener.prefilled(end);
+            }
         }
         Ok(())
     }
@@ -213,6 +216,7 @@ impl Engine {
         }
         outcome.finish = reply.finish.unwrap_or(Finish::Cancelled);
         outcome.reply_tokens = lease.tokens.len() - outcome.prompt_tokens;
+        outcome.reasoning_tokens = reply.reasoning_tokens;
         lease.tokens.pop();
         Ok(())
     }

@@ -1,22 +1,29 @@
 //! One reply on its way out: each token's drawing, its text, and whether it is the last.
 
 use anyhow::{Result, ensure};
+use eitri_chat::Thought;
+use eitri_chat::grammar::Constraint;
+use eitri_chat::tokenizer::{Decoder, StopStrings};
+use eitri_device::Program;
 use eitri_ir::step::{Output, Top};
 
 use crate::model::Model;
 use crate::request::{Finish, Listener, Request, Token};
 use crate::sampling::{Sampler, likeliest};
-use eitri_chat::grammar::Constraint;
-use eitri_chat::tokenizer::{Decoder, StopStrings};
-use eitri_device::Program;
 
 pub struct Reply<'a> {
-    stop_tokens: &'a [u32],
+    request: &'a Request,
+    /// The model's own stop tokens, unless they are ignored.
+    end_tokens: &'a [u32],
     sampler: Sampler,
     constraint: Option<Constraint>,
-    alternatives: usize,
     decoder: Decoder<'a>,
+    thought: Thought,
+    /// The tokens that have yet to close the think block, once its budget is spent.
+    closing: std::vec::IntoIter<u32>,
+    is_inside_a_character: bool,
     stops: StopStrings<'a>,
+    pub reasoning_tokens: usize,
     /// How many more tokens it may have.
     pub wanted: usize,
     pub finish: Option<Finish>,
@@ -25,17 +32,22 @@ pub struct Reply<'a> {
 impl<'a> Reply<'a> {
     pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
         let prompt = &request.prompt.tokens;
+        let ignores_eos = request.ignore_eos && request.constraint.is_none();
+        let closing = match request.thinking_budget {
+            Some(_) => model.tokenizer.encode(Thought::CLOSING, false)?,
+            None => vec![],
+        };
         Ok(Self {
-            stop_tokens: if request.ignore_eos && request.constraint.is_none() {
-                &[]
-            } else {
-                &model.info.stop_tokens
-            },
-            sampler: Sampler::new(request.sampling, prompt),
+            request,
+            end_tokens: if ignores_eos { &[] } else { &model.info.stop_tokens },
+            sampler: Sampler::new(request.sampling, prompt).with_bias(&request.logit_bias),
             constraint: request.constraint.clone(),
-            alternatives: request.alternatives,
             decoder: Decoder::new(&model.tokenizer, prompt)?,
+            thought: Thought::new(request.reasoning),
+            closing: closing.into_iter(),
+            is_inside_a_character: false,
             stops: StopStrings::new(&request.stop),
+            reasoning_tokens: 0,
             wanted: request.max_tokens.unwrap_or(usize::MAX).min(model.context - prompt.len()),
             finish: None,
         })
@@ -54,18 +66,12 @@ impl<'a> Reply<'a> {
         let log_probability = logits.get(id as usize).unwrap_or(&top.logits[0]) - top.log_sum_exp;
 
         self.wanted -= 1;
-        let is_eos = self.stop_tokens.contains(&id);
+        let is_eos = self.end_tokens.contains(&id) || self.request.stop_tokens.contains(&id);
         let is_last = is_eos || self.wanted == 0;
-        let mut text = if is_eos { String::new() } else { self.decoder.push(id)? };
-        if is_last {
-            text += &self.decoder.held_back()?;
-        }
-        let (mut text, stop_string) = self.stops.push(&text);
-        if is_last {
-            text += &self.stops.held_back;
-        }
-        let alternatives =
-            likeliest(logits, self.alternatives).map(|(id, logit)| (id, logit - top.log_sum_exp)).collect();
+        let (text, stop_string) = self.text_of(Some(id).filter(|_| !is_eos), is_last)?;
+        let alternatives = likeliest(logits, self.request.alternatives)
+            .map(|(id, logit)| (id, logit - top.log_sum_exp))
+            .collect();
         let is_enough = listener.token(Token { id, text, log_probability, alternatives }).is_break();
         if let Some(index) = stop_string {
             self.finish = Some(Finish::StopString(index));
@@ -77,19 +83,51 @@ impl<'a> Reply<'a> {
         Ok(id)
     }
 
+    /// The text that is ready after a token, and the index of the stop string that ends it, if one does.
+    fn text_of(&mut self, token: Option<u32>, is_last: bool) -> Result<(String, Option<usize>)> {
+        let mut text = token.map(|token| self.decoder.push(token)).transpose()?.unwrap_or_default();
+        self.is_inside_a_character =
+            text.is_empty() && self.thought.is_open() && !self.decoder.held_back()?.is_empty();
+        if is_last {
+            text += &self.decoder.held_back()?;
+        }
+        self.reasoning_tokens += usize::from(self.thought.is_open());
+        let (mut text, answer) = self.thought.push(&text, is_last);
+        let (answer, stop_string) = self.stops.push(&answer);
+        text += &answer;
+        if is_last {
+            text += &self.stops.held_back;
+        }
+        Ok((text, stop_string))
+    }
+
     fn choose(&mut self, logits: &[f32], best: u32) -> Result<u32> {
-        let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.draw(logits, best)) };
-        let id = match constraint.end_think {
-            // A model that would end its turn has finished thinking.
-            Some(end_think) if self.stop_tokens.contains(&best) => end_think,
-            _ => {
+        let forced = self.forced(best);
+        let Some(constraint) = &mut self.constraint else {
+            return Ok(forced.unwrap_or_else(|| self.sampler.draw(logits, best)));
+        };
+        let id = match forced {
+            Some(id) => id,
+            None => {
                 let allowed = constraint.allowed()?;
                 self.sampler.draw_among(logits, |token| allowed.is_allowed(token))
             }
         };
-        if !self.stop_tokens.contains(&id) {
+        if !self.end_tokens.contains(&id) {
             constraint.push(id)?;
         }
         Ok(id)
+    }
+
+    /// The token that closes the think block for the model, if it is time to.
+    fn forced(&mut self, best: u32) -> Option<u32> {
+        // A grammar allows only whole characters, so there the one that has begun must end first.
+        let must_wait = self.is_inside_a_character && self.constraint.is_some();
+        let is_spent = |budget: usize| self.reasoning_tokens >= budget && !must_wait;
+        if self.thought.is_open() && self.request.thinking_budget.is_some_and(is_spent) {
+            return self.closing.next();
+        }
+        // A model that would end its turn before a constrained answer has finished thinking.
+        self.constraint.as_ref()?.end_think.filter(|_| self.end_tokens.contains(&best))
     }
 }

@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use crate::sampling::Sampling;
-use eitri_chat::Prompt;
 use eitri_chat::grammar::Constraint;
+use eitri_chat::{Prompt, Reasoning};
 
 #[derive(Clone)]
 pub struct Request {
@@ -13,8 +13,16 @@ pub struct Request {
     /// The reply also ends where the context does.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
+    /// Each of these numbers is added to its token's logit.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// These end the answer, but not the reasoning before it.
     pub stop: Vec<String>,
+    /// These end the reply as the model's own stop tokens do, even with `ignore_eos`.
+    pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
+    pub reasoning: Reasoning,
+    /// After this many tokens of reasoning, the think block is closed for the model.
+    pub thinking_budget: Option<usize>,
     pub constraint: Option<Constraint>,
     /// How many of the likeliest tokens to list with each one drawn.
     pub alternatives: usize,
@@ -26,8 +34,12 @@ impl Request {
             prompt,
             max_tokens,
             sampling,
+            logit_bias: vec![],
             stop: vec![],
+            stop_tokens: vec![],
             ignore_eos: false,
+            reasoning: Reasoning::Closed,
+            thinking_budget: None,
             constraint: None,
             alternatives: 0,
         }
@@ -35,7 +47,9 @@ impl Request {
 
     /// Whether drawing a token takes all the logits, and not only the best.
     pub(super) fn needs_logits(&self) -> bool {
-        self.sampling.needs_logits() || self.constraint.is_some() || self.alternatives > 0
+        let may_overrule_the_best =
+            self.constraint.is_some() || !self.logit_bias.is_empty() || self.thinking_budget.is_some();
+        self.sampling.needs_logits() || may_overrule_the_best || self.alternatives > 0
     }
 }
 
@@ -52,6 +66,8 @@ pub struct Token {
 pub trait Listener {
     /// The request has the engine, and this many of its prompt's tokens need no prefill.
     fn started(&mut self, _cached_tokens: usize) {}
+    /// Prefill has come to this many of the prompt's tokens, and goes on.
+    fn prefilled(&mut self, _tokens: usize) {}
     /// A break makes this token the last.
     fn token(&mut self, token: Token) -> ControlFlow<()>;
     /// The engine asks between steps, and cancels the request if the listener has left.
@@ -76,6 +92,8 @@ pub struct Outcome {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub reply_tokens: usize,
+    /// Those of the reply's tokens that are in its think block.
+    pub reasoning_tokens: usize,
     /// The guesses that the model verified, and those of them that it kept.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,

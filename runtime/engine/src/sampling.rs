@@ -78,6 +78,7 @@ pub struct Sampler {
     candidates: Vec<(u32, f32)>,
     /// If there are penalties, each token of the prompt and the reply, with its count in the reply.
     seen: HashMap<u32, u32>,
+    logit_bias: Vec<(u32, f32)>,
 }
 
 impl Sampler {
@@ -86,13 +87,24 @@ impl Sampler {
         if settings.has_penalties() {
             seen.extend(prompt.iter().map(|&token| (token, 0)));
         }
-        Self { settings, random: StdRng::seed_from_u64(settings.seed), candidates: vec![], seen }
+        Self {
+            settings,
+            random: StdRng::seed_from_u64(settings.seed),
+            candidates: vec![],
+            seen,
+            logit_bias: vec![],
+        }
+    }
+
+    pub fn with_bias(self, logit_bias: &[(u32, f32)]) -> Self {
+        Self { logit_bias: logit_bias.into(), ..self }
     }
 
     /// `best` is the token with the greatest logit. Each draw takes at most one random number, so a
     /// seed gives the same tokens however the logits were reached.
     pub fn draw(&mut self, logits: &[f32], best: u32) -> u32 {
-        if self.settings.needs_logits() { self.draw_among(logits, |_| true) } else { best }
+        let needs_logits = self.settings.needs_logits() || !self.logit_bias.is_empty();
+        if needs_logits { self.draw_among(logits, |_| true) } else { best }
     }
 
     /// Some token must be allowed.
@@ -100,6 +112,9 @@ impl Sampler {
         self.candidates.clear();
         let masked = |(token, &logit)| (token, if is_allowed(token) { logit } else { f32::NEG_INFINITY });
         self.candidates.extend((0..).zip(logits).map(masked));
+        for &(token, bias) in &self.logit_bias {
+            self.candidates[token as usize].1 += bias;
+        }
         self.penalise();
         let best = self.candidates.iter().copied().min_by(likelier).map_or(0, |(token, _)| token);
         let token = if self.settings.temperature == 0.0 { best } else { self.sample(best) };
