@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use eitri_ir::artifact::{ChatInfo, SamplingDefaults, ToolCallDialect};
+use eitri_ir::artifact::{ChatInfo, SamplingDefaults};
 use serde::Deserialize;
 
 use crate::files::{TOKENIZER_FILE, read_json, read_text};
@@ -11,7 +11,9 @@ use crate::{Config, ModelError};
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const GENERATION_CONFIG_FILE: &str = "generation_config.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-pub const OPTIONAL_FILES: [&str; 3] = [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE];
+const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+pub const OPTIONAL_FILES: [&str; 4] =
+    [TOKENIZER_CONFIG_FILE, GENERATION_CONFIG_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE];
 
 #[derive(Default)]
 pub struct TextFiles {
@@ -68,13 +70,7 @@ impl TextFiles {
             optional(&folder.join(TOKENIZER_CONFIG_FILE), read_json)?.unwrap_or_default();
         let generation: GenerationConfig =
             optional(&folder.join(GENERATION_CONFIG_FILE), read_json)?.unwrap_or_default();
-        let template = optional(&folder.join(TEMPLATE_FILE), read_text)?.or(match settings.chat_template {
-            Some(Templates::One(template)) => Some(template),
-            Some(Templates::Named(all)) => {
-                all.into_iter().find(|one| one.name == "default").map(|one| one.template)
-            }
-            None => None,
-        });
+        let template = chat_template(folder, settings.chat_template)?;
         let [bos_token, eos_token] = [settings.bos_token, settings.eos_token]
             .map(|token| token.map(|(Token::Text(text) | Token::Object { content: text })| text));
         let stop_tokens = match generation.eos_token_id.or(config.optional("eos_token_id")?) {
@@ -85,16 +81,37 @@ impl TextFiles {
         let tokenizer = folder.join(TOKENIZER_FILE);
         Ok(Self {
             tokenizer: (needs_tokenizer || tokenizer.exists()).then(|| read_text(&tokenizer)).transpose()?,
-            chat: ChatInfo {
-                tool_calls: template.as_deref().and_then(ToolCallDialect::of),
-                template,
-                bos_token,
-                eos_token,
-            },
+            chat: ChatInfo { template, bos_token, eos_token },
             stop_tokens,
             sampling: generation.sampling,
         })
     }
+}
+
+/// Template files win over the settings, as in transformers.
+fn chat_template(folder: &Path, in_settings: Option<Templates>) -> Result<Option<String>, ModelError> {
+    let mut default = optional(&folder.join(TEMPLATE_FILE), read_text)?;
+    let mut for_tools = optional(&folder.join(TOOL_TEMPLATE_FILE), read_text)?;
+    match in_settings {
+        Some(Templates::One(template)) => default = default.or(Some(template)),
+        Some(Templates::Named(all)) if default.is_none() => {
+            let named = |name: &str| all.iter().find(|one| one.name == name).map(|one| one.template.clone());
+            default = named("default");
+            for_tools = for_tools.or(named("tool_use"));
+        }
+        _ => {}
+    }
+    Ok(match (default, for_tools) {
+        (Some(default), Some(for_tools)) => Some(choosing_between(&default, &for_tools)),
+        (default, for_tools) => default.or(for_tools),
+    })
+}
+
+/// One template that renders as `for_tools` if there are tools, and else as `default`.
+fn choosing_between(default: &str, for_tools: &str) -> String {
+    // Jinja drops a template's last newline, and the one after a tag. A plus keeps the spaces before a tag.
+    let [default, for_tools] = [default, for_tools].map(|source| source.strip_suffix('\n').unwrap_or(source));
+    format!("{{% if tools %}}\n{for_tools}{{%+ else %}}\n{default}{{%+ endif %}}")
 }
 
 fn optional<T>(path: &Path, read: fn(&Path) -> Result<T, ModelError>) -> Result<Option<T>, ModelError> {

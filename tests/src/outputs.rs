@@ -1,9 +1,8 @@
 //! Replies as models write them, for the parser of reasoning and tool calls.
 
-use eitri_chat::Reasoning;
 use eitri_chat::parser::{Answer, Parser, Piece};
 use eitri_chat::tools::Tool;
-use eitri_ir::artifact::ToolCallDialect;
+use eitri_chat::{Dialect, Reasoning};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -12,7 +11,7 @@ use crate::fixtures;
 #[derive(Clone, Deserialize)]
 pub struct Output {
     pub id: String,
-    pub format: ToolCallDialect,
+    pub format: Dialect,
     pub thinking_open: bool,
     pub tools: Vec<Value>,
     pub output: String,

@@ -67,8 +67,9 @@ fn replies() {
         let chance = random.random();
         assert_eq!(case.parse(text.split_inclusive(|_| random.random_bool(chance))), whole, "{text:?}");
         for (_, arguments) in &whole.calls {
+            // JSON has larger numbers than a `Value` holds.
             assert!(
-                arguments.parse().is_ok_and(|value: Value| value.is_object()),
+                arguments.replace("e999", "e0").parse().is_ok_and(|value: Value| value.is_object()),
                 "{text:?} gave {arguments}"
             );
         }

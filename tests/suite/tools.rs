@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use eitri_chat::Reasoning;
 use eitri_chat::grammar::{Calls, Grammars, Shape};
 use eitri_tests::api::*;
 use eitri_tests::binaries::{Server, client, succeed};
@@ -140,9 +141,10 @@ fn the_grammar_takes_well_formed_calls_in_any_order_and_no_others() {
     let (_, tokenizer) = text_files();
     let grammars = Grammars::new(&tokenizer, 2048, &[IM_END]).unwrap();
     let takes = |case: &Output, is_required: bool, text: &str| {
-        let calls = Calls { dialect: case.format, tools: &case.tools(), is_required, is_single: false };
+        let calls = Calls { tools: &case.tools(), is_required, is_single: false };
+        let reasoning = if case.thinking_open { Reasoning::Open } else { Reasoning::Closed };
         let mut constraint = grammars
-            .constraint(&Shape { is_reasoning: case.thinking_open, answer: None, calls: Some(calls) })
+            .constraint(&Shape { reasoning, answer: None, dialect: case.format, calls: Some(calls) })
             .unwrap();
         let mut tokens = tokenizer.encode(text, false).unwrap().into_iter().chain([IM_END]);
         tokens.all(|token| {
@@ -204,11 +206,13 @@ fn awkward_parameters_still_get_a_call_unless_the_tool_is_strict() {
             (least..=most).contains(&arguments(&said(&reply))["command"].as_str().unwrap().chars().count())
         );
     }
-    for schema in
-        [json!({ "type": "string", "pattern": "^(?!rm)" }), json!({ "type": "array", "enum": ["a"] })]
-    {
-        assert!(arguments(&said(&server.post(CHAT, &request(schema.clone(), false))))["command"].is_string());
-        refusal(&server, CHAT, &request(schema, true).to_string(), "cannot be enforced");
+    for schema in [
+        json!({ "type": "string", "pattern": "^(?!rm)" }),
+        json!({ "type": "array", "maxItems": 0, "enum": ["a"] }),
+    ] {
+        let command = &arguments(&said(&server.post(CHAT, &request(schema.clone(), false))))["command"];
+        assert_eq!(command.is_array(), schema["type"] == "array", "{command}");
+        refusal(&server, CHAT, &request(schema, true).to_string(), "tool `bash` cannot be enforced");
     }
 }
 

@@ -81,14 +81,6 @@ pub struct ChatInfo {
     pub template: Option<String>,
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
-    pub tool_calls: Option<ToolCallDialect>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ToolCallDialect {
-    QwenXml,
-    HermesJson,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -268,18 +260,5 @@ impl Manifest {
         self.entries
             .iter()
             .flat_map(|entry| entry.plans.iter().flat_map(|plan| &plan.launches).chain(&entry.commit))
-    }
-}
-
-impl ToolCallDialect {
-    /// The dialect that a chat template writes.
-    pub fn of(template: &str) -> Option<Self> {
-        if template.contains("<function=") {
-            Some(Self::QwenXml)
-        } else if template.contains("<tool_call>") {
-            Some(Self::HermesJson)
-        } else {
-            None
-        }
     }
 }

@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use eitri_chat::grammar::{Calls, Constraint, Shape};
 use eitri_chat::parser::{Parser, Piece};
+use eitri_chat::schema::Schema;
 use eitri_chat::tools::Tool;
-use eitri_chat::{Prompt, PromptError, Reasoning};
+use eitri_chat::{Dialect, Prompt, PromptError, Reasoning};
 use eitri_engine::{Engine, Finish, Listener, Model, Request, Token};
-use eitri_ir::artifact::ToolCallDialect;
 
 use crate::error::{ApiError, ErrorKind};
 use crate::event::{Client, Ending, Event, FinishReason};
@@ -62,14 +62,18 @@ impl Job {
         let (prompt, reasoning) = prompt(input, &tools, model).map_err(TurnError::of_prompt)?;
         model.check_prompt(&prompt.tokens).map_err(TurnError::of_prompt)?;
 
-        let calls = dialect.map(|dialect| Calls {
-            dialect,
+        let calls = dialect.map(|_| Calls {
             tools: &callable,
             is_required: tools.requires_a_call(),
             is_single: tools.is_single,
         });
-        let shape =
-            Shape { is_reasoning: reasoning == Reasoning::Open, answer: answer_schema.as_ref(), calls };
+        let answer = answer_schema.as_ref().map(Schema::exact);
+        let shape = Shape {
+            reasoning,
+            answer: answer.as_ref(),
+            dialect: dialect.unwrap_or(Dialect::HermesJson),
+            calls,
+        };
         let constraint = constraint(&shape, &tools, model)?;
         Ok(Self {
             request: Request {
@@ -126,7 +130,7 @@ impl Job {
 }
 
 /// The dialect of the model's calls, if any tool is offered.
-fn dialect(tools: &ToolConfig, model: &Model) -> Result<Option<ToolCallDialect>, TurnError> {
+fn dialect(tools: &ToolConfig, model: &Model) -> Result<Option<Dialect>, TurnError> {
     if tools.offered.is_empty() {
         return Ok(None);
     }

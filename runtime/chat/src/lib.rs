@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to Eitri.
 
+mod dialect;
 pub mod grammar;
 mod markup;
 mod message;
@@ -18,6 +19,7 @@ mod thought;
 pub mod tokenizer;
 pub mod tools;
 
+pub use dialect::Dialect;
 pub use markup::Reasoning;
 pub use message::{Chat, Message, Role, ToolCall};
 pub use prompt::{Mark, Prompt, PromptError, common_prefix};

@@ -1,9 +1,10 @@
 //! Turns a chat into tokens, and finds where later prompts will part from them.
 
 use anyhow::Result;
-use eitri_ir::artifact::{ChatInfo, ToolCallDialect};
+use eitri_ir::artifact::ChatInfo;
 use serde_json::Value;
 
+use crate::dialect::Dialect;
 use crate::markup::{END_THINK, Reasoning, THINK};
 use crate::message::{Chat, Message, Role};
 use crate::prompt::{Mark, Prompt, PromptError, common_prefix};
@@ -19,7 +20,7 @@ const MARGIN_BYTES: usize = 128;
 
 pub struct Prompter {
     pub template: ChatTemplate,
-    pub dialect: Option<ToolCallDialect>,
+    pub dialect: Option<Dialect>,
     controls: Controls,
     knows_reasoning: bool,
     takes_late_system: bool,
@@ -35,7 +36,7 @@ impl Prompter {
         Ok(Self {
             takes_late_system: probe.is_ok_and(|text| text.find("(late)") > text.find("(before)")),
             template,
-            dialect: ToolCallDialect::of(source),
+            dialect: Some(Dialect::of(source)).filter(|&dialect| dialect != Dialect::Described),
             controls: Controls::new(tokenizer, source)?,
             knows_reasoning: source.contains(END_THINK),
         })

@@ -255,6 +255,24 @@ impl Manifest {
     }
 }
 
+impl Convert<live::ChatInfo> for ChatInfo {
+    fn convert(self) -> live::ChatInfo {
+        live::ChatInfo { template: self.template, bos_token: self.bos_token, eos_token: self.eos_token }
+    }
+}
+
+impl Convert<ChatInfo> for live::ChatInfo {
+    /// A runner finds the dialect in the template. The field stays, with the values that Eitri 0.1.0 gave it.
+    fn convert(self) -> ChatInfo {
+        let tool_calls = match self.template.as_deref() {
+            Some(template) if template.contains("<function=") => Some(ToolCallDialect::QwenXml),
+            Some(template) if template.contains("<tool_call>") => Some(ToolCallDialect::HermesJson),
+            _ => None,
+        };
+        ChatInfo { template: self.template, bos_token: self.bos_token, eos_token: self.eos_token, tool_calls }
+    }
+}
+
 twins!(struct Manifest {
     compiler, requires, limits, model, device, roofline, formats, ir, definition, weights, kernels, entries, checks,
 });
@@ -264,13 +282,6 @@ twins!(struct ModelInfo { name, revision, vocabulary, max_context, stop_tokens, 
 twins!(struct SamplingDefaults {
     temperature, top_k, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, do_sample,
 });
-twins!(struct ChatInfo { template, bos_token, eos_token, tool_calls });
-twins!(
-    enum ToolCallDialect {
-        QwenXml,
-        HermesJson,
-    }
-);
 twins!(struct DeviceNeeds { target, architecture, features, gpu });
 twins!(struct GpuNeeds { min_sm, max_sm, min_driver });
 twins!(struct Roofline { device, gigabytes_per_second, launch_microseconds });

@@ -2,17 +2,17 @@
 //!
 //! The result does not depend on how the text is cut: whatever more text could change is held back.
 
-mod hermes;
+mod json;
 mod piece;
 mod scan;
 mod value;
 mod xml;
 
-use eitri_ir::artifact::ToolCallDialect;
 use piece::Verdict;
 pub use piece::{Answer, Piece};
 use scan::{Next, Text};
 
+use crate::dialect::Dialect;
 use crate::markup::{CALL, END_CALL, END_THINK, Reasoning, THINK};
 use crate::tools::Tool;
 
@@ -24,12 +24,21 @@ enum State {
     Undecided,
     Content,
     Xml(xml::Reader),
-    Hermes(hermes::Reader),
+    Hermes(json::Reader),
+    /// A call of Llama 3 has no tag, so it counts only before any content.
+    BeforeUntagged,
+    Untagged(json::Reader),
     AfterCall,
 }
 
+impl State {
+    fn before_content(dialect: Option<Dialect>) -> Self {
+        if dialect == Some(Dialect::Llama3Json) { Self::BeforeUntagged } else { Self::Content }
+    }
+}
+
 pub struct Parser {
-    dialect: Option<ToolCallDialect>,
+    dialect: Option<Dialect>,
     tools: Vec<Tool>,
     state: State,
     unread: String,
@@ -43,11 +52,11 @@ pub struct Parser {
 
 impl Parser {
     /// Calls are read only if there is a dialect.
-    pub fn new(reasoning: Reasoning, dialect: Option<ToolCallDialect>, tools: Vec<Tool>) -> Self {
+    pub fn new(reasoning: Reasoning, dialect: Option<Dialect>, tools: Vec<Tool>) -> Self {
         let state = match reasoning {
             Reasoning::Open => State::Reasoning,
             Reasoning::Possible => State::Opening,
-            Reasoning::Closed => State::Content,
+            Reasoning::Closed => State::before_content(dialect),
         };
 
         let is_after_markup = reasoning == Reasoning::Open;
@@ -72,8 +81,9 @@ impl Parser {
     /// If the token limit cut the reply, an open call is left out. A call that the model left open becomes
     /// text.
     pub fn finish(mut self, is_cut: bool) -> Vec<Piece> {
-        match self.state {
+        match &self.state {
             State::Xml(_) | State::Hermes(_) | State::AfterCall if is_cut => return vec![],
+            State::Untagged(reader) if is_cut && reader.has_announced() => return vec![],
             State::Content if is_cut && (self.is_after_markup || self.unread.starts_with(CALL)) => {
                 return vec![];
             }
@@ -95,7 +105,7 @@ impl Parser {
             State::Opening => {
                 match text.after_space(0, &[THINK])? {
                     Next::Tag(_, end) => self.enter(State::Reasoning, end),
-                    Next::Other => self.state = State::Content,
+                    Next::Other => self.state = State::before_content(self.dialect),
                 }
                 return Some(());
             }
@@ -106,25 +116,35 @@ impl Parser {
                 return Some(());
             }
             State::AfterCall => {
-                let end = if let Next::Tag(_, end) = text.after_space(0, &[END_CALL])? { end } else { 0 };
+                let closer = if self.dialect == Some(Dialect::Llama3Json) { ";" } else { END_CALL };
+                let end = if let Next::Tag(_, end) = text.after_space(0, &[closer])? { end } else { 0 };
                 self.unread.drain(..end);
-                self.state = State::Content;
+                self.state = State::before_content(self.dialect);
                 return Some(());
             }
+            State::BeforeUntagged => {
+                self.state = match text.after_space(0, &["{"])? {
+                    Next::Tag(..) => State::Untagged(json::Reader::default()),
+                    Next::Other => State::Content,
+                };
+                return Some(());
+            }
+            State::Untagged(reader) => reader.read(text, Some(&self.tools), &mut self.pieces)?,
             State::Xml(reader) => reader.read(text.from(CALL.len()), &self.tools, &mut self.pieces)?,
-            State::Hermes(reader) => reader.read(text.from(CALL.len()), &mut self.pieces)?,
+            State::Hermes(reader) => reader.read(text.from(CALL.len()), None, &mut self.pieces)?,
         };
+        let tag_len = if matches!(self.state, State::Untagged(_)) { 0 } else { CALL.len() };
         match verdict {
             Verdict::Complete(len) => {
                 self.pieces.push(Piece::CallComplete);
-                self.unread.drain(..CALL.len() + len);
+                self.unread.drain(..tag_len + len);
                 self.state = State::AfterCall;
                 self.is_after_markup = true;
                 self.space.clear();
             }
             Verdict::Malformed(len) => {
                 self.state = State::Content;
-                self.give(CALL.len() + len);
+                self.give(tag_len + len);
             }
         }
         Some(())
@@ -133,8 +153,8 @@ impl Parser {
     /// Reads reasoning or content, up to the next tag that counts there.
     fn read_text(&mut self, is_all: bool) -> Option<()> {
         let is_reasoning = matches!(self.state, State::Reasoning);
-        let has_tools = self.dialect.is_some();
-        let tags: &[&str] = match (is_reasoning, has_tools) {
+        let has_tagged_calls = self.dialect.is_some_and(|dialect| dialect != Dialect::Llama3Json);
+        let tags: &[&str] = match (is_reasoning, has_tagged_calls) {
             (true, true) => &[END_THINK, CALL],
             (true, false) => &[END_THINK],
             (false, true) => &[CALL],
@@ -145,15 +165,15 @@ impl Parser {
         match (text.at(0, tags)?, self.dialect) {
             (Next::Tag(CALL, end), Some(dialect)) => {
                 let (opening, reader) = match dialect {
-                    ToolCallDialect::QwenXml => (xml::FUNCTION, State::Xml(xml::Reader::default())),
-                    ToolCallDialect::HermesJson => ("{", State::Hermes(hermes::Reader::default())),
+                    Dialect::QwenXml => (xml::FUNCTION, State::Xml(xml::Reader::default())),
+                    _ => ("{", State::Hermes(json::Reader::default())),
                 };
                 match text.after_space(end, &[opening])? {
                     Next::Tag(..) => self.state = if is_reasoning { State::Undecided } else { reader },
                     Next::Other => self.give(end),
                 }
             }
-            (Next::Tag(_, end), _) => self.enter(State::Content, end),
+            (Next::Tag(_, end), _) => self.enter(State::before_content(self.dialect), end),
             (Next::Other, _) => return None,
         }
         Some(())

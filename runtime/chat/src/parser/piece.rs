@@ -11,7 +11,7 @@ pub enum Piece {
     CallComplete,
 }
 
-/// What a call's reader made of the text after `<tool_call>`, with how many bytes of it that took.
+/// What a call's reader made of the text after the call's tag, with how many bytes of it that took.
 pub enum Verdict {
     Complete(usize),
     Malformed(usize),

@@ -1,10 +1,26 @@
 //! Gives the text of a parameter the type that its schema asks for.
 
-use serde_json::Value;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
 
-use crate::tools::Kind;
+use crate::schema::{Case, Kind, Reader};
+use crate::tools::{Tool, kinds_of};
 
 const NULLS: [&str; 2] = ["null", "None"];
+
+/// A parameter's key, with its value as bare text or as JSON.
+pub type Member = (String, String);
+
+/// What a parameter may be, if that does not depend on the call's other parameters.
+pub fn kinds(tool: Option<&Tool>, key: &str) -> Option<Vec<Kind>> {
+    let Some(tool) = tool else { return Some(vec![Kind::String]) };
+    let reader = tool.parameters.reader();
+    match &tool.signatures(&reader)[..] {
+        [] => Some(vec![Kind::String]),
+        [only] => Some(kinds_of(&reader, &only.member(key))),
+        _ => None,
+    }
+}
 
 /// Whether a value with this start is a string, however it goes on.
 pub fn stays_a_string(start: &str, kinds: &[Kind]) -> bool {
@@ -16,23 +32,74 @@ pub fn stays_a_string(start: &str, kinds: &[Kind]) -> bool {
     kinds.contains(&Kind::String) && kinds.iter().all(rules_out)
 }
 
+/// Reads texts as JSON, by the signature that they fit, or else by the one that knows most of their keys.
+pub fn read(tool: &Tool, texts: &[Member]) -> Vec<Member> {
+    let reader = tool.parameters.reader();
+    let read_as = |signature: &Case| -> Vec<Member> {
+        let reader = tool.parameters.reader();
+        let read_one =
+            |(key, text): &Member| Some((key.clone(), to_json(&reader, &signature.member(key), text)?));
+        texts.iter().filter_map(read_one).collect()
+    };
+    let merit = |signature: &&Case| {
+        let parsed = read_as(signature).into_iter().filter_map(|(key, json)| Some((key, json.parse().ok()?)));
+        let fits = tool.parameters.reader().fits_case(signature, &parsed.collect::<Map<_, _>>().into());
+        let known = signature.keys();
+        (fits, texts.iter().filter(|(key, _)| known.contains(&key.as_str())).count())
+    };
+    read_as(tool.signatures(&reader).iter().rev().max_by_key(merit).unwrap_or(&Case::default()))
+}
+
 /// An empty value that cannot be a string is left out. One that fits no kind goes as a string, for
 /// the tool to refuse. JSON keeps its spelling, and so a number all its digits.
-pub fn to_json(text: &str, kinds: &[Kind]) -> Option<String> {
+fn to_json<'a>(reader: &Reader<'a>, schemas: &[&'a Value], text: &str) -> Option<String> {
+    let kinds = kinds_of(reader, schemas);
     let trimmed = text.trim();
-    let may_be_string = kinds.is_empty() || kinds.contains(&Kind::String);
+    let may_be_string = kinds.contains(&Kind::String);
     if trimmed.is_empty() && !may_be_string {
         return None;
     }
-    let fits = |json: &String| {
-        serde_json::from_str(json).is_ok_and(|value: Value| match Kind::of(&value) {
-            Kind::String => !may_be_string,
-            Kind::Null if may_be_string && !NULLS.contains(&text) => false,
-            kind => kinds.is_empty() || !may_be_string || kinds.contains(&kind),
-        })
+    let has_a_kind = |json: &String| match kind_of(json) {
+        None => false,
+        Some(_) if !may_be_string => true,
+        Some(Kind::String) => false,
+        Some(Kind::Null) if !NULLS.contains(&text) => false,
+        Some(kind) => kinds.contains(&kind),
     };
-    let spellings = [Some(trimmed.into()), from_python(trimmed).filter(|_| !kinds.is_empty())];
-    spellings.into_iter().flatten().find(fits).or_else(|| Some(Value::from(text).to_string()))
+    let as_string = Value::from(text);
+    let fits_only_as_a_string = |json: &String| {
+        !json.parse().is_ok_and(|value| reader.fits(schemas, &value)) && reader.fits(schemas, &as_string)
+    };
+    let spellings = [Some(trimmed.into()), from_python(trimmed).filter(|_| kinds != Kind::ALL)];
+    let typed = spellings.into_iter().flatten().find(has_a_kind);
+    Some(
+        typed.filter(|json| !(may_be_string && fits_only_as_a_string(json))).unwrap_or(as_string.to_string()),
+    )
+}
+
+/// A grammar allows a number such as 1e999, which is JSON although no `Value` can hold it.
+pub fn is_json(text: &str) -> bool {
+    match text.parse::<Value>() {
+        Ok(_) => true,
+        Err(error) => {
+            error.to_string().starts_with("number out of range")
+                && serde_json::from_str::<IgnoredAny>(text).is_ok()
+        }
+    }
+}
+
+fn kind_of(json: &str) -> Option<Kind> {
+    if !is_json(json) {
+        return None;
+    }
+    Some(match json.trim_start().as_bytes()[0] {
+        b'n' => Kind::Null,
+        b't' | b'f' => Kind::Boolean,
+        b'"' => Kind::String,
+        b'[' => Kind::Array,
+        b'{' => Kind::Object,
+        _ => Kind::Number,
+    })
 }
 
 /// Respells a Python literal's words, quotes and tuples.

@@ -5,9 +5,10 @@ use serde_json::Value;
 
 use super::piece::{Piece, Verdict};
 use super::scan::{Next, Text};
-use super::value;
+use super::value::{self, Member};
 use crate::markup::END_CALL;
-use crate::tools::{Kind, Tool, is_name};
+use crate::schema::Kind;
+use crate::tools::{Tool, is_name};
 
 pub const FUNCTION: &str = "<function=";
 const END_FUNCTION: &str = "</function>";
@@ -24,11 +25,14 @@ pub struct Reader {
     is_announced: bool,
     has_members: bool,
     parameter: Option<Parameter>,
+    /// Where a tool has several signatures, only the whole call shows what its texts stand for.
+    unread: Vec<Member>,
 }
 
 struct Parameter {
     key: String,
-    kinds: Vec<Kind>,
+    /// This is `None` if it depends on the other parameters.
+    kinds: Option<Vec<Kind>>,
     /// Where the part of the value that has not been given out starts.
     start: usize,
     is_streaming: bool,
@@ -39,8 +43,9 @@ struct Parameter {
 impl Reader {
     pub(super) fn read(&mut self, text: Text, tools: &[Tool], pieces: &mut Vec<Piece>) -> Option<Verdict> {
         loop {
+            let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
             if let Some(parameter) = self.parameter.take() {
-                self.read_value(text, parameter, pieces);
+                self.read_value(text, tool, parameter, pieces);
                 if self.parameter.is_some() {
                     return text.is_all.then_some(Verdict::Malformed(text.text.len()));
                 }
@@ -54,6 +59,7 @@ impl Reader {
                 continue;
             }
             if tag == END_FUNCTION || tag == END_CALL {
+                self.give_unread(tool, pieces);
                 self.give(if self.has_members { "}" } else { "{}" }.into(), pieces);
                 return Some(Verdict::Complete(if tag == END_CALL { self.at } else { end }));
             }
@@ -66,8 +72,7 @@ impl Reader {
                 continue;
             }
             let line_end = if let Next::Tag(_, line_end) = text.at(end, &["\n"])? { line_end } else { end };
-            let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
-            let kinds = tool.map_or(vec![Kind::String], |tool| tool.kinds_of(&name));
+            let kinds = value::kinds(tool, &name);
             self.parameter = Some(Parameter {
                 key: name,
                 kinds,
@@ -80,11 +85,19 @@ impl Reader {
     }
 
     /// A string is given out as it comes. It puts `parameter` back if the value goes on.
-    fn read_value(&mut self, text: Text, mut parameter: Parameter, pieces: &mut Vec<Piece>) {
+    fn read_value(
+        &mut self,
+        text: Text,
+        tool: Option<&Tool>,
+        mut parameter: Parameter,
+        pieces: &mut Vec<Piece>,
+    ) {
         let is_closed = self.seek_closing_tag(text, parameter.is_inline).is_some();
         let known = &text.text[parameter.start..self.at];
         let known = known.strip_suffix('\n').unwrap_or(known);
-        if parameter.is_streaming || value::stays_a_string(known, &parameter.kinds) {
+        if parameter.is_streaming
+            || parameter.kinds.as_ref().is_some_and(|kinds| value::stays_a_string(known, kinds))
+        {
             let quoted = Value::from(known).to_string();
             // The opening quote goes out with the key, and the closing one only at the value's end.
             let rest = if is_closed { &quoted[1..] } else { &quoted[1..quoted.len() - 1] };
@@ -95,8 +108,11 @@ impl Reader {
                 parameter.is_streaming = true;
             }
             parameter.start += known.len();
-        } else if is_closed && let Some(json) = value::to_json(known, &parameter.kinds) {
-            self.give_member(&parameter.key, &json, pieces);
+        } else if is_closed {
+            self.unread.push((parameter.key.clone(), known.into()));
+            if parameter.kinds.is_some() {
+                self.give_unread(tool, pieces);
+            }
         }
         if is_closed { self.at += END_PARAMETER.len() } else { self.parameter = Some(parameter) }
     }
@@ -114,6 +130,14 @@ impl Reader {
                 return Some(());
             }
             self.at = end;
+        }
+    }
+
+    /// An unknown tool's values are all strings, so none of them waits.
+    fn give_unread(&mut self, tool: Option<&Tool>, pieces: &mut Vec<Piece>) {
+        let texts = std::mem::take(&mut self.unread);
+        for (key, json) in tool.map(|tool| value::read(tool, &texts)).unwrap_or_default() {
+            self.give_member(&key, &json, pieces);
         }
     }
 
