@@ -13,6 +13,8 @@ pub mod mutation;
 pub mod outputs;
 pub mod properties;
 pub mod random;
+pub mod reciter;
 pub mod regions;
 pub mod runners;
+pub mod schemas;
 pub mod tensors;

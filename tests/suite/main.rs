@@ -27,6 +27,7 @@ mod qwen27b;
 mod requests;
 mod reuse;
 mod rules;
+mod schemas;
 mod server;
 mod snapshots;
 mod text;
