@@ -111,24 +111,6 @@ fn control_tokens_in_messages_stay_text() {
 }
 
 #[test]
-fn a_late_system_message_stays_in_place_and_the_history_stays_cached() {
-    let server = serve(SIXTEEN, &["--reasoning", "off"]);
-    let mut body = with(chat("List the tests."), json!({ "max_tokens": 4 }));
-    body["messages"].as_array_mut().unwrap().insert(0, json!({ "role": "system", "content": "Be brief." }));
-    let first = server.post(CHAT, &body)["usage"]["prompt_tokens"].as_u64().unwrap();
-    let mut later = |role: &str| {
-        let more = [("assistant", "None."), (role, "Now be long."), ("user", "Again.")]
-            .map(|(role, text)| json!({ "role": role, "content": text }));
-        body["messages"].as_array_mut().unwrap().splice(2.., more);
-        server.post(CHAT, &with(body.clone(), json!({ "return_token_ids": true })))
-    };
-    let reply = later("system");
-    // All is cached but the empty think block, which the history lacks.
-    assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], first - 4);
-    assert_eq!(reply["prompt_token_ids"], later("user")["prompt_token_ids"]);
-}
-
-#[test]
 fn a_request_overrides_the_servers_choice_of_reasoning() {
     let [on, off] = ["on", "off"].map(|switch| serve(SIXTEEN, &["--reasoning", switch]));
     let ask = |server, more| prompt_of(server, with(chat("Hi"), more));

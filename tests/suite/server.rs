@@ -115,15 +115,15 @@ fn a_seed_repeats_a_sampled_reply_and_clients_are_served_in_turn() {
 #[test]
 fn another_template_can_be_given_and_may_refuse_a_chat() {
     let template = tempfile::NamedTempFile::new().unwrap();
-    let text = "{% if messages[0].role != 'user' %}{{ raise_exception('users first') }}{% endif %}\r\n{{ messages[0].content.strip() }}";
+    let text = "{% if messages[0].content == 'no' %}{{ raise_exception('say yes') }}{% endif %}\r\n{{ messages[0].content.strip() }}";
     fs::write(&template, text).unwrap();
     let server = serve(SIXTEEN, &["--chat-template", template.path().to_str().unwrap()]);
     let reply = server
         .post(CHAT, &with(chat(" def "), json!({ "max_completion_tokens": 1, "return_token_ids": true })));
     assert_eq!(reply["prompt_token_ids"], json!(Case::named("one_token").ids));
     let (status, text) =
-        server.post_text(CHAT, &json!({ "messages": [{ "role": "system", "content": "" }] }).to_string());
-    assert!(status == 400 && text.contains("users first"), "{text}");
+        server.post_text(CHAT, &json!({ "messages": [{ "role": "user", "content": "no" }] }).to_string());
+    assert!(status == 400 && text.contains("say yes"), "{text}");
 
     let port = server.url.rsplit(':').next().unwrap();
     assert_refused(

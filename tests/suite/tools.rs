@@ -125,18 +125,6 @@ let mut accepted = 0;
 }
 
 #[test]
-fn a_template_without_tools_refuses_them() {
-    let template = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&template, "{{ messages[0].content }}").unwrap();
-    refusal(
-        &serve(SIXTEEN, &["--chat-template", template.path().to_str().unwrap()]),
-        CHAT,
-        &task().to_string(),
-        "--chat-template",
-    );
-}
-
-#[test]
 fn the_grammar_takes_well_formed_calls_in_any_order_and_no_others() {
     let (_, tokenizer) = text_files();
     let grammars = Grammars::new(&tokenizer, 2048, &[IM_END]).unwrap();

@@ -25,8 +25,6 @@ pub struct Job {
 pub enum TurnError {
     /// The input makes no prompt that the model takes.
     Prompt(ApiError),
-    /// The model's chat template writes tool calls in no dialect that Eitri reads.
-    NoToolDialect,
     /// No grammar can enforce the tools' schemas.
     ToolSchemas(anyhow::Error),
     /// No grammar can enforce the answer's schema.
@@ -37,7 +35,7 @@ impl TurnError {
     fn of_prompt(error: impl Into<anyhow::Error>) -> Self {
         let error = error.into();
         let kind = match error.downcast_ref() {
-            Some(PromptError::TooLong { .. } | PromptError::FarTooLong { .. }) => ErrorKind::ContextExceeded,
+            Some(PromptError::TooLong { .. }) => ErrorKind::ContextExceeded,
             _ => ErrorKind::Invalid,
         };
         Self::Prompt(ApiError::new(kind, error))
@@ -135,7 +133,7 @@ fn dialect(tools: &ToolConfig, model: &Model) -> Result<Option<Dialect>, TurnErr
         return Ok(None);
     }
     let prompter = model.prompter().map_err(TurnError::of_prompt)?;
-    prompter.dialect.map(Some).ok_or(TurnError::NoToolDialect)
+    Ok(Some(prompter.template.dialect))
 }
 
 fn prompt(input: Input, tools: &ToolConfig, model: &Model) -> anyhow::Result<(Prompt, Reasoning)> {

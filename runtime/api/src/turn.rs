@@ -68,6 +68,6 @@ impl ToolConfig {
     /// What a chat template is given for these tools and `messages`.
     pub fn chat(&self, messages: Vec<Message>, variables: Map<String, Value>) -> Chat {
         let tools = self.offered.iter().map(|tool| tool.definition.clone()).collect();
-        Chat { messages, tools, variables }
+        Chat { messages, tools, variables, ..Chat::default() }
     }
 }

@@ -6,8 +6,12 @@
 //!
 //! This crate is internal to Eitri.
 
+mod described;
 mod dialect;
+mod escape;
 pub mod grammar;
+mod history;
+mod marks;
 mod markup;
 mod message;
 pub mod parser;
@@ -21,7 +25,8 @@ pub mod tools;
 
 pub use dialect::Dialect;
 pub use markup::Reasoning;
-pub use message::{Chat, Message, Role, ToolCall};
-pub use prompt::{Mark, Prompt, PromptError, common_prefix};
+pub use message::{Chat, ChatEnd, Message, Role, ToolCall};
+pub use prompt::{Mark, Prompt, PromptError, common_prefix, counting_limit};
 pub use prompter::Prompter;
+pub use template::ChatTemplate;
 pub use thought::Thought;

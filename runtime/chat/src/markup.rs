@@ -4,6 +4,9 @@ pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";
 pub const CALL: &str = "<tool_call>";
 pub const END_CALL: &str = "</tool_call>";
+pub const RESPONSE: &str = "<tool_response>";
+pub const END_RESPONSE: &str = "</tool_response>";
+/// The tags that a reply may have.
 pub const MARKUP: [&str; 4] = [THINK, END_THINK, CALL, END_CALL];
 
 /// How the prompt leaves the think block.

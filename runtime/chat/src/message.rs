@@ -3,6 +3,8 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use crate::markup::{END_RESPONSE, RESPONSE};
+
 #[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -10,6 +12,19 @@ pub struct Chat {
     pub tools: Vec<Value>,
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    pub end: ChatEnd,
+}
+
+/// What follows a chat's last message in its prompt.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ChatEnd {
+    /// A turn of the assistant's opens.
+    #[default]
+    NewTurn,
+    /// The last message is left unfinished, for the model to go on with.
+    Continued,
+    /// The last message is closed, and nothing opens.
+    Closed,
 }
 
 impl Chat {
@@ -52,6 +67,24 @@ impl Message {
             tool_call_id: None,
             name: None,
         }
+    }
+
+    pub fn add_reasoning(&mut self, text: &str) {
+        if !text.is_empty() {
+            self.reasoning_content.get_or_insert_default().push_str(text);
+        }
+    }
+
+    /// Some clients send a tool's result as a user's message, in the template's own markup.
+    pub(crate) fn is_wrapped_result(&self) -> bool {
+        self.content.trim().starts_with(RESPONSE) && self.content.trim().ends_with(END_RESPONSE)
+    }
+
+    pub(crate) fn append_paragraph(&mut self, text: &str) {
+        if !self.content.is_empty() && !text.is_empty() {
+            self.content += "\n\n";
+        }
+        self.content += text;
     }
 }
 

@@ -26,6 +26,12 @@ pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
+/// Tokenizing takes time and memory, so a text with more tokens than this gets only an estimate of them.
+pub fn counting_limit(context: usize) -> usize {
+    const LEAST: usize = 1 << 17;
+    LEAST.max(2 * context)
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
     #[error("the prompt is empty; it needs at least one token")]
@@ -34,10 +40,11 @@ pub enum PromptError {
         "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it, or raise --context and any --cache-memory"
     )]
     TooLong { tokens: usize, context: usize },
-    #[error(
-        "the prompt is far longer than the context of {context} tokens; shorten it, or raise --context and any --cache-memory"
-    )]
-    FarTooLong { context: usize },
+    /// The template's reason may quote the chat.
+    #[error("the chat template refused the messages: {0}")]
+    Refused(String),
+    #[error("the chat template leaves out the last message's text, so the model cannot continue it")]
+    CannotContinue,
     #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]
     UnknownToken { token: u32, vocabulary: usize },
 }

@@ -24,6 +24,12 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The device's memory that an entry point's activations and states take.
+    pub fn bytes(self, entry: &Entry) -> usize {
+        let Sizes { descriptor, arena, states } = self.sizes(entry);
+        states.into_iter().fold(descriptor + arena, usize::saturating_add)
+    }
+
     pub(super) fn sizes(self, entry: &Entry) -> Sizes {
         let state_bytes = |layout: &StateLayout| match *layout {
             StateLayout::Paged { page_bytes } => page_bytes.saturating_mul(self.pages),

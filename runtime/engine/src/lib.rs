@@ -13,9 +13,11 @@ mod model;
 mod reply;
 mod request;
 mod sampling;
+mod sizing;
 
 pub use engine::Engine;
 pub use load::{LoadOptions, MAX_THREADS, load};
 pub use model::Model;
 pub use request::{Finish, Listener, Outcome, Request, Token};
 pub use sampling::Sampling;
+pub use sizing::Sizing;

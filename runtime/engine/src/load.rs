@@ -1,23 +1,20 @@
-//! Opens an artifact, and decides how much context and cache it gets.
+//! Opens an artifact, and loads it onto its device.
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use eitri_chat::Prompter;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Device, weights_of};
-use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, ChatInfo, Span};
-use eitri_ir::step::PAGE_TOKENS;
 
-use crate::cache::StateSizes;
 use crate::draft::DraftOptions;
 use crate::engine::Engine;
 use crate::model::Model;
+use crate::sizing::Sizing;
 
-const DEFAULT_CONTEXT: usize = 32_768;
 pub const MAX_THREADS: u16 = 1024;
 
 /// What is left open gets a default that suits the artifact and the device.
@@ -45,13 +42,7 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> 
     weights_of(&artifact)?;
 
     let manifest = &artifact.manifest;
-    let strategy = options.drafts.strategy(manifest.entry(DRAFT).is_some())?;
-    let sizes =
-        StateSizes::of(manifest.entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp));
-    let context = choose_context(manifest.model.max_context, sizes, options)?;
-    let budgeted = sizes.capacity(context, options.cache_memory)?;
-    let capacity = if options.no_prefix_cache { StateSizes::least(context) } else { budgeted };
-
+    let sizing = Sizing::of(manifest, options)?;
     let tokenizer = tokenizer
         .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?
         .context("cannot read the artifact's tokenizer")?;
@@ -68,24 +59,10 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> 
 
     let device =
         Device::open(artifact, options.threads).with_context(|| format!("cannot run {}", path.display()))?;
-    let model = Arc::new(Model::new(info, context, tokenizer, prompter));
-    let engine = Engine::new(model.clone(), device, capacity, strategy, !options.no_prefix_cache)?;
+    let model = Arc::new(Model::new(info, &sizing, tokenizer, prompter));
+    let engine =
+        Engine::new(model.clone(), device, sizing.capacity, sizing.strategy, !options.no_prefix_cache)?;
     Ok((model, engine))
-}
-
-fn choose_context(limit: usize, sizes: StateSizes, options: &LoadOptions) -> Result<usize> {
-    if let Some(context) = options.context {
-        ensure!(
-            context.get() <= limit,
-            "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
-        );
-        return Ok(context.get());
-    }
-    let usual = limit.min(DEFAULT_CONTEXT);
-    Ok(match options.cache_memory {
-        Some(budget) => sizes.longest_context(budget).max(PAGE_TOKENS).min(usual),
-        None => usual,
-    })
 }
 
 fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {

@@ -2,15 +2,19 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail};
 use eitri_chat::grammar::Grammars;
 use eitri_chat::tokenizer::Tokenizer;
-use eitri_chat::{Chat, Prompt, PromptError, Prompter, Reasoning};
+use eitri_chat::{Chat, Prompt, PromptError, Prompter, Reasoning, counting_limit};
 use eitri_ir::artifact::ModelInfo;
+
+use crate::sizing::Sizing;
 
 pub struct Model {
     pub info: ModelInfo,
     pub context: usize,
+    /// The memory that it takes once its cache is full.
+    pub memory_bytes: usize,
     pub tokenizer: Tokenizer,
     /// A model without a usable template still completes raw text.
     prompter: Result<Prompter>,
@@ -20,11 +24,12 @@ pub struct Model {
 impl Model {
     pub(crate) fn new(
         info: ModelInfo,
-        context: usize,
+        sizing: &Sizing,
         tokenizer: Tokenizer,
         prompter: Result<Prompter>,
     ) -> Self {
-        Self { info, context, tokenizer, prompter, grammars: OnceLock::new() }
+        let Sizing { context, memory_bytes, .. } = *sizing;
+        Self { info, context, memory_bytes, tokenizer, prompter, grammars: OnceLock::new() }
     }
 
     pub fn prompter(&self) -> Result<&Prompter> {
@@ -45,11 +50,15 @@ impl Model {
     }
 
     pub fn text_prompt(&self, text: &str) -> Result<Prompt> {
-        ensure!(
-            !self.tokenizer.exceeds(text, 2 * self.context)?,
-            PromptError::FarTooLong { context: self.context }
-        );
-        self.tokenizer.encode(text, true).map(Prompt::raw)
+        self.tokens_of(text, true).map(Prompt::raw)
+    }
+
+    /// It refuses a text that is far longer than the context. `framed` adds any BOS token.
+    pub fn tokens_of(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        if let Some(tokens) = self.tokenizer.estimate_beyond(text, counting_limit(self.context))? {
+            bail!(PromptError::TooLong { tokens, context: self.context });
+        }
+        self.tokenizer.encode(text, framed)
     }
 
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), PromptError> {

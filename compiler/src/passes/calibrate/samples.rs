@@ -63,15 +63,10 @@ fn tokens_of(record: &Value, tokenizer: &Tokenizer, prompter: &Result<Prompter>)
         return tokenizer.encode(text, true);
     }
     ensure!(record["messages"].is_array(), "it needs `messages` or `text`");
-    let (prompter, mut chat) = match prompter {
+    let (prompter, chat) = match prompter {
         Ok(prompter) => (prompter, read_chat(record).map_err(|error| anyhow!(error.message))?),
         Err(error) => bail!("{error:#}, or calibrate on `text`"),
     };
-    // A template without tools would drop them, and with them most of the record.
-    if prompter.dialect.is_none() {
-        let tools: String = chat.tools.iter().map(|tool| format!("{tool}\n")).collect();
-        chat.messages[0].content.insert_str(0, &tools);
-    }
     Ok(prompter.prompt(tokenizer, chat, u32::MAX as usize)?.0.tokens)
 }
 

@@ -26,10 +26,6 @@ pub fn error_code(kind: ErrorKind) -> Option<&'static str> {
 pub fn of_turn(error: TurnError) -> ApiError {
     match error {
         TurnError::Prompt(error) => error,
-        TurnError::NoToolDialect => ApiError::about(
-            "tools",
-            "needs a chat template with Qwen's or Hermes' tool calls; supply one with --chat-template",
-        ),
         TurnError::ToolSchemas(cause) => ApiError::about("tools", format_args!("is refused: {cause}")),
         TurnError::AnswerSchema(cause) => {
             ApiError::about("response_format", format_args!("is refused: {cause}"))

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, Serde};
 use minijinja::{Error, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
@@ -33,6 +33,11 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         value.serialize(&mut serializer).map_err(failure)?;
     }
     String::from_utf8(text).map_err(failure)
+}
+
+/// What the filter writes without options.
+pub fn python_json(value: &serde_json::Value) -> anyhow::Result<String> {
+    Ok(to_json(&Serde(value).into(), Kwargs::from_iter::<[(&str, Value); 0]>([]))?)
 }
 
 struct Python {

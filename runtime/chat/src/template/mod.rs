@@ -1,16 +1,31 @@
 //! Renders a conversation with the checkpoint's own template.
 
+mod abilities;
+mod effort;
 mod jinja;
 mod json;
 mod python;
 
-use crate::message::{Chat, Message};
-use anyhow::{Context, Result, anyhow};
+pub use abilities::Abilities;
+use anyhow::{Context, Result};
+use effort::Efforts;
 use eitri_ir::artifact::ChatInfo;
+pub use json::python_json;
 use minijinja::Environment;
 use minijinja::value::Serde;
+use serde_json::{Map, Value};
 
-pub struct ChatTemplate(Environment<'static>);
+use crate::dialect::Dialect;
+use crate::message::{Chat, Message, Role};
+use crate::prompt::PromptError;
+
+pub struct ChatTemplate {
+    jinja: Environment<'static>,
+    pub dialect: Dialect,
+    without_tools: Abilities,
+    with_tools: Abilities,
+    efforts: Efforts,
+}
 
 /// A chat in Jinja's terms, to be rendered with several endings.
 pub struct Rendering<'t> {
@@ -38,13 +53,47 @@ impl ChatTemplate {
         }
         jinja.add_global("tools", ());
         jinja.add_global("documents", ());
-        jinja.add_global("add_generation_prompt", true);
-        Ok(Self(jinja))
+        let mut template = Self {
+            jinja,
+            dialect: Dialect::of(source),
+            without_tools: Abilities::default(),
+            with_tools: Abilities::default(),
+            efforts: Efforts::default(),
+        };
+        template.probe(source);
+        Ok(template)
+    }
+
+    /// Renders small chats to learn what the template can do.
+    fn probe(&mut self, source: &str) {
+        let tools = vec![abilities::sample_tool()];
+        self.without_tools = Abilities::of(self, &[]);
+        self.with_tools = Abilities::of(self, &tools);
+        // Llama 3's templates take the first message for the user's, whoever sent it.
+        self.with_tools.takes_assistant_first &= self.dialect != Dialect::Llama3Json;
+        self.efforts = Efforts::of(self, source);
+        let offer = self.render(&Chat { tools, ..Chat::of(&[Message::new(Role::User, "0")]) });
+        if offer.is_ok_and(|text| !text.contains("(tool)")) {
+            self.dialect = Dialect::Described;
+        }
+    }
+
+    pub(crate) fn abilities(&self, has_tools: bool) -> Abilities {
+        if has_tools { self.with_tools } else { self.without_tools }
+    }
+
+    /// Replaces a reasoning effort with the nearest that the template knows.
+    pub(crate) fn choose_effort(&self, variables: &mut Map<String, Value>) {
+        if let Some(effort) = variables.get_mut(effort::VARIABLE)
+            && let Some(nearest) = self.efforts.nearest(effort)
+        {
+            *effort = nearest.into();
+        }
     }
 
     /// The text after which the assistant answers.
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.rendering(chat).render(chat.messages.len(), &[])
+        self.rendering(chat).render(chat.messages.len(), &[], true)
     }
 
     pub(crate) fn rendering(&self, chat: &Chat) -> Rendering<'_> {
@@ -64,13 +113,14 @@ impl Rendering<'_> {
     }
 
     /// Renders the first `kept` messages, and then `added`.
-    pub fn render(&self, kept: usize, added: &[&Message]) -> Result<String> {
+    pub fn render(&self, kept: usize, added: &[&Message], opens_a_turn: bool) -> Result<String> {
         let messages =
             self.messages[..kept].iter().cloned().chain(added.iter().map(|message| Serde(message).into()));
         let messages = ("messages".into(), minijinja::Value::from(messages.collect::<Vec<_>>()));
-        let context = minijinja::Value::from_pairs(self.variables.iter().cloned().chain([messages]));
-        let rendered = self.template.0.get_template(jinja::TEMPLATE)?.render(context);
-        rendered.map_err(|error| anyhow!("the chat template refused the messages: {error}"))
+        let opening = ("add_generation_prompt".into(), opens_a_turn.into());
+        let context = minijinja::Value::from_pairs(self.variables.iter().cloned().chain([messages, opening]));
+        let rendered = self.template.jinja.get_template(jinja::TEMPLATE)?.render(context);
+        rendered.map_err(|error| PromptError::Refused(error.to_string()).into())
     }
 }
 

@@ -82,6 +82,12 @@ impl Controls {
         *text = escaped;
     }
 
+    /// Takes the breaks out of escaped text.
+    pub fn unescape(text: &str) -> String {
+        let is_kept = kept_by_unescaping();
+        text.chars().filter(|&char| is_kept(char)).collect()
+    }
+
     /// The tokens of what a template made of escaped text.
     pub fn encode(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
         let cuts = self
@@ -105,17 +111,22 @@ impl Controls {
     }
 }
 
+/// Given each character in turn, it drops a lone break and one of a pair.
+fn kept_by_unescaping() -> impl Fn(char) -> bool {
+    let is_dropped = Cell::new(false);
+    move |char| {
+        is_dropped.set(char == BREAK && !is_dropped.get());
+        !is_dropped.get()
+    }
+}
+
 /// Runs the tokenizer's own pipeline, with one more stage that undoes the escaping.
 fn encode_escaped(tokenizer: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
     let mut splits = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
     if text.contains(BREAK) {
-        let is_dropped = Cell::new(false);
-        let keep = |char| {
-            is_dropped.set(char == BREAK && !is_dropped.get());
-            !is_dropped.get()
-        };
+        let is_kept = kept_by_unescaping();
         splits.normalize(|split| {
-            split.filter(keep);
+            split.filter(&is_kept);
             Ok(())
         })?;
     }

@@ -49,13 +49,13 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, framed).map_err(cannot_tokenize)?.get_ids().to_vec())
     }
 
-    /// Whether `text` is sure to have more than `limit` tokens. It reads little more than those.
-    pub fn exceeds(&self, text: &str, limit: usize) -> Result<bool> {
+    /// Estimates the tokens of a text that is sure to have more than `limit`. It reads little more than those.
+    pub fn estimate_beyond(&self, text: &str, limit: usize) -> Result<Option<usize>> {
         const USUAL_BYTES_PER_TOKEN: usize = 6;
         const PIECE_BYTES: usize = 16 << 10;
         const TOKENS_ADDED_BY_A_CUT: usize = 16;
         if text.len() <= limit * USUAL_BYTES_PER_TOKEN {
-            return Ok(false);
+            return Ok(None);
         }
         let mut rest = text;
         let mut count = 0;
@@ -64,13 +64,17 @@ impl Tokenizer {
             (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
             count += self.encode(piece, false)?.len().saturating_sub(TOKENS_ADDED_BY_A_CUT);
         }
-        Ok(count > limit)
+        Ok((count > limit).then(|| count * text.len() / (text.len() - rest.len())))
     }
 
     /// The text of `tokens`, without control tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         let spoken: Vec<u32> = tokens.iter().copied().filter(|token| !self.silent.contains(token)).collect();
-        self.inner.decode(&spoken, false).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+        self.decode_all(&spoken)
+    }
+
+    pub fn decode_all(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(|error| anyhow!("cannot decode tokens: {error}"))
     }
 
     pub fn id_of(&self, token: &str) -> Option<u32> {

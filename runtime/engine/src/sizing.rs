@@ -1,0 +1,55 @@
+//! Decides how much context and cache an artifact gets.
+
+use anyhow::{Result, ensure};
+use eitri_device::Capacity;
+use eitri_ir::DRAFT;
+use eitri_ir::artifact::{Arg, Manifest};
+use eitri_ir::step::PAGE_TOKENS;
+
+use crate::cache::StateSizes;
+use crate::draft::Strategy;
+use crate::load::LoadOptions;
+
+const DEFAULT_CONTEXT: usize = 32_768;
+
+pub struct Sizing {
+    pub context: usize,
+    /// The weights, the activations and the cache once it is full.
+    pub memory_bytes: usize,
+    pub(crate) capacity: Capacity,
+    pub(crate) strategy: Strategy,
+}
+
+impl Sizing {
+    pub fn of(manifest: &Manifest, options: &LoadOptions) -> Result<Self> {
+        let strategy = options.drafts.strategy(manifest.entry(DRAFT).is_some())?;
+        let loaded = || manifest.entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp);
+        let sizes = StateSizes::of(loaded());
+        let context = choose_context(manifest.model.max_context, sizes, options)?;
+        let budgeted = sizes.capacity(context, options.cache_memory)?;
+        let capacity = if options.no_prefix_cache { StateSizes::least(context) } else { budgeted };
+        let working_bytes: usize = loaded().map(|entry| capacity.bytes(entry)).sum();
+        Ok(Self { context, memory_bytes: weight_bytes(manifest) + working_bytes, capacity, strategy })
+    }
+}
+
+/// An artifact without weights still says where its launches would find them.
+fn weight_bytes(manifest: &Manifest) -> usize {
+    let end = |arg: &Arg| if let Arg::Weights(span) = arg { span.offset + span.len } else { 0 };
+    manifest.launches().flat_map(|launch| &launch.args).map(end).max().unwrap_or(0)
+}
+
+fn choose_context(limit: usize, sizes: StateSizes, options: &LoadOptions) -> Result<usize> {
+    if let Some(context) = options.context {
+        ensure!(
+            context.get() <= limit,
+            "--context {context} is beyond the model's {limit} positions; pass {limit} or less"
+        );
+        return Ok(context.get());
+    }
+    let usual = limit.min(DEFAULT_CONTEXT);
+    Ok(match options.cache_memory {
+        Some(budget) => sizes.longest_context(budget).max(PAGE_TOKENS).min(usual),
+        None => usual,
+    })
+}
