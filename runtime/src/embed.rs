@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use eitri_api::openai::{self, Route};
+use eitri_api::{Protocol, openai};
 use eitri_engine::{Engine, LoadOptions, MAX_THREADS, Model};
 use serde_json::Value;
 
@@ -56,12 +56,12 @@ impl Runner {
 
     /// Answers as `POST /v1/chat/completions` does.
     pub fn chat(&mut self, request: &Value) -> Result<Value, Error> {
-        self.whole(Route::Chat, request)
+        self.whole(Protocol::Chat, request)
     }
 
     /// Answers as `POST /v1/completions` does.
     pub fn complete(&mut self, request: &Value) -> Result<Value, Error> {
-        self.whole(Route::Completion, request)
+        self.whole(Protocol::Completions, request)
     }
 
     /// Gives `receive` each chunk of a streamed chat. A break cancels the reply, and the work done stays cached.
@@ -70,12 +70,12 @@ impl Runner {
         request: &Value,
         receive: impl FnMut(Value) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        self.answer(Route::Chat, request, true, receive)
+        self.answer(Protocol::Chat, request, true, receive)
     }
 
-    fn whole(&mut self, route: Route, request: &Value) -> Result<Value, Error> {
+    fn whole(&mut self, protocol: Protocol, request: &Value) -> Result<Value, Error> {
         let mut reply = Value::Null;
-        self.answer(route, request, false, |whole| {
+        self.answer(protocol, request, false, |whole| {
             reply = whole;
             ControlFlow::Continue(())
         })?;
@@ -84,7 +84,7 @@ impl Runner {
 
     fn answer(
         &mut self,
-        route: Route,
+        protocol: Protocol,
         request: &Value,
         is_streamed: bool,
         receive: impl FnMut(Value) -> ControlFlow<()>,
@@ -93,7 +93,7 @@ impl Runner {
         if request.is_object() {
             request["stream"] = is_streamed.into();
         }
-        local::answer(&self.model, &mut self.engine, route, &request, receive)
+        local::answer(&self.model, &mut self.engine, protocol, &request, receive)
             .map_err(|error| Error { message: error.message, code: openai::error_code(error.kind) })
     }
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread;
 
-use eitri_api::openai::{self, Reply, Route};
-use eitri_api::{ApiError, Client, Event};
+use eitri_api::{ApiError, Client, Event, Job, Protocol, Writer};
 use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::{Engine, Model};
 use serde_json::Value;
@@ -16,14 +15,15 @@ use serde_json::Value;
 pub fn answer(
     model: &Arc<Model>,
     engine: &mut Engine,
-    route: Route,
+    protocol: Protocol,
     body: &Value,
     mut receive: impl FnMut(Value) -> ControlFlow<()>,
 ) -> Result<(), ApiError> {
     let (parts, received) = sync_channel(0);
     let work = move || {
-        let (job, reply) = openai::prepare(route, body.to_string().as_bytes(), model)?;
-        let mut caller = Caller { reply, parts, has_left: false };
+        let (turn, writer) = protocol.read(body.to_string().as_bytes(), model)?;
+        let job = Job::prepare(turn, model)?;
+        let mut caller = Caller { writer, parts, has_left: false };
         let ending = job.run(engine, &mut caller)?;
         caller.tell(Event::Finished(ending));
         Ok(())
@@ -42,14 +42,14 @@ pub fn answer(
 }
 
 struct Caller {
-    reply: Reply,
+    writer: Box<dyn Writer>,
     parts: SyncSender<Value>,
     has_left: bool,
 }
 
 impl Client for Caller {
     fn tell(&mut self, event: Event) {
-        for part in self.reply.write(event).into_iter().flatten() {
+        for part in self.writer.write(event) {
             self.has_left = self.parts.send(part).is_err();
         }
     }

@@ -4,15 +4,32 @@ use std::path::Path;
 
 use eitri::passes::quantize::Precision;
 use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::binaries::{Server, client, succeed};
 use crate::fixtures;
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 
 pub fn serve(precision: Precision, flags: &[&str]) -> Server {
     Server::start(&fixtures::tiny_hybrid(fixtures::options(precision)), flags)
+}
+
+pub fn template_file(source: &str) -> TempPath {
+    let path = NamedTempFile::new().unwrap().into_temp_path();
+    std::fs::write(&path, source).unwrap();
+    path
+}
+
+pub fn serve_with_template(source: &str) -> Server {
+    serve(fixtures::SIXTEEN, &["--chat-template", template_file(source).to_str().unwrap()])
+}
+
+pub fn prompt_text(server: &Server, chat: Value) -> String {
+    server.post("/apply-template", &chat)["prompt"].as_str().unwrap().into()
 }
 
 pub fn with(mut body: Value, more: Value) -> Value {

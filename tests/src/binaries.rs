@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -90,6 +91,8 @@ pub fn assert_refused(command: &mut Command, phrases: &[&str]) {
 pub struct Server {
     pub process: Child,
     pub url: String,
+    /// The first line of its log.
+    pub greeting: String,
     /// The lines of its log after the first.
     pub log: std::sync::Mutex<mpsc::Receiver<String>>,
     pub agent: ureq::Agent,
@@ -106,10 +109,17 @@ impl Server {
         let lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        let line = log.recv().unwrap();
-        let url = line[line.find("http://").expect(&line)..].into();
+        let greeting = log.recv().unwrap();
+        let url = greeting[greeting.find("http://").expect(&greeting)..].into();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        Self { process, url, log: log.into(), agent }
+        Self { process, url, greeting, log: log.into(), agent }
+    }
+
+    /// The log's next line. Reports of progress are passed over, since they depend on the machine's speed.
+    pub fn next_line(&self) -> String {
+        let log = self.log.lock().unwrap();
+        let mut lines = std::iter::repeat_with(|| log.recv_timeout(Duration::from_secs(60)).unwrap());
+        lines.find(|line| !line.contains(" prefill: ")).unwrap()
     }
 
     pub fn get(&self, route: &str) -> (u16, Value) {

@@ -1,6 +1,6 @@
 //! The parsers of requests and of replies, on mutations of good input.
 
-use eitri_api::openai::{self, Route};
+use eitri_api::{Job, Protocol};
 use eitri_chat::parser::Piece;
 use eitri_tests::api::{bash, chat, greedy, tool, with};
 use eitri_tests::engines::{COLD, Served};
@@ -108,6 +108,10 @@ fn good_requests() -> Vec<Value> {
             json!({ "tools": [bash(), tool("g", json!({}), &[])], "tool_choice": { "function": { "name": "g" } } }),
         ),
         crate::requests::conversation(),
+        with(
+            chat("hi"),
+            json!({ "logit_bias": { "5": 9 }, "stop_token_ids": [7], "thinking": { "type": "enabled", "budget_tokens": 2 } }),
+        ),
     ];
     all.extend(
         Output::all()
@@ -131,7 +135,7 @@ fn requests() {
     }
     fuzz(3000, |random| {
         let mut body = good.choose(random).unwrap().clone();
-        let route = if body.get("prompt").is_some() { Route::Completion } else { Route::Chat };
+        let protocol = if body.get("prompt").is_some() { Protocol::Completions } else { Protocol::Chat };
         for _ in 0..random.random_range(1..4) {
             mutate_json(&mut body, &parts, WORDS, random);
         }
@@ -139,12 +143,12 @@ fn requests() {
         if random.random_bool(0.2) {
             mutate_bytes(&mut bytes, WORDS, random);
         }
-        match openai::prepare(route, &bytes, &served.model) {
+        match protocol.read(&bytes, &served.model).and_then(|(turn, _)| Job::prepare(turn, &served.model)) {
             Err(error) => assert!(
                 error.kind.http_status() == 400 && !error.message.contains("panic"),
                 "{error:?} for {body}"
             ),
-            Ok((mut job, _)) if random.random_bool(0.05) => {
+            Ok(mut job) if random.random_bool(0.05) => {
                 job.request.max_tokens = Some(12);
                 taken += served.ask(&job.request).0.len().min(1);
             }

@@ -38,10 +38,6 @@ fn await_metric(server: &Server, name: &str, value: f64) {
     assert!((0..6000).any(has_come), "{name} is {}", server.metric(name));
 }
 
-fn next_line(server: &Server) -> String {
-    server.log.lock().unwrap().recv_timeout(Duration::from_secs(60)).unwrap()
-}
-
 fn terminate(server: &Server) {
     succeed(Command::new("sh").args(["-c", &format!("kill -TERM {}", server.process.id())]));
 }
@@ -94,7 +90,7 @@ fn a_client_that_leaves_during_prefill_frees_the_engine() {
             send(connect(&server), &with(greedy(vec![7; 260_000], 1), json!({ "stream": is_streamed })));
         await_metric(&server, "requests_running", 1.0);
         drop(client);
-        let line = next_line(&server);
+        let line = server.next_line();
         assert!(line.contains(" cancelled; ") && line.ends_with("reply: 0 tokens"), "{line}");
     }
 }
@@ -126,7 +122,7 @@ fn sigterm_lets_running_and_waiting_requests_finish() {
     let mut waiting = send(connect(&server), &greedy("def", 5));
     await_metric(&server, "requests_waiting", 1.0);
     terminate(&server);
-    assert!(next_line(&server).starts_with("finishing"));
+    assert!(server.next_line().starts_with("finishing"));
 
     let events =
         BufReader::new(running).lines().map(Result::unwrap).filter(|line| line.starts_with("data: {"));
@@ -142,7 +138,7 @@ fn a_second_signal_stops_at_once() {
     let _running = send(connect(&server), &endless(false));
     await_metric(&server, "requests_running", 1.0);
     terminate(&server);
-    next_line(&server);
+    server.next_line();
     terminate(&server);
     assert_eq!(server.process.wait().unwrap().code(), Some(1));
 }
@@ -153,7 +149,7 @@ fn the_log_and_the_metrics_count_each_request_without_its_text() {
     let long = with(chat("List the secret tests. ".repeat(420)), json!({ "max_tokens": 30 }));
     let usages = [(); 2].map(|()| server.post(CHAT, &long)["usage"].clone());
     refusal(&server, CHAT, &json!({ "messages": [{ "role": "secret" }] }).to_string(), "secret");
-    let lines = [(); 3].map(|()| next_line(&server));
+    let lines = [(); 3].map(|()| server.next_line());
     let prompt = usages[1]["prompt_tokens"].as_u64().unwrap();
     let cached = usages[1]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
     assert!(
@@ -164,7 +160,9 @@ fn the_log_and_the_metrics_count_each_request_without_its_text() {
     );
     assert!(
         lines[1].contains("drafted were accepted")
-            && lines[2].ends_with("400 Bad Request")
+            && lines[2].starts_with(
+                "refused POST /v1/chat/completions (400 Bad Request): `messages[0].role` must be"
+            )
             && !lines.concat().contains("secret")
     );
 

@@ -111,18 +111,6 @@ fn control_tokens_in_messages_stay_text() {
 }
 
 #[test]
-fn a_request_overrides_the_servers_choice_of_reasoning() {
-    let [on, off] = ["on", "off"].map(|switch| serve(SIXTEEN, &["--reasoning", switch]));
-    let ask = |server, more| prompt_of(server, with(chat("Hi"), more));
-    assert_ne!(ask(&on, json!({})), ask(&off, json!({})));
-    assert_eq!(
-        ask(&off, json!({ "chat_template_kwargs": { "enable_thinking": true } })),
-        ask(&on, json!({}))
-    );
-    assert_eq!(ask(&on, json!({ "reasoning_effort": "none" })), ask(&off, json!({})));
-}
-
-#[test]
 fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
     let server = serve(SIXTEEN, &["--context", "200"]);
     for (body, phrase) in [
@@ -155,7 +143,7 @@ fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
         (json!({ "messages": [{ "role": "user" }] }), "`messages[0].content`"),
         (chat(json!([{ "type": "image_url" }])), "image_url"),
         (json!({ "functions": [{}] }), "`functions`"),
-        (json!({ "logit_bias": { "5": 1 } }), "`logit_bias`"),
+        (json!({ "logit_bias": { "2048": 1 } }), "`logit_bias`"),
         (json!({ "tools": [{}] }), "`tools[0]` needs a `name`"),
         (json!({ "tools": [{ "type": "web_search" }] }), "web_search"),
         (json!({ "tools": vec![bash(); 1025] }), "1024"),
@@ -178,7 +166,7 @@ fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
         [(COMPLETIONS, greedy(vec![5; 200], 1)), (COMPLETIONS, greedy(&*huge, 1)), (CHAT, chat(&*huge))]
     {
         assert_eq!(
-            refusal(&server, route, &body.to_string(), "context of 200")["code"],
+            refusal(&server, route, &body.to_string(), "This model's maximum context length is 200 tokens")["code"],
             "context_length_exceeded"
         );
     }

@@ -222,3 +222,43 @@ fn a_schema_that_is_loosened_is_logged() {
     let line = server.log.lock().unwrap().recv().unwrap();
     assert!(line.starts_with("warning: a tool's schema cannot be enforced"), "{line}");
 }
+
+#[test]
+fn a_tool_that_cannot_be_enforced_does_not_fail_a_strict_one_beside_it() {
+    let server = serve(SIXTEEN, &["--reasoning", "off"]);
+    let mut strict = bash();
+    strict["function"]["strict"] = true.into();
+    let mail = tool(
+        "mail",
+        json!({ "to": { "type": "string", "format": "email", "pattern": "^(?!\\.)[a-z.@]+$" } }),
+        &["to"],
+    );
+    assert!(
+        arguments(&ask(&server, &with(task(), json!({ "tools": [strict, mail] }))))["command"].is_string()
+    );
+
+    let only_wait =
+        json!({ "mode": "required", "tools": [{ "type": "function", "function": { "name": "wait" } }] });
+    let choice = json!({ "type": "allowed_tools", "allowed_tools": only_wait });
+    let demand = json!({ "tools": [bash(), tool("wait", json!({}), &[])], "tool_choice": choice, "parallel_tool_calls": false });
+    assert_eq!(ask(&server, &with(task(), demand))["calls"], json!([{ "name": "wait", "arguments": "{}" }]));
+}
+
+#[test]
+fn an_answers_schema_is_refused_only_for_what_it_forbids() {
+    let server = serve(SIXTEEN, &["--reasoning", "off"]);
+    let request = |schema: &Value, is_strict: bool| {
+        let format =
+            json!({ "type": "json_schema", "json_schema": { "schema": schema, "strict": is_strict } });
+        with(chat("Fill in the form."), json!({ "response_format": format, "max_tokens": 1 }))
+    };
+    let record = json!({ "type": "object", "propertyNames": { "type": "string" }, "additionalProperties": { "type": "integer", "format": "int32" } });
+    let overlapping = json!({ "oneOf": [record, { "type": "object" }] });
+    for request in [request(&record, true), request(&overlapping, false)] {
+        assert!(said(&server.post(CHAT, &request))["content"].as_str().unwrap().starts_with('{'));
+    }
+    assert_eq!(
+        refusal(&server, CHAT, &request(&overlapping, true).to_string(), "oneOf")["param"],
+        "response_format"
+    );
+}

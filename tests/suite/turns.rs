@@ -3,7 +3,7 @@
 use eitri_api::{Client, Ending, Event, FinishReason, Input, Job, ToolChoice, ToolConfig, Turn};
 use eitri_chat::parser::Answer;
 use eitri_chat::tools::Tool;
-use eitri_chat::{Message, Role};
+use eitri_chat::{ChatEnd, Message, Role};
 use eitri_engine::Sampling;
 use eitri_ir::artifact::SamplingDefaults;
 use eitri_tests::api::bash;
@@ -34,22 +34,15 @@ fn serve() -> Served {
 }
 
 fn greedy(input: Input) -> Turn {
-    Turn {
-        input,
-        tools: ToolConfig::default(),
-        answer_schema: None,
-        sampling: Sampling::recommended(SamplingDefaults::default(), 0.0),
-        max_tokens: Some(300),
-        stop_strings: vec![],
-        ignore_eos: false,
-        alternatives: 0,
-    }
+    let sampling = Sampling::recommended(SamplingDefaults::default(), 0.0);
+    Turn { max_tokens: Some(300), ..Turn::new(input, sampling) }
 }
 
 fn question() -> Input {
     Input::Messages {
         messages: vec![Message::new(Role::User, "List the tests.")],
         variables: Default::default(),
+        end: ChatEnd::NewTurn,
     }
 }
 
@@ -95,7 +88,7 @@ fn a_finish_names_its_cause() {
     assert_eq!(stopped.answer.content, "<tool_call>\n<function");
 
     let offered = vec![Tool::new(&bash()["function"]).unwrap()];
-    let tools = ToolConfig { offered, choice: ToolChoice::Named("bash".into()), is_single: true };
+    let tools = ToolConfig { offered, choice: ToolChoice::Required, allowed: None, is_single: true };
     let called = run(&mut served, Turn { tools, ..greedy(question()) });
     assert_eq!((called.reason, called.answer.calls.len()), (FinishReason::ToolCalls, 1));
 }

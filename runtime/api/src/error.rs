@@ -2,12 +2,16 @@
 
 use std::fmt::Display;
 
+use eitri_chat::PromptError;
 use eitri_chat::grammar::Unenforceable;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     pub kind: ErrorKind,
+    /// What the client is told.
     pub message: String,
+    /// The message without any text of the chat or its schemas, for the log.
+    pub reason: String,
     /// The request's field that is at fault.
     pub field: Option<String>,
 }
@@ -15,12 +19,14 @@ pub struct ApiError {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ErrorKind {
     Invalid,
-    ContextExceeded,
+    ContextExceeded { tokens: usize, context: usize },
     Unauthorized,
+    Forbidden,
     NotFound,
     MethodNotAllowed,
     Timeout,
     TooLarge,
+    UnknownEncoding,
     Busy { retry_seconds: u64 },
     Internal,
 }
@@ -28,21 +34,27 @@ pub enum ErrorKind {
 impl ErrorKind {
     pub fn http_status(self) -> u16 {
         match self {
-            Self::Invalid | Self::ContextExceeded => 400,
+            Self::Invalid | Self::ContextExceeded { .. } => 400,
             Self::Unauthorized => 401,
+            Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::Timeout => 408,
             Self::TooLarge => 413,
+            Self::UnknownEncoding => 415,
             Self::Busy { .. } => 429,
             Self::Internal => 500,
         }
     }
 }
 
+/// What a client can do about a prompt that is too long.
+pub(crate) const OVERFLOW_REMEDY: &str = "shorten it, or raise --context and any --cache-memory";
+
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: format!("{message:#}"), field: None }
+        let message = format!("{message:#}");
+        Self { kind, reason: message.clone(), message, field: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -58,8 +70,40 @@ impl ApiError {
         Self::new(ErrorKind::Internal, message)
     }
 
+    /// Adds a detail that may quote the request, and so is not for the log.
+    pub(crate) fn quoting(self, detail: impl Display) -> Self {
+        Self { message: format!("{}: {detail}", self.message), ..self }
+    }
+
+    /// The input makes no prompt that the model takes.
+    pub(crate) fn of_prompt(error: impl Into<anyhow::Error>) -> Self {
+        let error = error.into();
+        match error.downcast_ref() {
+            // Clients look for the first sentence, which is OpenAI's, and then shorten their history.
+            Some(&PromptError::TooLong { tokens, context }) => Self::new(
+                ErrorKind::ContextExceeded { tokens, context },
+                format_args!(
+                    "This model's maximum context length is {context} tokens. However, the prompt has {tokens} tokens, which leaves no room for a reply; {OVERFLOW_REMEDY}"
+                ),
+            ),
+            Some(PromptError::Refused(cause)) => {
+                Self::invalid("the chat template refused the messages").quoting(cause)
+            }
+            _ => Self::invalid(error),
+        }
+    }
+
+    pub(crate) fn of_schema(field: Option<&str>, Unenforceable { culprit, cause }: Unenforceable) -> Self {
+        let complaint = format!("{culprit} cannot be enforced, and must be simplified");
+        match field {
+            Some(field) => Self::about(field, format_args!("is refused: {complaint}")),
+            None => Self::invalid(complaint),
+        }
+        .quoting(cause)
+    }
+
     /// A grammar can fail in the middle of a reply. Any other failure there is the server's.
     pub(crate) fn of_engine(error: anyhow::Error) -> Self {
-        if error.is::<Unenforceable>() { Self::invalid(error) } else { Self::internal(error) }
+        error.downcast().map_or_else(Self::internal, |error| Self::of_schema(None, error))
     }
 }

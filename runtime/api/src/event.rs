@@ -41,6 +41,9 @@ pub enum FinishReason {
 pub trait Client {
     fn tell(&mut self, event: Event);
 
+    /// Prefill has come to this many of the prompt's tokens, and goes on.
+    fn prefilled(&mut self, _tokens: usize) {}
+
     /// A turn whose client has left is cancelled after the step that is running.
     fn has_left(&self) -> bool;
 }

@@ -15,6 +15,13 @@ pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&without_lone_surrogates(bytes)))
 }
 
+pub fn parse_body(bytes: &[u8]) -> Read<Value> {
+    let body = parse(bytes).map_err(|error| {
+        ApiError::invalid(format_args!("the body must be JSON in UTF-8, nested less than 128 deep: {error}"))
+    })?;
+    if body.is_object() { Ok(body) } else { Err(ApiError::invalid("the body must be a JSON object")) }
+}
+
 /// Replaces halves of surrogate pairs. JavaScript writes those where it has cut a string inside a character.
 fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
     const ESCAPE: usize = r"\ud800".len();
@@ -41,7 +48,7 @@ fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
-    path: String,
+    pub path: String,
 }
 
 impl<'a> Field<'a> {
@@ -77,6 +84,11 @@ impl<'a> Field<'a> {
         self.read("true or false", Value::as_bool)
     }
 
+    /// Whether the flag is there and true.
+    pub fn is_set(&self) -> Read<bool> {
+        Ok(self.flag()? == Some(true))
+    }
+
     pub fn number(&self) -> Read<Option<f32>> {
         self.read("a number", |value| Some(value.as_f64()? as f32))
     }
@@ -91,6 +103,10 @@ impl<'a> Field<'a> {
 
     pub fn text(&self) -> Read<Option<&'a str>> {
         self.read("a string", Value::as_str)
+    }
+
+    pub fn required_text(&self) -> Read<&'a str> {
+        self.text()?.ok_or_else(|| self.error("is missing"))
     }
 
     /// Checks that the field is an object or absent.

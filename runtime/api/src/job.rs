@@ -3,14 +3,13 @@
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use eitri_chat::grammar::{Calls, Constraint, Shape};
 use eitri_chat::parser::{Parser, Piece};
-use eitri_chat::schema::Schema;
 use eitri_chat::tools::Tool;
-use eitri_chat::{Dialect, Prompt, PromptError, Reasoning};
+use eitri_chat::{ChatEnd, Dialect, Prompt, Reasoning};
 use eitri_engine::{Engine, Finish, Listener, Model, Request, Token};
 
-use crate::error::{ApiError, ErrorKind};
+use crate::demands::Demands;
+use crate::error::ApiError;
 use crate::event::{Client, Ending, Event, FinishReason};
 use crate::turn::{Input, ToolConfig, Turn};
 
@@ -20,76 +19,49 @@ pub struct Job {
     ends_at_a_call: bool,
 }
 
-/// Why a model cannot take a turn. A protocol blames its own field for each.
-#[derive(Debug)]
-pub enum TurnError {
-    /// The input makes no prompt that the model takes.
-    Prompt(ApiError),
-    /// No grammar can enforce the tools' schemas.
-    ToolSchemas(anyhow::Error),
-    /// No grammar can enforce the answer's schema.
-    AnswerSchema(anyhow::Error),
-}
-
-impl TurnError {
-    fn of_prompt(error: impl Into<anyhow::Error>) -> Self {
-        let error = error.into();
-        let kind = match error.downcast_ref() {
-            Some(PromptError::TooLong { .. }) => ErrorKind::ContextExceeded,
-            _ => ErrorKind::Invalid,
-        };
-        Self::Prompt(ApiError::new(kind, error))
-    }
-}
-
 impl Job {
     /// Renders and tokenizes the input, and builds any grammar. It does not need the engine.
-    pub fn prepare(turn: Turn, model: &Model) -> Result<Self, TurnError> {
-        let Turn {
-            input,
-            tools,
-            answer_schema,
-            sampling,
-            max_tokens,
-            stop_strings,
-            ignore_eos,
-            alternatives,
-        } = turn;
-        let callable: Vec<Tool> = tools.callable().cloned().collect();
-        let dialect = dialect(&tools, model)?.filter(|_| !callable.is_empty());
-        let (prompt, reasoning) = prompt(input, &tools, model).map_err(TurnError::of_prompt)?;
-        model.check_prompt(&prompt.tokens).map_err(TurnError::of_prompt)?;
+    pub fn prepare(turn: Turn, model: &Model) -> Result<Self, ApiError> {
+        let thinking = requested_thinking(&turn.input);
+        let mut begun = begun_reply(&turn.input);
+        let (prompt, reasoning) = prompt(turn.input, &turn.tools, model).map_err(ApiError::of_prompt)?;
+        model.check_prompt(&prompt.tokens).map_err(ApiError::of_prompt)?;
+        if !ends_in_space(&prompt, model) {
+            // The template may have trimmed the message.
+            begun.truncate(begun.trim_end().len());
+        }
 
-        let calls = dialect.map(|_| Calls {
-            tools: &callable,
-            is_required: tools.requires_a_call(),
-            is_single: tools.is_single,
-        });
-        let answer = answer_schema.as_ref().map(Schema::exact);
-        let shape = Shape {
-            reasoning,
-            answer: answer.as_ref(),
-            dialect: dialect.unwrap_or(Dialect::HermesJson),
-            calls,
-        };
-        let constraint = constraint(&shape, &tools, model)?;
-        Ok(Self {
-            request: Request {
-                prompt,
-                max_tokens,
-                sampling,
-                stop: stop_strings,
-                logit_bias: vec![],
-                stop_tokens: vec![],
-                ignore_eos,
-                reasoning,
-                thinking_budget: None,
-                constraint,
-                alternatives,
+        let dialect = model.prompter().map_or(Dialect::Described, |prompter| prompter.template.dialect);
+        let callable: Vec<Tool> = turn.tools.callable().cloned().collect();
+        let demands = Demands {
+            tools: &turn.tools,
+            callable: &callable,
+            answer: turn.answer_schema.as_ref(),
+            dialect,
+            // A constrained reply opens a think block of its own only if it is asked to.
+            reasoning: match reasoning {
+                Reasoning::Possible if thinking != Some(true) => Reasoning::Closed,
+                other => other,
             },
-            parser: Parser::new(reasoning, dialect, callable),
-            ends_at_a_call: tools.is_single,
-        })
+            begun: &begun,
+        };
+        // Some templates open a think block whatever they are told.
+        let budget = if thinking == Some(false) && begun.is_empty() { Some(0) } else { turn.thinking_budget };
+        let request = Request {
+            constraint: demands.constraint(model)?,
+            prompt,
+            max_tokens: turn.max_tokens,
+            sampling: turn.sampling,
+            logit_bias: turn.logit_bias,
+            stop: turn.stop_strings,
+            stop_tokens: turn.stop_tokens,
+            ignore_eos: turn.ignore_eos,
+            reasoning,
+            thinking_budget: budget.filter(|_| reasoning != Reasoning::Closed),
+            alternatives: turn.alternatives,
+        };
+        let parser = Parser::new(reasoning, (!callable.is_empty()).then_some(dialect), callable);
+        Ok(Self { request, parser, ends_at_a_call: turn.tools.is_single })
     }
 
     /// Tells the client of the start and of each token. The caller tells it the result, and may
@@ -127,36 +99,31 @@ impl Job {
     }
 }
 
-/// The dialect of the model's calls, if any tool is offered.
-fn dialect(tools: &ToolConfig, model: &Model) -> Result<Option<Dialect>, TurnError> {
-    if tools.offered.is_empty() {
-        return Ok(None);
+fn requested_thinking(input: &Input) -> Option<bool> {
+    let Input::Messages { variables, .. } = input else { return None };
+    variables.get("enable_thinking")?.as_bool()
+}
+
+/// The start of the reply that the client has written.
+fn begun_reply(input: &Input) -> String {
+    match input {
+        Input::Messages { messages, end: ChatEnd::Continued, .. } => {
+            messages.last().map(|last| last.content.clone()).unwrap_or_default()
+        }
+        _ => String::new(),
     }
-    let prompter = model.prompter().map_err(TurnError::of_prompt)?;
-    Ok(Some(prompter.template.dialect))
+}
+
+fn ends_in_space(prompt: &Prompt, model: &Model) -> bool {
+    let last = &prompt.tokens[prompt.tokens.len() - 1..];
+    model.tokenizer.decode(last).is_ok_and(|text| text.ends_with(char::is_whitespace))
 }
 
 fn prompt(input: Input, tools: &ToolConfig, model: &Model) -> anyhow::Result<(Prompt, Reasoning)> {
     match input {
         Input::Text(text) => Ok((model.text_prompt(&text)?, Reasoning::Closed)),
         Input::Tokens(tokens) => Ok((Prompt::raw(tokens), Reasoning::Closed)),
-        Input::Messages { messages, variables } => model.chat_prompt(tools.chat(messages, variables)),
-    }
-}
-
-/// A grammar costs time for each token, so a reply gets one only if the turn demands something of it.
-fn constraint(shape: &Shape, tools: &ToolConfig, model: &Model) -> Result<Option<Constraint>, TurnError> {
-    let forbids_calls = shape.calls.is_none() && !tools.offered.is_empty();
-    let is_strict = tools.callable().any(|tool| tool.is_strict);
-    if shape.answer.is_none() && !tools.requires_a_call() && !forbids_calls && !is_strict {
-        return Ok(None);
-    }
-    match model.grammars().and_then(|grammars| Ok(grammars.constraint(shape)?)) {
-        Ok(constraint) => Ok(Some(constraint)),
-        Err(error) if shape.answer.is_some() && !tools.requires_a_call() => {
-            Err(TurnError::AnswerSchema(error))
-        }
-        Err(error) => Err(TurnError::ToolSchemas(error)),
+        messages => model.chat_prompt(tools.chat(messages).expect("any other input is a chat")),
     }
 }
 
@@ -172,6 +139,10 @@ struct Parsing<'a> {
 impl Listener for Parsing<'_> {
     fn started(&mut self, cached_tokens: usize) {
         self.client.tell(Event::Started { prompt: self.prompt.into(), cached_tokens });
+    }
+
+    fn prefilled(&mut self, tokens: usize) {
+        self.client.prefilled(tokens);
     }
 
     fn token(&mut self, token: Token) -> ControlFlow<()> {

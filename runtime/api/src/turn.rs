@@ -1,22 +1,33 @@
 //! One request for a reply, in terms that belong to no protocol.
 
 use eitri_chat::tools::Tool;
-use eitri_chat::{Chat, Message};
+use eitri_chat::{Chat, ChatEnd, Message};
 use eitri_engine::Sampling;
 use serde_json::{Map, Value};
 
 pub struct Turn {
     pub input: Input,
     pub tools: ToolConfig,
-    /// The JSON Schema that an answer must fit, unless the answer is a tool call.
-    pub answer_schema: Option<Value>,
+    pub answer_schema: Option<AnswerSchema>,
     pub sampling: Sampling,
+    pub logit_bias: Vec<(u32, f32)>,
     /// The reply also ends where the context does.
     pub max_tokens: Option<usize>,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<usize>,
     pub stop_strings: Vec<String>,
+    pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
     /// How many of the likeliest tokens to list with each one drawn.
     pub alternatives: usize,
+}
+
+/// The JSON Schema that an answer must fit, unless the answer is a tool call.
+pub struct AnswerSchema {
+    pub schema: Value,
+    pub is_strict: bool,
+    /// The request's field, for a refusal to name.
+    pub field: String,
 }
 
 pub enum Input {
@@ -27,6 +38,7 @@ pub enum Input {
         messages: Vec<Message>,
         /// Further variables for the chat template, such as `enable_thinking`.
         variables: Map<String, Value>,
+        end: ChatEnd,
     },
 }
 
@@ -35,6 +47,8 @@ pub struct ToolConfig {
     /// All of them go into the prompt, whatever the choice, so that the prompt stays in the cache.
     pub offered: Vec<Tool>,
     pub choice: ToolChoice,
+    /// The names of the only tools that may be called.
+    pub allowed: Option<Vec<String>>,
     /// Whether the reply ends with its first call.
     pub is_single: bool,
 }
@@ -47,27 +61,38 @@ pub enum ToolChoice {
     None,
     /// The model must call one of the tools.
     Required,
-    /// The model must call this tool.
-    Named(String),
+}
+
+impl Turn {
+    /// A turn without tools, limits or other options.
+    pub fn new(input: Input, sampling: Sampling) -> Self {
+        Self {
+            input,
+            tools: ToolConfig::default(),
+            answer_schema: None,
+            sampling,
+            logit_bias: vec![],
+            max_tokens: None,
+            thinking_budget: None,
+            stop_strings: vec![],
+            stop_tokens: vec![],
+            ignore_eos: false,
+            alternatives: 0,
+        }
+    }
 }
 
 impl ToolConfig {
     /// The tools that the choice lets the model call.
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
-        self.offered.iter().filter(|tool| match &self.choice {
-            ToolChoice::Auto | ToolChoice::Required => true,
-            ToolChoice::None => false,
-            ToolChoice::Named(name) => tool.name == *name,
-        })
+        let is_allowed = |tool: &&Tool| self.allowed.as_ref().is_none_or(|names| names.contains(&tool.name));
+        self.offered.iter().filter(is_allowed).filter(|_| self.choice != ToolChoice::None)
     }
 
-    pub fn requires_a_call(&self) -> bool {
-        matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
-    }
-
-    /// What a chat template is given for these tools and `messages`.
-    pub fn chat(&self, messages: Vec<Message>, variables: Map<String, Value>) -> Chat {
+    /// The chat that a template is given for these tools, if the input is one.
+    pub fn chat(&self, input: Input) -> Option<Chat> {
+        let Input::Messages { messages, variables, end } = input else { return None };
         let tools = self.offered.iter().map(|tool| tool.definition.clone()).collect();
-        Chat { messages, tools, variables, ..Chat::default() }
+        Some(Chat { messages, tools, variables, end })
     }
 }

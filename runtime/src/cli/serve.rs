@@ -1,4 +1,4 @@
-//! `serve`: the OpenAI API on a port.
+//! `serve`: OpenAI's and Anthropic's APIs on a port.
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::model_flags::ModelFlags;
-use crate::http;
+use crate::http::{self, Origin, Verbosity};
 
 #[derive(Args)]
 pub struct Serve {
@@ -19,12 +19,18 @@ pub struct Serve {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The key that clients must send as `Authorization: Bearer KEY` [default: $EITRI_API_KEY, or none]
+    /// The key that clients must send as `Authorization: Bearer KEY` or `x-api-key: KEY` [default: $EITRI_API_KEY, or none]
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     api_key: Option<String>,
     /// How many requests may wait for the engine; further ones get a 429
     #[arg(long, value_name = "N", default_value_t = 16)]
     max_queue: usize,
+    /// Let web pages from this origin, or from any with *, call the server; may be repeated [default: none]
+    #[arg(long, value_name = "ORIGIN")]
+    cors_origin: Vec<Origin>,
+    /// Log each prompt, and the details of errors that may quote one
+    #[arg(short, long)]
+    verbose: bool,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -42,11 +48,12 @@ impl Serve {
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port))
             .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        http::serve(
-            listener,
-            model,
-            engine,
-            http::Settings { api_key, max_queue: self.max_queue, logs_replies: true },
-        )
+        let settings = http::Settings {
+            api_key,
+            max_queue: self.max_queue,
+            cors_origins: self.cors_origin.clone(),
+            verbosity: if self.verbose { Verbosity::Verbose } else { Verbosity::Usual },
+        };
+        http::serve(listener, model, engine, settings)
     }
 }

@@ -1,10 +1,11 @@
-//! What every request passes first: the key, the body's limits, and a log line if it is refused.
+//! What every request passes first: its origin, the key and the body's limits.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::{MatchedPath, Request, State};
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -14,7 +15,8 @@ use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 
-use super::response::Refusal;
+use super::cors;
+use super::refusal::{Caller, Refusal};
 use super::state::Server;
 
 /// The one route that needs no key.
@@ -22,39 +24,53 @@ pub const HEALTH: &str = "/health";
 const MAX_BODY_BYTES: usize = 8 << 20;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 
-/// Marks the response to a request that reached the queue. The engine's thread logs those.
-#[derive(Clone, Copy)]
-pub struct Queued;
-
 pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
-    let route =
-        request.extensions().get::<MatchedPath>().map_or("an unknown route", MatchedPath::as_str).to_owned();
     let (head, body) = request.into_parts();
-    let body = match &server.api_key {
-        Some(key) if route != HEALTH && !has_key(&head.headers, key) => {
-            discard(body);
-            let message = "the API key is missing or wrong; send the server's as `Authorization: Bearer KEY`";
-            Err(ApiError::new(ErrorKind::Unauthorized, message))
-        }
-        _ => read(body).await,
+    let caller = Caller::of(&head);
+    let permission = cors::permission(&head, &server.settings.cors_origins);
+    let response = if cors::is_preflight(&head) {
+        cors::answer_preflight(&head, !permission.is_empty())
+    } else {
+        pass_on(head, body, next, &server).await
     };
-    let response = match body {
-        Ok(bytes) => next.run(Request::from_parts(head, bytes.into())).await,
-        Err(error) => Refusal(error).into_response(),
-    };
-    if !response.status().is_success() && response.extensions().get::<Queued>().is_none() {
-        server.metrics.count(response.status().as_str());
-        // The refusal's message may quote the request, so only its status is logged.
-        log::info!("refused a request to {route}: {}", response.status());
-    }
-    response
+    (permission, caller.finish(response.map_err(Refusal).into_response(), &server)).into_response()
 }
 
-fn has_key(headers: &HeaderMap, key: &str) -> bool {
-    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    given.is_some_and(|(scheme, given)| {
-        scheme.eq_ignore_ascii_case("bearer") && given.trim().as_bytes().ct_eq(key.as_bytes()).into()
-    })
+async fn pass_on(head: Parts, body: Body, next: Next, server: &Server) -> Result<Response, ApiError> {
+    if let Err(error) = check_key(&head, server).and_then(|()| check_encoding(&head.headers)) {
+        discard(body);
+        return Err(error);
+    }
+    let bytes = read(body).await?;
+    Ok(next.run(Request::from_parts(head, bytes.into())).await)
+}
+
+/// A client may send both headers, with another service's key in one of them.
+fn check_key(head: &Parts, server: &Server) -> Result<(), ApiError> {
+    let Some(key) = server.settings.api_key.as_ref().filter(|_| head.uri.path() != HEALTH) else {
+        return Ok(());
+    };
+    let text = |name: &str| head.headers.get(name)?.to_str().ok();
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given);
+    let is_right = |given: &str| given.trim().as_bytes().ct_eq(key.as_bytes()).into();
+    if [bearer, text("x-api-key")].into_iter().flatten().any(is_right) {
+        return Ok(());
+    }
+    let message = "the API key is missing or wrong; send the server's as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+    Err(ApiError::new(ErrorKind::Unauthorized, message))
+}
+
+fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
+    for value in headers.get_all(header::CONTENT_ENCODING) {
+        let encoding = String::from_utf8_lossy(value.as_bytes());
+        if !encoding.is_empty() && !encoding.eq_ignore_ascii_case("identity") {
+            let message =
+                format!("the Content-Encoding `{encoding:.40}` is not supported; send the body uncompressed");
+            return Err(ApiError::new(ErrorKind::UnknownEncoding, message));
+        }
+    }
+    Ok(())
 }
 
 async fn read(body: Body) -> Result<Bytes, ApiError> {

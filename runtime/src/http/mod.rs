@@ -1,7 +1,10 @@
 //! The HTTP server, from its start to its last reply. One thread speaks HTTP and another owns the engine.
 
+mod cors;
+mod logbook;
 mod metrics;
 mod middleware;
+mod refusal;
 mod response;
 mod routes;
 mod state;
@@ -14,8 +17,11 @@ use std::{io, thread};
 
 use anyhow::{Result, bail};
 use axum::serve::{Listener, ListenerExt};
+pub use cors::Origin;
 use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::{Engine, Model};
+use eitri_ir::human_bytes;
+pub use logbook::Verbosity;
 use routes::router;
 use state::Server;
 pub use state::Settings;
@@ -46,7 +52,9 @@ fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAdd
 
 /// Serves this process, on a free port of the loopback, until it ends.
 pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<SocketAddr> {
-    let server = Server::start(model, engine, Settings { api_key: None, max_queue: 1, logs_replies: false })?;
+    let settings =
+        Settings { api_key: None, max_queue: 1, cors_origins: vec![], verbosity: Verbosity::Quiet };
+    let server = Server::start(model, engine, settings)?;
     let runtime = runtime()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let address = listener.local_addr()?;
@@ -68,8 +76,8 @@ pub(crate) fn serve(
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut signalled =
             async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
-        log::info!("serving {} at http://{}", server.model.info.name, listener.local_addr()?);
-        if server.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
+        log::info!("serving {} at http://{}", summary(&server.model), listener.local_addr()?);
+        if server.settings.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
             log::warn!("anyone who can reach this address can use the model; set --api-key");
         }
         let (stop, stopping) = oneshot::channel();
@@ -86,6 +94,15 @@ pub(crate) fn serve(
             () = signalled() => bail!("stopped with requests unanswered"),
         }
     })
+}
+
+fn summary(model: &Model) -> String {
+    let chats = match model.prompter() {
+        Ok(prompter) => format!("tool calls in {}", prompter.template.dialect),
+        Err(_) => "no usable chat template".into(),
+    };
+    let memory = human_bytes(model.memory_bytes);
+    format!("{} (a context of {} tokens; {memory} of memory; {chats})", model.info.name, model.context)
 }
 
 async fn stays_idle(worker: &Worker) {

@@ -1,60 +1,57 @@
-//! Puts a reply or an error on the wire.
+//! Puts a reply on the wire.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
-use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response, Sse, sse};
-use eitri_api::openai::{self, Reply};
-use eitri_api::{ApiError, ErrorKind};
-use futures_util::{StreamExt, stream};
+use axum::{Extension, Json};
+use eitri_api::{ApiError, Event, Protocol, Writer};
+use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
+use tokio::time::timeout;
 
+use super::refusal::{Logged, Refusal};
 use super::worker::Events;
 
-/// An error as a response.
-pub struct Refusal(pub ApiError);
-
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let Self(error) = self;
-        let status = StatusCode::from_u16(error.kind.http_status()).expect("each kind has a valid status");
-        let mut response = (status, Json(openai::error_body(&error))).into_response();
-        if let ErrorKind::Busy { retry_seconds } = error.kind {
-            response.headers_mut().insert(header::RETRY_AFTER, retry_seconds.into());
-        }
-        if error.kind == ErrorKind::Unauthorized {
-            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
-    }
-}
+/// A stream that is silent for this long, in the queue or in prefill, gets a sign of life.
+const MAX_SILENCE: Duration = Duration::from_secs(15);
 
 /// A client that leaves drops the response and with it `events`, which cancels the request.
-pub async fn send(reply: Reply, events: Events) -> Response {
-    if reply.is_streamed() { streamed(reply, events) } else { whole(reply, events).await.into_response() }
-}
-
-fn streamed(mut reply: Reply, mut events: Events) -> Response {
-    let events = stream::poll_fn(move |context| events.poll_recv(context));
-    // The status has gone out by now, so a failure is one more chunk.
-    let chunks = events.flat_map(move |event| {
-        stream::iter(reply.write(event).unwrap_or_else(|error| vec![openai::error_body(&error)]))
+pub async fn send(protocol: Protocol, writer: Box<dyn Writer>, events: Events) -> Response {
+    if !writer.is_streamed() {
+        return (Extension(Logged), whole(writer, events).await).into_response();
+    }
+    // The status has gone out by then, so a failure is one more part.
+    let parts = stream::unfold((writer, events), async |(mut writer, mut events)| {
+        let parts = match timeout(MAX_SILENCE, events.recv()).await {
+            Ok(event) => writer.write(event?),
+            Err(_) => writer.heartbeat(),
+        };
+        Some((stream::iter(parts), (writer, events)))
     });
-    let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
-    let lines = lines.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)));
-    Sse::new(lines).keep_alive(sse::KeepAlive::new()).into_response()
+    streamed(protocol, parts.flatten())
 }
 
-async fn whole(mut reply: Reply, mut events: Events) -> Result<Json<Value>, Refusal> {
+pub fn streamed(protocol: Protocol, parts: impl Stream<Item = Value> + Send + 'static) -> Response {
+    let is_named = protocol.names_its_events();
+    let events = parts.map(move |part| {
+        let event = match part["type"].as_str() {
+            Some(name) if is_named => sse::Event::default().event(name),
+            _ => sse::Event::default(),
+        };
+        event.data(part.to_string())
+    });
+    let end = stream::iter((!is_named).then(|| sse::Event::default().data("[DONE]")));
+    let events = Sse::new(events.chain(end).map(Ok::<_, Infallible>));
+    events.keep_alive(sse::KeepAlive::new().interval(MAX_SILENCE)).into_response()
+}
+
+async fn whole(mut writer: Box<dyn Writer>, mut events: Events) -> Result<Json<Value>, Refusal> {
     while let Some(event) = events.recv().await {
-        if let Some(whole) = reply.write(event)?.pop() {
+        if let Event::Failed(error) = event {
+            return Err(error.into());
+        }
+        if let Some(whole) = writer.write(event).pop() {
             return Ok(Json(whole));
         }
     }

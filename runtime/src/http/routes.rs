@@ -8,22 +8,29 @@ use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use eitri_api::openai::{self, Route};
-use eitri_api::{ApiError, ErrorKind};
+use eitri_api::{ApiError, ErrorKind, Event, Job, Protocol};
+use futures_util::stream;
 use serde_json::{Value, json};
 
-use super::middleware::{self, HEALTH, Queued};
-use super::response::{self, Refusal};
+use super::logbook::{Verbosity, on_one_line};
+use super::middleware::{self, HEALTH};
+use super::refusal::{Refusal, Told};
+use super::response;
 use super::state::Server;
 
+const TURN_ROUTES: [(&str, Protocol); 2] =
+    [("/v1/chat/completions", Protocol::Chat), ("/v1/completions", Protocol::Completions)];
+
 pub fn router(server: Arc<Server>) -> Router {
-    Router::new()
+    let mut router = Router::new();
+    for (path, protocol) in TURN_ROUTES {
+        router = router.route(path, post(move |state, body| answer_turn(protocol, state, body)));
+    }
+    router
         .route(HEALTH, get(async || Json(json!({ "status": "ok" }))))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/v1/completions", post(|state, body| complete(Route::Completion, state, body)))
-        .route("/v1/chat/completions", post(|state, body| complete(Route::Chat, state, body)))
         .fallback(unknown_route)
         .method_not_allowed_fallback(unknown_method)
         .layer(axum::middleware::from_fn_with_state(server.clone(), middleware::admit))
@@ -32,11 +39,11 @@ pub fn router(server: Arc<Server>) -> Router {
 }
 
 async fn unknown_route(uri: Uri) -> Refusal {
-    let routes = "/health, /metrics, /v1/models, /v1/completions and /v1/chat/completions";
-    Refusal(ApiError::new(
-        ErrorKind::NotFound,
-        format!("there is no route {}; the routes are {routes}", uri.path()),
-    ))
+    let posted = TURN_ROUTES.map(|(path, _)| path).join(", ");
+    let path = uri.path();
+    let message =
+        format!("there is no route {path:.200}; the routes are {posted}, /v1/models, /metrics and /health");
+    Refusal(ApiError::new(ErrorKind::NotFound, message))
 }
 
 async fn unknown_method(method: Method, uri: Uri) -> Refusal {
@@ -63,11 +70,36 @@ async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse,
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
-async fn complete(route: Route, State(server): State<Arc<Server>>, body: Bytes) -> Result<Response, Refusal> {
+async fn answer_turn(
+    protocol: Protocol,
+    State(server): State<Arc<Server>>,
+    body: Bytes,
+) -> Result<Response, Refusal> {
     let own = server.clone();
-    let prepare =
-        move || own.metrics.prepare.observe_closure_duration(|| openai::prepare(route, &body, &own.model));
-    let (job, reply) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
-    let events = server.worker.submit(&reply.id, job)?;
-    Ok((Extension(Queued), response::send(reply, events).await).into_response())
+    let prepare = move || {
+        let _timer = own.metrics.prepare.start_timer();
+        let (turn, writer) = protocol.read(&body, &own.model)?;
+        let job = Job::prepare(turn, &own.model).inspect(|job| log_prompt(writer.id(), job, &own));
+        Ok::<_, ApiError>((job, writer))
+    };
+    let (job, mut writer) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
+    match job {
+        Ok(job) => {
+            let events = server.worker.submit(writer.id(), job)?;
+            Ok(response::send(protocol, writer, events).await)
+        }
+        Err(error) if writer.streams_refusal(&error) => {
+            let parts = stream::iter(writer.write(Event::Failed(error.clone())));
+            Ok((Extension(Told(error.into())), response::streamed(protocol, parts)).into_response())
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn log_prompt(id: &str, job: &Job, server: &Server) {
+    if server.settings.verbosity == Verbosity::Verbose
+        && let Ok(text) = server.model.tokenizer.decode_all(&job.request.prompt.tokens)
+    {
+        log::info!("{id} prompt: {}", on_one_line(&text));
+    }
 }

@@ -3,23 +3,26 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use eitri_api::openai::unix_time;
+use eitri_api::unix_time;
 use eitri_engine::{Engine, Model};
 
+use super::cors::Origin;
+use super::logbook::Verbosity;
 use super::metrics::Metrics;
 use super::worker::Worker;
 
 pub struct Settings {
     pub api_key: Option<String>,
     pub max_queue: usize,
-    pub logs_replies: bool,
+    pub cors_origins: Vec<Origin>,
+    pub verbosity: Verbosity,
 }
 
 pub struct Server {
     pub model: Arc<Model>,
     pub worker: Arc<Worker>,
     pub metrics: Arc<Metrics>,
-    pub api_key: Option<String>,
+    pub settings: Settings,
     /// When it started, in seconds since 1970.
     pub started: u64,
 }
@@ -28,7 +31,7 @@ impl Server {
     /// Starts the engine's thread.
     pub fn start(model: Arc<Model>, engine: Engine, settings: Settings) -> Result<Arc<Self>> {
         let metrics = Arc::new(Metrics::new()?);
-        let worker = Worker::start(engine, settings.max_queue, settings.logs_replies, metrics.clone())?;
-        Ok(Arc::new(Self { model, worker, metrics, api_key: settings.api_key, started: unix_time() }))
+        let worker = Worker::start(engine, settings.max_queue, settings.verbosity, metrics.clone())?;
+        Ok(Arc::new(Self { model, worker, metrics, settings, started: unix_time() }))
     }
 }

@@ -11,26 +11,42 @@ use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::Engine;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::logbook::{Progress, Verbosity};
 use super::metrics::Metrics;
 
 /// Dropping it cancels the request.
 pub type Events = UnboundedReceiver<Event>;
 
-struct Connection(UnboundedSender<Event>);
+struct Connection {
+    id: String,
+    events: UnboundedSender<Event>,
+    verbosity: Verbosity,
+    progress: Option<Progress>,
+}
 
 impl Client for Connection {
     fn tell(&mut self, event: Event) {
+        if let Event::Started { prompt, cached_tokens } = &event
+            && self.verbosity > Verbosity::Quiet
+        {
+            self.progress = Some(Progress::start(prompt.len(), *cached_tokens));
+        }
         // A failed send shows in `has_left`.
-        _ = self.0.send(event);
+        _ = self.events.send(event);
+    }
+
+    fn prefilled(&mut self, tokens: usize) {
+        if let Some(progress) = &mut self.progress {
+            progress.reach(&self.id, tokens);
+        }
     }
 
     fn has_left(&self) -> bool {
-        self.0.is_closed()
+        self.events.is_closed()
     }
 }
 
 struct Waiting {
-    id: String,
     job: Job,
     client: Connection,
     since: Instant,
@@ -40,7 +56,7 @@ pub struct Worker {
     queue: Mutex<VecDeque<Waiting>>,
     has_work: Condvar,
     max_waiting: usize,
-    logs_replies: bool,
+    verbosity: Verbosity,
     metrics: Arc<Metrics>,
 }
 
@@ -48,14 +64,14 @@ impl Worker {
     pub fn start(
         mut engine: Engine,
         max_waiting: usize,
-        logs_replies: bool,
+        verbosity: Verbosity,
         metrics: Arc<Metrics>,
     ) -> io::Result<Arc<Self>> {
         let worker = Arc::new(Self {
             queue: Mutex::default(),
             has_work: Condvar::new(),
             max_waiting,
-            logs_replies,
+            verbosity,
             metrics,
         });
         let own = worker.clone();
@@ -75,7 +91,8 @@ impl Worker {
             return Err(ApiError::new(ErrorKind::Busy { retry_seconds }, message));
         }
         let (events, receiver) = unbounded_channel();
-        queue.push_back(Waiting { id: id.into(), job, client: Connection(events), since: Instant::now() });
+        let client = Connection { id: id.into(), events, verbosity: self.verbosity, progress: None };
+        queue.push_back(Waiting { job, client, since: Instant::now() });
         self.metrics.waiting.inc();
         self.has_work.notify_one();
         Ok(receiver)
@@ -94,7 +111,7 @@ impl Worker {
         {
             self.metrics.waiting.dec();
             self.metrics.count("cancelled");
-            log::info!("{} cancelled in the queue", left.id);
+            log::info!("{} cancelled in the queue", left.client.id);
         }
         queue
     }
@@ -111,7 +128,8 @@ impl Worker {
         }
     }
 
-    fn serve(&self, engine: &mut Engine, Waiting { id, job, mut client, since }: Waiting) {
+    fn serve(&self, engine: &mut Engine, Waiting { job, mut client, since }: Waiting) {
+        let id = client.id.clone();
         let waited = since.elapsed().as_secs_f64();
         self.metrics.queue.observe(waited);
         let last = match job.run(engine, &mut client) {
@@ -119,16 +137,14 @@ impl Worker {
                 let reason = finish_reason(&ending.reason);
                 self.metrics.add(&ending.outcome);
                 self.metrics.count(reason);
-                if self.logs_replies {
+                if self.verbosity > Verbosity::Quiet {
                     log::info!("{id} {reason}; waited {waited:.2} s; {}", ending.outcome.summary());
                 }
                 Event::Finished(ending)
             }
             Err(error) => {
                 self.metrics.count(&error.kind.http_status().to_string());
-                // A schema's fault may quote the request, which the log never does.
-                let cause = if error.kind == ErrorKind::Internal { &error.message } else { "its schema" };
-                log::info!("{id} failed: {cause}");
+                log::info!("{id} failed: {}", self.verbosity.cause_of(&error));
                 Event::Failed(error)
             }
         };

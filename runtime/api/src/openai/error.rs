@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, ErrorKind};
-use crate::job::TurnError;
 
 pub fn error_body(error: &ApiError) -> Value {
     let kind = match error.kind {
@@ -16,19 +15,9 @@ pub fn error_body(error: &ApiError) -> Value {
 
 pub fn error_code(kind: ErrorKind) -> Option<&'static str> {
     match kind {
-        ErrorKind::ContextExceeded => Some("context_length_exceeded"),
+        ErrorKind::ContextExceeded { .. } => Some("context_length_exceeded"),
         ErrorKind::Unauthorized => Some("invalid_api_key"),
         ErrorKind::Busy { .. } => Some("rate_limit_exceeded"),
         _ => None,
-    }
-}
-
-pub fn of_turn(error: TurnError) -> ApiError {
-    match error {
-        TurnError::Prompt(error) => error,
-        TurnError::ToolSchemas(cause) => ApiError::about("tools", format_args!("is refused: {cause}")),
-        TurnError::AnswerSchema(cause) => {
-            ApiError::about("response_format", format_args!("is refused: {cause}"))
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! OpenAI's `/v1/chat/completions` and `/v1/completions`.
 
 mod error;
+mod history;
 mod logprobs;
 mod reply;
 mod request;
@@ -9,17 +10,18 @@ mod style;
 use std::sync::Arc;
 
 use eitri_engine::Model;
-pub use error::{error_body, error_code};
-pub use reply::{Reply, finish_reason, unix_time};
+pub(crate) use error::error_body;
+pub use error::error_code;
+use reply::Reply;
+pub use reply::finish_reason;
 pub use request::read_chat;
-pub use style::Route;
+pub(crate) use style::Route;
 
-use crate::error::ApiError;
-use crate::job::Job;
+use crate::fields::{Field, Read};
+use crate::protocol::Writer;
+use crate::turn::Turn;
 
-/// Reads a request's body. It gives the job for the engine, and what writes that job's events.
-pub fn prepare(route: Route, body: &[u8], model: &Arc<Model>) -> Result<(Job, Reply), ApiError> {
-    let (turn, style) = request::read(route, body, model.info.sampling)?;
-    let job = Job::prepare(turn, model).map_err(error::of_turn)?;
-    Ok((job, Reply::new(style, model.clone())))
+pub(crate) fn read(route: Route, body: &Field, model: &Arc<Model>) -> Read<(Turn, Box<dyn Writer>)> {
+    let (turn, style) = request::read(route, body, model)?;
+    Ok((turn, Box::new(Reply::new(style, model.clone()))))
 }

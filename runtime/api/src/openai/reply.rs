@@ -1,20 +1,15 @@
 //! Writes a turn's events in OpenAI's shapes, as one reply or as the chunks of a stream.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use eitri_chat::parser::{Answer, Piece};
 use eitri_engine::{Model, Outcome, Token};
 use serde_json::{Value, json};
 
-use super::logprobs;
 use super::style::{Route, Style};
-use crate::error::ApiError;
+use super::{error_body, logprobs};
 use crate::event::{Ending, Event, FinishReason};
-
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
-}
+use crate::protocol::{Writer, new_id, unix_time};
 
 /// The server's log and metrics use these words too.
 pub fn finish_reason(reason: &FinishReason) -> &'static str {
@@ -27,7 +22,7 @@ pub fn finish_reason(reason: &FinishReason) -> &'static str {
 }
 
 pub struct Reply {
-    pub id: String,
+    id: String,
     created: u64,
     style: Style,
     model: Arc<Model>,
@@ -53,30 +48,6 @@ impl Reply {
             streamed_calls: 0,
             text_offset: 0,
         }
-    }
-
-    pub fn is_streamed(&self) -> bool {
-        self.style.is_streamed
-    }
-
-    /// The chunks of a stream that an event makes, or else the whole reply once it has finished.
-    pub fn write(&mut self, event: Event) -> Result<Vec<Value>, ApiError> {
-        Ok(match event {
-            // OpenAI reports the cached tokens only at the end, with the rest of the usage.
-            Event::Started { prompt, .. } => {
-                self.opening = Some(prompt);
-                vec![]
-            }
-            Event::Token(token, pieces) if self.is_streamed() => self.progress(&[token], pieces),
-            Event::Token(token, pieces) => {
-                self.held_tokens.push(token);
-                self.held_pieces.extend(pieces);
-                vec![]
-            }
-            Event::Finished(ending) if self.is_streamed() => self.last_chunks(ending),
-            Event::Finished(ending) => vec![self.whole(ending)],
-            Event::Failed(error) => return Err(error),
-        })
     }
 
     fn last_chunks(&mut self, Ending { reason, pieces, outcome }: Ending) -> Vec<Value> {
@@ -119,7 +90,11 @@ impl Reply {
             Route::Chat if self.style.is_streamed => "chat.completion.chunk",
             Route::Chat => "chat.completion",
         };
-        json!({ "id": self.id, "object": object, "created": self.created, "model": self.model.info.name, "choices": choices })
+        let mut envelope = json!({ "id": self.id, "object": object, "created": self.created, "model": self.model.info.name, "choices": choices });
+        if self.style.includes_usage {
+            envelope["usage"] = Value::Null;
+        }
+        envelope
     }
 
     /// The whole reply, or one chunk of it.
@@ -178,8 +153,33 @@ impl Reply {
     }
 }
 
-fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
+impl Writer for Reply {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn is_streamed(&self) -> bool {
+        self.style.is_streamed
+    }
+
+    fn write(&mut self, event: Event) -> Vec<Value> {
+        match event {
+            // OpenAI reports the cached tokens only at the end, with the rest of the usage.
+            Event::Started { prompt, .. } => {
+                self.opening = Some(prompt);
+                vec![]
+            }
+            Event::Token(token, pieces) if self.is_streamed() => self.progress(&[token], pieces),
+            Event::Token(token, pieces) => {
+                self.held_tokens.push(token);
+                self.held_pieces.extend(pieces);
+                vec![]
+            }
+            Event::Finished(ending) if self.is_streamed() => self.last_chunks(ending),
+            Event::Finished(ending) => vec![self.whole(ending)],
+            Event::Failed(error) => vec![error_body(&error)],
+        }
+    }
 }
 
 fn call((name, arguments): (String, String)) -> Value {
@@ -189,7 +189,7 @@ fn call((name, arguments): (String, String)) -> Value {
 fn message(Answer { reasoning, content, calls }: Answer) -> Value {
     let has_only_calls = content.is_empty() && !calls.is_empty();
     let content = if has_only_calls { Value::Null } else { content.into() };
-    let mut message = json!({ "role": "assistant", "content": content });
+    let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
     if !reasoning.is_empty() {
         message["reasoning_content"] = reasoning.into();
     }
@@ -206,6 +206,7 @@ fn usage(outcome: &Outcome) -> Value {
         "total_tokens": outcome.prompt_tokens + outcome.reply_tokens,
         "prompt_tokens_details": { "cached_tokens": outcome.cached_tokens },
         "completion_tokens_details": {
+            "reasoning_tokens": outcome.reasoning_tokens,
             "accepted_prediction_tokens": outcome.accepted_tokens,
             "rejected_prediction_tokens": outcome.drafted_tokens - outcome.accepted_tokens,
         },

@@ -1,0 +1,70 @@
+//! The protocols that a turn may come in. Each is a module with a reader of requests and a [`Writer`].
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use eitri_engine::Model;
+use serde_json::Value;
+
+use crate::error::ApiError;
+use crate::event::Event;
+use crate::fields::{self, Field};
+use crate::openai;
+use crate::openai::Route;
+use crate::turn::Turn;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    /// OpenAI's `/v1/completions`.
+    Completions,
+    /// OpenAI's `/v1/chat/completions`.
+    Chat,
+}
+
+/// Puts one turn's events into a protocol's shapes.
+pub trait Writer: Send {
+    fn id(&self) -> &str;
+
+    fn is_streamed(&self) -> bool;
+
+    /// The parts of a stream that an event makes, or else the whole reply once it has finished.
+    fn write(&mut self, event: Event) -> Vec<Value>;
+
+    /// Parts that say nothing, for clients whose idle timers do not count a stream's comments.
+    fn heartbeat(&mut self) -> Vec<Value> {
+        vec![]
+    }
+
+    /// Whether clients expect this refusal as a stream's event, and not as a status.
+    fn streams_refusal(&self, _error: &ApiError) -> bool {
+        false
+    }
+}
+
+impl Protocol {
+    pub fn read(self, body: &[u8], model: &Arc<Model>) -> Result<(Turn, Box<dyn Writer>), ApiError> {
+        let body = fields::parse_body(body)?;
+        let body = Field::root(&body);
+        match self {
+            Self::Completions => openai::read(Route::Completion, &body, model),
+            Self::Chat => openai::read(Route::Chat, &body, model),
+        }
+    }
+
+    pub fn error_body(self, error: &ApiError) -> Value {
+        openai::error_body(error)
+    }
+
+    /// Whether each part of a stream is an event that is named by its `type`. Else the stream ends with `[DONE]`.
+    pub fn names_its_events(self) -> bool {
+        false
+    }
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+pub(crate) fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
+}

@@ -1,0 +1,84 @@
+//! Brings a message's role, content and calls into the one shape that templates expect.
+
+use eitri_chat::Role;
+use serde_json::{Value, json};
+
+use crate::fields::{self, Field, Read};
+
+/// Claude Code opens its system prompt with a line that starts so. It changes, which would defeat the cache.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+/// A refusal would end the agent's conversation for good, since the result stays in its history.
+const IMAGE_LEFT_OUT: &str = "[The tool returned an image, which this model cannot see.]";
+
+pub fn role(field: &Field) -> Read<Role> {
+    match field.text()? {
+        Some("system" | "developer") => Ok(Role::System),
+        Some("user") => Ok(Role::User),
+        Some("assistant") => Ok(Role::Assistant),
+        Some("tool" | "function") => Ok(Role::Tool),
+        _ => {
+            let sent = format!("it is {:.40}", field.value.to_string());
+            Err(field.error("must be system, user, assistant or tool").quoting(sent))
+        }
+    }
+}
+
+/// Reads a string or a list of parts. A tool's result may also be any other JSON.
+pub fn text(content: &Field, role: Role) -> Read<String> {
+    match content.value {
+        Value::Null if role == Role::User => Err(content.error("is missing; a user message needs it")),
+        Value::Null => Ok(String::new()),
+        Value::Array(parts) if role != Role::Tool || parts.iter().all(is_part) => {
+            content.items()?.map(|one| part(&one, role)).collect()
+        }
+        only if only.is_string() || is_part(only) => part(content, role),
+        result if role == Role::Tool => Ok(result.to_string()),
+        _ => Err(content.error("must be a string or a list of parts")),
+    }
+}
+
+/// Whether this is a part of a message's content, rather than data that a tool returned.
+fn is_part(part: &Value) -> bool {
+    let is_typed = |kind: &str| {
+        ["text", "image", "audio", "video"].iter().any(|medium| kind.contains(medium))
+            || ["tool_reference", "document", "input_file"].contains(&kind)
+            || part.get(kind).is_some()
+    };
+    part["type"].as_str().is_some_and(is_typed)
+}
+
+pub fn part(part: &Field, role: Role) -> Read<String> {
+    let text = match (part.value.as_str(), part.value["type"].as_str()) {
+        (Some(text), _) => text,
+        (_, None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text")) => {
+            part.get("text").required_text()?
+        }
+        (_, Some("refusal")) => part.get("refusal").required_text()?,
+        (_, Some("tool_reference")) => {
+            return Ok(format!("The tool `{}` is now available.\n", part.get("tool_name").required_text()?));
+        }
+        (_, Some(kind)) if role == Role::Tool && kind.contains("image") => IMAGE_LEFT_OUT,
+        (_, Some(kind)) => {
+            return Err(
+                part.error(format_args!("has the type `{kind:.40}`, which is not supported; send text"))
+            );
+        }
+    };
+    if role == Role::System && text.starts_with(BILLING_LINE) {
+        return Ok(text.split_once('\n').map_or("", |(_, rest)| rest).into());
+    }
+    Ok(text.into())
+}
+
+/// Clients send back what they got, even of a call that the token limit cut. Refusing that would
+/// end their conversation for good, so what is no object goes into one.
+pub fn arguments(sent: &Value) -> Value {
+    let decode = |value: &Value| fields::parse(value.as_str()?.as_bytes()).ok();
+    let mut layers = std::iter::successors(Some(sent.clone()), decode);
+    let found = layers.find_map(|value| match value {
+        Value::Object(_) => Some(value),
+        Value::Null => Some(json!({})),
+        _ => value.as_str().filter(|text| text.trim().is_empty()).map(|_| json!({})),
+    });
+    found.unwrap_or_else(|| json!({ "arguments": sent }))
+}
