@@ -6,14 +6,17 @@
 //!
 //! This crate is internal to Eitri.
 
+mod blocks;
 mod demands;
 mod error;
 mod event;
 mod fields;
 mod job;
+mod messages;
 pub mod openai;
 mod protocol;
 mod read;
+pub mod text;
 mod turn;
 
 pub use error::{ApiError, ErrorKind};

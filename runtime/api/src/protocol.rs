@@ -9,9 +9,9 @@ use serde_json::Value;
 use crate::error::ApiError;
 use crate::event::Event;
 use crate::fields::{self, Field};
-use crate::openai;
 use crate::openai::Route;
 use crate::turn::Turn;
+use crate::{messages, openai};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -19,6 +19,8 @@ pub enum Protocol {
     Completions,
     /// OpenAI's `/v1/chat/completions`.
     Chat,
+    /// Anthropic's `/v1/messages`.
+    Messages,
 }
 
 /// Puts one turn's events into a protocol's shapes.
@@ -48,16 +50,17 @@ impl Protocol {
         match self {
             Self::Completions => openai::read(Route::Completion, &body, model),
             Self::Chat => openai::read(Route::Chat, &body, model),
+            Self::Messages => messages::read(&body, model),
         }
     }
 
     pub fn error_body(self, error: &ApiError) -> Value {
-        openai::error_body(error)
+        if self == Self::Messages { messages::error_body(error) } else { openai::error_body(error) }
     }
 
     /// Whether each part of a stream is an event that is named by its `type`. Else the stream ends with `[DONE]`.
     pub fn names_its_events(self) -> bool {
-        false
+        self == Self::Messages
     }
 }
 

@@ -43,7 +43,13 @@ pub struct Caller {
 impl Caller {
     pub fn of(request: &Parts) -> Self {
         let path = request.uri.path();
-        Self { route: format!("{:.20} {path:.200}", request.method.as_str()), protocol: Protocol::Chat }
+        let is_anthropic =
+            path.starts_with("/v1/messages") || request.headers.contains_key("anthropic-version");
+        let is_openai = ["/v1/chat/completions", "/v1/completions", "/v1/responses"].contains(&path);
+        Self {
+            route: format!("{:.20} {path:.200}", request.method.as_str()),
+            protocol: if is_anthropic && !is_openai { Protocol::Messages } else { Protocol::Chat },
+        }
     }
 
     /// Logs a response's refusal, if it has one, and gives it its status and body.

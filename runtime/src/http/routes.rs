@@ -8,7 +8,8 @@ use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use eitri_api::{ApiError, ErrorKind, Event, Job, Protocol};
+use eitri_api::{ApiError, ErrorKind, Event, Job, Protocol, text};
+use eitri_engine::Model;
 use futures_util::stream;
 use serde_json::{Value, json};
 
@@ -18,13 +19,28 @@ use super::refusal::{Refusal, Told};
 use super::response;
 use super::state::Server;
 
-const TURN_ROUTES: [(&str, Protocol); 2] =
-    [("/v1/chat/completions", Protocol::Chat), ("/v1/completions", Protocol::Completions)];
+/// Answers a body with the model's tokenizer and template alone.
+type TextRoute = fn(&[u8], &Arc<Model>) -> Result<Value, ApiError>;
+
+const TURN_ROUTES: [(&str, Protocol); 3] = [
+    ("/v1/chat/completions", Protocol::Chat),
+    ("/v1/completions", Protocol::Completions),
+    ("/v1/messages", Protocol::Messages),
+];
+const TEXT_ROUTES: [(&str, TextRoute); 4] = [
+    ("/v1/messages/count_tokens", text::count_tokens),
+    ("/tokenize", text::tokenize),
+    ("/detokenize", text::detokenize),
+    ("/apply-template", text::apply_template),
+];
 
 pub fn router(server: Arc<Server>) -> Router {
     let mut router = Router::new();
     for (path, protocol) in TURN_ROUTES {
         router = router.route(path, post(move |state, body| answer_turn(protocol, state, body)));
+    }
+    for (path, route) in TEXT_ROUTES {
+        router = router.route(path, post(move |state, body| answer_text(route, state, body)));
     }
     router
         .route(HEALTH, get(async || Json(json!({ "status": "ok" }))))
@@ -39,7 +55,8 @@ pub fn router(server: Arc<Server>) -> Router {
 }
 
 async fn unknown_route(uri: Uri) -> Refusal {
-    let posted = TURN_ROUTES.map(|(path, _)| path).join(", ");
+    let posted =
+        [&TURN_ROUTES.map(|(path, _)| path)[..], &TEXT_ROUTES.map(|(path, _)| path)].concat().join(", ");
     let path = uri.path();
     let message =
         format!("there is no route {path:.200}; the routes are {posted}, /v1/models, /metrics and /health");
@@ -68,6 +85,16 @@ async fn model(State(server): State<Arc<Server>>) -> Json<Value> {
 async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, Refusal> {
     let text = server.metrics.text().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+/// These never wait for the engine.
+async fn answer_text(
+    route: TextRoute,
+    State(server): State<Arc<Server>>,
+    body: Bytes,
+) -> Result<Json<Value>, Refusal> {
+    let answer = tokio::task::spawn_blocking(move || route(&body, &server.model));
+    Ok(Json(answer.await.map_err(ApiError::internal)??))
 }
 
 async fn answer_turn(

@@ -64,6 +64,11 @@ fn choice(field: &Field) -> Read<ToolChoice> {
     }
 }
 
+/// A function with its members in the order that clients of chat completions write, so that the prompt is the same.
+pub fn in_usual_order(name: &Value, description: &Value, parameters: &Value, strict: &Value) -> Value {
+    json!({ "name": name, "description": description, "parameters": parameters, "strict": strict })
+}
+
 /// Members that say nothing stay out of the prompt, since some protocols demand them and others do not.
 pub fn function(field: &Field, mut function: Value) -> Read<Tool> {
     if let Some(members) = function.as_object_mut() {
