@@ -16,6 +16,7 @@ mod messages;
 pub mod openai;
 mod protocol;
 mod read;
+mod responses;
 pub mod text;
 mod turn;
 

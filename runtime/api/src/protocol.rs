@@ -11,7 +11,7 @@ use crate::event::Event;
 use crate::fields::{self, Field};
 use crate::openai::Route;
 use crate::turn::Turn;
-use crate::{messages, openai};
+use crate::{messages, openai, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -21,6 +21,8 @@ pub enum Protocol {
     Chat,
     /// Anthropic's `/v1/messages`.
     Messages,
+    /// OpenAI's `/v1/responses`.
+    Responses,
 }
 
 /// Puts one turn's events into a protocol's shapes.
@@ -51,6 +53,7 @@ impl Protocol {
             Self::Completions => openai::read(Route::Completion, &body, model),
             Self::Chat => openai::read(Route::Chat, &body, model),
             Self::Messages => messages::read(&body, model),
+            Self::Responses => responses::read(&body, model),
         }
     }
 
@@ -60,7 +63,7 @@ impl Protocol {
 
     /// Whether each part of a stream is an event that is named by its `type`. Else the stream ends with `[DONE]`.
     pub fn names_its_events(self) -> bool {
-        self == Self::Messages
+        matches!(self, Self::Messages | Self::Responses)
     }
 }
 

@@ -22,10 +22,11 @@ use super::state::Server;
 /// Answers a body with the model's tokenizer and template alone.
 type TextRoute = fn(&[u8], &Arc<Model>) -> Result<Value, ApiError>;
 
-const TURN_ROUTES: [(&str, Protocol); 3] = [
+const TURN_ROUTES: [(&str, Protocol); 4] = [
     ("/v1/chat/completions", Protocol::Chat),
     ("/v1/completions", Protocol::Completions),
     ("/v1/messages", Protocol::Messages),
+    ("/v1/responses", Protocol::Responses),
 ];
 const TEXT_ROUTES: [(&str, TextRoute); 4] = [
     ("/v1/messages/count_tokens", text::count_tokens),
@@ -55,8 +56,7 @@ pub fn router(server: Arc<Server>) -> Router {
 }
 
 async fn unknown_route(uri: Uri) -> Refusal {
-    let posted =
-        [&TURN_ROUTES.map(|(path, _)| path)[..], &TEXT_ROUTES.map(|(path, _)| path)].concat().join(", ");
+    let posted = [TURN_ROUTES.map(|(path, _)| path), TEXT_ROUTES.map(|(path, _)| path)].concat().join(", ");
     let path = uri.path();
     let message =
         format!("there is no route {path:.200}; the routes are {posted}, /v1/models, /metrics and /health");
