@@ -113,6 +113,7 @@ fn good_requests() -> Vec<Value> {
             json!({ "logit_bias": { "5": 9 }, "stop_token_ids": [7], "thinking": { "type": "enabled", "budget_tokens": 2 } }),
         ),
     ];
+    all.extend(crate::protocols::one_conversation().map(|(_, body)| body));
     all.extend(
         Output::all()
             .into_iter()
@@ -135,7 +136,15 @@ fn requests() {
     }
     fuzz(3000, |random| {
         let mut body = good.choose(random).unwrap().clone();
-        let protocol = if body.get("prompt").is_some() { Protocol::Completions } else { Protocol::Chat };
+        let protocol = if body.get("prompt").is_some() {
+            Protocol::Completions
+        } else if body.get("input").is_some() {
+            Protocol::Responses
+        } else if body.get("system").is_some() {
+            Protocol::Messages
+        } else {
+            Protocol::Chat
+        };
         for _ in 0..random.random_range(1..4) {
             mutate_json(&mut body, &parts, WORDS, random);
         }

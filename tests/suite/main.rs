@@ -21,6 +21,7 @@ mod neon;
 mod operation;
 mod ops;
 mod outputs;
+mod protocols;
 mod published;
 mod quality;
 mod qwen27b;
