@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::commands::choices::Choices;
-use crate::source::{built_in, hub_id};
+use crate::source::{built_in, hub_id, is_gguf};
 use crate::{Source, WeightSource, compile};
 
 #[derive(Subcommand)]
@@ -81,7 +81,8 @@ fn cached(root: &Path) -> io::Result<Vec<Cached>> {
 /// The artifact that an argument stands for.
 pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
     if !argument.is_dir()
-        && (argument.exists() || (hub_id(argument).is_none() && built_in(argument).is_none()))
+        && (argument.exists()
+            || (hub_id(argument).is_none() && built_in(argument).is_none() && !is_gguf(argument)))
     {
         return Ok(argument.into());
     }

@@ -52,6 +52,9 @@ enum Device {
     Thor,
     /// Any NVIDIA GPU from Ampere on: Orin, Hopper, Spark, RTX
     Sm80,
+    /// Other engines have one target for all GPUs. Its name is taken only to point to ours.
+    #[value(hide = true, aliases = ["gpu", "nvidia"])]
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -100,7 +103,7 @@ impl Device {
         match self {
             Self::Cpu => None,
             Self::Thor => Some(gpu::THOR),
-            Self::Sm80 => Some(gpu::SM80),
+            Self::Sm80 | Self::Cuda => Some(gpu::SM80),
         }
     }
 
@@ -126,6 +129,10 @@ impl From<WeightFormat> for Format {
 
 impl Choices {
     pub fn target(&self) -> Result<Target> {
+        ensure!(
+            !matches!(self.target, Device::Cuda),
+            "an artifact is made for one kind of GPU; pass --target thor for a Jetson AGX Thor, or --target sm80 for any other NVIDIA GPU from Ampere on"
+        );
         Ok(match (self.target.gpu(), self.cpu) {
             (None, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
             (None, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),

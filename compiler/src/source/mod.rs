@@ -6,6 +6,7 @@ pub mod ir_text;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use eitri_ir::artifact::GGUF_ADVICE;
 use eitri_models::{BUILT_IN, Checkpoint, Config, Definition, define, define_without_checkpoint};
 
 use crate::passes::calibrate::Calibration;
@@ -54,6 +55,9 @@ impl Source {
     pub fn find_with(model: &Path, weights: WeightSource, extras: Extras) -> Result<Self> {
         if extras.revision.is_some() && (model.exists() || built_in(model).is_some()) {
             bail!("--revision goes with a hub id; leave it out");
+        }
+        if is_gguf(model) {
+            bail!("cannot use {}: {GGUF_ADVICE}", model.display());
         }
         if model.is_dir() {
             let folder = model.canonicalize().with_context(|| format!("cannot open {}", model.display()))?;
@@ -113,6 +117,20 @@ impl Source {
     /// The name without its owner.
     pub fn short_name(&self) -> &str {
         self.name.rsplit('/').next().unwrap_or(&self.name)
+    }
+}
+
+/// Whether it names a GGUF file, or a folder or hub repository of them. Converters end those names so.
+pub fn is_gguf(model: &Path) -> bool {
+    let has_the_name = |path: &Path| {
+        // llama.cpp's hub ids may have a quantization after a colon.
+        path.to_string_lossy().to_ascii_lowercase().split(':').any(|part| part.ends_with("gguf"))
+    };
+    match model.read_dir() {
+        Ok(files) => {
+            !model.join(Config::FILE).exists() && files.flatten().any(|file| has_the_name(&file.path()))
+        }
+        Err(_) => has_the_name(model),
     }
 }
 

@@ -19,7 +19,7 @@ mod write;
 use bytemuck::{Pod, Zeroable};
 pub use manifest::*;
 pub use partial::Partial;
-pub use read::{Artifact, ArtifactError, map_file};
+pub use read::{Artifact, ArtifactError, GGUF_ADVICE, map_file};
 pub use write::ArtifactWriter;
 
 /// The newest format version that this Eitri reads. It reads every earlier one too.

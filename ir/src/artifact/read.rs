@@ -10,6 +10,9 @@ use xxhash_rust::xxh3::Xxh3;
 use super::wire::{self, Undecodable};
 use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
 
+/// What to tell someone who brings llama.cpp's format.
+pub const GGUF_ADVICE: &str = "Eitri does not read GGUF; give `eitri compile` the hub id or the folder of the safetensors checkpoint that it was converted from";
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot open {}: {problem}", path.display())]
 pub struct ArtifactError {
@@ -25,6 +28,8 @@ enum Problem {
     Folder,
     #[error("it is not an Eitri artifact; make one with `eitri compile`")]
     Foreign,
+    #[error("{GGUF_ADVICE}")]
+    Gguf,
     #[error(
         "it is newer than this Eitri: it has format version {0}, and this one reads up to version {FORMAT_VERSION}; upgrade Eitri"
     )]
@@ -77,6 +82,9 @@ impl Artifact {
             return Err(Problem::Folder);
         }
         let bytes = map_file(path)?;
+        if bytes.starts_with(b"GGUF") {
+            return Err(Problem::Gguf);
+        }
         let header = read_header(&bytes)?;
         let (sum, early_work) = thread::scope(|scope| {
             let early_work = scope.spawn(|| {

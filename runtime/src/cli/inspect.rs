@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use eitri_ir::artifact::{Artifact, Schedule};
 
+use super::model_flags::parse_tokens;
 use crate::inspect::{Report, page, text};
 
 #[derive(Args)]
@@ -24,7 +25,7 @@ pub struct Inspect {
     #[arg(long, value_name = "DIR")]
     emit: Option<PathBuf>,
     /// The tokens before a step, for its bytes and its modelled time
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = parse_tokens)]
     context: u32,
 }
 

@@ -1,6 +1,7 @@
 //! The commands that need only an artifact. Both `eitri` and `eitri-runner` have them.
 
 mod bench;
+mod chat_commands;
 mod inspect;
 mod keyboard;
 mod logging;
@@ -25,7 +26,7 @@ pub enum Command {
   $0 run model.eitri -p \"Why is the sky blue?\"
   $0 run model.eitri --temperature 0.7")]
     Run(run::Run),
-    /// Serve the OpenAI API
+    /// Serve OpenAI's and Anthropic's APIs
     #[command(after_help = "Examples:
   $0 serve model.eitri
   $0 serve model.eitri --host 0.0.0.0 --api-key KEY --cache-memory 4G")]

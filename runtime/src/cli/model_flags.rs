@@ -10,8 +10,8 @@ use eitri_ir::step::MAX_TREE_ROWS;
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// The most tokens in a prompt and its reply [default: the model's limit, up to 32768 and what --cache-memory holds]
-    #[arg(long, value_name = "N")]
+    /// The most tokens in a prompt and its reply, such as 8192 or 32k [default: the model's limit, up to 32768 and what --cache-memory holds]
+    #[arg(long, short_alias = 'c', aliases = ["max-model-len", "ctx-size"], value_name = "N", value_parser = parse_context)]
     context: Option<NonZero<usize>>,
     /// Threads that run kernels on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_THREADS)))]
@@ -84,6 +84,19 @@ impl ModelFlags {
             chat_template: self.chat_template.clone(),
         }
     }
+}
+
+fn parse_context(text: &str) -> Result<NonZero<usize>, &'static str> {
+    let tokens = parse_tokens(text).ok().and_then(|tokens| NonZero::new(tokens as usize));
+    tokens
+        .ok_or("expected a count of tokens above 0, such as 8192 or 32k; leave the flag out for the default")
+}
+
+/// A `k` counts 1024 tokens, as in the names of contexts.
+pub fn parse_tokens(text: &str) -> Result<u32, &'static str> {
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
+    let tokens = digits.parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+    tokens.ok_or("expected a count of tokens, such as 8192 or 32k")
 }
 
 /// Reads a count of bytes. Every unit counts in 1024s, so bytesize, which reads `4G` as 4 * 10^9, will not do.

@@ -10,6 +10,7 @@ use clap::Args;
 use eitri_chat::{Chat, Message, Prompt, Role};
 use eitri_engine::{Engine, Listener, Model, Request, Sampling, Token};
 
+use super::chat_commands::{ChatCommand, HELP};
 use super::keyboard::Keyboard;
 use super::model_flags::ModelFlags;
 
@@ -20,6 +21,9 @@ pub struct Run {
     /// Answer this and exit, instead of chatting; a model with no chat template continues it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// A system message to open the chat with
+    #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
     /// The most tokens in a reply [default: until the model stops or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZero<usize>>,
@@ -36,7 +40,12 @@ impl Run {
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
         let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
         let prompt = match model.prompter() {
-            Ok(_) => model.chat_prompt(Chat::of(&[Message::new(Role::User, text)]))?.0,
+            Ok(_) => {
+                checked_prompt(&model, &[self.opening(), vec![Message::new(Role::User, text)]].concat())?
+            }
+            Err(error) if self.system.is_some() => {
+                return Err(error.context("--system needs a chat template"));
+            }
             Err(error) => {
                 // A base model has no template, and is meant to continue text.
                 if model.info.chat.as_ref().is_some_and(|chat| chat.template.is_some()) {
@@ -51,12 +60,23 @@ impl Run {
     fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
         model.prompter()?;
         let mut keyboard = Keyboard::open()?;
-        let mut messages = vec![];
+        let mut messages = self.opening();
         if keyboard.is_some() {
-            log::info!("Chatting with {}. Ctrl-C stops a reply, and Ctrl-D ends the chat.", model.info.name);
+            log::info!(
+                "Chatting with {}. Ctrl-C stops a reply, Ctrl-D ends the chat, and /help lists more.",
+                model.info.name
+            );
         }
         let piped = || io::stdin().lines().next().transpose().context("cannot read the input as UTF-8 text");
         while let Some(line) = keyboard.as_mut().map_or_else(piped, Keyboard::line)? {
+            if let Some(command) = ChatCommand::of(&line) {
+                match command {
+                    ChatCommand::Exit => break,
+                    ChatCommand::Clear => messages = self.opening(),
+                    ChatCommand::Help => log::info!("{HELP}"),
+                }
+                continue;
+            }
             if line.trim().is_empty() {
                 continue;
             }
@@ -80,6 +100,10 @@ impl Run {
             }
         }
         Ok(())
+    }
+
+    fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(|text| Message::new(Role::System, text)).collect()
     }
 
     fn answer(

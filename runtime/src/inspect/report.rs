@@ -1,6 +1,8 @@
 //! The facts that `inspect` shows. Scripts read them as JSON, so fields may only be added.
 
 use anyhow::Result;
+use eitri_chat::{ChatTemplate, Dialect};
+use eitri_engine::{LoadOptions, Sizing};
 use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Limits, Plan, Roofline, Schedule, StateLayout};
 
 use serde::Serialize;
@@ -20,6 +22,11 @@ pub struct Report {
     pub has_weights: bool,
     pub vocabulary: usize,
     pub max_context: usize,
+    /// The context that `serve` has without flags, and the memory that it takes once its cache is full.
+    pub default_context: usize,
+    pub memory_bytes: usize,
+    /// There is none without a usable chat template.
+    pub tool_dialect: Option<Dialect>,
     /// The tokens before the steps that are costed.
     pub context: usize,
     pub roofline: Option<Roofline>,
@@ -80,6 +87,8 @@ impl Report {
             limits: manifest.limits,
             context,
         };
+        let sizing = Sizing::of(&manifest, &LoadOptions::default())?;
+        let template = manifest.model.chat.as_ref().and_then(|chat| ChatTemplate::new(chat, None).ok());
         Ok(Self {
             kernels: kernels.iter().map(KernelReport::of).collect(),
             entries: manifest.entries.iter().map(|entry| costing.entry(entry)).collect(),
@@ -94,6 +103,9 @@ impl Report {
             has_weights: manifest.weights.is_some(),
             vocabulary: manifest.model.vocabulary,
             max_context: manifest.model.max_context,
+            default_context: sizing.context,
+            memory_bytes: sizing.memory_bytes,
+            tool_dialect: template.map(|template| template.dialect),
             context,
             roofline: manifest.roofline,
         })

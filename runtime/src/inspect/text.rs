@@ -13,6 +13,12 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     let weights = if report.has_weights { "" } else { ", without weights" };
     writeln!(out, "model    {}{revision}", report.model)?;
     writeln!(out, "limits   {} token ids, {} positions", report.vocabulary, report.max_context)?;
+    let memory = human_bytes(report.memory_bytes);
+    writeln!(out, "memory   {memory} in all, with the default context of {} tokens", report.default_context)?;
+    match report.tool_dialect {
+        Some(dialect) => writeln!(out, "tools    calls in {dialect}")?,
+        None => writeln!(out, "tools    none, since it has no usable chat template")?,
+    }
     writeln!(out, "formats  {}", report.formats)?;
     writeln!(out, "target   {}: {needs}", report.target)?;
     writeln!(
