@@ -1,5 +1,6 @@
 //! The end-to-end tests that need nothing outside the repository. One binary links faster than many.
 
+mod access;
 mod artifact;
 mod bench;
 mod bundle;
@@ -15,6 +16,7 @@ mod golden;
 mod gpu_commands;
 mod graphs;
 mod habits;
+mod histories;
 mod hub;
 mod kernels;
 mod neon;
@@ -32,5 +34,6 @@ mod schemas;
 mod server;
 mod snapshots;
 mod text;
+mod thinking;
 mod tools;
 mod turns;
