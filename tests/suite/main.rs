@@ -7,6 +7,7 @@ mod bundle;
 mod checkpoints;
 mod codecs;
 mod commands;
+mod dialects;
 mod embedding;
 mod exactness;
 mod fleet;
