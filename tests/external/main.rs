@@ -4,6 +4,7 @@
 //! the hub fail without it, since they alone run real weights.
 
 mod aarch64;
+mod agents;
 mod mlperf;
 mod qwen36;
 mod smollm2;
@@ -32,6 +33,8 @@ fn main() {
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
+        trial("agent_claude_code", installed_agents, agents::claude_code_finishes_a_tool_loop),
+        trial("agent_codex", installed_agents, agents::codex_finishes_a_tool_loop),
         trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
         trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),
         trial("aarch64_thor_goldens", cross_built, aarch64::a_thor_bundle_gives_the_golden_tokens),
@@ -48,6 +51,10 @@ fn on_smollm2(name: &str, test: Test) -> Trial {
 
 fn cross_built() -> Result<PathBuf, String> {
     env::var_os("EITRI_AARCH64").map(PathBuf::from).ok_or("scripts/test-aarch64 runs it".into())
+}
+
+fn installed_agents() -> Result<PathBuf, String> {
+    env::var_os("EITRI_AGENTS").map(PathBuf::from).ok_or("scripts/test-agents runs it".into())
 }
 
 fn test_data(name: &str) -> Result<PathBuf, String> {
