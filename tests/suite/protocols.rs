@@ -121,6 +121,38 @@ fn one_conversation_has_one_prompt_and_one_cache() {
 }
 
 #[test]
+fn a_deferred_tool_is_shown_where_it_is_loaded() {
+    let server = stepper(&["--verbose"]);
+    let search = json!({ "name": "search", "input_schema": {} });
+    let step = json!({ "name": "step", "description": "WALKS", "input_schema": {}, "defer_loading": true });
+    let ask = |tools: Value, messages: &[Value]| {
+        let reply = server.post(MESSAGES, &json!({ "tools": tools, "messages": messages }));
+        let prompt = server.next_line();
+        server.next_line();
+        (prompt, reply)
+    };
+    let mut messages = vec![json!({ "role": "user", "content": "Go." })];
+    let (_, first) = ask(json!([search]), &messages);
+
+    let call = json!({ "type": "tool_use", "id": "1", "name": "search", "input": {} });
+    let reference = json!({ "type": "tool_reference", "tool_name": "step" });
+    let result = json!({ "type": "tool_result", "tool_use_id": "1", "content": [reference, reference] });
+    messages.push(json!({ "role": "assistant", "content": [call] }));
+    messages.push(json!({ "role": "user", "content": [result] }));
+    let (prompt, second) = ask(json!([step, search]), &messages);
+    assert!(prompt.matches("WALKS").count() == 1 && prompt.find("WALKS") > prompt.find("Go."), "{prompt}");
+    assert_eq!(second["content"][1]["name"], "step");
+    let cached = second["usage"]["cache_read_input_tokens"].as_u64().unwrap();
+    assert!(cached + 4 >= first["usage"]["input_tokens"].as_u64().unwrap(), "{second}");
+
+    // Nothing could load it here, so it is offered from the start.
+    let hosted = json!({ "type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex" });
+    for tools in [json!([step, search, hosted]), json!([step])] {
+        assert!(ask(tools, &messages[..1]).0.contains("WALKS"));
+    }
+}
+
+#[test]
 fn the_sdks_finish_their_tool_loops_from_the_cache() {
     const CONTEXT: &str = "8192";
     let server = stepper(&["--api-key", "sesame", "--context", CONTEXT]);

@@ -88,7 +88,8 @@ fn a_finish_names_its_cause() {
     assert_eq!(stopped.answer.content, "<tool_call>\n<function");
 
     let offered = vec![Tool::new(&bash()["function"]).unwrap()];
-    let tools = ToolConfig { offered, choice: ToolChoice::Required, allowed: None, is_single: true };
+    let tools =
+        ToolConfig { offered, choice: ToolChoice::Required, is_single: true, ..ToolConfig::default() };
     let called = run(&mut served, Turn { tools, ..greedy(question()) });
     assert_eq!((called.reason, called.answer.calls.len()), (FinishReason::ToolCalls, 1));
 }

@@ -44,8 +44,10 @@ pub enum Input {
 
 #[derive(Default)]
 pub struct ToolConfig {
-    /// All of them go into the prompt, whatever the choice, so that the prompt stays in the cache.
+    /// They go into the prompt whatever the choice, so that the prompt stays in the cache.
     pub offered: Vec<Tool>,
+    /// The names of those that the template is not given, since the history shows them once they are needed.
+    pub deferred: Vec<String>,
     pub choice: ToolChoice,
     /// The names of the only tools that may be called.
     pub allowed: Option<Vec<String>>,
@@ -92,7 +94,8 @@ impl ToolConfig {
     /// The chat that a template is given for these tools, if the input is one.
     pub fn chat(&self, input: Input) -> Option<Chat> {
         let Input::Messages { messages, variables, end } = input else { return None };
-        let tools = self.offered.iter().map(|tool| tool.definition.clone()).collect();
+        let shown = self.offered.iter().filter(|tool| !self.deferred.contains(&tool.name));
+        let tools = shown.map(|tool| tool.definition.clone()).collect();
         Some(Chat { messages, tools, variables, end })
     }
 }

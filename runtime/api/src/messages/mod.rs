@@ -1,5 +1,6 @@
 //! Anthropic's `/v1/messages`.
 
+mod deferred;
 mod reply;
 mod request;
 

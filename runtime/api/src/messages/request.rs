@@ -4,9 +4,10 @@ use eitri_chat::tools::Tool;
 use eitri_chat::{Message, Role, ToolCall};
 use eitri_engine::Model;
 
+use super::deferred::Deferred;
 use crate::fields::{Field, Read};
 use crate::read::{self, content, tools};
-use crate::turn::Turn;
+use crate::turn::{ToolConfig, Turn};
 
 pub fn read(body: &Field, model: &Model) -> Read<Turn> {
     for option in ["mcp_servers", "container"] {
@@ -21,8 +22,10 @@ pub fn read(body: &Field, model: &Model) -> Read<Turn> {
     if field.items()?.next().is_none() {
         return Err(field.error("needs at least one message"));
     }
+    let mut deferred = Deferred::among(&body.value["tools"]);
+    let deferred_names = deferred.names();
     for entry in field.items()? {
-        history.extend(messages(&entry)?);
+        history.extend(messages(&entry, &mut deferred)?);
     }
 
     // In this protocol, a last message of the assistant's is the start of its reply.
@@ -31,7 +34,7 @@ pub fn read(body: &Field, model: &Model) -> Read<Turn> {
     let format = body.get("output_config").get("format");
     let format = if format.value.is_null() { body.get("output_format") } else { format };
     Ok(Turn {
-        tools: tools::config(body, offered)?,
+        tools: ToolConfig { deferred: deferred_names, ..tools::config(body, offered)? },
         answer_schema: tools::answer_schema(&format)?,
         ..read::turn(body, input, None, model)?
     })
@@ -53,7 +56,7 @@ fn tool(field: &Field) -> Read<Option<Tool>> {
 }
 
 /// One entry holds what the other protocols have as several messages: any results, and then its own text.
-fn messages(entry: &Field) -> Read<Vec<Message>> {
+fn messages(entry: &Field, deferred: &mut Deferred) -> Read<Vec<Message>> {
     let role = content::role(&entry.object()?.get("role"))?;
     let blocks = entry.get("content");
     if !blocks.value.is_array() {
@@ -63,7 +66,7 @@ fn messages(entry: &Field) -> Read<Vec<Message>> {
     let mut own = Message::new(role, "");
     for block in blocks.items()? {
         match (block.value["type"].as_str(), role) {
-            (Some("tool_result"), Role::User) => messages.push(result(&block)?),
+            (Some("tool_result"), Role::User) => messages.push(result(&block, deferred)?),
             (Some("tool_use"), Role::Assistant) => own.tool_calls.push(call(&block)?),
             (Some("thinking"), Role::Assistant) => own.add_reasoning(block.get("thinking").required_text()?),
             // Only Anthropic can read these.
@@ -96,8 +99,9 @@ fn call(block: &Field) -> Read<ToolCall> {
     })
 }
 
-fn result(block: &Field) -> Read<Message> {
-    let text = content::text(&block.get("content"), Role::Tool)?;
+fn result(block: &Field, deferred: &mut Deferred) -> Read<Message> {
+    let content = block.get("content");
+    let text = content::text(&content, Role::Tool)? + &deferred.load(content.value);
     // Templates have no mark for a failure, so one that says nothing would look like a success.
     let text = if text.is_empty() && block.get("is_error").is_set()? { "Error" } else { &text };
     let tool_call_id = block.get("tool_use_id").text()?.map(String::from);
