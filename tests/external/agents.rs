@@ -64,7 +64,7 @@ pub fn claude_code_finishes_a_tool_loop(programs: &Path) {
         ("ANTHROPIC_MODEL", "eitri"),
         ("ANTHROPIC_DEFAULT_HAIKU_MODEL", "eitri"),
         ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", CONTEXT),
-        ("CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS", "1"),
+        ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", "8192"),
         ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
     ]);
     stage.check("Claude Code", claude.args(["-p", TASK, "--allowedTools", "Bash(./step)"]));
