@@ -23,10 +23,11 @@ impl Dialect {
     /// The dialect that a chat template's source writes.
     pub fn of(template: &str) -> Self {
         let has = |text: &str| template.contains(text);
-        if has("<function=") && has("<parameter=") {
+        // GLM and MiniMax have Hermes' tag around markup of their own.
+        let has_foreign_markup = has("<arg_key>") || has("<invoke");
+        if has(CALL) && has("<function=") && has("<parameter=") {
             Self::QwenXml
-        } else if has(CALL) && !has("<arg_key>") {
-            // GLM has the same tag around markup of its own.
+        } else if has(CALL) && !has_foreign_markup {
             Self::HermesJson
         } else if has("ipython") && has(r#""parameters": "#) && !has("<function=") {
             Self::Llama3Json
@@ -44,5 +45,22 @@ impl fmt::Display for Dialect {
             Self::Llama3Json => "Llama 3's JSON",
             Self::Described => "Hermes' JSON, described by Eitri",
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn markup_that_only_resembles_a_dialect_is_not_taken_for_it() {
+        assert_eq!(Dialect::of("<tool_call><function=f><parameter=p>"), Dialect::QwenXml);
+        for template in [
+            "<seed:tool_call><function=f><parameter=p>",
+            "<tool_call>f<arg_key>p</arg_key>",
+            r#"<tool_call><invoke name="f">"#,
+        ] {
+            assert_eq!(Dialect::of(template), Dialect::Described, "{template}");
+        }
     }
 }
