@@ -75,6 +75,15 @@ fn a_template_without_tools_gets_them_described_and_its_calls_constrained() {
 }
 
 #[test]
+fn a_line_end_after_a_call_forces_no_further_call() {
+    let call = "\n{\"name\": \"bash\", \"arguments\": {\"command\": \"ls\"}}\n";
+    let (server, _) = reciting(&["<tool_call>", call, "</tool_call>", "\nThat lists them."], PLAIN);
+    let reply = said(&server.post(CHAT, &with_bash(json!([{ "role": "user", "content": "Go." }]))));
+    assert_eq!(reply["calls"], call_of_ls());
+    assert_eq!(reply["content"].as_str().map(str::trim), Some("That lists them."));
+}
+
+#[test]
 fn a_template_that_demands_alternating_roles_still_takes_an_agents_history() {
     let server = serve_with_template(
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}{% endif %}[{{ m.content }}]{% endfor %}",

@@ -305,3 +305,24 @@ fn an_untagged_call_can_stand_beside_prose_or_a_json_answer() {
         assert_eq!(takes("Hello."), answer.is_none());
     }
 }
+
+#[test]
+fn a_reply_may_end_after_a_call_and_a_line_end() {
+    let tools = [tool(&of_v(json!({ "type": "integer" })), true)];
+    for dialect in [Dialect::QwenXml, Dialect::HermesJson] {
+        let [good, bad] =
+            [json!({ "v": 1 }), json!({ "v": "x" })].map(|arguments| spelt(&arguments, dialect));
+        for is_required in [false, true] {
+            let calls = Some(Calls { tools: &tools, is_required, is_single: false });
+            let shape = Shape { reasoning: Reasoning::Closed, answer: None, dialect, calls };
+            let takes_after_a_call =
+                |rest: &str| takes(GRAMMARS.constraint(&shape).unwrap(), &format!("{good}{rest}"));
+            for gap in ["\n", "\n\n"] {
+                assert!(takes_after_a_call(gap) && takes_after_a_call(&format!("{gap}{good}")), "{dialect}");
+                assert!(!takes_after_a_call(&format!("{gap}{bad}")), "{dialect}");
+            }
+            assert!(takes_after_a_call(""));
+            assert_eq!(takes_after_a_call(&format!("\nAnd {good} too.")), !is_required, "{dialect}");
+        }
+    }
+}

@@ -115,6 +115,11 @@ impl Shape<'_> {
         if calls.is_single {
             return format!("{opening} {call}");
         }
-        format!("{opening} {call} ({} {call})*", literal(&format!("\n{CALL}")))
+        // If only another call could follow a line end, a model that meant to go on in prose would invent one.
+        if self.takes_prose() {
+            return format!("({opening} {call})+ {}", self.answer(rules));
+        }
+        let gap = r"/\n\n?/";
+        format!("{opening} {call} ({gap} {opening} {call})* {gap}?")
     }
 }
