@@ -57,7 +57,8 @@ fn damage_anywhere_is_refused_with_its_reason() {
         assert!(place < 24 || reason.contains("checksum"), "flipped at {place}: {reason}");
     }
     assert!(refusal(&[&whole[..], b"more"].concat()).contains("corrupt"));
-    assert!(refusal(b"GGUF and so on").contains("not an Eitri artifact"));
+    assert!(refusal(b"some other file").contains("not an Eitri artifact"));
+    assert!(refusal(b"GGUF and so on").contains("does not read GGUF"));
 
     let mut newer = whole;
     newer[8..12].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());

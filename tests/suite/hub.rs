@@ -31,7 +31,7 @@ fn answer(mut stream: &TcpStream, hub: &mut Hub) {
     let head: Vec<String> =
         BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{head:?}") };
-    let [_, owner, model, "resolve", revision, file] = path.split('/').collect::<Vec<_>>()[..] else {
+    let [_, owner, model, "resolve", revision, file] = path.splitn(6, '/').collect::<Vec<_>>()[..] else {
         panic!("{path}")
     };
     hub.requests.push(head.join("\n").to_lowercase());
