@@ -80,10 +80,9 @@ fn cached(root: &Path) -> io::Result<Vec<Cached>> {
 
 /// The artifact that an argument stands for.
 pub fn artifact_for(argument: &Path) -> Result<PathBuf> {
-    if !argument.is_dir()
-        && (argument.exists()
-            || (hub_id(argument).is_none() && built_in(argument).is_none() && !is_gguf(argument)))
-    {
+    let may_name_a_model = hub_id(argument).is_some() || built_in(argument).is_some() || is_gguf(argument);
+    let is_model = argument.is_dir() || (may_name_a_model && !argument.exists());
+    if !is_model {
         return Ok(argument.into());
     }
     let source = Source::find(argument, WeightSource::Checkpoint)?;

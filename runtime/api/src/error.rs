@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use eitri_chat::PromptError;
 use eitri_chat::grammar::Unenforceable;
+use eitri_chat::{OVERFLOW_REMEDY, PromptError};
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -47,9 +47,6 @@ impl ErrorKind {
         }
     }
 }
-
-/// What a client can do about a prompt that is too long.
-pub(crate) const OVERFLOW_REMEDY: &str = "shorten it, or raise --context and any --cache-memory";
 
 impl ApiError {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {

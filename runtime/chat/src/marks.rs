@@ -15,7 +15,7 @@ const MIN_SHARED_TOKENS: usize = 32;
 pub fn marks(
     chat: &Rendering,
     opening: usize,
-    len: usize,
+    prompt_len: usize,
     shared_with: impl Fn(String) -> Option<usize>,
 ) -> Vec<Mark> {
     let shared = |kept: usize, added: &[&Message]| shared_with(chat.render(kept, added, true).ok()?);
@@ -25,7 +25,7 @@ pub fn marks(
     let reasoned = Message { reasoning_content: Some("1".into()), ..answer.clone() };
 
     let next_turn = [&answer, &reasoned].into_iter().filter_map(|reply| shared(all, &[reply])).min();
-    let next_turn = next_turn.unwrap_or(len.saturating_sub(1));
+    let next_turn = next_turn.unwrap_or(prompt_len.saturating_sub(1));
     let mut marks = vec![Mark { len: next_turn, is_shared: false }];
     for len in [shared(all, &[&answer, &question]), shared(opening, &[&question])].into_iter().flatten() {
         if len + NEAR_TOKENS >= next_turn {

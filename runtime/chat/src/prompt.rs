@@ -32,12 +32,15 @@ pub fn counting_limit(context: usize) -> usize {
     LEAST.max(2 * context)
 }
 
+/// What a user can do about a prompt that is too long.
+pub const OVERFLOW_REMEDY: &str = "shorten it, or raise --context and any --cache-memory";
+
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
     #[error("the prompt is empty; it needs at least one token")]
     Empty,
     #[error(
-        "the prompt has {tokens} tokens, which leaves no room in a context of {context}; shorten it, or raise --context and any --cache-memory"
+        "the prompt has {tokens} tokens, which leaves no room in a context of {context}; {OVERFLOW_REMEDY}"
     )]
     TooLong { tokens: usize, context: usize },
     /// The template's reason may quote the chat.

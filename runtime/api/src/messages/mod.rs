@@ -4,10 +4,11 @@ mod deferred;
 mod reply;
 mod request;
 
+use eitri_chat::OVERFLOW_REMEDY;
 use eitri_engine::Model;
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, ErrorKind, OVERFLOW_REMEDY};
+use crate::error::{ApiError, ErrorKind};
 use crate::fields::{Field, Read};
 use crate::protocol::Writer;
 use crate::turn::Turn;

@@ -142,7 +142,13 @@ impl Writer for Reply {
             Event::Finished(ending) => self.finish(ending),
             Event::Failed(error) => vec![error_body(&error)],
         };
-        if self.is_streamed { events } else { Vec::from_iter(is_last.then(|| self.message.clone())) }
+        if self.is_streamed {
+            events
+        } else if is_last {
+            vec![self.message.clone()]
+        } else {
+            vec![]
+        }
     }
 
     fn heartbeat(&mut self) -> Vec<Value> {

@@ -160,8 +160,10 @@ impl Writer for Reply {
         }
         if self.is_streamed {
             self.numbered(events)
+        } else if is_last {
+            vec![self.response.clone()]
         } else {
-            Vec::from_iter(is_last.then(|| self.response.clone()))
+            vec![]
         }
     }
 

@@ -136,7 +136,12 @@ impl<'a> Arguments<'a> {
         let invites_others = signature.each("properties").next().is_none()
             || signature.each("additionalProperties").next().is_some();
         let patterns = signature.key_patterns();
-        for own in patterns.iter().copied().map(Some).chain(invites_others.then_some(None)) {
+        // A free key matches one of the patterns, or none of them.
+        let mut matched_patterns: Vec<Option<&str>> = patterns.iter().copied().map(Some).collect();
+        if invites_others {
+            matched_patterns.push(None);
+        }
+        for own in matched_patterns {
             if rules.is_full() {
                 return Err("its grammar is too large");
             }
