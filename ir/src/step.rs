@@ -8,6 +8,8 @@ pub const MAX_ROWS: usize = 2048;
 pub const MAX_TREE_ROWS: usize = 64;
 /// The most rows of a step that may ask for logits.
 pub const MAX_PICKED: usize = 64;
+/// The most sequences in a forest: a step that several share. A forest has no more rows than a tree.
+pub const MAX_SEGMENTS: usize = MAX_TREE_ROWS;
 pub const MAX_SNAPSHOTS: usize = 4;
 /// One page of a KV cache holds this many positions.
 pub const PAGE_TOKENS: usize = 64;
@@ -123,7 +125,7 @@ pub struct Descriptor {
     pub row_count: u32,
     pub picked_count: u32,
     pub segment_count: u32,
-    /// `commit` reads the last row of the accepted path from here.
+    /// The kernels of format version 1 read [`Segment::accepted`] from here.
     pub accepted: u32,
     /// Byte offset from the descriptor to `segment_count` segments.
     pub segments: u64,
@@ -134,9 +136,14 @@ pub struct Descriptor {
     /// A row that follows the committed sequence has the parent -1.
     pub parents: [i32; MAX_ROWS],
     pub picked: [u32; MAX_PICKED],
+    /// Each row's segment. A step with more rows than these has only one.
+    pub segment_of_row: [u32; MAX_TREE_ROWS],
+    /// The bytes from one segment to the next.
+    pub segment_stride: u32,
+    pub reserved: u32,
 }
 
-/// The rows of one sequence. Steps have one segment so far.
+/// The rows of one sequence. Rows are numbered within the whole step, here and in the descriptor.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Segment {
@@ -147,33 +154,64 @@ pub struct Segment {
     pub state_slot: u32,
     /// The KV index of position 0. Index i lies in the page table's page `i / PAGE_TOKENS`.
     pub first_kv_index: u32,
-    /// The KV index of the step's first row. Row r is written r places later, in a tree too.
+    /// The KV index of its first row. The others are written after that in their order, in a tree too.
     pub next_kv_index: u32,
     /// Byte offset from the descriptor to the page table, which has one `u32` a page.
     pub page_table: u64,
     pub snapshot_count: u32,
-    pub reserved: u32,
+    /// For `commit`, the last row of a tree's accepted path.
+    pub accepted: u32,
     pub snapshots: [Snapshot; MAX_SNAPSHOTS],
 }
 
 impl Descriptor {
-    /// Fills in the rows of a step that passed [`Step::check`].
-    pub fn set_rows(&mut self, step: &Step) {
-        self.row_count = step.rows.len() as u32;
-        for (index, row) in step.rows.iter().enumerate() {
+    /// Starts a step with no rows, whose segments will follow the descriptor.
+    pub fn clear(&mut self) {
+        self.row_count = 0;
+        self.picked_count = 0;
+        self.segment_count = 0;
+        self.segments = size_of::<Self>() as u64;
+        self.segment_stride = size_of::<Segment>() as u32;
+    }
+
+    /// Adds one sequence's rows, which passed [`Step::check`]. The segment that it returns still lacks
+    /// its slot and its page table.
+    pub fn push(&mut self, step: &Step, first_kv_index: usize) -> Segment {
+        let first_row = self.row_count as usize;
+        for (index, row) in (first_row..).zip(&step.rows) {
+            let parent = row.parent.map(|parent| first_row + parent);
             self.tokens[index] = row.token;
-            self.parents[index] = row.parent.map_or(-1, |parent| parent as i32);
-            self.positions[index] =
-                row.parent.map_or(step.committed as u32, |parent| self.positions[parent] + 1);
+            self.parents[index] = parent.map_or(-1, |parent| parent as i32);
+            self.positions[index] = parent.map_or(step.committed as u32, |parent| self.positions[parent] + 1);
             if step.is_tree {
-                self.lineages[index] = 1 << index | row.parent.map_or(0, |parent| self.lineages[parent]);
+                self.lineages[index] = 1 << index | parent.map_or(0, |parent| self.lineages[parent]);
+            }
+            if index < MAX_TREE_ROWS {
+                self.segment_of_row[index] = self.segment_count;
+            }
+            if row.wants_logits {
+                self.picked[self.picked_count as usize] = index as u32;
+                self.picked_count += 1;
             }
         }
-        self.picked_count = 0;
-        for row in step.picked() {
-            self.picked[self.picked_count as usize] = row as u32;
-            self.picked_count += 1;
+        self.row_count += step.rows.len() as u32;
+        self.segment_count += 1;
+        self.accepted = self.row_count - 1;
+
+        let mut segment = Segment {
+            first_row: first_row as u32,
+            row_count: step.rows.len() as u32,
+            is_tree: step.is_tree.into(),
+            first_kv_index: first_kv_index as u32,
+            next_kv_index: (first_kv_index + step.committed) as u32,
+            snapshot_count: step.snapshots.len() as u32,
+            accepted: self.accepted,
+            ..Segment::zeroed()
+        };
+        for (described, snapshot) in segment.snapshots.iter_mut().zip(&step.snapshots) {
+            *described = Snapshot { row: segment.first_row + snapshot.row, slot: snapshot.slot };
         }
+        segment
     }
 }
 

@@ -1,38 +1,22 @@
 //! The step's descriptor, as kernels read it.
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use eitri_ir::Extent;
-use eitri_ir::step::{Descriptor, Segment, Snapshot};
+use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, Segment, Snapshot};
 
 use crate::emit::{Int, Ptr};
 
-/// The step's descriptor and its one segment.
+/// The rows of all sequences in the step.
 #[derive(Clone, Copy)]
 pub struct StepView<'k> {
-    pub is_tree: Int<'k>,
-    pub first_kv_index: Int<'k>,
-    pub next_kv_index: Int<'k>,
-    pub state_slot: Int<'k>,
-    snapshot_count: Int<'k>,
-    page_table: Ptr<'k>,
-    segment: Ptr<'k>,
     descriptor: Ptr<'k>,
 }
 
 impl<'k> StepView<'k> {
     pub fn read(descriptor: Ptr<'k>) -> Self {
-        let segment = descriptor + (descriptor + offset_of!(Descriptor, segments)).ints(64, 1);
-        Self {
-            is_tree: (segment + offset_of!(Segment, is_tree)).index().ne(0),
-            first_kv_index: (segment + offset_of!(Segment, first_kv_index)).index(),
-            next_kv_index: (segment + offset_of!(Segment, next_kv_index)).index(),
-            state_slot: (segment + offset_of!(Segment, state_slot)).index(),
-            snapshot_count: (segment + offset_of!(Segment, snapshot_count)).index(),
-            segment,
-            page_table: descriptor + (segment + offset_of!(Segment, page_table)).ints(64, 1),
-            descriptor,
-        }
+        Self { descriptor }
     }
 
     pub fn count(self, extent: Extent) -> Int<'k> {
@@ -43,12 +27,32 @@ impl<'k> StepView<'k> {
         (self.descriptor + field).index()
     }
 
-    pub fn is_chain(self) -> Int<'k> {
-        self.is_tree.eq(0)
+    pub fn segment_count(self) -> Int<'k> {
+        (self.descriptor + offset_of!(Descriptor, segment_count)).index()
     }
 
-    pub fn accepted(self) -> Int<'k> {
-        (self.descriptor + offset_of!(Descriptor, accepted)).index()
+    /// The number of the segment that `row` is in.
+    pub fn segment_index(self, row: Int<'k>) -> Int<'k> {
+        (self.descriptor + offset_of!(Descriptor, segment_of_row)).words(row.min(MAX_TREE_ROWS - 1)).index()
+    }
+
+    pub fn segment(self, index: Int<'k>) -> SegmentView<'k> {
+        let descriptor = self.descriptor;
+        let first = descriptor + (descriptor + offset_of!(Descriptor, segments)).ints(64, 1);
+        let segment = first + index * (descriptor + offset_of!(Descriptor, segment_stride)).index();
+        let field = |offset: usize| (segment + offset).index();
+        SegmentView {
+            first_row: field(offset_of!(Segment, first_row)),
+            row_count: field(offset_of!(Segment, row_count)),
+            first_kv_index: field(offset_of!(Segment, first_kv_index)),
+            next_kv_index: field(offset_of!(Segment, next_kv_index)),
+            page_table: descriptor + (segment + offset_of!(Segment, page_table)).ints(64, 1),
+            segment,
+        }
+    }
+
+    pub fn segment_of(self, row: Int<'k>) -> SegmentView<'k> {
+        self.segment(self.segment_index(row))
     }
 
     pub fn token(self, row: Int<'k>) -> Int<'k> {
@@ -84,11 +88,55 @@ impl<'k> StepView<'k> {
         k.fold(k.index(0)..depth, 1, &[self.lineage(row)], |_, rest| vec![rest[0] & (rest[0] - 1)])[0]
             .lowest_bit()
     }
+}
+
+/// One sequence's rows, and where its state lies. What is seldom needed is loaded at each use, to save registers.
+#[derive(Clone, Copy)]
+pub struct SegmentView<'k> {
+    pub first_row: Int<'k>,
+    pub row_count: Int<'k>,
+    pub first_kv_index: Int<'k>,
+    pub next_kv_index: Int<'k>,
+    page_table: Ptr<'k>,
+    segment: Ptr<'k>,
+}
+
+impl<'k> SegmentView<'k> {
+    pub fn rows(self) -> Range<Int<'k>> {
+        self.first_row..self.first_row + self.row_count
+    }
+
+    pub fn last_row(self) -> Int<'k> {
+        self.rows().end - 1
+    }
+
+    pub fn is_tree(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, is_tree)).index().ne(0)
+    }
+
+    pub fn is_chain(self) -> Int<'k> {
+        self.is_tree().eq(0)
+    }
+
+    pub fn state_slot(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, state_slot)).index()
+    }
+
+    /// The last row of the path that `commit` applies.
+    pub fn accepted(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, accepted)).index()
+    }
+
+    /// Where the step writes the key and the value of `row`.
+    pub fn kv_index(self, row: Int<'k>) -> Int<'k> {
+        self.next_kv_index + (row - self.first_row)
+    }
 
     /// Visits the row and the state slot of each snapshot.
     pub fn each_snapshot(self, visit: impl FnOnce(Int<'k>, Int<'k>)) {
         let k = self.segment.k;
-        k.each(k.index(0)..self.snapshot_count, |index| {
+        let count = (self.segment + offset_of!(Segment, snapshot_count)).index();
+        k.each(k.index(0)..count, |index| {
             let snapshot = self.segment + offset_of!(Segment, snapshots) + index * size_of::<Snapshot>();
             visit(
                 (snapshot + offset_of!(Snapshot, row)).index(),

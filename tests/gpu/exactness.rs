@@ -1,13 +1,14 @@
-//! A row of a tree has the bits that plain decoding gives it.
+//! A row of a tree or a forest has the bits that plain decoding gives it.
 
+use eitri::Options;
 use eitri_ir::STEP;
 use eitri_ir::interp::Rows;
 use eitri_ir::step::Step;
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, W4A4};
-use eitri_tests::random;
 use eitri_tests::regions::{Attention, DeltaNet, region};
 use eitri_tests::runners::{Compiled, LOGITS, Runner};
+use eitri_tests::{forests, random};
 
 use crate::{Bench, W4A16};
 
@@ -74,8 +75,18 @@ pub fn a_tree_gives_the_logits_of_plain_decoding(bench: Bench) {
     }
 }
 
+pub fn a_forest_gives_the_logits_of_lone_decoding(bench: Bench) {
+    let fused = bench.options(W4A4);
+    let forests = [[1; 4], [5, 2, 0, 4], [3, 30, 9, 1], [1; 4]];
+    for (options, forests) in [(fused, &forests[..]), (Options { fuse: false, ..fused }, &forests[1..])] {
+        let artifact = fixtures::tiny_hybrid(options);
+        let runners = [(); 2].map(|()| Compiled::load(&artifact, STEP, 1));
+        forests::compare(runners, &[], [70, 0, 9, 1], forests);
+    }
+}
+
 /// The context is long enough for every split of the keys to go round again.
-pub fn trees_match_decoding_with_the_27b_heads(bench: Bench) {
+pub fn trees_and_forests_match_decoding_with_the_27b_heads(bench: Bench) {
     let delta_net =
         DeltaNet { key_heads: 1, heads: 3, key_dim: 128, value_dim: 128, taps: 4, ..DeltaNet::SMALL };
     let regions = [
@@ -88,13 +99,10 @@ pub fn trees_match_decoding_with_the_27b_heads(bench: Bench) {
         let entry = module.function(STEP).unwrap();
         let widths: Vec<usize> =
             entry.types(&entry.params).iter().filter(|ty| !ty.is_state()).map(|ty| ty.width()).collect();
-        compare(
-            [(); 2].map(|()| Compiled::of_module(&module, options.target)),
-            &vec![0; context],
-            &widths,
-            0,
-            &[16, 50],
-        );
+        let runners = || [(); 2].map(|()| Compiled::of_module(&module, options.target));
+        compare(runners(), &vec![0; context], &widths, 0, &[16, 50]);
+        // The tree of 24 rows takes two tiles of queries, and its neighbours one.
+        forests::compare(runners(), &widths, [70, 0, 3, 0], &[[24, 2, 3, 0], [1, 1, 1, 0]]);
     }
 }
 

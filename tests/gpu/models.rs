@@ -78,7 +78,8 @@ pub fn every_format_follows_the_interpreter(bench: Bench) {
 pub fn too_little_memory_is_refused(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let device = Device::open(Artifact::open(&artifact).unwrap(), None).unwrap();
-    let refusal = device.program(STEP, Capacity { pages: 1 << 30, slots: 2 }).err().unwrap().to_string();
+    let refusal =
+        device.program(STEP, Capacity { pages: 1 << 30, slots: 2, sequences: 1 }).err().unwrap().to_string();
     assert!(
         ["16.0 TiB for its cache", "Jetson AGX Thor has", "lower --context"]
             .iter()

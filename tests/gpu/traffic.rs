@@ -81,7 +81,7 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
             row.wants_logits = true;
         }
         let inputs: Vec<_> = widths.iter().map(|&width| random::rows(&mut source, ROWS, width)).collect();
-        let capacity = Capacity { pages: (CONTEXT + ROWS).div_ceil(PAGE_TOKENS), slots: 2 };
+        let capacity = Capacity { pages: (CONTEXT + ROWS).div_ceil(PAGE_TOKENS), slots: 2, sequences: 1 };
         Compiled::with_capacity(&artifact, name, 1, capacity).step(&tree, &inputs);
 
         let log = fs::read_to_string(env::var(COUNTERS_VARIABLE).unwrap()).unwrap();

@@ -98,13 +98,9 @@ impl Emulated {
 
     fn describe(&mut self, step: &Step, accepted: usize) {
         let mut described = Described::zeroed();
-        described.descriptor.set_rows(step);
-        described.descriptor.accepted = accepted as u32;
-        described.descriptor.segment_count = 1;
-        described.descriptor.segments = std::mem::offset_of!(Described, segment) as u64;
-        described.segment.row_count = step.rows.len() as u32;
-        described.segment.is_tree = step.is_tree.into();
-        described.segment.next_kv_index = step.committed as u32;
+        described.descriptor.clear();
+        described.segment = described.descriptor.push(step, 0);
+        described.segment.accepted = accepted as u32;
         described.segment.page_table = std::mem::offset_of!(Described, page_table) as u64;
         described.page_table = PAGE_TABLE;
         self.image[self.descriptor..][..size_of::<Described>()]

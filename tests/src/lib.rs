@@ -6,6 +6,7 @@ pub mod compare;
 pub mod emulated;
 pub mod engines;
 pub mod fixtures;
+pub mod forests;
 pub mod histories;
 pub mod mock;
 pub mod models;

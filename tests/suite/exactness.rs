@@ -1,13 +1,13 @@
 //! A row's logits have the same bits however the work is cut, spread, fused or drafted.
 
 use eitri::Options;
-use eitri_device::Sequence;
-use eitri_ir::STEP;
+use eitri_device::{Part, Sequence};
 use eitri_ir::step::{Snapshot, Step};
+use eitri_ir::{DRAFT, STEP};
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, DEFAULT, SIXTEEN, W4A4};
-use eitri_tests::random;
 use eitri_tests::runners::{Compiled, LOGITS, Runner, runnable_isas};
+use eitri_tests::{forests, random};
 
 fn logits(runner: &mut Compiled, chunks: &[usize]) -> Vec<Vec<f32>> {
     let positions: Vec<usize> = (0..600).step_by(7).collect();
@@ -92,13 +92,41 @@ fn a_tree_gives_what_each_of_its_paths_gives_as_a_chain() {
 }
 
 #[test]
+fn a_forest_gives_each_sequence_what_it_gets_alone() {
+    let sizes = [[1; 4], [3, 0, 2, 3], [16; 4], [1, 40, 1, 22], [0, 0, 63, 1], [5, 30, 7, 0], [2; 4], [1; 4]];
+    for fuse in [true, false] {
+        let artifact = fixtures::tiny_hybrid(Options { fuse, ..fixtures::options(W4A4) });
+        for entry in [STEP, DRAFT] {
+            let runners = [3, 1].map(|threads| Compiled::load(&artifact, entry, threads));
+            let widths: Vec<usize> = runners[0].program.plan().inputs.iter().map(|port| port.words).collect();
+            forests::compare(runners, &widths, [250, 0, 61, 127], &sizes);
+        }
+    }
+}
+
+#[test]
+fn a_forest_that_does_not_fit_is_refused() {
+    let refusal = |artifact: &std::path::Path, slots: &[usize], rows: usize| {
+        let step = Step::chain(0, &vec![1; rows], true);
+        let part = |&slot: &usize| Part { sequence: Sequence { pages: &[0], slot }, step: &step };
+        let parts: Vec<Part> = slots.iter().map(part).collect();
+        Compiled::load(artifact, STEP, 1).program.run(&parts, &[], None).unwrap_err().to_string()
+    };
+    let artifact = fixtures::tiny_hybrid(fixtures::options(DEFAULT));
+    assert!(refusal(&artifact, &[0, 1], 33).contains("at most 64 rows"));
+    assert!(refusal(&artifact, &[2, 2], 1).contains("two sequences have the state slot 2"));
+    assert!(refusal(&artifact, &[0, 1, 2, 3, 4], 1).contains("1 to 4 sequences"));
+    assert!(refusal(&fixtures::path("formats/v1.eitri"), &[0, 1], 1).contains("1 to 1 sequences"));
+}
+
+#[test]
 fn a_step_that_does_not_fit_is_refused() {
     let mut program = Compiled::load(&fixtures::tiny_hybrid(fixtures::options(DEFAULT)), STEP, 1).program;
     let mut refusal = |pages: &[u32], slot, step: Step| {
         program.step(Sequence { pages, slot }, &step, &[]).unwrap_err().to_string()
     };
     assert!(refusal(&[0], 0, Step::chain(64, &[1], true)).contains("needs 2 pages"));
-    assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 32"));
+    assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 48"));
     assert!(refusal(&[0], 5, Step::chain(0, &[1], true)).contains("slot 5"));
     for (row, slot, reason) in [(0, 5, "slot 5"), (0, 0, "own slot"), (1, 1, "its own rows")] {
         let step = Step { snapshots: vec![Snapshot { row, slot }], ..Step::chain(0, &[1], true) };
@@ -106,5 +134,5 @@ fn a_step_that_does_not_fit_is_refused() {
     }
     assert!(refusal(&[0], 0, Step::chain(0, &[2048], true)).contains("vocabulary"));
     assert!(refusal(&[0], 0, Step::chain(0, &[], true)).contains("0 rows"));
-    assert!(program.commit(0).is_err());
+    assert!(program.commit(&[0]).is_err());
 }

@@ -67,7 +67,7 @@ impl Eval {
             "the artifact has another vocabulary than {}; name the model that it was compiled from",
             self.model.display()
         );
-        let capacity = Capacity { pages: window.div_ceil(PAGE_TOKENS), slots: 1 };
+        let capacity = Capacity { pages: window.div_ceil(PAGE_TOKENS), slots: 1, sequences: 1 };
         let mut programs = [
             Device::open(reference, None)?.program(STEP, capacity)?,
             Device::open(artifact, None)?.program(STEP, capacity)?,

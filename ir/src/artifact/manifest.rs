@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Extent;
 use crate::layout::Packed;
-use crate::step::{MAX_PICKED, MAX_ROWS, MAX_SNAPSHOTS, MAX_TREE_ROWS, PAGE_TOKENS};
+use crate::step::{MAX_PICKED, MAX_ROWS, MAX_SEGMENTS, MAX_SNAPSHOTS, MAX_TREE_ROWS, PAGE_TOKENS};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Manifest {
@@ -234,13 +234,13 @@ impl Limits {
         max_tree_rows: MAX_TREE_ROWS,
         max_picked: MAX_PICKED,
         max_snapshots: MAX_SNAPSHOTS,
-        max_segments: 1,
+        max_segments: MAX_SEGMENTS,
     };
 
-    /// Whether this Eitri lays out pages and steps as the kernels expect. Kernels that could take
-    /// more sequences in a step than they are given still work.
+    /// Whether this Eitri lays out pages and steps as the kernels expect. It gives them no more
+    /// sequences in a step than they take.
     pub fn are_supported(self) -> bool {
-        self.max_segments >= 1 && Self { max_segments: 1, ..self } == Self::CURRENT
+        self.max_segments >= 1 && Self { max_segments: MAX_SEGMENTS, ..self } == Self::CURRENT
     }
 }
 

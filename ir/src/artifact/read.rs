@@ -114,7 +114,16 @@ impl Artifact {
     }
 
     pub fn format_version(&self) -> u32 {
-        bytemuck::pod_read_unaligned::<Header>(&self.bytes[..HEADER_BYTES]).version
+        self.header().version
+    }
+
+    /// It tells one artifact from another, whatever their paths.
+    pub fn checksum(&self) -> u64 {
+        self.header().checksum
+    }
+
+    fn header(&self) -> Header {
+        bytemuck::pod_read_unaligned(&self.bytes[..HEADER_BYTES])
     }
 }
 

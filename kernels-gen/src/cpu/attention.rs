@@ -16,12 +16,13 @@ use half::f16;
 
 use super::activations::each_block;
 use super::frame::Frame;
-use super::kv::{HeadPage, Pages};
+use super::kv::{Cache, HeadPage, Pages};
 use super::{Checked, Stage, even_part};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{exp, sigmoid};
 use crate::shapes;
+use crate::step::SegmentView;
 
 const SPLITS: usize = 4;
 const TILE_ROWS: usize = 32;
@@ -165,39 +166,42 @@ impl<'f, 'k> Task<'f, 'k> {
 
     fn run_split(&self, split: Int<'k>, splits: Ptr<'k>) {
         let k = self.f.k;
-        let step = self.f.step;
-        let Attention { pages, group, .. } = self.op;
-        let cache = pages.at(self.f, CACHE);
+        let pages = self.op.pages;
         let records = splits + split * self.op.split_bytes();
         self.each_query(|query| {
             let running = self.running(records, query);
             each_block(k, pages.dim + BLOCK, |column| running.mixed.words(column).store(k.zeros(BLOCK)));
             running.max.store(k.float(f32::NEG_INFINITY));
         });
+        self.f.each_segment(|segment, rows| {
+            self.run_pages(pages.at(self.f, CACHE, segment), rows, split, records);
+        });
+    }
 
-        let last = (step.next_kv_index + self.f.rows.end - 1) / PAGE_TOKENS;
+    /// Takes some rows of one sequence through its pages in a split.
+    fn run_pages(&self, cache: Cache<'k>, rows: Range<Int<'k>>, split: Int<'k>, records: Ptr<'k>) {
+        let k = self.f.k;
+        let segment = cache.segment;
+        let Attention { pages, group, .. } = self.op;
+        let first_query = |row: Int<'k>| (row - self.f.rows.start) * group;
+        let last = segment.kv_index(rows.end - 1) / PAGE_TOKENS;
         k.each_by(split..last + 1, SPLITS, |index| {
             let next = cache.page(self.head, (index + SPLITS).min(last));
             // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
             let stored = cache.page(self.head, index);
             let copy = HeadPage { pages, keys: self.gathered };
-            let gathers = step.is_tree & index.ge(step.next_kv_index / PAGE_TOKENS);
+            let gathers = segment.is_tree() & index.ge(segment.next_kv_index / PAGE_TOKENS);
             k.when(gathers, || copy.keys.copy_words(stored.keys, pages.head_bytes() / WORD));
             let page = HeadPage { pages, keys: gathers.select(copy.keys, stored.keys) };
-            let passes = gathers.select(self.rows, 1);
-            let rows_per_pass = gathers.select(k.index(1), self.rows);
-            k.each(k.index(0)..passes, |row| {
+            let rows_per_pass = gathers.select(k.index(1), rows.end - rows.start);
+            k.each_by(rows.clone(), rows_per_pass, |row| {
                 k.when(gathers, || {
-                    cache.each_ancestor(self.head, self.f.rows.start + row, |kv_index, entry| {
+                    cache.each_ancestor(self.head, row, |kv_index, entry| {
                         k.when((kv_index / PAGE_TOKENS).eq(index), || copy.entry(kv_index).copy_from(entry));
                     });
                 });
-                self.attend(
-                    [page, next],
-                    index * PAGE_TOKENS,
-                    row * group..(row + rows_per_pass) * group,
-                    records,
-                );
+                let queries = first_query(row)..first_query(row + rows_per_pass);
+                self.attend(segment, [page, next], index * PAGE_TOKENS, queries, records);
             });
         });
     }
@@ -205,6 +209,7 @@ impl<'f, 'k> Task<'f, 'k> {
     /// Folds one page into the running softmax of some queries.
     fn attend(
         &self,
+        segment: SegmentView<'k>,
         [page, next]: [HeadPage<'k>; 2],
         page_start: Int<'k>,
         queries: Range<Int<'k>>,
@@ -233,7 +238,9 @@ impl<'f, 'k> Task<'f, 'k> {
         });
 
         k.each(queries.clone(), |query| {
-            self.weigh(query, scores(query), page_start, &self.running(records, query))
+            let oldest = segment.first_kv_index - page_start;
+            let newest = oldest + self.f.step.position(self.locate(query).0);
+            self.weigh(scores(query), [oldest, newest], &self.running(records, query))
         });
 
         let lanes = even_part(dim, widest);
@@ -286,13 +293,11 @@ impl<'f, 'k> Task<'f, 'k> {
         })
     }
 
-    /// Turns a query's scores into weights. A KV index that it cannot see weighs exactly zero.
-    fn weigh(&self, query: Int<'k>, scores: Ptr<'k>, page_start: Int<'k>, running: &Running<'k>) {
+    /// Turns a query's scores into weights. `visible` has the first and the last KV index that it sees,
+    /// counted from the page's start. Any other weighs exactly zero.
+    fn weigh(&self, scores: Ptr<'k>, visible: [Int<'k>; 2], running: &Running<'k>) {
         let k = self.f.k;
-        let step = self.f.step;
-        let own_kv_index = step.first_kv_index + step.position(self.locate(query).0);
-        let [oldest, newest] =
-            [step.first_kv_index, own_kv_index].map(|kv_index| (kv_index - page_start).truncate(32));
+        let [oldest, newest] = visible.map(|kv_index| kv_index.truncate(32));
         k.when(oldest.gt(0) | newest.lt(PAGE_TOKENS - 1), || {
             let kv_indices = k.ints(32, 0..PAGE_TOKENS as i64);
             let is_hidden = kv_indices.lt(oldest) | kv_indices.gt(newest);

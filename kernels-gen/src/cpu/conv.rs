@@ -14,7 +14,7 @@ use super::frame::{Frame, by_parts};
 use super::{Checked, Stage, even_part};
 use crate::emit::{Float, Int, Ptr};
 use crate::shapes;
-use crate::step::StepView;
+use crate::step::{SegmentView, StepView};
 
 const MAX_TAPS: usize = 16;
 const TASK_CHANNELS: usize = 512;
@@ -35,10 +35,10 @@ impl Window {
         StateLayout::Slotted { log_bytes: MAX_TREE_ROWS * row, slot_bytes: (self.taps - 1) * row }
     }
 
-    pub fn at<'k>(self, f: &Frame<'k>, arg: usize) -> History<'k> {
-        let slot = f.slot(arg, self.layout(), f.step.state_slot);
+    pub fn at<'k>(self, f: &Frame<'k>, arg: usize, segment: SegmentView<'k>) -> History<'k> {
+        let slot = f.slot(arg, self.layout(), segment.state_slot());
         let [log, committed] = [f.pointer(arg), slot].map(|base| Rows::of_width(base, self.channels));
-        History { window: self, step: f.step, arg, log, committed }
+        History { window: self, step: f.step, segment, arg, log, committed }
     }
 
     fn task_channels(self) -> usize {
@@ -46,10 +46,12 @@ impl Window {
     }
 }
 
+/// One sequence's view of the state.
 #[derive(Clone, Copy)]
 pub struct History<'k> {
     window: Window,
     step: StepView<'k>,
+    segment: SegmentView<'k>,
     arg: usize,
     log: Rows<'k>,
     committed: Rows<'k>,
@@ -75,7 +77,8 @@ impl<'k> History<'k> {
         put: impl FnOnce(Int<'k>, Int<'k>, Float<'k>),
     ) {
         let k = f.k;
-        f.each_row(|row| {
+        let segment = self.segment;
+        k.each(segment.rows(), |row| {
             let inputs = self.inputs(x, row);
             each_block(k, len, |offset| {
                 let channel = first + offset;
@@ -86,13 +89,13 @@ impl<'k> History<'k> {
                 });
                 put(row, offset, sum);
             });
-            k.when(self.step.is_tree, || self.log.at(row, first).copy_words(x.at(row, first), len));
+            k.when(segment.is_tree(), || self.log.at(row, first).copy_words(x.at(row, first), len));
         });
-        self.step.each_snapshot(|row, slot| {
+        segment.each_snapshot(|row, slot| {
             let snapshot = Rows::of_width(f.slot(self.arg, self.window.layout(), slot), self.window.channels);
             self.save(x, row, (first, len), snapshot);
         });
-        k.when(self.step.is_chain(), || self.save(x, f.rows.end - 1, (first, len), self.committed));
+        k.when(segment.is_chain(), || self.save(x, segment.last_row(), (first, len), self.committed));
     }
 
     /// Stores some channels' history as it is after row `last`.
@@ -111,7 +114,9 @@ pub fn stage(history: &Type) -> Checked<Stage> {
         let first = f.part * len;
         let out = f.output(0);
         let put = |row, offset, block| out.store(row, first + offset, block);
-        window.at(f, HISTORY).convolve(f, (f.input(X), f.pointer(FILTER)), (first, len), put);
+        f.each_segment(|segment, _| {
+            window.at(f, HISTORY, segment).convolve(f, (f.input(X), f.pointer(FILTER)), (first, len), put);
+        });
     }))
 }
 
@@ -119,7 +124,9 @@ pub fn commit_stage(history: &Type) -> Checked<Stage> {
     let window = Window::of(history)?;
     let len = window.task_channels();
     Ok(Stage::new(by_parts(window.channels / len), move |f| {
-        let history = window.at(f, commit::STATE);
-        history.save(history.log, f.step.accepted(), (f.part * len, len), history.committed);
+        f.each_tree(|tree| {
+            let history = window.at(f, commit::STATE, tree);
+            history.save(history.log, tree.accepted(), (f.part * len, len), history.committed);
+        });
     }))
 }

@@ -18,6 +18,7 @@ use super::norm::{l2_norm, rms_norm};
 use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
+use crate::step::SegmentView;
 use crate::{not_lowerable, shapes};
 
 const WORD: usize = size_of::<f32>();
@@ -56,25 +57,41 @@ impl Matrices {
         f.slot(arg, self.layout(), slot).words((head * self.value_dim + first) * self.key_dim)
     }
 
-    fn each_panel<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, body: impl FnOnce(Panel<'k>)) {
+    fn each_panel<'k>(
+        self,
+        f: &Frame<'k>,
+        arg: usize,
+        slot: Int<'k>,
+        head: Int<'k>,
+        body: impl FnOnce(Panel<'k>),
+    ) {
         let log = f.pointer(arg);
         let lanes = even_part(self.value_dim, 4 * f.isa.lanes());
         f.k.each_by(0..self.value_dim, lanes, |column| {
-            let numbers = self.columns(f, arg, f.step.state_slot, head, column);
+            let numbers = self.columns(f, arg, slot, head, column);
             let log = log.words(head * (MAX_TREE_ROWS * self.update_words()));
             body(Panel { shape: self, lanes, column, numbers, log });
         });
     }
 
-    /// Takes one DeltaNet head through the step's rows. It uses the first [`Matrices::matrix_bytes`] of
+    /// Takes one DeltaNet head through a segment's rows. It uses the first [`Matrices::matrix_bytes`] of
     /// scratch.
-    fn run<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, x: Streams<'k>, gates: Gates<'_, 'k>) {
+    fn run<'k>(
+        self,
+        f: &Frame<'k>,
+        arg: usize,
+        segment: SegmentView<'k>,
+        head: Int<'k>,
+        x: Streams<'k>,
+        gates: Gates<'_, 'k>,
+    ) {
         let k = f.k;
         let step = f.step;
-        self.each_panel(f, arg, head, |committed| {
-            let panel = Panel { numbers: step.is_tree.select(f.scratch, committed.numbers), ..committed };
-            f.each_row(|row| {
-                k.when(step.is_tree & (row.eq(0) | step.parent(row).ne(row - 1)), || {
+        self.each_panel(f, arg, segment.state_slot(), head, |committed| {
+            let panel =
+                Panel { numbers: segment.is_tree().select(f.scratch, committed.numbers), ..committed };
+            k.each(segment.rows(), |row| {
+                k.when(segment.is_tree() & (row.eq(0) | step.parent(row).ne(row - 1)), || {
                     panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
                     panel.replay(step.ancestors(row));
                 });
@@ -82,10 +99,10 @@ impl Matrices {
                 let [decay, beta] = gates(row);
                 let value = x.v.at(row, panel.column).floats(panel.lanes);
                 let update = Update { key, decay, correction: (value - panel.recall(key) * decay) * beta };
-                k.when(step.is_tree, || panel.record(row, update));
+                k.when(segment.is_tree(), || panel.record(row, update));
                 let out = panel.apply(update, Some(x.q.at(row, 0)));
                 x.out.at(row, panel.column).store(out * (self.key_dim as f32).sqrt().recip());
-                step.each_snapshot(|after, slot| {
+                segment.each_snapshot(|after, slot| {
                     let snapshot = self.columns(f, arg, slot, head, panel.column);
                     k.when(after.eq(row), || snapshot.copy_words(panel.numbers, self.key_dim * panel.lanes));
                 });
@@ -181,8 +198,8 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
         let head = f.part;
         let [q, k] = [QUERIES, KEYS].map(|input| f.input(input).starting_at(head / group * shape.key_dim));
         let [v, out] = [f.input(VALUES), f.output(0)].map(|x| x.starting_at(head * shape.value_dim));
-        let gates = [f.input(DECAY), f.input(BETA)];
-        shape.run(f, STATE, head, Streams { q, k, v, out }, &|row| gates.map(|x| x.at(row, head).floats(1)));
+        let gates = |row| [DECAY, BETA].map(|input| f.input(input).at(row, head).floats(1));
+        f.each_segment(|segment, _| shape.run(f, STATE, segment, head, Streams { q, k, v, out }, &gates));
     });
     Ok(stage.with_scratch(shape.matrix_bytes()))
 }
@@ -190,7 +207,10 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
 pub fn commit_stage(state: &Type) -> Checked<Stage> {
     let shape = Matrices::of(state)?;
     Ok(Stage::new(by_parts(shape.heads), move |f| {
-        shape.each_panel(f, commit::STATE, f.part, |panel| panel.replay(f.step.lineage(f.step.accepted())));
+        f.each_tree(|tree| {
+            let path = f.step.lineage(tree.accepted());
+            shape.each_panel(f, commit::STATE, tree.state_slot(), f.part, |panel| panel.replay(path));
+        });
     }))
 }
 
@@ -209,16 +229,19 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
     let stage = Stage::new(by_parts(key_heads), move |f| {
         let staged = Rows::of_width(f.scratch + shape.matrix_bytes(), staged_width);
         let [q, k, values] = [0, key_dim, 2 * key_dim].map(|column| staged.starting_at(column));
-        for (out, source) in [q, k, values].into_iter().zip(columns) {
-            let len = source.len / key_heads;
-            let put = |row, offset, block| out.store(row, offset, silu(block));
-            window.at(f, HISTORY).convolve(
-                f,
-                (f.input(QKV), f.pointer(FILTER)),
-                (f.part * len + source.start, len),
-                put,
-            );
-        }
+        f.each_segment(|segment, _| {
+            let history = window.at(f, HISTORY, segment);
+            for (out, source) in [q, k, values].into_iter().zip(columns) {
+                let len = source.len / key_heads;
+                let put = |row, offset, block| out.store(row, offset, silu(block));
+                history.convolve(
+                    f,
+                    (f.input(QKV), f.pointer(FILTER)),
+                    (f.part * len + source.start, len),
+                    put,
+                );
+            }
+        });
         for x in [q, k] {
             f.each_row(|row| l2_norm(x.at(row, 0), op.l2, |column, block| x.store(row, column, block)));
         }
@@ -230,7 +253,9 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
                 let [a, b] = [A, B].map(|input| f.input(input).at(row, head).floats(1));
                 [decay(a, a_log, bias), sigmoid(b)]
             };
-            shape.run(f, STATE, head, Streams { q, k, v, out: v }, &gates);
+            f.each_segment(|segment, _| {
+                shape.run(f, STATE, segment, head, Streams { q, k, v, out: v }, &gates)
+            });
 
             let [z, out] = [f.input(Z), f.output(0)].map(|x| x.starting_at(head * value_dim));
             f.each_row(|row| {

@@ -12,7 +12,7 @@ use inkwell::types::FunctionType;
 use super::activations::Rows;
 use super::{Isa, MAX_ROWS};
 use crate::emit::{Emitter, Int, Ptr};
-use crate::step::StepView;
+use crate::step::{SegmentView, StepView};
 
 /// A grid for work that is light, and the same for each row.
 pub fn by_rows(extent: Extent) -> Grid {
@@ -54,6 +54,21 @@ impl<'k> Frame<'k> {
 
     pub fn each_row(&self, body: impl FnOnce(Int<'k>)) {
         self.k.each(self.rows.clone(), body);
+    }
+
+    /// Visits each segment that has rows in the tile, with those rows.
+    pub fn each_segment(&self, body: impl FnOnce(SegmentView<'k>, Range<Int<'k>>)) {
+        let [first, last] = [self.rows.start, self.rows.end - 1].map(|row| self.step.segment_index(row));
+        self.k.each(first..last + 1, |index| {
+            let segment = self.step.segment(index);
+            let Range { start, end } = segment.rows();
+            body(segment, start.max(self.rows.start)..end.min(self.rows.end));
+        });
+    }
+
+    /// Visits the segments that `commit` applies to. A chain has committed itself.
+    pub fn each_tree(&self, body: impl FnOnce(SegmentView<'k>)) {
+        self.each_segment(|segment, _| self.k.when(segment.is_tree(), || body(segment)));
     }
 
     pub fn pointer(&self, arg: usize) -> Ptr<'k> {

@@ -16,7 +16,7 @@ use super::{Checked, Stage};
 use crate::emit::{Float, Int, Ptr};
 use crate::rounding::{E4M3_OVER_F16, e4m3_as_f16, encode_e4m3, encode_f16};
 use crate::shapes;
-use crate::step::StepView;
+use crate::step::{SegmentView, StepView};
 
 #[derive(Clone, Copy)]
 pub struct Pages {
@@ -67,8 +67,8 @@ impl Pages {
         if self.format == Format::E4m3 { E4M3_OVER_F16 } else { 1.0 }
     }
 
-    pub fn at<'k>(self, f: &Frame<'k>, arg: usize) -> Cache<'k> {
-        Cache { pages: self, pool: f.pointer(arg), step: f.step }
+    pub fn at<'k>(self, f: &Frame<'k>, arg: usize, segment: SegmentView<'k>) -> Cache<'k> {
+        Cache { pages: self, pool: f.pointer(arg), step: f.step, segment }
     }
 }
 
@@ -78,11 +78,12 @@ pub struct Cache<'k> {
     pages: Pages,
     pool: Ptr<'k>,
     step: StepView<'k>,
+    pub segment: SegmentView<'k>,
 }
 
 impl<'k> Cache<'k> {
     pub fn page(self, head: Int<'k>, index: Int<'k>) -> HeadPage<'k> {
-        let keys = self.pool + (self.step.page(index) * self.pages.heads + head) * self.pages.head_bytes();
+        let keys = self.pool + (self.segment.page(index) * self.pages.heads + head) * self.pages.head_bytes();
         HeadPage { pages: self.pages, keys }
     }
 
@@ -90,12 +91,17 @@ impl<'k> Cache<'k> {
         self.page(head, kv_index / PAGE_TOKENS).entry(kv_index)
     }
 
+    /// Where the step writes `row`.
+    pub fn entry_of_row(self, head: Int<'k>, row: Int<'k>) -> Entry<'k> {
+        self.entry(head, self.segment.kv_index(row))
+    }
+
     /// Visits `row` of a tree and its ancestors: the KV index that each would have if the path were
     /// committed, and the entry where it lies now.
     pub fn each_ancestor(self, head: Int<'k>, row: Int<'k>, visit: impl FnOnce(Int<'k>, Entry<'k>)) {
         row.k.each_bit(self.step.lineage(row), |ancestor| {
-            let kv_index = self.step.first_kv_index + self.step.position(ancestor);
-            visit(kv_index, self.entry(head, self.step.next_kv_index + ancestor));
+            let kv_index = self.segment.first_kv_index + self.step.position(ancestor);
+            visit(kv_index, self.entry_of_row(head, ancestor));
         });
     }
 }
@@ -160,12 +166,12 @@ impl<'k> Entry<'k> {
 pub fn append_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_rows(Extent::Rows), move |f| {
-        let cache = pages.at(f, CACHE);
         let inputs = [f.input(KEYS), f.input(VALUES)];
         f.each_row(|row| {
+            let cache = pages.at(f, CACHE, f.step.segment_of(row));
             f.k.each(0..pages.heads, |head| {
                 let blocks = |column| inputs.map(|x| x.load(row, head * pages.dim + column));
-                cache.entry(head, f.step.next_kv_index + row).write(blocks);
+                cache.entry_of_row(head, row).write(blocks);
             });
         });
     }))
@@ -175,10 +181,12 @@ pub fn append_stage(cache: &Type) -> Checked<Stage> {
 pub fn commit_stage(cache: &Type) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     Ok(Stage::new(by_parts(pages.heads), move |f| {
-        let cache = pages.at(f, commit::STATE);
         let head = f.part;
-        cache.each_ancestor(head, f.step.accepted(), |kv_index, entry| {
-            cache.entry(head, kv_index).copy_from(entry)
+        f.each_tree(|tree| {
+            let cache = pages.at(f, commit::STATE, tree);
+            cache.each_ancestor(head, tree.accepted(), |kv_index, entry| {
+                cache.entry(head, kv_index).copy_from(entry)
+            });
         });
     }))
 }

@@ -38,7 +38,6 @@ fn rope_only(f: &Frame, rope: Rope, width: usize) {
 fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
     let [q, keys, values] = [QUERIES, KEYS, VALUES].map(|input| f.input(input));
     let out = f.output(0);
-    let cache = pages.at(f, CACHE);
     let [query_norm, key_norm] =
         [QUERY_NORM, KEY_NORM].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
     f.each_row(|row| {
@@ -47,9 +46,10 @@ fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
             let source = op.query.map_or(head, |slice| source_column(slice, head));
             turn.apply(q.at(row, source), query_norm, out.at(row, head));
         });
+        let cache = pages.at(f, CACHE, f.step.segment_of(row));
         f.k.each(0..pages.heads, |head| {
             turn.apply(keys.at(row, head * pages.dim), key_norm, f.scratch);
-            cache.entry(head, f.step.next_kv_index + row).write(|column| {
+            cache.entry_of_row(head, row).write(|column| {
                 let key = f.scratch.words(column).floats(BLOCK);
                 [key, values.load(row, head * pages.dim + column)]
             });

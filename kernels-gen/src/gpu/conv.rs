@@ -9,10 +9,11 @@ use eitri_ir::operands::commit;
 use eitri_ir::operands::conv::{FILTER, HISTORY, X};
 use eitri_ir::step::MAX_TREE_ROWS;
 
-use super::Stage;
 use super::activations::Floats;
 use super::frame::Frame;
+use super::{Bucket, Stage};
 use crate::emit::{Float, Int, Ptr};
+use crate::step::SegmentView;
 use crate::{Checked, shapes};
 
 const MAX_TAPS: usize = 8;
@@ -34,8 +35,8 @@ impl Window {
     }
 
     /// The convolution of an op whose first arguments are the inputs, the filter and the history.
-    pub fn of_op<'f, 'k>(self, f: &'f Frame<'k>) -> Convolution<'f, 'k> {
-        Convolution { f, window: self, x: f.input(X).floats, history: HISTORY }
+    pub fn of_op<'f, 'k>(self, f: &'f Frame<'k>, segment: SegmentView<'k>) -> Convolution<'f, 'k> {
+        Convolution { f, segment, window: self, x: f.input(X).floats, history: HISTORY }
     }
 
     fn rows(self, base: Ptr<'_>) -> Floats<'_> {
@@ -43,9 +44,11 @@ impl Window {
     }
 }
 
+/// The convolution of one sequence's rows.
 #[derive(Clone, Copy)]
 pub struct Convolution<'f, 'k> {
     f: &'f Frame<'k>,
+    segment: SegmentView<'k>,
     window: Window,
     x: Floats<'k>,
     history: usize,
@@ -59,7 +62,7 @@ impl<'k> Convolution<'_, 'k> {
     /// A block of the input of `row` and of those before it, oldest first.
     fn inputs(self, row: Int<'k>, channel: Int<'k>, count: usize) -> Vec<Float<'k>> {
         let step = self.f.step;
-        let committed = self.slot(self.f.step.state_slot);
+        let committed = self.slot(self.segment.state_slot());
         // Committed inputs count as rows -1, -2 and so on.
         let before = |&row: &Int<'k>| Some(row.lt(0).select(row - 1, step.parent(row.max(0))));
         let input = |row: Int<'k>| {
@@ -86,42 +89,38 @@ impl<'k> Convolution<'_, 'k> {
 
     /// Once nothing needs a block of the old history, a chain takes its snapshots and advances it.
     pub fn advance(self, channel: Int<'k>) {
-        let Self { f, .. } = self;
-        f.k.when(f.step.is_chain(), || {
-            f.step.each_snapshot(|row, slot| self.save(row, channel, slot));
-            self.save(f.rows - 1, channel, f.step.state_slot);
+        let Self { f, segment, .. } = self;
+        f.k.when(segment.is_chain(), || {
+            segment.each_snapshot(|row, slot| self.save(row, channel, slot));
+            self.save(segment.last_row(), channel, segment.state_slot());
         });
     }
 
     /// A tree leaves its inputs in the log.
     pub fn log(self, row: Int<'k>, channel: Int<'k>) {
         let log = self.window.rows(self.f.pointer(self.history));
-        self.f.k.when(self.f.step.is_tree, || log.at(row, channel).store(self.x.load(row, channel)));
+        self.f.k.when(self.segment.is_tree(), || log.at(row, channel).store(self.x.load(row, channel)));
     }
 }
 
-pub fn stage(history: &Type) -> Checked<Stage> {
+pub fn stage(history: &Type, bucket: Bucket) -> Checked<Stage> {
     let window = Window::of(history)?;
-    Ok(Stage::of_items(window.channels / BLOCK, move |f| {
-        f.each_item(window.channels / BLOCK, |item| {
-            let convolution = window.of_op(f);
-            let channel = item * BLOCK;
-            f.k.each(f.k.index(0)..f.rows, |row| {
-                f.output(0).store(row, channel, convolution.block(row, channel));
-                convolution.log(row, channel);
-            });
-            convolution.advance(channel);
+    Ok(Stage::by_segments(window.channels / BLOCK, bucket, move |f, segment, item| {
+        let convolution = window.of_op(f, segment);
+        let channel = item * BLOCK;
+        f.k.each(segment.rows(), |row| {
+            f.output(0).store(row, channel, convolution.block(row, channel));
+            convolution.log(row, channel);
         });
+        convolution.advance(channel);
     }))
 }
 
-pub fn commit_stage(history: &Type) -> Checked<Stage> {
+pub fn commit_stage(history: &Type, bucket: Bucket) -> Checked<Stage> {
     let window = Window::of(history)?;
-    Ok(Stage::of_items(window.channels / BLOCK, move |f| {
-        let logged =
-            Convolution { f, window, x: window.rows(f.pointer(commit::STATE)), history: commit::STATE };
-        f.each_item(window.channels / BLOCK, |item| {
-            logged.save(f.step.accepted(), item * BLOCK, f.step.state_slot)
-        });
+    Ok(Stage::by_trees(window.channels / BLOCK, bucket, move |f, tree, item| {
+        let log = window.rows(f.pointer(commit::STATE));
+        let logged = Convolution { f, segment: tree, window, x: log, history: commit::STATE };
+        logged.save(tree.accepted(), item * BLOCK, tree.state_slot());
     }))
 }

@@ -10,7 +10,7 @@ use super::Bucket;
 use super::activations::Rows;
 use super::ptx::{self, WARP};
 use crate::emit::{Emitter, Int, Integer, Operand, Ptr};
-use crate::step::StepView;
+use crate::step::{SegmentView, StepView};
 
 const GLOBAL_MEMORY: u16 = 1;
 
@@ -65,6 +65,15 @@ impl<'k> Frame<'k> {
             k.when((thread | block).eq(0), || frame.output(result).write_header());
         }
         frame
+    }
+
+    /// Prefill has one segment, and its kernels save registers by knowing that.
+    pub fn segment_count(&self) -> Int<'k> {
+        if self.bucket.is_prefill() { self.k.index(1) } else { self.step.segment_count() }
+    }
+
+    pub fn segment(&self, index: Int<'k>) -> SegmentView<'k> {
+        self.step.segment(if self.bucket.is_prefill() { self.k.index(0) } else { index })
     }
 
     /// Shares tasks among the grid's blocks.

@@ -13,6 +13,7 @@ use super::frame::Frame;
 use super::ptx::{self, Half, VECTOR_BYTES};
 use super::{Bucket, Stage};
 use crate::emit::{Float, Int, Ptr};
+use crate::step::SegmentView;
 use crate::{Checked, shapes};
 
 #[derive(Clone, Copy)]
@@ -35,13 +36,15 @@ impl Pages {
         self.format.element_bytes(2 * self.dim)
     }
 
-    /// One head's entry in one of the sequence's KV indices, in the pool at argument `arg`.
-    pub fn entry<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, kv_index: Int<'k>) -> Ptr<'k> {
-        f.pointer(arg).nth(self.entry_number(f, head, kv_index), self.entry_bytes())
+    /// Which of the pool's entries one head has in one of a sequence's KV indices.
+    pub fn entry_number<'k>(self, segment: SegmentView<'k>, head: Int<'k>, kv_index: Int<'k>) -> Int<'k> {
+        (segment.page(kv_index / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + kv_index % PAGE_TOKENS
     }
 
-    pub fn entry_number<'k>(self, f: &Frame<'k>, head: Int<'k>, kv_index: Int<'k>) -> Int<'k> {
-        (f.step.page(kv_index / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + kv_index % PAGE_TOKENS
+    /// Where the step writes one head's entry for `row`, in the pool at argument `arg`.
+    pub fn entry_of_row<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, row: Int<'k>) -> Ptr<'k> {
+        let segment = f.step.segment_of(row);
+        f.pointer(arg).nth(self.entry_number(segment, head, segment.kv_index(row)), self.entry_bytes())
     }
 
     /// Rounds and stores a block of an entry, whose value's columns follow its key's.
@@ -61,7 +64,7 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
         f.each_item(f.rows * blocks, |item| {
             let row = item / blocks;
             let column = item % blocks * BLOCK;
-            let entry = pages.entry(f, CACHE, column / pages.dim, f.step.next_kv_index + row);
+            let entry = pages.entry_of_row(f, CACHE, column / pages.dim, row);
             for (input, start) in [(KEYS, 0), (VALUES, pages.dim)] {
                 pages.write(f, entry, column % pages.dim + start, f.input(input).load(row, column));
             }
@@ -70,19 +73,18 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
 }
 
 /// Entries only move towards the front, in order, so none is overwritten before it is read.
-pub fn commit_stage(cache: &Type) -> Checked<Stage> {
+pub fn commit_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
     let vectors = pages.entry_bytes() / VECTOR_BYTES;
-    Ok(Stage::of_items(pages.heads * vectors, move |f| {
-        f.each_item(pages.heads * vectors, |item| {
-            let vector = |kv_index| {
-                pages.entry(f, commit::STATE, item / vectors, kv_index) + item % vectors * VECTOR_BYTES
-            };
-            f.k.each_bit(f.step.lineage(f.step.accepted()), |row| {
-                let from = f.step.next_kv_index + row;
-                let to = f.step.first_kv_index + f.step.position(row);
-                f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
-            });
+    Ok(Stage::by_trees(pages.heads * vectors, bucket, move |f, tree, item| {
+        let vector = |kv_index| {
+            let entry = pages.entry_number(tree, item / vectors, kv_index);
+            f.pointer(commit::STATE).nth(entry, pages.entry_bytes()) + item % vectors * VECTOR_BYTES
+        };
+        f.k.each_bit(f.step.lineage(tree.accepted()), |row| {
+            let from = tree.kv_index(row);
+            let to = tree.first_kv_index + f.step.position(row);
+            f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
         });
     }))
 }

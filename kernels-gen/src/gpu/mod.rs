@@ -4,8 +4,8 @@
 //! gives it as many as the device holds at once. No result depends on that number.
 //!
 //! Steps of up to 64 rows share their arithmetic, with each sum ordered by logical position, so a
-//! row of a tree has the bits that plain decoding would give it. Longer steps are prefill, which
-//! may round differently.
+//! row of a tree or a forest has the bits that plain decoding would give it. Longer steps are prefill,
+//! which may round differently.
 
 mod activations;
 mod attention;
@@ -27,10 +27,12 @@ pub(crate) use activations::{buffer_bytes, row_bytes};
 use eitri_ir::artifact::{Schedule, StateLayout};
 use eitri_ir::gpu::GpuSpec;
 use eitri_ir::operands::{self, commit, kv_append};
-use eitri_ir::step::{MAX_ROWS, MAX_TREE_ROWS};
+use eitri_ir::step::{MAX_ROWS, MAX_SEGMENTS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
 use frame::Frame;
 
+use crate::emit::Int;
+use crate::step::SegmentView;
 use crate::{Checked, Code, KernelError, Lowering, not_lowerable, packing};
 
 /// The most rows of each plan: the usual tree, the largest, and prefill.
@@ -50,6 +52,10 @@ impl Bucket {
 
     fn is_prefill(self) -> bool {
         self.max_rows > MAX_TREE_ROWS
+    }
+
+    fn max_segments(self) -> usize {
+        if self.is_prefill() { 1 } else { self.max_rows.min(MAX_SEGMENTS) }
     }
 }
 
@@ -83,6 +89,28 @@ impl Stage {
     fn of_items(max_items: usize, body: impl Fn(&Frame) + Send + Sync + 'static) -> Self {
         const THREADS: usize = 128;
         Self::new(max_items.div_ceil(THREADS), THREADS, body)
+    }
+
+    /// A kernel in which each thread takes items of its own, of which each segment has `items`.
+    fn by_segments(
+        items: usize,
+        bucket: Bucket,
+        body: impl for<'k> Fn(&Frame<'k>, SegmentView<'k>, Int<'k>) + Send + Sync + 'static,
+    ) -> Self {
+        Self::of_items(bucket.max_segments() * items, move |f| {
+            f.each_item(f.segment_count() * items, |item| body(f, f.segment(item / items), item % items));
+        })
+    }
+
+    /// The same for `commit`, which passes over chains, since they have committed themselves.
+    fn by_trees(
+        items: usize,
+        bucket: Bucket,
+        body: impl for<'k> Fn(&Frame<'k>, SegmentView<'k>, Int<'k>) + Send + Sync + 'static,
+    ) -> Self {
+        Self::by_segments(items, bucket, move |f, segment, item| {
+            f.k.when(segment.is_tree(), || body(f, segment, item));
+        })
     }
 
     fn with_shared(self, shared_bytes: usize) -> Self {
@@ -144,12 +172,12 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => rowwise::norm_stage(signature, bucket),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, bucket),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE], bucket),
-        Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
-        Op::DeltaRule => delta::stage(signature),
+        Op::Conv => conv::stage(&inputs[operands::conv::HISTORY], bucket),
+        Op::DeltaRule => delta::stage(signature, bucket),
         Op::Commit => match &inputs[commit::STATE] {
-            cache @ Type::Kv { .. } => kv::commit_stage(cache),
-            history @ Type::Conv { .. } => conv::commit_stage(history),
-            state => delta::commit_stage(state),
+            cache @ Type::Kv { .. } => kv::commit_stage(cache, bucket),
+            history @ Type::Conv { .. } => conv::commit_stage(history, bucket),
+            state => delta::commit_stage(state, bucket),
         },
         Op::Embed
         | Op::Add

@@ -59,7 +59,7 @@ fn append<'k>(
         f.input(KEYS).floats.at(row, head * pages.dim),
         op.norm.map(|norm| (norm, f.pointer(KEY_NORM))),
     );
-    let entry = pages.entry(f, CACHE, head, f.step.next_kv_index + row);
+    let entry = pages.entry_of_row(f, CACHE, head, row);
     member.write(|| {
         pages.write(f, entry, member.column, key);
         pages.write(f, entry, member.column + pages.dim, value);

@@ -26,6 +26,13 @@ pub struct Sizes {
     pub states: Vec<usize>,
 }
 
+/// A 32-bit word of the descriptor, so many bytes from its start.
+#[derive(Clone, Copy)]
+pub struct DescriptorWord {
+    pub offset: usize,
+    pub value: u32,
+}
+
 pub trait Backend: Send + Sync {
     fn name(&self) -> String;
 
@@ -60,6 +67,9 @@ pub trait Backend: Send + Sync {
 pub trait Executor: Send {
     fn descriptor(&mut self) -> &mut [u8];
 
+    /// Says how many of the descriptor's bytes the next step uses, so that no more need go to a GPU.
+    fn resize_descriptor(&mut self, _bytes: usize) {}
+
     fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Runs a plan between its transfers. `results` has the range of the arena for each wanted result.
@@ -77,7 +87,13 @@ pub trait Executor: Send {
     /// The bytes of a result, given the range that it was run with.
     fn result(&self, index: usize, range: Range<usize>) -> &[u8];
 
-    fn commit(&mut self, accepted: u32) -> Result<()>;
+    /// Sets these words of the last step's descriptor, and runs `commit`.
+    fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()>;
+
+    /// Appends a range of a state to `out`.
+    fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()>;
+
+    fn write_state(&mut self, state: usize, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Fills a range of a state from another offset, or with zeros.
     fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()>;

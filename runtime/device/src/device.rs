@@ -82,7 +82,7 @@ impl Device {
             }
         };
         let executor = self.backend.clone().executor(entry, &sizes, weights.clone())?;
-        Ok(Program::new(executor, entry, capacity, manifest.model.vocabulary))
+        Ok(Program::new(executor, entry, capacity, manifest))
     }
 
     /// Loads an entry point over weights of the caller's.
@@ -96,7 +96,7 @@ impl Device {
         self.backend.check_room((*weights).as_ref().len(), &sizes)?;
         let executor =
             self.backend.clone().executor(entry, &sizes, Arc::new(self.backend.place(weights)?))?;
-        Ok(Program::new(executor, entry, capacity, self.artifact.manifest.model.vocabulary))
+        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest))
     }
 }
 

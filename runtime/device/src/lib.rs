@@ -15,5 +15,5 @@ pub mod verify;
 
 pub use cpu::check_host;
 pub use device::{Device, weights_of};
-pub use program::{Capacity, Program, Sequence};
-pub use relay::{KeptOutput, Links, Relay, RelayOffset, TokenLink};
+pub use program::{Capacity, Part, Place, Program, Sequence};
+pub use relay::{KeptOutput, Links, Relay, RelayOffset, RowLink};

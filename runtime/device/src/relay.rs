@@ -22,26 +22,27 @@ impl Relay {
 #[derive(Clone, Copy)]
 pub struct RelayOffset(pub usize);
 
-/// A row whose token comes from a relay. It must be an id that the device chose.
+/// A row of a step, and its place in a relay.
 #[derive(Clone, Copy)]
-pub struct TokenLink {
+pub struct RowLink {
     pub row: usize,
     pub offset: RelayOffset,
 }
 
-/// A result whose last row goes to a relay.
+/// A row of a result that goes to a relay.
 #[derive(Clone, Copy)]
 pub struct KeptOutput {
     pub output: Output,
-    pub offset: RelayOffset,
+    pub link: RowLink,
 }
 
 /// What a step takes from a relay and leaves there.
 pub struct Links<'a> {
     pub relay: &'a mut Relay,
-    pub tokens: &'a [TokenLink],
-    /// Where the step's one row of input lies.
-    pub input: Option<RelayOffset>,
+    /// These rows get their tokens from the relay, which must be ids that the device chose.
+    pub tokens: &'a [RowLink],
+    /// Either all rows get their input from the relay, or none does.
+    pub inputs: &'a [RowLink],
     /// If any is kept, the host gets no results and does not wait.
     pub kept: &'a [KeptOutput],
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use eitri_chat::Prompt;
-use eitri_device::{Capacity, Device, Program};
+use eitri_device::{Capacity, Device, Part, Program};
 use eitri_ir::STEP;
 use eitri_ir::step::{MAX_TREE_ROWS, Output, Snapshot, Step};
 
@@ -230,7 +230,7 @@ impl Engine {
                 self.drafter.record_step(self.step.rows.len(), started.elapsed());
             }
             Proposal::OnDevice(links) => {
-                self.program.linked_step(round.sequence, &self.step, &[], Some(links))?;
+                self.program.run(&[Part { sequence: round.sequence, step: &self.step }], &[], Some(links))?;
                 for (row, &token) in self.step.rows.iter_mut().zip(self.program.tokens()) {
                     row.token = token;
                 }
@@ -256,9 +256,6 @@ impl Engine {
                 _ => break,
             }
         }
-        if self.step.is_tree {
-            self.program.commit(row)?;
-        }
-        Ok(())
+        self.program.commit(&[row])
     }
 }

@@ -148,7 +148,7 @@ impl<'a> Bench<'a> {
     fn new(device: &'a Device, positions: usize) -> Result<Self> {
         let manifest = &device.artifact.manifest;
         let pages = positions.div_ceil(PAGE_TOKENS);
-        let mut program = device.program(STEP, Capacity { pages, slots: 1 })?;
+        let mut program = device.program(STEP, Capacity { pages, slots: 1, sequences: 1 })?;
         program.want(&[Output::Top]);
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
@@ -176,7 +176,7 @@ impl<'a> Bench<'a> {
 
     fn step(&mut self, step: &Step) -> Result<()> {
         self.program.step(Sequence { pages: &self.pages, slot: 0 }, step, &[])?;
-        if step.is_tree { self.program.commit(step.rows.len() - 1) } else { Ok(()) }
+        self.program.commit(&[step.rows.len() - 1])
     }
 
     fn prefill(&mut self, start: usize, count: usize) -> Result<()> {

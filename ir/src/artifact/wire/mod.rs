@@ -1,8 +1,10 @@
 //! The manifest as files hold it. Each released format version has a module of frozen types.
 //!
-//! To change the format, add `v2.rs` with its conversions, raise `FORMAT_VERSION` and add an arm to
-//! [`decode`]. [`encode`] should write the lowest version that can hold the manifest, so that older
+//! To change the manifest, add such a module with its conversions, raise `FORMAT_VERSION` and add an arm
+//! to [`decode`]. [`encode`] should write the lowest version that can hold the manifest, so that older
 //! runners keep opening what they are able to run.
+//!
+//! Version 2 has the manifest of version 1. Its kernels take forests, and so read a longer descriptor.
 
 mod convert;
 mod v1;
@@ -37,7 +39,8 @@ struct Preamble {
 /// The format version and the JSON of a manifest.
 pub(super) fn encode(manifest: &Manifest) -> serde_json::Result<(u32, Vec<u8>)> {
     let frozen: v1::Manifest = manifest.clone().convert();
-    Ok((1, serde_json::to_vec(&frozen)?))
+    let version = if manifest.limits.max_segments == 1 { 1 } else { 2 };
+    Ok((version, serde_json::to_vec(&frozen)?))
 }
 
 pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable> {
@@ -46,7 +49,7 @@ pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable>
         return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
     }
     let decoded = match version {
-        1 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        1 | 2 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
         _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
     };
     decoded.map_err(|error| match error.classify() {

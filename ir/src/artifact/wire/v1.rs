@@ -1,4 +1,4 @@
-//! The manifest of format version 1. Users have stored files of it, so these types must never change.
+//! The manifest of format versions 1 and 2. Users have stored files of them, so these types must never change.
 //! `docs/artifact.md` says what each field means.
 
 use serde::{Deserialize, Serialize};

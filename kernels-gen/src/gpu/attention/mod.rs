@@ -1,7 +1,7 @@
 //! Attention over the paged cache, in two stages: partial softmaxes, and their merging.
 //!
-//! A task takes the queries of one KV head, for many rows and all their heads, through a share of
-//! the keys. Prefill has one share. With few rows, a row's keys are cut by its own position alone:
+//! A task takes the queries of one KV head, for many rows of one sequence and all their heads, through
+//! a share of the keys. Prefill has one share. With few rows, a row's keys are cut by its own position alone:
 //! the last 64 are its window, and the rest are dealt out to splits in blocks. A tree's rows differ
 //! only within their windows, which are gathered row by row. So they share every other read, and
 //! still sum exactly what plain decoding would, in the same order.
@@ -22,6 +22,7 @@ use super::{Bucket, Stage, Stages};
 use crate::elementwise::source_column;
 use crate::emit::{Int, Ptr};
 use crate::math::sigmoid;
+use crate::step::SegmentView;
 use crate::{Checked, shapes};
 
 const WINDOW: usize = MAX_TREE_ROWS;
@@ -35,8 +36,8 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     let tiling =
         Tiling::new(Pages::of(&signature.inputs[CACHE])?, signature.inputs[QUERIES].width(), bucket)?;
 
-    let max_tasks = (bucket.max_rows * tiling.group).div_ceil(tiling.queries()) * tiling.splits
-        + tiling.windows_per_row() * bucket.max_rows;
+    let max_tiles = (bucket.max_rows * tiling.group).div_ceil(tiling.queries()) + bucket.max_segments() - 1;
+    let max_tasks = max_tiles * tiling.splits + tiling.windows_per_row() * bucket.max_rows;
     let partial = Stage::new(max_tasks * tiling.pages.heads, tiling.warps * WARP, move |f| tiling.attend(f))
         .with_shared(tiling.shared_bytes(bucket))
         .on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops);
@@ -70,8 +71,10 @@ struct Tiling {
 /// Some queries of one KV head, counted row by row, and the KV indices that they go through.
 #[derive(Clone, Copy)]
 struct Task<'k> {
+    segment: SegmentView<'k>,
     head: Int<'k>,
     first_query: Int<'k>,
+    /// A short segment has none left for its later tiles.
     queries: Int<'k>,
     share: Int<'k>,
     /// Blocks of keys start at this KV index, which may be negative, and then `stride` apart.
@@ -135,19 +138,28 @@ impl Tiling {
             .nth((row * self.heads() + head) * self.shares() + share, softmax::partial_bytes(self.pages))
     }
 
-    /// The splits come first, then the windows, which are short.
+    /// The splits come first, tile by tile and within a tile segment by segment. Then come the windows,
+    /// which are short.
     fn task<'k>(self, f: &Frame<'k>, index: Int<'k>, split_tasks: Int<'k>) -> Task<'k> {
         let k = f.k;
         let head = index % self.pages.heads;
         let index = index / self.pages.heads;
-        let first_query = index / self.splits * self.queries();
         let share = index % self.splits;
-        let queries = (f.rows * self.group - first_query).min(self.queries());
+        let tile = index / self.splits / f.segment_count();
+        let is_window = index.ge(split_tasks);
+        let window_row = (index - split_tasks).max(0);
+        let segment = f.segment(
+            is_window.select(f.step.segment_index(window_row), index / self.splits % f.segment_count()),
+        );
+
+        let first_query = segment.first_row * self.group + tile * self.queries();
+        let queries = (segment.rows().end * self.group - first_query).min(self.queries());
         let last_row = (first_query + queries - 1) / self.group;
         let lag = k.index(self.windows_per_row() * WINDOW);
-        // No row lies deeper in a tree than its index.
-        let end = f.step.next_kv_index + last_row + 1 - lag;
+        // No row lies deeper in a tree than its place among the tree's rows.
+        let end = segment.kv_index(last_row) + 1 - lag;
         let split = Task {
+            segment,
             head,
             first_query,
             queries,
@@ -160,12 +172,11 @@ impl Tiling {
         if !self.has_windows {
             return split;
         }
-        let is_window = index.ge(split_tasks);
-        let row = (index - split_tasks).max(0);
-        let end = f.step.first_kv_index + f.step.position(row) + 1;
+        let end = segment.first_kv_index + f.step.position(window_row) + 1;
         Task {
+            segment,
             head,
-            first_query: is_window.select(row * self.group, split.first_query),
+            first_query: is_window.select(window_row * self.group, split.first_query),
             queries: is_window.select(k.index(self.group), split.queries),
             share: is_window.select(k.index(self.splits), split.share),
             start: is_window.select(end - WINDOW, split.start),
@@ -182,68 +193,73 @@ impl Tiling {
     }
 
     fn attend(self, f: &Frame) {
-        let k = f.k;
-        let dim = self.pages.dim;
-        let split_tasks = (f.rows * self.group).div_ceil(self.queries()) * self.splits;
+        // A segment has the most rows if each of the others has one.
+        let most_rows = f.rows + 1 - f.segment_count();
+        let split_tasks = (most_rows * self.group).div_ceil(self.queries()) * f.segment_count() * self.splits;
         f.each_task((split_tasks + f.rows * self.windows_per_row()) * self.pages.heads, |index| {
             let task = self.task(f, index, split_tasks);
-            f.spread(task.queries.div_ceil(WARP_QUERIES) * (WARP_QUERIES * dim / BLOCK), |item| {
-                let query = item / (dim / BLOCK);
-                let column = item % (dim / BLOCK) * BLOCK;
-                let (row, head) = self.locate(task, query);
-                softmax::stage_query(
-                    self.pages,
-                    f.shared,
-                    query,
-                    column,
-                    f.input(QUERIES).load(row, head * dim + column),
-                );
-            });
+            f.k.when(task.queries.gt(0), || self.run(f, task));
+        });
+    }
 
-            let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
-            let ends = own.map(|query| {
-                f.step.first_kv_index + f.step.position(self.locate(task, query).0) + 1 - task.lag
-            });
-            let softmax =
-                Softmax { f, pages: self.pages, queries: f.shared, visible: (f.step.first_kv_index, ends) };
-            let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);
-            let block_start = |round| task.start + task.stride * round;
-            let state = self.pipeline(f.bucket).run(
-                f,
-                (f.shared + self.query_bytes(), (task.end - task.start).max(0).div_ceil(task.stride)),
-                &softmax.start(),
-                |round, stage| self.gather(f, task, block_start(round), stage),
-                |round, stage, state| {
-                    k.update_when(has_queries, state, || softmax.absorb(state, block_start(round), stage))
-                },
-            );
-            softmax.store(
-                &state,
-                own.map(|query| {
-                    let (row, head) = self.locate(task, query);
-                    (query.lt(task.queries), self.partial(f, row, head, task.share))
-                }),
+    fn run<'k>(self, f: &Frame<'k>, task: Task<'k>) {
+        let k = f.k;
+        let dim = self.pages.dim;
+        let first_kv_index = task.segment.first_kv_index;
+        f.spread(task.queries.div_ceil(WARP_QUERIES) * (WARP_QUERIES * dim / BLOCK), |item| {
+            let query = item / (dim / BLOCK);
+            let column = item % (dim / BLOCK) * BLOCK;
+            let (row, head) = self.locate(task, query);
+            softmax::stage_query(
+                self.pages,
+                f.shared,
+                query,
+                column,
+                f.input(QUERIES).load(row, head * dim + column),
             );
         });
+
+        let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
+        let ends =
+            own.map(|query| first_kv_index + f.step.position(self.locate(task, query).0) + 1 - task.lag);
+        let softmax = Softmax { f, pages: self.pages, queries: f.shared, visible: (first_kv_index, ends) };
+        let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);
+        let block_start = |round| task.start + task.stride * round;
+        let state = self.pipeline(f.bucket).run(
+            f,
+            (f.shared + self.query_bytes(), (task.end - task.start).max(0).div_ceil(task.stride)),
+            &softmax.start(),
+            |round, stage| self.gather(f, task, block_start(round), stage),
+            |round, stage, state| {
+                k.update_when(has_queries, state, || softmax.absorb(state, block_start(round), stage))
+            },
+        );
+        softmax.store(
+            &state,
+            own.map(|query| {
+                let (row, head) = self.locate(task, query);
+                (query.lt(task.queries), self.partial(f, row, head, task.share))
+            }),
+        );
     }
 
     /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.
     /// Each lane of a warp finds one entry, and tells the lanes that copy it.
     fn gather<'k>(self, f: &Frame<'k>, task: Task<'k>, block_start: Int<'k>, stage: Ptr<'k>) {
         let k = f.k;
-        let step = f.step;
+        let segment = task.segment;
         let entry_bytes = self.pages.entry_bytes();
         let is_valid =
-            |key: Int<'k>| (block_start + key).ge(step.first_kv_index) & (block_start + key).lt(task.end);
-        let mut kv_index = is_valid(f.lane).select(block_start + f.lane, step.first_kv_index);
+            |key: Int<'k>| (block_start + key).ge(segment.first_kv_index) & (block_start + key).lt(task.end);
+        let mut kv_index = is_valid(f.lane).select(block_start + f.lane, segment.first_kv_index);
         if self.has_windows {
             let row = task.first_query / self.group;
-            let depth = kv_index - step.next_kv_index;
-            kv_index = k.update_when(step.is_tree & depth.ge(0), &[kv_index], || {
-                vec![step.next_kv_index + step.ancestor(row, depth)]
+            let depth = kv_index - segment.next_kv_index;
+            kv_index = k.update_when(segment.is_tree() & depth.ge(0), &[kv_index], || {
+                vec![segment.kv_index(f.step.ancestor(row, depth))]
             })[0];
         }
-        let found = self.pages.entry_number(f, task.head, kv_index);
+        let found = self.pages.entry_number(segment, task.head, kv_index);
         f.spread(KEYS * entry_bytes / VECTOR_BYTES, |vector| {
             let key = vector * VECTOR_BYTES / entry_bytes;
             let offset = vector * VECTOR_BYTES % entry_bytes;

@@ -33,10 +33,13 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let pipeline = Pipeline::within(PIPELINE_BYTES, record_bytes + CHUNK * stride);
 
     let scan = Stage::new(shape.heads, shape.panels() * WARP, move |f| {
-        f.each_item(mixer.window.channels / BLOCK, |block| mixer.window.of_op(f).advance(block * BLOCK));
+        let segment = f.segment(f.k.index(0));
+        f.each_item(mixer.window.channels / BLOCK, |block| {
+            mixer.window.of_op(f, segment).advance(block * BLOCK)
+        });
         ptx::sync_warp(f.k);
         f.each_task(shape.heads, |head| {
-            let panel = shape.panel(f, STATE, head * shape.panels() + f.warp);
+            let panel = shape.panel(f, STATE, segment, head * shape.panels() + f.warp);
             let out = Floats { base: f.shared, stride };
             let gates = |stage| Floats { base: stage + record_bytes, stride };
             let state = pipeline.run(
@@ -54,7 +57,7 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
                     state
                 },
             );
-            panel.store(f.step.state_slot, tiles(&state));
+            panel.store(segment.state_slot(), tiles(&state));
         });
     });
     let scan = scan
@@ -100,7 +103,6 @@ impl<'f, 'k> Scan<'f, 'k> {
     /// Writes the chunk's results to `out`, and returns the state after it.
     fn run(&self, chunk: Int<'k>, state: &[Float<'k>], out: Floats<'k>) -> Vec<Float<'k>> {
         let k = self.lane.k;
-        let step = self.panel.f.step;
         let decays = each(|half, index| exp(self.log_decay(half, index)));
         let [recalled, read] = self.read(state);
         let values =
@@ -117,7 +119,7 @@ impl<'f, 'k> Scan<'f, 'k> {
         each(|half, index| {
             out.at(self.row(half, index), self.panel.columns()[index / 2]).store(results[half][index] * scale)
         });
-        step.each_snapshot(|row, slot| {
+        self.panel.segment.each_snapshot(|row, slot| {
             k.when((row / CHUNK).eq(chunk), || {
                 self.panel.store(slot, self.state_after(row % CHUNK, state, corrections))
             });

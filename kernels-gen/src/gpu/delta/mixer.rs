@@ -10,6 +10,7 @@ use crate::gpu::conv::Window;
 use crate::gpu::frame::Frame;
 use crate::gpu::team::{Member, Teams};
 use crate::math::{log_decay, sigmoid, silu};
+use crate::step::SegmentView;
 use crate::{Checked, shapes};
 
 #[derive(Clone, Copy)]
@@ -52,14 +53,15 @@ impl Mixer {
     pub fn convolve<'k>(
         self,
         f: &Frame<'k>,
+        segment: SegmentView<'k>,
         key_head: Int<'k>,
         (count, row_of): (impl Operand<'k, Integer>, impl Fn(Int<'k>) -> Int<'k>),
         put: impl Fn(Int<'k>, Int<'k>, Float<'k>),
     ) {
         let count = count.like(key_head);
         let keys = self.shape.key_dim;
-        let block =
-            |index, column| silu(self.window.of_op(f).block(row_of(index), self.channel(key_head, column)));
+        let convolution = self.window.of_op(f, segment);
+        let block = |index, column| silu(convolution.block(row_of(index), self.channel(key_head, column)));
         self.key_teams.each(f, count * 2, |run, member| {
             let index = run / 2;
             let column = run % 2 * keys + member.column;

@@ -123,7 +123,7 @@ fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>)
 
     // Rows beyond the step's repeat its last, with gates that make them change nothing.
     let row_of = |index: Int<'k>| (chunk * CHUNK + index).min(f.rows - 1);
-    mixer.convolve(f, key_head, (CHUNK, row_of), |index, column, block| {
+    mixer.convolve(f, f.segment(k.index(0)), key_head, (CHUNK, row_of), |index, column, block| {
         let value_column = column - 2 * shape.key_dim;
         let of_value = record
             .head_part(f.shared, value_column / shape.value_dim)

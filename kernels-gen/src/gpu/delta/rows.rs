@@ -16,6 +16,7 @@ use crate::gpu::frame::Frame;
 use crate::gpu::ptx::{self, WARP};
 use crate::gpu::{Bucket, Stage, Stages};
 use crate::math::exp;
+use crate::step::SegmentView;
 
 /// More warps would leave a thread too few registers for its share of a panel.
 const MAX_WARPS: usize = 12;
@@ -91,8 +92,10 @@ impl<'k> Panel<'_, 'k> {
         let f = self.f;
         let k = self.f.k;
         let step = self.f.step;
-        let last = k.fold(k.index(0)..f.rows, 1, &self.load(), |row, state| {
-            let state = k.update_when(step.parent(row).ne(row - 1), state, || {
+        let segment = self.segment;
+        let last = k.fold(segment.rows(), 1, &self.load(), |row, state| {
+            let branches = row.ne(segment.first_row) & step.parent(row).ne(row - 1);
+            let state = k.update_when(branches, state, || {
                 self.replay(step.ancestors(row), |row| [x.k.at(row, 0), x.decay.at(row, 0)])
             });
             let key = self.share(x.k.at(row, 0));
@@ -101,7 +104,7 @@ impl<'k> Panel<'_, 'k> {
             let columns = self.columns();
             let corrections =
                 [0, 1].map(|half| (x.v.at(row, columns[half]).floats(1) - recalled[half] * decay) * beta);
-            k.when(step.is_tree, || self.log(row, x, corrections));
+            k.when(segment.is_tree(), || self.log(row, x, corrections));
 
             let state = Self::update(&state, &key, decay, corrections);
             let out = self.recall(&state, &self.share(x.q.at(row, 0)));
@@ -114,25 +117,20 @@ impl<'k> Panel<'_, 'k> {
                         .store(out[half] * (self.shape.key_dim as f32).sqrt().recip());
                 }
             });
-            step.each_snapshot(|after, slot| k.when(after.eq(row), || self.store(slot, tiles(&state))));
+            segment.each_snapshot(|after, slot| k.when(after.eq(row), || self.store(slot, tiles(&state))));
             state
         });
-        k.when(step.is_chain(), || self.store(step.state_slot, tiles(&last)));
+        k.when(segment.is_chain(), || self.store(segment.state_slot(), tiles(&last)));
     }
 }
 
-/// A kernel in which each warp takes panels of its own.
-fn by_panels(shape: Matrices, arg: usize, body: impl Fn(Panel) + Send + Sync + 'static) -> Stage {
-    let threads = shape.heads * shape.panels() * WARP;
-    Stage::of_items(threads, move |f| f.each_item(threads, |item| body(shape.panel(f, arg, item / WARP))))
-}
-
-pub fn stage(signature: &Signature) -> Checked<Stage> {
+pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     use delta_rule::{BETA, DECAY, KEYS, QUERIES, STATE, VALUES};
     let shape = Matrices::of(&signature.inputs[STATE])?;
     let group = shape.heads / (signature.inputs[KEYS].width() / shape.key_dim);
-    Ok(by_panels(shape, STATE, move |panel| {
-        let Panel { f, head, .. } = panel;
+    Ok(Stage::by_segments(shape.threads(), bucket, move |f, segment, thread| {
+        let panel = shape.panel(f, STATE, segment, thread / WARP);
+        let head = panel.head;
         let [q, k] =
             [QUERIES, KEYS].map(|input| f.input(input).floats.starting_at(head / group * shape.key_dim));
         let [v, out] = [f.input(VALUES), f.output(0)].map(|x| x.floats.starting_at(head * shape.value_dim));
@@ -141,82 +139,108 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
     }))
 }
 
-pub fn commit_stage(state: &Type) -> Checked<Stage> {
-    Ok(by_panels(Matrices::of(state)?, commit::STATE, |panel| {
-        let step = panel.f.step;
-        let state = panel.replay(step.lineage(step.accepted()), |row| {
+pub fn commit_stage(state: &Type, bucket: Bucket) -> Checked<Stage> {
+    let shape = Matrices::of(state)?;
+    Ok(Stage::by_trees(shape.threads(), bucket, move |f, tree, thread| {
+        let panel = shape.panel(f, commit::STATE, tree, thread / WARP);
+        let state = panel.replay(f.step.lineage(tree.accepted()), |row| {
             let [key, _, decay] = panel.logged(row);
             [key, decay]
         });
-        panel.store(step.state_slot, tiles(&state));
+        panel.store(tree.state_slot(), tiles(&state));
     }))
 }
 
-/// A block takes one key head and the value heads that it serves, from convolution to gate. It
-/// stages their columns, decays and betas in shared memory if they fit, or else in the temporary.
+/// A block takes one sequence through one key head and the value heads that it serves, from convolution
+/// to gate. It stages their columns, decays and betas in shared memory if they fit, or else in the temporary.
 pub fn gated_stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let Mixer { shape, group, key_heads, .. } = mixer;
     let stride = (mixer.width() + (2 * group).next_multiple_of(4)) * size_of::<f32>();
     let staged_bytes = bucket.max_rows * stride;
     let panels = group * shape.panels();
     let fits = staged_bytes <= bucket.gpu.shared_bytes;
+    let threads = panels.div_ceil(panels.div_ceil(MAX_WARPS)) * WARP;
 
-    let stage = Stage::new(key_heads, panels.div_ceil(panels.div_ceil(MAX_WARPS)) * WARP, move |f| {
-        f.each_task(key_heads, |key_head| {
+    let stage = Stage::new(bucket.max_segments() * key_heads, threads, move |f| {
+        f.each_task(f.segment_count() * key_heads, |task| {
+            let key_head = task % key_heads;
+            let segment = || f.segment(task / key_heads);
             let base = if fits { f.shared } else { f.temporary() + key_head * staged_bytes };
-            mix(f, mixer, key_head, Floats { base, stride });
+            let staged = Floats { base, stride };
+            // Each phase reads the segment anew, since the rule has no register to spare for it.
+            stage_inputs(f, mixer, segment(), key_head, staged);
+            f.sync();
+            run_rule(f, mixer, segment(), key_head, staged);
+            f.sync();
+            finish(f, mixer, segment(), key_head, staged);
+            f.sync();
         });
     });
     if fits { (vec![stage.with_shared(staged_bytes)], 0) } else { (vec![stage], key_heads * staged_bytes) }
 }
 
-fn mix<'k>(f: &Frame<'k>, mixer: Mixer, key_head: Int<'k>, staged: Floats<'k>) {
-    let Mixer { shape, group, .. } = mixer;
-    let width = mixer.width();
-    let [q, k, values, decays, betas] =
-        [0, shape.key_dim, 2 * shape.key_dim, width, width + group].map(|column| staged.starting_at(column));
-    let convolution = mixer.window.of_op(f);
+impl<'k> Streams<'k> {
+    /// Where a key head's first value head has its columns among the staged ones. Its result replaces its value.
+    fn staged(mixer: Mixer, staged: Floats<'k>) -> Self {
+        let keys = mixer.shape.key_dim;
+        let starts = [0, keys, 2 * keys, mixer.width(), mixer.width() + mixer.group];
+        let [q, k, v, decay, beta] = starts.map(|column| staged.starting_at(column));
+        Self { q, k, v, decay, beta, out: v }
+    }
+}
 
-    mixer.convolve(f, key_head, (f.rows, |row| row), |row, column, block| {
-        staged.at(row, column).store(block);
-        convolution.log(row, mixer.channel(key_head, column));
+fn stage_inputs<'k>(
+    f: &Frame<'k>,
+    mixer: Mixer,
+    segment: SegmentView<'k>,
+    key_head: Int<'k>,
+    staged: Floats<'k>,
+) {
+    let group = mixer.group;
+    let x = Streams::staged(mixer, staged);
+    let row_of = |index: Int<'k>| segment.first_row + index;
+    mixer.convolve(f, segment, key_head, (segment.row_count, row_of), |index, column, block| {
+        staged.at(row_of(index), column).store(block);
+        mixer.window.of_op(f, segment).log(row_of(index), mixer.channel(key_head, column));
     });
-    f.spread(f.rows * group, |item| {
-        let row = item / group;
+    f.spread(segment.row_count * group, |item| {
+        let row = row_of(item / group);
         let member = item % group;
         let [log_decay, beta] = Mixer::gates(f, row, key_head * group + member);
-        decays.at(row, member).store(exp(log_decay));
-        betas.at(row, member).store(beta);
+        x.decay.at(row, member).store(exp(log_decay));
+        x.beta.at(row, member).store(beta);
     });
-    f.sync();
+}
 
-    f.spread(width / BLOCK, |block| convolution.advance(mixer.channel(key_head, block * BLOCK)));
+fn run_rule<'k>(
+    f: &Frame<'k>,
+    mixer: Mixer,
+    segment: SegmentView<'k>,
+    key_head: Int<'k>,
+    staged: Floats<'k>,
+) {
+    let Mixer { shape, group, .. } = mixer;
+    let x = Streams::staged(mixer, staged);
+    let convolution = mixer.window.of_op(f, segment);
+    f.spread(mixer.width() / BLOCK, |block| convolution.advance(mixer.channel(key_head, block * BLOCK)));
     ptx::sync_warp(f.k);
     f.spread_warps(group * shape.panels(), |panel| {
         let member = panel / shape.panels();
-        let v = values.starting_at(member * shape.value_dim);
-        let [decay, beta] = [decays, betas].map(|x| x.starting_at(member));
-        shape.panel(f, gated_delta::STATE, key_head * (group * shape.panels()) + panel).run(Streams {
-            q,
-            k,
-            v,
-            decay,
-            beta,
-            out: v,
-        });
+        let v = x.v.starting_at(member * shape.value_dim);
+        let [decay, beta] = [x.decay, x.beta].map(|gates| gates.starting_at(member));
+        let panel = shape.panel(f, gated_delta::STATE, segment, key_head * (group * shape.panels()) + panel);
+        panel.run(Streams { v, decay, beta, out: v, ..x });
     });
-    f.sync();
+}
 
-    mixer.value_teams.each(f, f.rows * group, |run, member| {
-        let row = run / group;
+fn finish<'k>(f: &Frame<'k>, mixer: Mixer, segment: SegmentView<'k>, key_head: Int<'k>, staged: Floats<'k>) {
+    let Mixer { shape, group, .. } = mixer;
+    let results = Streams::staged(mixer, staged).out;
+    mixer.value_teams.each(f, segment.row_count * group, |run, member| {
+        let row = segment.first_row + run / group;
         let head = key_head * group + run % group;
-        let out = values.load(row, run % group * shape.value_dim + member.column);
-        mixer.finish(
-            f,
-            member,
-            [row, head],
-            [out, f.input(gated_delta::Z).load(row, head * shape.value_dim + member.column)],
-        );
+        let out = results.load(row, run % group * shape.value_dim + member.column);
+        let z = f.input(gated_delta::Z).load(row, head * shape.value_dim + member.column);
+        mixer.finish(f, member, [row, head], [out, z]);
     });
-    f.sync();
 }

@@ -11,6 +11,7 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
+use crate::step::SegmentView;
 use crate::{Checked, not_lowerable, whole_blocks};
 
 pub const PANEL: usize = 16;
@@ -51,15 +52,27 @@ impl Matrices {
         self.value_dim / PANEL
     }
 
+    /// A warp takes a panel, so all heads' panels take this many threads.
+    pub fn threads(self) -> usize {
+        self.heads * self.panels() * WARP
+    }
+
     /// A tree logs each row's update: the key, the correction, and the decay.
     fn update_bytes(self) -> usize {
         (self.key_dim + self.value_dim) * size_of::<f32>() + VECTOR_BYTES
     }
 
-    /// The `index`-th panel of all heads, in the state at argument `arg`.
-    pub fn panel<'f, 'k>(self, f: &'f Frame<'k>, arg: usize, index: Int<'k>) -> Panel<'f, 'k> {
+    /// The `index`-th panel of all heads, in a sequence's state at argument `arg`.
+    pub fn panel<'f, 'k>(
+        self,
+        f: &'f Frame<'k>,
+        arg: usize,
+        segment: SegmentView<'k>,
+        index: Int<'k>,
+    ) -> Panel<'f, 'k> {
         Panel {
             f,
+            segment,
             shape: self,
             arg,
             index,
@@ -72,6 +85,7 @@ impl Matrices {
 #[derive(Clone, Copy)]
 pub struct Panel<'f, 'k> {
     pub f: &'f Frame<'k>,
+    pub segment: SegmentView<'k>,
     pub shape: Matrices,
     pub head: Int<'k>,
     pub first_column: Int<'k>,
@@ -95,7 +109,7 @@ impl<'k> Panel<'_, 'k> {
 
     /// The lane's numbers of the committed state, tile after tile.
     pub fn load(self) -> Vec<Float<'k>> {
-        self.places(self.f.step.state_slot).flat_map(|place| place.floats(4).each_lane()).collect()
+        self.places(self.segment.state_slot()).flat_map(|place| place.floats(4).each_lane()).collect()
     }
 
     pub fn store(self, slot: Int<'k>, tiles: impl IntoIterator<Item = Tile<'k>>) {

@@ -11,7 +11,7 @@ use eitri_ir::step::Descriptor;
 
 use super::Cpu;
 use super::native::{Address, Memory};
-use crate::backend::{Executor, Sizes, Weights};
+use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
 use crate::relay::{Direction, Relay, Transfer};
 
 /// A launch with its arguments resolved to addresses.
@@ -132,10 +132,21 @@ impl Executor for CpuExecutor {
         &self.arena.bytes()[range]
     }
 
-    fn commit(&mut self, accepted: u32) -> Result<()> {
-        let bytes = &mut self.descriptor.bytes_mut()[..size_of::<Descriptor>()];
-        bytemuck::from_bytes_mut::<Descriptor>(bytes).accepted = accepted;
+    fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()> {
+        for &DescriptorWord { offset, value } in accepted {
+            self.descriptor.bytes_mut()[offset..][..size_of::<u32>()].copy_from_slice(&value.to_le_bytes());
+        }
         self.launch(&self.commit);
+        Ok(())
+    }
+
+    fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(&self.states[state].bytes()[range]);
+        Ok(())
+    }
+
+    fn write_state(&mut self, state: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.states[state].bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 

@@ -216,12 +216,20 @@ impl Buffer {
         })
     }
 
+    /// It waits for the bytes, and so for all earlier work.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let address = self.address(offset, bytes.len());
+        // SAFETY: the range is checked, and we wait before `bytes` can be touched.
+        let started = self.gpu.call(|stream| unsafe { result::memcpy_dtoh_async(bytes, address, stream) });
+        self.gpu.wait().and(started)
+    }
+
     /// # Safety
     /// The host must not change `from` until the stream has been waited for.
-    pub unsafe fn upload(&self, from: &Pinned) -> Result<()> {
+    pub unsafe fn upload(&self, from: &Pinned, len: usize) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for the host's side.
         self.gpu.call(|stream| unsafe {
-            result::memcpy_htod_async(self.address(0, from.len), from.bytes(), stream)
+            result::memcpy_htod_async(self.address(0, len), &from.bytes()[..len], stream)
         })
     }
 

@@ -1,9 +1,8 @@
 //! One entry point on a GPU: a graph for each plan and one for `commit`, over fixed addresses.
 //!
 //! A step starts its graph and the copies of its results, and then waits once, unless its results go
-//! to a relay. Nothing else waits.
+//! to a relay. Besides that, only reading a state waits.
 
-use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use eitri_ir::step::Descriptor;
 
 use super::Cuda;
 use super::driver::{Buffer, Graph, Pinned};
-use crate::backend::{Executor, Sizes, Weights};
+use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
 use crate::relay::{Direction, Relay, Transfer};
 
 const FAILED: &str =
@@ -32,6 +31,8 @@ pub struct CudaExecutor {
     plans: Vec<Graph>,
     commit: Option<Graph>,
     host_descriptor: Pinned,
+    /// How many of the descriptor's bytes the step uses.
+    described_bytes: usize,
     in_flight: Vec<InFlight>,
     host_results: Vec<Pinned>,
     descriptor: Buffer,
@@ -59,6 +60,7 @@ impl CudaExecutor {
             plans: vec![],
             commit: None,
             host_descriptor: pinned(sizes.descriptor)?,
+            described_bytes: 0,
             in_flight: vec![],
             host_results: (0..results).map(result_bytes).map(pinned).collect::<Result<_>>()?,
             descriptor: zeroed(&sizes.descriptor)?,
@@ -99,6 +101,7 @@ impl CudaExecutor {
     fn describe_without_waiting(&mut self) -> Result<()> {
         let waits = self.cuda.gpu.waits();
         let bytes = self.host_descriptor.bytes();
+        let used = self.described_bytes;
         let free = self.in_flight.iter().position(|copy| copy.waits_at_start < waits);
         let index = free.unwrap_or(self.in_flight.len());
         if free.is_none() {
@@ -106,10 +109,10 @@ impl CudaExecutor {
             self.in_flight.push(InFlight { descriptor, waits_at_start: waits });
         }
         let copy = &mut self.in_flight[index];
-        copy.descriptor.bytes_mut().copy_from_slice(bytes);
+        copy.descriptor.bytes_mut()[..used].copy_from_slice(&bytes[..used]);
         copy.waits_at_start = waits;
         // SAFETY: the copy is not written again until the count of waits has grown.
-        unsafe { self.descriptor.upload(&copy.descriptor) }
+        unsafe { self.descriptor.upload(&copy.descriptor, used) }
     }
 
     /// Starts the copies from the relay, then the plan, and then the copies to the relay.
@@ -134,7 +137,8 @@ impl CudaExecutor {
     /// Sends the descriptor, has `body` start work, and waits for all of it even if that fails.
     fn described(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         // SAFETY: we wait before we return.
-        let started = unsafe { self.descriptor.upload(&self.host_descriptor) }.and_then(|()| body(self));
+        let sent = unsafe { self.descriptor.upload(&self.host_descriptor, self.described_bytes) };
+        let started = sent.and_then(|()| body(self));
         self.cuda.gpu.wait().and(started).context(FAILED)
     }
 }
@@ -142,6 +146,10 @@ impl CudaExecutor {
 impl Executor for CudaExecutor {
     fn descriptor(&mut self) -> &mut [u8] {
         self.host_descriptor.bytes_mut()
+    }
+
+    fn resize_descriptor(&mut self, bytes: usize) {
+        self.described_bytes = bytes;
     }
 
     fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -181,12 +189,22 @@ impl Executor for CudaExecutor {
         &self.host_results[index].bytes()[..range.len()]
     }
 
-    fn commit(&mut self, accepted: u32) -> Result<()> {
+    fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()> {
         let Some(graph) = &self.commit else { return Ok(()) };
-        self.descriptor
-            .set_word(offset_of!(Descriptor, accepted), accepted)
-            .and_then(|()| graph.start())
-            .context(FAILED)
+        for &DescriptorWord { offset, value } in accepted {
+            self.descriptor.set_word(offset, value).context(FAILED)?;
+        }
+        graph.start().context(FAILED)
+    }
+
+    fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        let start = out.len();
+        out.resize(start + range.len(), 0);
+        self.states[state].read(range.start, &mut out[start..]).context(FAILED)
+    }
+
+    fn write_state(&mut self, state: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.states[state].write(offset, bytes).context(FAILED)
     }
 
     fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()> {

@@ -109,7 +109,7 @@ impl Cuda {
 }
 
 const MEMORY_REMEDY: &str =
-    "stop other programs, lower --context or --cache-memory, or compile with --kv fp8";
+    "stop other programs, lower --context, --cache-memory or --parallel, or compile with --kv fp8";
 
 impl Backend for Cuda {
     fn name(&self) -> String {

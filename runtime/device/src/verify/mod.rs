@@ -16,9 +16,10 @@ use eitri_ir::{Function, Module, Op, Type};
 use memmap2::MmapMut;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use script::{Forest, SEQUENCES};
 
 use crate::device::Device;
-use crate::program::{Capacity, Program, Sequence};
+use crate::program::{Capacity, Part, Program, Sequence};
 use eitri_ir::cost::{KernelOp, StepSize};
 
 #[derive(Clone, Copy)]
@@ -56,22 +57,30 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     module.verify()?;
     let function = module.functions.first().context("a check has no function")?;
     let mut random = StdRng::seed_from_u64(options.seed);
-    let steps =
-        script::steps(&check.entry.plans, options.prefill_rows, manifest.model.vocabulary, &mut random);
+    // Only kernels that touch state know of forests.
+    let has_forests = manifest.limits.max_segments > 1 && !check.entry.states.is_empty();
+    let vocabulary = manifest.model.vocabulary;
+    let steps = script::steps(&check.entry.plans, options.prefill_rows, has_forests, vocabulary, &mut random);
 
-    // Reversed pages and the second slot show whether kernels follow the descriptor.
-    let positions: usize = steps.iter().map(|step| step.rows.len()).sum();
-    let pages: Vec<u32> = (0..positions.div_ceil(PAGE_TOKENS) as u32).rev().collect();
-    let sequence = Sequence { pages: &pages, slot: 1 };
-    let capacity = Capacity { pages: pages.len(), slots: 2 };
+    // Reversed pages and slots show whether kernels follow the descriptor.
+    let positions: usize = steps.iter().flatten().map(|(_, step)| step.rows.len()).sum();
+    let own_pages = positions.div_ceil(PAGE_TOKENS);
+    let pages: Vec<u32> = (0..(SEQUENCES * own_pages) as u32).rev().collect();
+    let sequences: [Sequence; SEQUENCES] = std::array::from_fn(|index| Sequence {
+        pages: &pages[index * own_pages..][..own_pages],
+        slot: SEQUENCES - 1 - index,
+    });
+    let capacity = Capacity { pages: pages.len(), slots: SEQUENCES, sequences: SEQUENCES };
     let mut program = device.program_with(&check.entry, Box::new(pack(check, &weights)?), capacity)?;
-    let mut interpreter = Interpreter::new(&module, function, &weights)?;
+    let interpreters =
+        (0..if has_forests { SEQUENCES } else { 1 }).map(|_| Interpreter::new(&module, function, &weights));
+    let mut interpreters = interpreters.collect::<Result<Vec<_>, _>>()?;
 
     let mut seen: BTreeMap<usize, Sighting> = BTreeMap::new();
     let mut awaiting_proof: Option<&Step> = None;
-    for step in &steps {
-        let inputs = script::inputs(function, step, &mut random);
-        let difference = compare_step(function, &mut program, sequence, &mut interpreter, step, &inputs)?;
+    for forest in &steps {
+        let difference =
+            compare_step(function, &mut program, sequences, &mut interpreters, forest, &mut random)?;
         // A commit shows in the step after it.
         let mut judge = |step, launches: &[Launch]| {
             for launch in launches {
@@ -80,19 +89,23 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
                 sighting.worst = sighting.worst.max(difference);
             }
         };
+        let (_, step) = &forest[0];
         judge(step, &program.plan().launches);
         if let Some(tree) = awaiting_proof.take() {
             judge(tree, &check.entry.commit);
         }
         if step.is_tree {
-            program.commit(step.rows.len() - 1)?;
-            interpreter.commit(step, step.rows.len() - 1);
+            let accepted: Vec<usize> = forest.iter().map(|(_, tree)| tree.rows.len() - 1).collect();
+            program.commit(&accepted)?;
+            for ((sequence, tree), row) in forest.iter().zip(accepted) {
+                interpreters[*sequence].commit(tree, row);
+            }
             awaiting_proof = Some(step);
         }
     }
     let mut findings = vec![];
     for (kernel, Sighting { step, launch, worst }) in seen {
-        let time = if options.takes_times { Some(program.time(sequence, step, &launch)?) } else { None };
+        let time = if options.takes_times { Some(program.time(sequences[0], step, &launch)?) } else { None };
         let bytes = kernels[kernel].work(StepSize::of(step)).bytes;
         findings.push(Finding { kernel, rows: step.rows.len(), bytes, difference: worst, time });
     }
@@ -108,19 +121,29 @@ fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
     Ok(bytes)
 }
 
+/// Runs a step on random inputs. Each sequence has an interpreter of its own, which sees no other's rows.
 fn compare_step(
     function: &Function,
     program: &mut Program,
-    sequence: Sequence,
-    interpreter: &mut Interpreter,
-    step: &Step,
-    inputs: &[Rows],
+    sequences: [Sequence; SEQUENCES],
+    interpreters: &mut [Interpreter],
+    forest: &Forest,
+    random: &mut StdRng,
 ) -> Result<Difference> {
+    let mut parts = vec![];
+    let mut inputs = vec![];
+    let mut results = vec![];
+    for &(sequence, ref step) in forest {
+        let own = script::inputs(function, step, random);
+        parts.push(Part { sequence: sequences[sequence], step });
+        append_rows(&mut results, interpreters[sequence].step(step, &own));
+        append_rows(&mut inputs, own);
+    }
     let flat: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
-    program.step(sequence, step, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    program.run(&parts, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>(), None)?;
     let mut worst = Difference::default();
     let tolerance = compare::tolerance(function);
-    for (index, expected) in interpreter.step(step, inputs).iter().enumerate() {
+    for (index, expected) in results.iter().enumerate() {
         let ty = unwidened(function, index);
         worst = worst.max(Difference::between(
             &program.output(index).collect::<Vec<_>>(),
@@ -130,6 +153,14 @@ fn compare_step(
         ));
     }
     Ok(worst)
+}
+
+/// Puts one part's rows of each value after those of the earlier parts.
+fn append_rows(values: &mut Vec<Rows>, part: Vec<Rows>) {
+    values.resize(part.len(), vec![]);
+    for (value, rows) in values.iter_mut().zip(part) {
+        value.extend(rows);
+    }
 }
 
 /// The type that a result had when the kernel under test made it.

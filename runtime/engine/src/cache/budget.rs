@@ -47,13 +47,17 @@ impl StateSizes {
 
     /// Returns the capacity for one sequence, with nothing cached.
     pub fn least(context: usize) -> Capacity {
-        Capacity { pages: pages_for(context), slots: 1 }
+        Capacity { pages: pages_for(context), slots: 1, sequences: 1 }
     }
 
     /// After one whole context, slots get up to half of what is left.
     pub fn capacity(self, context: usize, budget: Option<usize>) -> Result<Capacity> {
         let Some(budget) = budget else {
-            return Ok(Capacity { pages: DEFAULT_CONTEXTS * pages_for(context), slots: DEFAULT_SLOTS });
+            return Ok(Capacity {
+                pages: DEFAULT_CONTEXTS * pages_for(context),
+                slots: DEFAULT_SLOTS,
+                sequences: 1,
+            });
         };
         let least = pages_for(context) * self.page + MIN_SLOTS * self.slot;
         ensure!(
@@ -68,6 +72,7 @@ impl StateSizes {
         Ok(Capacity {
             pages: ((budget - slots * self.slot) / self.page.max(1)).min(MAX_PAGES).max(pages_for(context)),
             slots,
+            sequences: 1,
         })
     }
 }
@@ -84,7 +89,7 @@ mod tests {
                 let longest = sizes.longest_context(budget);
                 assert!(sizes.capacity(longest + 1, Some(budget)).is_err());
                 for context in [longest, longest / 3 + 1] {
-                    let Capacity { pages, slots } = sizes.capacity(context, Some(budget)).unwrap();
+                    let Capacity { pages, slots, .. } = sizes.capacity(context, Some(budget)).unwrap();
                     assert!(
                         pages * page + slots * slot <= budget
                             && pages >= pages_for(context)

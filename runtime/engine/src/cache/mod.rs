@@ -71,7 +71,10 @@ impl Cache {
     }
 
     pub fn emptied(&self) -> Self {
-        Self::new(Capacity { pages: self.tree.pages.size(), slots: self.slots.size() }, self.needs_snapshots)
+        Self::new(
+            Capacity { pages: self.tree.pages.size(), slots: self.slots.size(), sequences: 1 },
+            self.needs_snapshots,
+        )
     }
 
     /// Resumes as much of `prompt` as it can, but for the last token, whose logits are needed.

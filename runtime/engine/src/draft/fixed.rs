@@ -3,7 +3,7 @@
 //! The MTP layer follows its likeliest tokens. Every node takes one of that chain's guesses for its depth.
 
 use anyhow::Result;
-use eitri_device::{Device, Links, Relay, Sequence, TokenLink};
+use eitri_device::{Device, Links, Relay, RowLink, Sequence};
 use eitri_ir::step::{Row, Step};
 
 use super::mtp::Mtp;
@@ -28,7 +28,7 @@ pub struct FixedTree {
     places: Vec<Place>,
     depth: usize,
     relay: Relay,
-    token_links: Vec<TokenLink>,
+    token_links: Vec<RowLink>,
 }
 
 impl FixedTree {
@@ -64,11 +64,11 @@ impl FixedTree {
         self.token_links.clear();
         for place in guesses {
             self.token_links
-                .push(TokenLink { row: step.rows.len(), offset: layout.token(place.depth, place.rank) });
+                .push(RowLink { row: step.rows.len(), offset: layout.token(place.depth, place.rank) });
             step.rows.push(Row { token: 0, parent: place.parent, wants_logits: true });
         }
         step.is_tree = true;
-        Ok(Some(Links { relay: &mut self.relay, tokens: &self.token_links, input: None, kept: &[] }))
+        Ok(Some(Links { relay: &mut self.relay, tokens: &self.token_links, inputs: &[], kept: &[] }))
     }
 }
 

@@ -4,7 +4,7 @@
 //! same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten.
 
 use anyhow::Result;
-use eitri_device::{KeptOutput, Links, Program, Relay, RelayOffset, Sequence, TokenLink};
+use eitri_device::{KeptOutput, Links, Part, Program, Relay, RelayOffset, RowLink, Sequence};
 use eitri_ir::step::{Output, Step, Top};
 
 use super::acceptance::Guess;
@@ -39,10 +39,10 @@ impl RelayLayout {
     }
 
     /// What the pass that guesses for `depth` leaves in the relay.
-    fn kept(self, depth: usize) -> [KeptOutput; 2] {
+    fn kept(self, depth: usize, row: usize) -> [KeptOutput; 2] {
         [
-            KeptOutput { output: Output::Hidden, offset: Self::HIDDEN },
-            KeptOutput { output: Output::Top, offset: self.token(depth, 0) },
+            KeptOutput { output: Output::Hidden, link: RowLink { row, offset: Self::HIDDEN } },
+            KeptOutput { output: Output::Top, link: RowLink { row: 0, offset: self.token(depth, 0) } },
         ]
     }
 }
@@ -118,7 +118,7 @@ impl Mtp {
         };
         let words = chunk.len() * self.hidden_width;
         self.step.set_chain(self.done - 1, chunk, wants_logits);
-        self.program.linked_step(sequence, &self.step, &[&self.pending[..words]], links)?;
+        self.program.run(&[Part { sequence, step: &self.step }], &[&self.pending[..words]], links)?;
         self.pending.drain(..words);
         self.done += chunk.len();
         Ok(())
@@ -208,7 +208,8 @@ impl Mtp {
         relay: &mut Relay,
     ) -> Result<()> {
         let layout = self.relay_layout();
-        let links = Links { relay, tokens: &[], input: None, kept: &layout.kept(1) };
+        let last_row = (self.backlog(tokens.len()) - 1) % self.program.max_rows();
+        let links = Links { relay, tokens: &[], inputs: &[], kept: &layout.kept(1, last_row) };
         self.run_backlog(sequence, tokens, LastRow::ToRelay(links))?;
 
         // Token s has the layer's row s - 1, and the root is token `done - 1`.
@@ -216,13 +217,13 @@ impl Mtp {
         for depth in 1..passes {
             let links = Links {
                 relay,
-                tokens: &[TokenLink { row: 0, offset: layout.token(depth, 0) }],
-                input: Some(RelayLayout::HIDDEN),
-                kept: &layout.kept(depth + 1),
+                tokens: &[RowLink { row: 0, offset: layout.token(depth, 0) }],
+                inputs: &[RowLink { row: 0, offset: RelayLayout::HIDDEN }],
+                kept: &layout.kept(depth + 1, 0),
             };
             // The relay's token replaces this placeholder on the device.
             self.step.set_chain(root_row + depth, &[0], true);
-            self.program.linked_step(sequence, &self.step, &[], Some(links))?;
+            self.program.run(&[Part { sequence, step: &self.step }], &[], Some(links))?;
         }
         Ok(())
     }

@@ -1,0 +1,106 @@
+//! Checks that a step stays within the states, and writes the descriptor that kernels read.
+
+use std::mem::offset_of;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use eitri_ir::Extent;
+use eitri_ir::artifact::StateLayout;
+use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, PAGE_TOKENS, Segment};
+
+use super::{Part, Program, count_rows};
+
+const WORD: usize = size_of::<u32>();
+
+/// The descriptor comes first, then the segments, and then their page tables.
+pub(super) fn descriptor_bytes(segments: usize, pages: usize) -> usize {
+    size_of::<Descriptor>() + segments * size_of::<Segment>() + pages * WORD
+}
+
+impl Program {
+    /// It also chooses the plan.
+    pub(super) fn describe(&mut self, parts: &[Part]) -> Result<()> {
+        self.pending.clear();
+        self.results.fill(0..0);
+        self.check_forest(parts)?;
+        let mut all_pages = 0;
+        for &part in parts {
+            self.check_part(part)?;
+            all_pages += self.pages_of(part)?.len();
+        }
+        let rows = count_rows(parts, Extent::Rows);
+        let plan = self.entry.plans.iter().position(|plan| rows <= plan.max_rows);
+        self.last_plan = plan.context("the artifact has no plan for this many rows")?;
+
+        self.executor.resize_descriptor(descriptor_bytes(parts.len(), all_pages));
+        self.header().clear();
+        let mut page_table = descriptor_bytes(parts.len(), 0);
+        for (index, &part) in parts.iter().enumerate() {
+            let first_kv_index = self.entry.first_kv_index;
+            let segment = Segment {
+                state_slot: part.sequence.slot as u32,
+                page_table: page_table as u64,
+                ..self.header().push(part.step, first_kv_index)
+            };
+            let pages: &[u8] = bytemuck::cast_slice(self.pages_of(part)?);
+            let bytes = self.executor.descriptor();
+            bytes[descriptor_bytes(index, 0)..][..size_of::<Segment>()]
+                .copy_from_slice(bytemuck::bytes_of(&segment));
+            bytes[page_table..][..pages.len()].copy_from_slice(pages);
+            page_table += pages.len();
+        }
+        Ok(())
+    }
+
+    pub(super) fn header(&mut self) -> &mut Descriptor {
+        bytemuck::from_bytes_mut(&mut self.executor.descriptor()[..size_of::<Descriptor>()])
+    }
+
+    /// Where in the descriptor the kernels of `commit` look for a segment's accepted row.
+    pub(super) fn accepted_offset(&self, segment: usize) -> usize {
+        match self.kernel_segments {
+            1 => offset_of!(Descriptor, accepted),
+            _ => descriptor_bytes(segment, 0) + offset_of!(Segment, accepted),
+        }
+    }
+
+    fn check_forest(&self, parts: &[Part]) -> Result<()> {
+        let most = self.max_sequences();
+        ensure!((1..=most).contains(&parts.len()), "a step takes 1 to {most} sequences");
+        ensure!(
+            parts.len() == 1 || count_rows(parts, Extent::Rows) <= MAX_TREE_ROWS,
+            "a forest has at most {MAX_TREE_ROWS} rows"
+        );
+        for (index, part) in parts.iter().enumerate() {
+            let slot = part.sequence.slot;
+            ensure!(
+                parts[..index].iter().all(|earlier| earlier.sequence.slot != slot),
+                "two sequences have the state slot {slot}"
+            );
+            for snapshot in parts.iter().flat_map(|part| &part.step.snapshots) {
+                ensure!(snapshot.slot as usize != slot, "a snapshot cannot go to a sequence's own slot");
+            }
+        }
+        Ok(())
+    }
+
+    fn check_part(&self, Part { sequence, step }: Part) -> Result<()> {
+        step.check().map_err(|reason| anyhow!("the step is not valid: {reason}"))?;
+        ensure!(
+            step.rows.iter().all(|row| (row.token as usize) < self.vocabulary),
+            "a token is outside the vocabulary"
+        );
+        self.check_slot(sequence.slot)?;
+        step.snapshots.iter().try_for_each(|snapshot| self.check_slot(snapshot.slot as usize))
+    }
+
+    /// The pages that a step reads or writes.
+    fn pages_of<'a>(&self, Part { sequence, step }: Part<'a>) -> Result<&'a [u32]> {
+        let end = self.entry.first_kv_index + step.committed + step.rows.len();
+        let is_paged = self.entry.states.iter().any(|layout| matches!(layout, StateLayout::Paged { .. }));
+        let needed = if is_paged { end.div_ceil(PAGE_TOKENS) } else { 0 };
+        let pool = self.capacity.pages;
+        let are_in_pool = |pages: &&[u32]| needed <= pool && pages.iter().all(|&page| (page as usize) < pool);
+        let pages = sequence.pages.get(..needed).filter(are_in_pool);
+        pages.with_context(|| format!("the step needs {needed} pages from a pool of {pool}"))
+    }
+}

@@ -1,0 +1,291 @@
+//! One entry point, loaded on any device. It checks each step before a kernel can see it.
+
+mod describe;
+mod states;
+
+use std::mem::offset_of;
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use describe::descriptor_bytes;
+use eitri_ir::Extent;
+use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, StateLayout};
+use eitri_ir::step::{Descriptor, Output, Step};
+pub use states::Place;
+
+use crate::backend::{DescriptorWord, Executor, Sizes};
+use crate::relay::{Direction, KeptOutput, Links, RelayOffset, RowLink, Transfer};
+
+/// How much state a program can hold.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub pages: usize,
+    pub slots: usize,
+    /// The most sequences that will share a step.
+    pub sequences: usize,
+}
+
+impl Capacity {
+    /// The device's memory that an entry point's activations and states take.
+    pub fn bytes(self, entry: &Entry) -> usize {
+        let Sizes { descriptor, arena, states } = self.sizes(entry);
+        states.into_iter().fold(descriptor + arena, usize::saturating_add)
+    }
+
+    pub(super) fn sizes(self, entry: &Entry) -> Sizes {
+        let state_bytes = |layout: &StateLayout| match *layout {
+            StateLayout::Paged { page_bytes } => page_bytes.saturating_mul(self.pages),
+            StateLayout::Slotted { log_bytes, slot_bytes } => log_bytes + self.slots * slot_bytes,
+        };
+        Sizes {
+            descriptor: descriptor_bytes(self.sequences, self.sequences * self.pages),
+            arena: entry.plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0),
+            states: entry.states.iter().map(state_bytes).collect(),
+        }
+    }
+}
+
+/// Where one sequence's state lies.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a> {
+    pub pages: &'a [u32],
+    pub slot: usize,
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub sequence: Sequence<'a>,
+    pub step: &'a Step,
+}
+
+/// One sequence's rows in the last step.
+struct Pending {
+    rows: Range<usize>,
+    is_tree: bool,
+}
+
+pub struct Program {
+    executor: Box<dyn Executor>,
+    entry: Entry,
+    capacity: Capacity,
+    vocabulary: usize,
+    /// The most sequences that the kernels take in a step.
+    kernel_segments: usize,
+    /// Which results steps bring back to the host.
+    wanted: Vec<bool>,
+    last_plan: usize,
+    /// Where the last step's results lie in the arena. Those not wanted are empty.
+    results: Vec<Range<usize>>,
+    /// The parts of the last step, until it is committed.
+    pending: Vec<Pending>,
+    accepted: Vec<DescriptorWord>,
+    /// An input on its way to the arena.
+    staged: Vec<u8>,
+    transfers: Vec<Transfer>,
+}
+
+impl Program {
+    pub(super) fn new(
+        executor: Box<dyn Executor>,
+        entry: &Entry,
+        capacity: Capacity,
+        manifest: &Manifest,
+    ) -> Self {
+        let results = entry.plans.first().map_or(0, |plan| plan.outputs.len());
+        Self {
+            executor,
+            entry: entry.clone(),
+            capacity,
+            vocabulary: manifest.model.vocabulary,
+            kernel_segments: manifest.limits.max_segments,
+            wanted: vec![true; results],
+            last_plan: 0,
+            results: vec![0..0; results],
+            pending: vec![],
+            accepted: vec![],
+            staged: vec![],
+            transfers: vec![],
+        }
+    }
+
+    pub fn max_rows(&self) -> usize {
+        self.entry.plans.last().map_or(0, |plan| plan.max_rows)
+    }
+
+    /// The most sequences in one step.
+    pub fn max_sequences(&self) -> usize {
+        self.capacity.sequences.min(self.kernel_segments)
+    }
+
+    pub fn result_count(&self) -> usize {
+        self.results.len()
+    }
+
+    /// Later steps bring back only these results. At first they bring all.
+    pub fn want(&mut self, outputs: &[Output]) {
+        self.wanted.fill(false);
+        for output in outputs {
+            self.wanted[output.index()] = true;
+        }
+    }
+
+    /// Runs a step of one sequence. Each of `inputs` is an activation parameter, row after row.
+    pub fn step(&mut self, sequence: Sequence, step: &Step, inputs: &[&[f32]]) -> Result<()> {
+        self.run(&[Part { sequence, step }], inputs, None)
+    }
+
+    /// Runs a step that several sequences may share, and that may take from a relay and leave results there.
+    /// Inputs, results and links count the rows of all parts in order.
+    pub fn run(&mut self, parts: &[Part], inputs: &[&[f32]], links: Option<Links>) -> Result<()> {
+        self.describe(parts)?;
+        let has_relayed_input = links.as_ref().is_some_and(|links| !links.inputs.is_empty());
+        self.write_inputs(parts, inputs, has_relayed_input)?;
+        self.transfers.clear();
+        if let Some(links) = &links {
+            self.plan_transfers(links);
+        }
+        if links.as_ref().is_none_or(|links| links.kept.is_empty()) {
+            self.locate_results(parts);
+        }
+        self.executor.run(self.last_plan, &self.results, links.map(|links| links.relay), &self.transfers)?;
+        for Part { step, .. } in parts {
+            let first = self.pending.last().map_or(0, |earlier| earlier.rows.end);
+            self.pending.push(Pending { rows: first..first + step.rows.len(), is_tree: step.is_tree });
+        }
+        Ok(())
+    }
+
+    fn write_inputs(&mut self, parts: &[Part], inputs: &[&[f32]], has_relayed_input: bool) -> Result<()> {
+        let ports = &self.entry.plans[self.last_plan].inputs;
+        let fits =
+            |(port, input): (&Port, &&[f32])| input.len() == count_rows(parts, port.extent) * port.words;
+        ensure!(
+            ports.len() == inputs.len() + usize::from(has_relayed_input)
+                && ports.iter().zip(inputs).all(fits),
+            "the inputs do not fit the entry point"
+        );
+        for (port, input) in ports.iter().zip(inputs) {
+            self.staged.clear();
+            for values in input.chunks(port.words) {
+                self.staged.extend(bytemuck::cast_slice::<f32, u8>(values));
+                self.staged.resize(self.staged.len().next_multiple_of(port.row_bytes), 0);
+            }
+            self.executor.write_arena(port.offset, &self.staged)?;
+        }
+        Ok(())
+    }
+
+    fn plan_transfers(&mut self, links: &Links) {
+        let plan = &self.entry.plans[self.last_plan];
+        let whole_row =
+            |direction, port: &Port, RowLink { row, offset: RelayOffset(relay_offset) }| Transfer {
+                direction,
+                relay_offset,
+                own_offset: port.offset + row * port.row_bytes,
+                len: port.words * size_of::<f32>(),
+            };
+        for &RowLink { row, offset: RelayOffset(relay_offset) } in links.tokens {
+            let len = size_of::<u32>();
+            let own_offset = offset_of!(Descriptor, tokens) + row * len;
+            self.transfers.push(Transfer {
+                direction: Direction::IntoDescriptor,
+                relay_offset,
+                own_offset,
+                len,
+            });
+        }
+        if let Some(port) = plan.inputs.last() {
+            self.transfers
+                .extend(links.inputs.iter().map(|&link| whole_row(Direction::IntoArena, port, link)));
+        }
+        for &KeptOutput { output, link } in links.kept {
+            self.transfers.push(whole_row(Direction::OutOfArena, &plan.outputs[output.index()], link));
+        }
+    }
+
+    fn locate_results(&mut self, parts: &[Part]) {
+        for (index, port) in self.entry.plans[self.last_plan].outputs.iter().enumerate() {
+            if self.wanted[index] {
+                self.results[index] =
+                    port.offset..port.offset + count_rows(parts, port.extent) * port.row_bytes;
+            }
+        }
+    }
+
+    /// Commits a path of each tree in the last step. For each part, `accepted` has the row of its own at which
+    /// the path ends. Chains have committed themselves, so their rows are ignored.
+    pub fn commit(&mut self, accepted: &[usize]) -> Result<()> {
+        ensure!(
+            accepted.len() == self.pending.len(),
+            "no step of {} parts awaits its commit",
+            accepted.len()
+        );
+        self.accepted.clear();
+        for (index, (Pending { rows, is_tree }, &row)) in self.pending.iter().zip(accepted).enumerate() {
+            if *is_tree {
+                ensure!(row < rows.len(), "row {row} is not in the tree that awaits its commit");
+                let offset = self.accepted_offset(index);
+                self.accepted.push(DescriptorWord { offset, value: (rows.start + row) as u32 });
+            }
+        }
+        self.pending.clear();
+        if self.accepted.is_empty() { Ok(()) } else { self.executor.commit(&self.accepted) }
+    }
+
+    /// The rows of one of the last step's results.
+    pub fn output(&self, index: usize) -> impl Iterator<Item = &[f32]> {
+        let port = &self.plan().outputs[index];
+        let rows = self.executor.result(index, self.results[index].clone()).chunks(port.row_bytes);
+        rows.map(|row| &bytemuck::cast_slice(row)[..port.words])
+    }
+
+    /// One row of one of a model's outputs. It is empty if the output was not wanted.
+    pub fn row(&self, output: Output, row: usize) -> &[f32] {
+        self.output(output.index()).nth(row).unwrap_or(&[])
+    }
+
+    /// The 32-bit words in a row of one of a model's outputs.
+    pub fn width(&self, output: Output) -> usize {
+        self.plan().outputs[output.index()].words
+    }
+
+    /// The last step's tokens, with those that came from a relay.
+    pub fn tokens(&mut self) -> &[u32] {
+        let descriptor = self.header();
+        &descriptor.tokens[..descriptor.row_count as usize]
+    }
+
+    /// The plan that the last step took.
+    pub fn plan(&self) -> &Plan {
+        &self.entry.plans[self.last_plan]
+    }
+
+    /// The mean time of one of the launches of a step's plan or, after a tree, of `commit`. It
+    /// leaves the sequence's state meaningless.
+    pub(crate) fn time(&mut self, sequence: Sequence, step: &Step, launch: &Launch) -> Result<Duration> {
+        const BUDGET: Duration = Duration::from_millis(100);
+        const MAX_REPEATS: u128 = 2000;
+        self.describe(&[Part { sequence, step }])?;
+        let once = self.executor.time(launch, 1)?;
+        match (BUDGET.as_nanos() / once.as_nanos().max(1)).min(MAX_REPEATS) as u32 {
+            ..=1 => Ok(once),
+            repeats => Ok(self.executor.time(launch, repeats)? / repeats),
+        }
+    }
+
+    /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
+    pub fn time_launches(&mut self, sequence: Sequence, step: &Step) -> Result<Vec<Duration>> {
+        self.describe(&[Part { sequence, step }])?;
+        self.entry.plans[self.last_plan].launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
+    }
+}
+
+fn count_rows(parts: &[Part], extent: Extent) -> usize {
+    let count = |Part { step, .. }: &Part| match extent {
+        Extent::Rows => step.rows.len(),
+        Extent::Picked => step.picked().count(),
+    };
+    parts.iter().map(count).sum()
+}
