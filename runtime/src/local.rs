@@ -1,11 +1,12 @@
 //! The server's answers without HTTP, for a program that embeds the runner.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread;
 
-use eitri_api::{ApiError, Client, Event, Job, Protocol, Writer};
+use eitri_api::{Answered, ApiError, Batch, Client, Event, Job, Protocol, Writer};
 use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::{Engine, Model};
 use serde_json::Value;
@@ -23,9 +24,14 @@ pub fn answer(
     let work = move || {
         let (turn, writer) = protocol.read(body.to_string().as_bytes(), model)?;
         let job = Job::prepare(turn, model)?;
-        let mut caller = Caller { writer, parts, has_left: false };
-        let ending = job.run(engine, &mut caller)?;
-        caller.tell(Event::Finished(ending));
+        let caller = RefCell::new(Caller { writer, parts, has_left: false });
+        let mut batch = Batch::new(engine);
+        batch.submit(&job, |index| Choice { index, caller: &caller });
+        while !batch.scheduler.is_idle() {
+            for Answered { mut client, result } in batch.tick().1 {
+                client.tell(Event::Finished(result?));
+            }
+        }
         Ok(())
     };
     thread::scope(|scope| {
@@ -47,14 +53,21 @@ struct Caller {
     has_left: bool,
 }
 
-impl Client for Caller {
+/// All the choices of a reply go through one writer.
+struct Choice<'a> {
+    index: usize,
+    caller: &'a RefCell<Caller>,
+}
+
+impl Client for Choice<'_> {
     fn tell(&mut self, event: Event) {
-        for part in self.writer.write(event) {
-            self.has_left = self.parts.send(part).is_err();
+        let caller = &mut *self.caller.borrow_mut();
+        for part in caller.writer.write(self.index, event) {
+            caller.has_left = caller.parts.send(part).is_err();
         }
     }
 
     fn has_left(&self) -> bool {
-        self.has_left
+        self.caller.borrow().has_left
     }
 }

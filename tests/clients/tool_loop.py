@@ -43,7 +43,7 @@ parsed = client.chat.completions.parse(model=model, messages=messages, response_
 assert isinstance(parsed.choices[0].message.parsed, Verdict)
 
 for error, call in [
-    (openai.BadRequestError, lambda: client.chat.completions.create(model=model, messages=messages, n=2)),
+    (openai.BadRequestError, lambda: client.chat.completions.create(model=model, messages=messages, n=0)),
     (openai.AuthenticationError, lambda: client.with_options(api_key="wrong").models.list()),
 ]:
     try:

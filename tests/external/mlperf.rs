@@ -11,7 +11,7 @@ use std::{env, fs};
 use eitri_chat::Prompt;
 use eitri_chat::common_prefix;
 use eitri_chat::{Chat, Message, Role, ToolCall};
-use eitri_engine::draft::lookup::Lookup;
+use eitri_engine::draft::chooser::Chooser;
 use eitri_engine::draft::tree::{Limits, ROOT, Tree};
 use eitri_tests::api;
 use eitri_tests::binaries::{Server, compile_with};
@@ -237,7 +237,7 @@ pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
 pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
     const LIMITS: Limits = Limits { nodes: 16, depth: 24, branches: 8 };
     let served = serve("--draft off");
-    let mut lookup = Lookup::default();
+    let mut chooser = Chooser::new(true);
     let mut tree = Tree::default();
     let template = &served.model.prompter().unwrap().template;
     let tokenizer = &served.model.tokenizer;
@@ -251,17 +251,15 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
                 .encode(&text[text.rfind("</think>\n\n").unwrap() + "</think>\n\n".len()..], false)
                 .unwrap();
             let mut history = conversation.prompt(&served, turn).tokens;
-            lookup.add_prompt(&history);
+            let mut cursor = chooser.add_prompt(&history);
             let start = history.len();
             let mut gained = &call[..1];
             loop {
                 history.extend(gained);
-                for &token in gained.iter() {
-                    lookup.push(token);
-                }
+                chooser.add_reply(&mut cursor, gained);
                 let rest @ [_, ..] = &call[history.len() - start..] else { break };
-                tree.reset(history[history.len() - 1]);
-                tree.choose(Some((&mut lookup, &history)), LIMITS, 0.0, 0.0);
+                tree.reset(&history, LIMITS);
+                chooser.choose(std::slice::from_mut(&mut tree), 0.0, 0.0);
                 let follow = |node: &mut usize, &token: &u32| {
                     let is_next = |&child: &usize| {
                         (tree.nodes[child].parent, tree.nodes[child].token) == (Some(*node), token)
@@ -269,7 +267,7 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
                     tree.chosen.iter().copied().find(is_next).map(|child| *node = child)
                 };
                 gained = &rest[..rest.len().min(1 + rest.iter().scan(ROOT, follow).count())];
-                tree.learn(gained);
+                chooser.learn(&tree, gained);
                 tokens += gained.len();
                 steps += 1;
             }

@@ -91,9 +91,11 @@ pub fn assert_refused(command: &mut Command, phrases: &[&str]) {
 pub struct Server {
     pub process: Child,
     pub url: String,
-    /// The first line of its log.
+    /// The lines of its log before the greeting.
+    pub warnings: Vec<String>,
+    /// The line that says where it serves.
     pub greeting: String,
-    /// The lines of its log after the first.
+    /// The lines of its log after that.
     pub log: std::sync::Mutex<mpsc::Receiver<String>>,
     pub agent: ureq::Agent,
 }
@@ -109,10 +111,16 @@ impl Server {
         let lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-        let greeting = log.recv().unwrap();
+        let mut warnings = vec![];
+        let greeting = loop {
+            match log.recv().unwrap() {
+                line if line.starts_with("warning: ") => warnings.push(line),
+                line => break line,
+            }
+        };
         let url = greeting[greeting.find("http://").expect(&greeting)..].into();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        Self { process, url, greeting, log: log.into(), agent }
+        Self { process, url, warnings, greeting, log: log.into(), agent }
     }
 
     /// The log's next line. Reports of progress are passed over, since they depend on the machine's speed.
@@ -134,6 +142,22 @@ impl Server {
         text.lines()
             .find_map(|line| line.strip_prefix(&format!("eitri_{name} "))?.parse().ok())
             .unwrap_or(0.0)
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, name: &str, value: f64) {
+        for _ in 0..6000 {
+            if self.metric(name) == value {
+                return;
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        panic!("{name} is {}", self.metric(name));
+    }
+
+    /// Sends SIGTERM.
+    pub fn terminate(&self) {
+        succeed(Command::new("sh").args(["-c", &format!("kill -TERM {}", self.process.id())]));
     }
 
     pub fn post_text(&self, route: &str, body: &str) -> (u16, String) {

@@ -79,6 +79,18 @@ pub fn rewrite(path: &Path, edit: impl FnOnce(&mut Manifest, &mut [u8])) {
     writer.finish(&manifest).unwrap();
 }
 
+/// A Llama with random weights, and tiny-hybrid's tokenizer and template.
+pub fn dense_with_a_tokenizer() -> TempPath {
+    let folder = copy_of("tiny-hybrid");
+    let mut config = crate::models::odd_llama();
+    config["vocab_size"] = 2048.into();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let artifact = NamedTempFile::new().unwrap().into_temp_path();
+    let source = eitri::Source::find(folder.path(), eitri::WeightSource::Random(1)).unwrap();
+    eitri::compile(&source, options(DEFAULT), &artifact).unwrap();
+    artifact
+}
+
 /// A copy of a fixture's folder, to damage.
 pub fn copy_of(name: &str) -> TempDir {
     let copy = TempDir::new().unwrap();

@@ -32,7 +32,7 @@ fn every_command_has_examples_whose_flags_exist_and_is_completed() {
             assert!(scripts.iter().all(|script| script.contains(command)));
         }
         let ask = format!(
-            "eval \"$1\"; COMP_WORDS=({name} serve --cache); COMP_CWORD=2; $(complete -p {name} | grep -o '_eitri[^ ]*') {name} --cache serve; echo $COMPREPLY"
+            "eval \"$1\"; COMP_WORDS=({name} serve --cache-m); COMP_CWORD=2; $(complete -p {name} | grep -o '_eitri[^ ]*') {name} --cache-m serve; echo $COMPREPLY"
         );
         assert_eq!(
             succeed(Command::new("bash").args(["-c", &ask, "bash", &scripts[0]])).0,

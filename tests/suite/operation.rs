@@ -2,12 +2,9 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
-use std::thread;
-use std::time::Duration;
 
 use eitri_tests::api::*;
-use eitri_tests::binaries::{Server, succeed};
+use eitri_tests::binaries::Server;
 use eitri_tests::fixtures::{Case, SIXTEEN};
 use serde_json::{Value, json};
 
@@ -33,15 +30,6 @@ fn send(mut client: TcpStream, body: &Value) -> TcpStream {
     client
 }
 
-fn await_metric(server: &Server, name: &str, value: f64) {
-    let has_come = |_| server.metric(name) == value || (thread::sleep(Duration::from_millis(10)), false).1;
-    assert!((0..6000).any(has_come), "{name} is {}", server.metric(name));
-}
-
-fn terminate(server: &Server) {
-    succeed(Command::new("sh").args(["-c", &format!("kill -TERM {}", server.process.id())]));
-}
-
 #[test]
 fn all_but_health_needs_the_key() {
     let server = serve(SIXTEEN, &["--api-key", "sesame"]);
@@ -64,18 +52,18 @@ fn all_but_health_needs_the_key() {
 
 #[test]
 fn a_full_queue_answers_429_until_a_client_leaves() {
-    let server = serve(SIXTEEN, &[&LONG_CONTEXT[..], &["--max-queue", "1"]].concat());
+    let server = serve(SIXTEEN, &[&LONG_CONTEXT[..], &["--max-queue", "1", "--parallel", "1"]].concat());
     let running = send(connect(&server), &endless(true));
-    await_metric(&server, "requests_running", 1.0);
+    server.await_metric("requests_running", 1.0);
     let waiting = send(connect(&server), &endless(false));
-    await_metric(&server, "requests_waiting", 1.0);
+    server.await_metric("requests_waiting", 1.0);
     let refused =
         server.agent.post(format!("{}{COMPLETIONS}", server.url)).send(greedy("def", 2).to_string()).unwrap();
     assert_eq!((refused.status().as_u16(), refused.headers()["retry-after"].as_bytes()), (429, &b"1"[..]));
 
     drop((waiting, running));
-    await_metric(&server, "requests_total{outcome=\"cancelled\"}", 2.0);
-    await_metric(&server, "requests_running", 0.0);
+    server.await_metric("requests_total{outcome=\"cancelled\"}", 2.0);
+    server.await_metric("requests_running", 0.0);
     assert_eq!(
         token_ids(&server.post(COMPLETIONS, &greedy("def", 2))),
         Case::named("one_token").greedy.bf16.ids[..2]
@@ -88,7 +76,7 @@ fn a_client_that_leaves_during_prefill_frees_the_engine() {
     for is_streamed in [true, false] {
         let client =
             send(connect(&server), &with(greedy(vec![7; 260_000], 1), json!({ "stream": is_streamed })));
-        await_metric(&server, "requests_running", 1.0);
+        server.await_metric("requests_running", 1.0);
         drop(client);
         let line = server.next_line();
         assert!(line.contains(" cancelled; ") && line.ends_with("reply: 0 tokens"), "{line}");
@@ -115,13 +103,13 @@ fn a_connection_stays_open_after_a_stream_and_after_an_error() {
 
 #[test]
 fn sigterm_lets_running_and_waiting_requests_finish() {
-    let mut server = serve(SIXTEEN, &LONG_CONTEXT);
+    let mut server = serve(SIXTEEN, &[&LONG_CONTEXT[..], &["--parallel", "1"]].concat());
     let running = send(connect(&server), &endless(true));
     let _idle = connect(&server);
-    await_metric(&server, "requests_running", 1.0);
+    server.await_metric("requests_running", 1.0);
     let mut waiting = send(connect(&server), &greedy("def", 5));
-    await_metric(&server, "requests_waiting", 1.0);
-    terminate(&server);
+    server.await_metric("requests_waiting", 1.0);
+    server.terminate();
     assert!(server.next_line().starts_with("finishing"));
 
     let events =
@@ -136,10 +124,10 @@ fn sigterm_lets_running_and_waiting_requests_finish() {
 fn a_second_signal_stops_at_once() {
     let mut server = serve(SIXTEEN, &LONG_CONTEXT);
     let _running = send(connect(&server), &endless(false));
-    await_metric(&server, "requests_running", 1.0);
-    terminate(&server);
+    server.await_metric("requests_running", 1.0);
+    server.terminate();
     server.next_line();
-    terminate(&server);
+    server.terminate();
     assert_eq!(server.process.wait().unwrap().code(), Some(1));
 }
 

@@ -35,8 +35,11 @@ fn every_case_passes_whole_by_bytes_and_split_at_every_offset() {
         );
 
         let mut decoder = Decoder::new(&tokenizer, &[]).unwrap();
-        let bytes: Vec<String> =
-            case.output.bytes().map(|byte| decoder.push(tokens[usize::from(byte)]).unwrap()).collect();
+        let bytes: Vec<String> = case
+            .output
+            .bytes()
+            .map(|byte| decoder.push(&tokenizer, tokens[usize::from(byte)]).unwrap())
+            .collect();
         assert_eq!(case.parse(&bytes), whole, "{}", case.id);
         for offset in 0..bytes.len() {
             assert_eq!(

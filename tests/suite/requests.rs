@@ -129,7 +129,7 @@ fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
         (json!({ "temperature": "hot" }), "`temperature` must be a number"),
         (json!({ "top_p": 2 }), "`top_p`"),
         (json!({ "max_tokens": 0 }), "`max_tokens`"),
-        (json!({ "n": 2 }), "`n`"),
+        (json!({ "n": 129 }), "`n`"),
         (json!({ "echo": true }), "`echo`"),
         (json!({ "logprobs": 21 }), "0 to 20"),
         (json!({ "stop": vec!["a"; 65] }), "64 strings"),

@@ -2,17 +2,14 @@
 
 use std::path::Path;
 
-use eitri::WeightSource;
 use eitri_chat::Prompt;
 use eitri_chat::{Chat, Message, Role};
 use eitri_engine::Finish;
 use eitri_tests::binaries::{assert_refused, runner};
 use eitri_tests::engines::{COLD, MLPERF_TREE, Served, greedy, ids};
-use eitri_tests::fixtures::{self, Case, DEFAULT, W4A4};
+use eitri_tests::fixtures::{self, Case, W4A4};
 use eitri_tests::histories::Histories;
-use eitri_tests::models;
 use rand::RngExt;
-use serde_json::json;
 use tempfile::TempPath;
 
 const CONTEXT: usize = 640;
@@ -70,17 +67,7 @@ fn a_hybrid_answers_any_history_as_a_cold_run_does() {
 
 #[test]
 fn a_dense_model_answers_any_history_as_a_cold_run_does() {
-    let folder = fixtures::copy_of("tiny-hybrid");
-    let mut config = models::odd_llama();
-    config["vocab_size"] = json!(2048);
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let artifact = folder.path().join("dense.eitri");
-    eitri::compile(
-        &eitri::Source::find(folder.path(), WeightSource::Random(1)).unwrap(),
-        fixtures::options(DEFAULT),
-        &artifact,
-    )
-    .unwrap();
+    let artifact = fixtures::dense_with_a_tokenizer();
     compare_with_cold_runs(&artifact, 2, &["", "--cache-memory 440K", "--cache-memory 700K"]);
     assert_refused(
         runner().arg("serve").arg(&artifact).args(["--draft", "mtp"]),

@@ -29,9 +29,9 @@ fn tokens_match_and_stream_as_whole_characters() {
     for Sample { text, ids, decoded } in fixtures::json::<Vec<Sample>>("golden/tokenizer_cases.json") {
         assert_eq!(tokenizer.encode(&text, true).unwrap(), ids);
         let mut decoder = Decoder::new(&tokenizer, &[40]).unwrap();
-        let streamed: String = ids.iter().map(|&id| decoder.push(id).unwrap()).collect();
+        let streamed: String = ids.iter().map(|&id| decoder.push(&tokenizer, id).unwrap()).collect();
         assert_eq!(streamed, decoded.replace("<|im_end|>", ""));
-        assert_eq!(decoder.held_back().unwrap(), "");
+        assert_eq!(decoder.held_back(&tokenizer).unwrap(), "");
     }
 }
 

@@ -1,6 +1,8 @@
 //! A typed turn and its events, with no protocol around them.
 
-use eitri_api::{Client, Ending, Event, FinishReason, Input, Job, ToolChoice, ToolConfig, Turn};
+use eitri_api::{
+    Answered, Batch, Client, Ending, Event, FinishReason, Input, Job, ToolChoice, ToolConfig, Turn,
+};
 use eitri_chat::parser::Answer;
 use eitri_chat::tools::Tool;
 use eitri_chat::{ChatEnd, Message, Role};
@@ -47,9 +49,12 @@ fn question() -> Input {
 }
 
 fn run(served: &mut Served, turn: Turn) -> Told {
-    let mut events = Events(vec![]);
     let job = Job::prepare(turn, &served.model).unwrap();
-    let Ending { reason, pieces: last, outcome } = job.run(&mut served.engine, &mut events).unwrap();
+    let mut batch = Batch::new(&mut served.engine);
+    batch.submit(&job, |_| Events(vec![]));
+    let Answered { client: events, result } =
+        std::iter::repeat_with(|| batch.tick().1).flatten().next().unwrap();
+    let Ending { reason, pieces: last, outcome } = result.unwrap();
 
     let mut events = events.0.into_iter();
     let Some(Event::Started { prompt, cached_tokens }) = events.next() else { panic!("no start came first") };

@@ -6,7 +6,7 @@ use eitri_engine::{Outcome, Token};
 use crate::error::ApiError;
 
 pub enum Event {
-    /// The turn has the engine. Prefill has not begun, and will skip the cached tokens.
+    /// The turn runs. Prefill has not begun, and will skip the cached tokens.
     Started {
         prompt: Vec<u32>,
         cached_tokens: usize,

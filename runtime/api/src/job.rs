@@ -1,22 +1,20 @@
-//! A turn that is ready for the engine, and its run, in which the reply is parsed as it comes.
+//! A turn that is ready for the engine.
 
-use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use eitri_chat::parser::{Parser, Piece};
+use eitri_chat::parser::Parser;
 use eitri_chat::tools::Tool;
 use eitri_chat::{ChatEnd, Dialect, Prompt, Reasoning};
-use eitri_engine::{Engine, Finish, Listener, Model, Request, Token};
+use eitri_engine::{Model, Request};
 
 use crate::demands::Demands;
 use crate::error::ApiError;
-use crate::event::{Client, Ending, Event, FinishReason};
 use crate::turn::{Input, ToolConfig, Turn};
 
 pub struct Job {
     pub request: Request,
-    parser: Parser,
-    ends_at_a_call: bool,
+    pub choices: usize,
+    pub(crate) ends_at_a_call: bool,
+    dialect: Dialect,
+    callable: Vec<Tool>,
 }
 
 impl Job {
@@ -60,42 +58,12 @@ impl Job {
             thinking_budget: budget.filter(|_| reasoning != Reasoning::Closed),
             alternatives: turn.alternatives,
         };
-        let parser = Parser::new(reasoning, (!callable.is_empty()).then_some(dialect), callable);
-        Ok(Self { request, parser, ends_at_a_call: turn.tools.is_single })
+        Ok(Self { request, choices: turn.choices, ends_at_a_call: turn.tools.is_single, dialect, callable })
     }
 
-    /// Tells the client of the start and of each token. The caller tells it the result, and may
-    /// first do its own accounts.
-    pub fn run(self, engine: &mut Engine, client: &mut dyn Client) -> Result<Ending, ApiError> {
-        let generate = AssertUnwindSafe(|| self.generate(engine, client));
-        match catch_unwind(generate) {
-            Ok(ending) => ending.map_err(ApiError::of_engine),
-            Err(_) => {
-                engine.reset();
-                Err(ApiError::internal(
-                    "the engine hit a bug, and has cleared its cache; please report the server's log",
-                ))
-            }
-        }
-    }
-
-    fn generate(self, engine: &mut Engine, client: &mut dyn Client) -> anyhow::Result<Ending> {
-        let Self { request, parser, ends_at_a_call } = self;
-        let mut parsing =
-            Parsing { prompt: &request.prompt.tokens, parser, ends_at_a_call, has_call: false, client };
-        let outcome = engine.generate(&request, &mut parsing)?;
-
-        let is_cut = matches!(outcome.finish, Finish::Length | Finish::Cancelled);
-        let pieces = parsing.parser.finish(is_cut);
-        let has_call = parsing.has_call || pieces.contains(&Piece::CallComplete);
-        let reason = match outcome.finish {
-            Finish::Complete | Finish::StopString(_) if has_call => FinishReason::ToolCalls,
-            Finish::Complete => FinishReason::EndOfTurn,
-            Finish::StopString(index) => FinishReason::StopString(request.stop[index].clone()),
-            Finish::Length => FinishReason::Length,
-            Finish::Cancelled => FinishReason::Cancelled,
-        };
-        Ok(Ending { reason, pieces, outcome })
+    pub(crate) fn parser(&self) -> Parser {
+        let dialect = (!self.callable.is_empty()).then_some(self.dialect);
+        Parser::new(self.request.reasoning, dialect, self.callable.clone())
     }
 }
 
@@ -124,35 +92,5 @@ fn prompt(input: Input, tools: &ToolConfig, model: &Model) -> anyhow::Result<(Pr
         Input::Text(text) => Ok((model.text_prompt(&text)?, Reasoning::Closed)),
         Input::Tokens(tokens) => Ok((Prompt::raw(tokens), Reasoning::Closed)),
         messages => model.chat_prompt(tools.chat(messages).expect("any other input is a chat")),
-    }
-}
-
-/// This listener stands between the engine and the client, and parses the reply on its way.
-struct Parsing<'a> {
-    prompt: &'a [u32],
-    parser: Parser,
-    ends_at_a_call: bool,
-    has_call: bool,
-    client: &'a mut dyn Client,
-}
-
-impl Listener for Parsing<'_> {
-    fn started(&mut self, cached_tokens: usize) {
-        self.client.tell(Event::Started { prompt: self.prompt.into(), cached_tokens });
-    }
-
-    fn prefilled(&mut self, tokens: usize) {
-        self.client.prefilled(tokens);
-    }
-
-    fn token(&mut self, token: Token) -> ControlFlow<()> {
-        let pieces = self.parser.push(&token.text);
-        self.has_call |= pieces.contains(&Piece::CallComplete);
-        self.client.tell(Event::Token(token, pieces));
-        if self.has_call && self.ends_at_a_call { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    }
-
-    fn has_left(&self) -> bool {
-        self.client.has_left()
     }
 }

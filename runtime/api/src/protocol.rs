@@ -11,7 +11,7 @@ use crate::event::Event;
 use crate::fields::{self, Field};
 use crate::openai::Route;
 use crate::turn::Turn;
-use crate::{messages, openai, responses};
+use crate::{messages, openai, read, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -31,8 +31,8 @@ pub trait Writer: Send {
 
     fn is_streamed(&self) -> bool;
 
-    /// The parts of a stream that an event makes, or else the whole reply once it has finished.
-    fn write(&mut self, event: Event) -> Vec<Value>;
+    /// The parts of a stream that an event makes, or else the whole reply once all its choices have finished.
+    fn write(&mut self, choice: usize, event: Event) -> Vec<Value>;
 
     /// Parts that say nothing, for clients whose idle timers do not count a stream's comments.
     fn heartbeat(&mut self) -> Vec<Value> {
@@ -49,6 +49,9 @@ impl Protocol {
     pub fn read(self, body: &[u8], model: &Arc<Model>) -> Result<(Turn, Box<dyn Writer>), ApiError> {
         let body = fields::parse_body(body)?;
         let body = Field::root(&body);
+        if matches!(self, Self::Messages | Self::Responses) {
+            read::refuse_unless_neutral(&body.first_of(&openai::CHOICES_SPELLINGS), "1")?;
+        }
         match self {
             Self::Completions => openai::read(Route::Completion, &body, model),
             Self::Chat => openai::read(Route::Chat, &body, model),

@@ -20,6 +20,8 @@ pub struct Turn {
     pub ignore_eos: bool,
     /// How many of the likeliest tokens to list with each one drawn.
     pub alternatives: usize,
+    /// How many replies to give. Each has the seed after the last one's.
+    pub choices: usize,
 }
 
 /// The JSON Schema that an answer must fit, unless the answer is a tool call.
@@ -80,6 +82,7 @@ impl Turn {
             stop_tokens: vec![],
             ignore_eos: false,
             alternatives: 0,
+            choices: 1,
         }
     }
 }

@@ -1,261 +1,140 @@
-//! Generates replies, one at a time: resume from the cache, prefill the rest, then draft and verify.
+//! The model on its device with its cache, and the moves of state that keep the two in step.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::Result;
-use eitri_chat::Prompt;
-use eitri_device::{Capacity, Device, Part, Program};
+use eitri_device::{Device, Program};
 use eitri_ir::STEP;
-use eitri_ir::step::{MAX_TREE_ROWS, Output, Snapshot, Step};
+use eitri_ir::step::{Output, Step};
 
 use crate::cache::{Cache, Lease, Restore};
-use crate::draft::{Drafter, Proposal, Round, Strategy};
+use crate::disk::Disk;
+use crate::draft::{Backlog, Drafter};
+use crate::load::LoadOptions;
 use crate::model::Model;
-use crate::reply::Reply;
-use crate::request::{Finish, Listener, Outcome, Request};
+use crate::sizing::Sizing;
 
 pub struct Engine {
-    model: Arc<Model>,
-    program: Program,
-    drafter: Drafter,
-    pub cache: Cache,
-    keeps_prefixes: bool,
-    /// The step that runs or last ran. Its storage is used again.
-    step: Step,
+    pub(crate) model: Arc<Model>,
+    pub(crate) program: Program,
+    pub(crate) drafter: Drafter,
+    pub(crate) cache: Cache,
+    pub(crate) disk: Option<Disk>,
+    pub(crate) keeps_prefixes: bool,
+    /// Each request in a step has one of these. Their storage is used again.
+    pub(crate) steps: Vec<Step>,
     pub device: Device,
+}
+
+/// Where one sequence's state is, in the model and in its MTP layer.
+pub(crate) struct State {
+    pub lease: Lease,
+    pub backlog: Backlog,
 }
 
 impl Engine {
     pub(crate) fn new(
         model: Arc<Model>,
         device: Device,
-        capacity: Capacity,
-        strategy: Strategy,
-        keeps_prefixes: bool,
+        sizing: &Sizing,
+        options: &LoadOptions,
     ) -> Result<Self> {
-        let program = device.program(STEP, capacity)?;
-        let drafter = Drafter::new(&device, capacity, strategy)?;
+        let program = device.program(STEP, sizing.capacity)?;
+        let drafter = Drafter::new(&device, sizing.capacity, sizing.strategy)?;
         // The MTP layer needs a hidden vector to go on from, which only a snapshot keeps.
-        let cache = Cache::new(capacity, program.has_slots() || drafter.mtp.is_some());
-        Ok(Self { model, program, drafter, cache, keeps_prefixes, step: Step::default(), device })
-    }
-
-    pub fn generate(&mut self, request: &Request, listener: &mut dyn Listener) -> Result<Outcome> {
-        let started = Instant::now();
-        let Prompt { tokens, marks } = &request.prompt;
-        self.model.check_prompt(tokens)?;
-        let (mut lease, restore) = self.cache.begin(tokens, if self.keeps_prefixes { marks } else { &[] });
-        listener.started(lease.tokens.len());
-
-        let result = self.run(&mut lease, restore, request, listener, started);
-        if result.is_ok() && self.keeps_prefixes {
-            self.keep(lease)?;
-        } else {
-            self.cache.discard(lease);
+        let cache = Cache::new(sizing.capacity, program.has_slots() || drafter.mtp.is_some());
+        let steps = vec![Step::default(); program.max_sequences()];
+        let keeps_prefixes = !options.no_prefix_cache;
+        let mut engine = Self { model, program, drafter, cache, disk: None, keeps_prefixes, steps, device };
+        if let Some(options) = &options.disk {
+            engine.open_disk(options, sizing)?;
         }
-        result
+        Ok(engine)
     }
 
-    /// Forgets all that is cached. After a panic in `generate`, that makes the engine sound again.
-    pub fn reset(&mut self) {
+    /// Forgets all that memory holds. After a panic, that makes the engine sound again.
+    pub(crate) fn reset(&mut self) {
         self.cache = self.cache.emptied();
+        if let Some(disk) = &mut self.disk {
+            disk.forget_unsaved();
+        }
     }
 
-    fn run(
+    /// Does the copies for a lease that has just begun. The lease is over if they fail.
+    pub(crate) fn restore(
         &mut self,
-        lease: &mut Lease,
-        restore: Restore,
-        request: &Request,
-        listener: &mut dyn Listener,
-        started: Instant,
-    ) -> Result<Outcome> {
-        let prompt = &request.prompt.tokens;
-        let mut outcome =
-            Outcome { prompt_tokens: prompt.len(), cached_tokens: lease.tokens.len(), ..Outcome::default() };
-        self.restore(lease, restore)?;
-        if let Some(lookup) = &mut self.drafter.lookup {
-            lookup.add_prompt(prompt);
+        lease: Lease,
+        Restore { slot, hidden, page_copy }: Restore,
+    ) -> Result<State> {
+        self.rescue_unsaved();
+        let mut copied = self.program.set_slot(lease.sequence().slot, slot);
+        if let Some(copy) = page_copy {
+            copied = copied
+                .and_then(|()| self.programs().try_for_each(|program| program.copy_page(copy.from, copy.to)));
         }
-        self.choose_outputs(request);
-        self.prefill(lease, prompt, listener, &mut outcome)?;
-        outcome.prefill = started.elapsed();
-        if lease.tokens.len() == prompt.len() {
-            self.decode(lease, request, listener, &mut outcome)?;
-        }
-        outcome.decode = started.elapsed() - outcome.prefill;
-        Ok(outcome)
-    }
-
-    /// Gives the lease to the cache, once the MTP layer has a row for each of its tokens.
-    fn keep(&mut self, lease: Lease) -> Result<()> {
-        let hidden = match &mut self.drafter.mtp {
-            Some(mtp) => mtp.catch_up(lease.sequence(), &lease.tokens).map(<[f32]>::to_vec),
-            None => Ok(vec![]),
-        };
-        match hidden {
-            Ok(hidden) => {
-                self.cache.keep(lease, hidden);
-                Ok(())
-            }
+        match copied {
+            Ok(()) => Ok(State { backlog: Backlog::after(lease.len, hidden), lease }),
             Err(error) => {
-                self.cache.discard(lease);
+                self.cache.release(lease);
+                // The tree already points at the copy that was not made.
+                self.cache.evict_all();
                 Err(error)
             }
         }
     }
 
-    fn restore(&mut self, lease: &Lease, Restore { slot, hidden, page_copy }: Restore) -> Result<()> {
-        self.program.set_slot(lease.sequence().slot, slot)?;
-        if let Some(copy) = page_copy {
-            self.program.copy_page(copy.from, copy.to)?;
-        }
-        if let Some(mtp) = &mut self.drafter.mtp {
-            if let Some(copy) = page_copy {
-                mtp.program.copy_page(copy.from, copy.to)?;
-            }
-            mtp.resume(lease.tokens.len(), hidden);
-        }
-        Ok(())
+    /// The model and any MTP layer. A page has a part in each.
+    pub(crate) fn programs(&mut self) -> impl Iterator<Item = &mut Program> {
+        std::iter::once(&mut self.program).chain(self.drafter.mtp.as_mut().map(|mtp| &mut mtp.program))
     }
 
-    /// The device ranks the best tokens itself, and sends whole logits only if the request needs them.
-    fn choose_outputs(&mut self, request: &Request) {
-        let mut outputs = vec![Output::Top];
-        if self.drafter.mtp.is_some() {
-            outputs.push(Output::Hidden);
-        }
-        if request.needs_logits() {
-            outputs.push(Output::Logits);
-        }
+    /// Gives a lease pages for `len` tokens, which the cache must be able to.
+    pub(crate) fn reserve(&mut self, lease: &mut Lease, len: usize) {
+        self.cache.reserve(lease, len);
+        self.rescue_unsaved();
+    }
+
+    /// The device ranks the best tokens itself, and sends whole logits only if a request needs them.
+    pub(crate) fn choose_outputs(&mut self, needs_logits: bool) {
+        let wanted = [
+            (Output::Top, true),
+            (Output::Hidden, self.drafter.mtp.is_some()),
+            (Output::Logits, needs_logits),
+        ];
+        let outputs: Vec<Output> =
+            wanted.into_iter().filter_map(|(output, is_wanted)| is_wanted.then_some(output)).collect();
         self.program.want(&outputs);
     }
 
-    /// Runs the part of the prompt that the lease lacks. It stops early if the listener leaves.
-    fn prefill(
-        &mut self,
-        lease: &mut Lease,
-        prompt: &[u32],
-        listener: &mut dyn Listener,
-        outcome: &mut Outcome,
-    ) -> Result<()> {
-        while lease.tokens.len() < prompt.len() && !listener.has_left() {
-            let start = lease.tokens.len();
-            let end = prompt.len().min(start + self.program.max_rows());
-            self.prefill_chunk(lease, &prompt[start..end], end == prompt.len())?;
-            outcome.prefill_steps += 1;
-            if end < prompt.len() {
-                listener.prefilled(end);
-            }
+    /// Gives the MTP layer a row for each of the sequence's `tokens` that the model has run.
+    pub(crate) fn catch_up(&mut self, State { lease, backlog }: &mut State, tokens: &[u32]) -> Result<()> {
+        match &mut self.drafter.mtp {
+            Some(mtp) => mtp.catch_up(lease.sequence(), &tokens[..lease.len], backlog),
+            None => Ok(()),
         }
+    }
+
+    /// Lets other requests resume from what has run of a sequence, while it goes on.
+    pub(crate) fn publish(&mut self, state: &mut State, tokens: &[u32]) -> Result<()> {
+        self.catch_up(state, tokens)?;
+        let tokens = &tokens[..state.lease.len];
+        if let Some(disk) = &mut self.disk {
+            disk.plan_saving(&self.cache, &state.lease, tokens);
+        }
+        self.cache.publish(&mut state.lease, tokens);
         Ok(())
     }
 
-    /// The kernels take the snapshots that fall within the chunk, so a snapshot costs no step of its own.
-    fn prefill_chunk(&mut self, lease: &mut Lease, chunk: &[u32], is_last: bool) -> Result<()> {
-        let start = lease.tokens.len();
-        self.cache.reserve(lease, start + chunk.len());
-        if let Some(mtp) = &mut self.drafter.mtp {
-            mtp.catch_up(lease.sequence(), &lease.tokens)?;
+    /// Ends a lease, and leaves all of its work to the cache.
+    pub(crate) fn keep(&mut self, mut state: State, tokens: &[u32]) -> Result<()> {
+        let mut kept = Ok(());
+        if self.keeps_prefixes {
+            kept = self.catch_up(&mut state, tokens).and_then(|()| {
+                self.cache.close(&mut state.lease, state.backlog.hidden.clone());
+                self.publish(&mut state, tokens)
+            });
         }
-
-        let row_that_ends = |len: usize| len.checked_sub(start + 1).filter(|&row| row < chunk.len());
-        self.step.set_chain(start, chunk, is_last);
-        for (len, snapshot) in &lease.snapshots {
-            if let Some(row) = row_that_ends(*len) {
-                self.step.snapshots.push(Snapshot { row: row as u32, slot: snapshot.slot });
-            }
-        }
-        self.program.step(lease.sequence(), &self.step, &[])?;
-        lease.tokens.extend(chunk);
-
-        for (len, snapshot) in &mut lease.snapshots {
-            if let Some(row) = row_that_ends(*len) {
-                snapshot.hidden = self.program.row(Output::Hidden, row).into();
-            }
-        }
-        if let Some(mtp) = &mut self.drafter.mtp {
-            for hidden in self.program.output(Output::Hidden.index()) {
-                mtp.note(hidden);
-            }
-        }
-        Ok(())
-    }
-
-    /// While it runs, the lease's last token has been drawn but not run. That token is taken off at the end.
-    fn decode(
-        &mut self,
-        lease: &mut Lease,
-        request: &Request,
-        listener: &mut dyn Listener,
-        outcome: &mut Outcome,
-    ) -> Result<()> {
-        let model = self.model.clone();
-        let mut reply = Reply::new(&model, request)?;
-        let first = reply.draw(&self.program, 0, listener)?;
-        lease.tokens.push(first);
-        if let Some(lookup) = &mut self.drafter.lookup {
-            lookup.push(first);
-        }
-
-        while reply.finish.is_none() && !listener.has_left() {
-            let len = lease.tokens.len();
-            self.cache.reserve(lease, model.context.min(len + MAX_TREE_ROWS));
-            let room = model.context + 1 - len;
-            self.verify(Round {
-                sequence: lease.sequence(),
-                tokens: &lease.tokens,
-                room,
-                wanted: reply.wanted,
-            })?;
-            self.accept(lease, &mut reply, listener)?;
-            self.drafter.learn(&lease.tokens[len..]);
-            outcome.decode_steps += 1;
-            outcome.drafted_tokens += self.step.rows.len() - 1;
-            outcome.accepted_tokens += lease.tokens.len() - len - 1;
-        }
-        outcome.finish = reply.finish.unwrap_or(Finish::Cancelled);
-        outcome.reply_tokens = lease.tokens.len() - outcome.prompt_tokens;
-        outcome.reasoning_tokens = reply.reasoning_tokens;
-        lease.tokens.pop();
-        Ok(())
-    }
-
-    /// Runs the model on the tree that the drafter proposes.
-    fn verify(&mut self, round: Round) -> Result<()> {
-        match self.drafter.propose(round, &mut self.step)? {
-            Proposal::InStep => {
-                let started = Instant::now();
-                self.program.step(round.sequence, &self.step, &[])?;
-                self.drafter.record_step(self.step.rows.len(), started.elapsed());
-            }
-            Proposal::OnDevice(links) => {
-                self.program.run(&[Part { sequence: round.sequence, step: &self.step }], &[], Some(links))?;
-                for (row, &token) in self.step.rows.iter_mut().zip(self.program.tokens()) {
-                    row.token = token;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Draws tokens as plain decoding would, down the tree for as long as it guessed them, and
-    /// commits that path. Nothing after the reply's end is committed.
-    fn accept(&mut self, lease: &mut Lease, reply: &mut Reply, listener: &mut dyn Listener) -> Result<()> {
-        let mut row = 0;
-        loop {
-            if let Some(mtp) = &mut self.drafter.mtp {
-                mtp.note(self.program.row(Output::Hidden, row));
-            }
-            let token = reply.draw(&self.program, row, listener)?;
-            lease.tokens.push(token);
-            let guessed =
-                self.step.rows.iter().position(|child| child.parent == Some(row) && child.token == token);
-            match guessed {
-                Some(child) if reply.finish.is_none() => row = child,
-                _ => break,
-            }
-        }
-        self.program.commit(&[row])
+        self.cache.release(state.lease);
+        kept
     }
 }

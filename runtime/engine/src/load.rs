@@ -10,6 +10,7 @@ use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Device, weights_of};
 use eitri_ir::artifact::{Artifact, ChatInfo, Span};
 
+use crate::disk::DiskOptions;
 use crate::draft::DraftOptions;
 use crate::engine::Engine;
 use crate::model::Model;
@@ -27,6 +28,10 @@ pub struct LoadOptions {
     /// The bytes for KV pages and snapshots.
     pub cache_memory: Option<usize>,
     pub no_prefix_cache: bool,
+    /// Where the cache is also kept on disk.
+    pub disk: Option<DiskOptions>,
+    /// The most requests that run at once. It is lowered to what the cache's memory holds.
+    pub parallel: Option<NonZero<usize>>,
     /// Whether the chat template asks the model to think first.
     pub reasoning: Option<bool>,
     /// A file to use instead of the checkpoint's template.
@@ -60,8 +65,7 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> 
     let device =
         Device::open(artifact, options.threads).with_context(|| format!("cannot run {}", path.display()))?;
     let model = Arc::new(Model::new(info, &sizing, tokenizer, prompter));
-    let engine =
-        Engine::new(model.clone(), device, sizing.capacity, sizing.strategy, !options.no_prefix_cache)?;
+    let engine = Engine::new(model.clone(), device, &sizing, options)?;
     Ok((model, engine))
 }
 

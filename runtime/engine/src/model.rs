@@ -13,6 +13,8 @@ use crate::sizing::Sizing;
 pub struct Model {
     pub info: ModelInfo,
     pub context: usize,
+    /// The most requests that run at once.
+    pub parallel: usize,
     /// The memory that it takes once its cache is full.
     pub memory_bytes: usize,
     pub tokenizer: Tokenizer,
@@ -29,7 +31,8 @@ impl Model {
         prompter: Result<Prompter>,
     ) -> Self {
         let Sizing { context, memory_bytes, .. } = *sizing;
-        Self { info, context, memory_bytes, tokenizer, prompter, grammars: OnceLock::new() }
+        let parallel = sizing.capacity.sequences;
+        Self { info, context, parallel, memory_bytes, tokenizer, prompter, grammars: OnceLock::new() }
     }
 
     pub fn prompter(&self) -> Result<&Prompter> {

@@ -1,5 +1,7 @@
 //! One reply on its way out: each token's drawing, its text, and whether it is the last.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use eitri_chat::Thought;
 use eitri_chat::grammar::Constraint;
@@ -11,35 +13,36 @@ use crate::model::Model;
 use crate::request::{Finish, Listener, Request, Token};
 use crate::sampling::{Sampler, likeliest};
 
-pub struct Reply<'a> {
-    request: &'a Request,
+pub struct Reply {
+    model: Arc<Model>,
+    request: Request,
     /// The model's own stop tokens, unless they are ignored.
-    end_tokens: &'a [u32],
+    end_tokens: Vec<u32>,
     sampler: Sampler,
     constraint: Option<Constraint>,
-    decoder: Decoder<'a>,
+    decoder: Decoder,
     thought: Thought,
     /// The tokens that have yet to close the think block, once its budget is spent.
     closing: std::vec::IntoIter<u32>,
     is_inside_a_character: bool,
-    stops: StopStrings<'a>,
+    stops: StopStrings,
     pub reasoning_tokens: usize,
     /// How many more tokens it may have.
     pub wanted: usize,
     pub finish: Option<Finish>,
 }
 
-impl<'a> Reply<'a> {
-    pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
+impl Reply {
+    pub fn new(model: Arc<Model>, request: Request) -> Result<Self> {
         let prompt = &request.prompt.tokens;
+        model.check_prompt(prompt)?;
         let ignores_eos = request.ignore_eos && request.constraint.is_none();
         let closing = match request.thinking_budget {
             Some(_) => model.tokenizer.encode(Thought::CLOSING, false)?,
             None => vec![],
         };
         Ok(Self {
-            request,
-            end_tokens: if ignores_eos { &[] } else { &model.info.stop_tokens },
+            end_tokens: if ignores_eos { vec![] } else { model.info.stop_tokens.clone() },
             sampler: Sampler::new(request.sampling, prompt).with_bias(&request.logit_bias),
             constraint: request.constraint.clone(),
             decoder: Decoder::new(&model.tokenizer, prompt)?,
@@ -50,7 +53,13 @@ impl<'a> Reply<'a> {
             reasoning_tokens: 0,
             wanted: request.max_tokens.unwrap_or(usize::MAX).min(model.context - prompt.len()),
             finish: None,
+            model,
+            request,
         })
+    }
+
+    pub fn needs_logits(&self) -> bool {
+        self.request.needs_logits()
     }
 
     /// Draws the token after one of the last step's picked rows, and tells the listener.
@@ -85,11 +94,13 @@ impl<'a> Reply<'a> {
 
     /// The text that is ready after a token, and the index of the stop string that ends it, if one does.
     fn text_of(&mut self, token: Option<u32>, is_last: bool) -> Result<(String, Option<usize>)> {
-        let mut text = token.map(|token| self.decoder.push(token)).transpose()?.unwrap_or_default();
+        let tokenizer = &self.model.tokenizer;
+        let mut text =
+            token.map(|token| self.decoder.push(tokenizer, token)).transpose()?.unwrap_or_default();
         self.is_inside_a_character =
-            text.is_empty() && self.thought.is_open() && !self.decoder.held_back()?.is_empty();
+            text.is_empty() && self.thought.is_open() && !self.decoder.held_back(tokenizer)?.is_empty();
         if is_last {
-            text += &self.decoder.held_back()?;
+            text += &self.decoder.held_back(tokenizer)?;
         }
         self.reasoning_tokens += usize::from(self.thought.is_open());
         let (mut text, answer) = self.thought.push(&text, is_last);

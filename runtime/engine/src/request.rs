@@ -3,9 +3,11 @@
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use crate::sampling::Sampling;
+use anyhow::Result;
 use eitri_chat::grammar::Constraint;
 use eitri_chat::{Prompt, Reasoning};
+
+use crate::sampling::Sampling;
 
 #[derive(Clone)]
 pub struct Request {
@@ -64,7 +66,7 @@ pub struct Token {
 
 /// Receives a reply as it is made.
 pub trait Listener {
-    /// The request has the engine, and this many of its prompt's tokens need no prefill.
+    /// The request runs, and this many of its prompt's tokens need no prefill.
     fn started(&mut self, _cached_tokens: usize) {}
     /// Prefill has come to this many of the prompt's tokens, and goes on.
     fn prefilled(&mut self, _tokens: usize) {}
@@ -72,6 +74,30 @@ pub trait Listener {
     fn token(&mut self, token: Token) -> ControlFlow<()>;
     /// The engine asks between steps, and cancels the request if the listener has left.
     fn has_left(&self) -> bool;
+}
+
+impl<L: Listener + ?Sized> Listener for &mut L {
+    fn started(&mut self, cached_tokens: usize) {
+        L::started(self, cached_tokens);
+    }
+
+    fn prefilled(&mut self, tokens: usize) {
+        L::prefilled(self, tokens);
+    }
+
+    fn token(&mut self, token: Token) -> ControlFlow<()> {
+        L::token(self, token)
+    }
+
+    fn has_left(&self) -> bool {
+        L::has_left(self)
+    }
+}
+
+/// A request that is over, with the listener that it came with.
+pub struct Ended<L> {
+    pub listener: L,
+    pub result: Result<Outcome>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -91,15 +117,21 @@ pub struct Outcome {
     pub finish: Finish,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// Those of the cached tokens that were read from the disk.
+    pub disk_tokens: usize,
     pub reply_tokens: usize,
     /// Those of the reply's tokens that are in its think block.
     pub reasoning_tokens: usize,
     /// The guesses that the model verified, and those of them that it kept.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
-    /// The passes over the model's weights.
+    /// The passes over the model's weights that it took part in.
     pub prefill_steps: usize,
     pub decode_steps: usize,
+    /// How often it gave its memory to an older request.
+    pub times_set_aside: usize,
+    /// These three add up to its whole time, of which other requests may have had a share.
+    pub waited: Duration,
     pub prefill: Duration,
     pub decode: Duration,
 }
@@ -120,8 +152,10 @@ impl Outcome {
         } else {
             String::new()
         };
+        let disk =
+            if self.disk_tokens > 0 { format!(", {} from disk", self.disk_tokens) } else { String::new() };
         format!(
-            "prompt: {prompt_tokens} tokens ({cached_tokens} cached){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
+            "prompt: {prompt_tokens} tokens ({cached_tokens} cached{disk}){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
         )
     }
 }

@@ -1,4 +1,6 @@
-//! Decides how much context and cache an artifact gets.
+//! Decides how much context and cache an artifact gets, and how many requests it runs at once.
+
+use std::num::NonZero;
 
 use anyhow::{Result, ensure};
 use eitri_device::Capacity;
@@ -11,12 +13,14 @@ use crate::draft::Strategy;
 use crate::load::LoadOptions;
 
 const DEFAULT_CONTEXT: usize = 32_768;
+const DEFAULT_PARALLEL: usize = 4;
 
 pub struct Sizing {
     pub context: usize,
     /// The weights, the activations and the cache once it is full.
     pub memory_bytes: usize,
     pub(crate) capacity: Capacity,
+    pub(crate) states: StateSizes,
     pub(crate) strategy: Strategy,
 }
 
@@ -26,10 +30,19 @@ impl Sizing {
         let loaded = || manifest.entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp);
         let sizes = StateSizes::of(loaded());
         let context = choose_context(manifest.model.max_context, sizes, options)?;
-        let budgeted = sizes.capacity(context, options.cache_memory)?;
-        let capacity = if options.no_prefix_cache { StateSizes::least(context) } else { budgeted };
+        let parallel = options.parallel.map_or(DEFAULT_PARALLEL, NonZero::get);
+        let capacity = match options.cache_memory {
+            Some(budget) => sizes.capacity(context, parallel, budget)?,
+            None => StateSizes::default_capacity(context, parallel, !options.no_prefix_cache),
+        };
         let working_bytes: usize = loaded().map(|entry| capacity.bytes(entry)).sum();
-        Ok(Self { context, memory_bytes: weight_bytes(manifest) + working_bytes, capacity, strategy })
+        Ok(Self {
+            context,
+            memory_bytes: weight_bytes(manifest) + working_bytes,
+            capacity,
+            states: sizes,
+            strategy,
+        })
     }
 }
 

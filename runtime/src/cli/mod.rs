@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Subcommand};
 use clap_complete::Shell;
-pub use model_flags::ModelFlags;
+pub use model_flags::{ModelFlags, parse_size};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum, value_parser};
 use eitri_engine::draft::{DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH};
 use eitri_engine::{LoadOptions, MAX_THREADS};
-use eitri_ir::step::MAX_TREE_ROWS;
+use eitri_ir::step::{MAX_SEGMENTS, MAX_TREE_ROWS};
 
 #[derive(Args)]
 pub struct ModelFlags {
@@ -43,7 +43,7 @@ struct DraftFlags {
     /// The guesses for each position of such a tree, where 1 makes a chain; or else a limit
     #[arg(long, value_name = "K", value_parser = value_parser!(u8).range(1..=MAX_BRANCHES.into()))]
     draft_top_k: Option<u8>,
-    /// The most rows that a step verifies, the last token included [default: what pays on this device]
+    /// The most rows that a step verifies for one request, the last token included [default: what pays on this device]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_TREE_ROWS as i64))]
     draft_nodes: Option<u8>,
 }
@@ -82,8 +82,15 @@ impl ModelFlags {
             no_prefix_cache: self.no_prefix_cache,
             reasoning: self.reasoning.map(|switch| switch == Switch::On),
             chat_template: self.chat_template.clone(),
+            ..LoadOptions::default()
         }
     }
+}
+
+/// No more requests than a step has rows can share one.
+pub fn parse_requests(text: &str) -> Result<NonZero<usize>, String> {
+    let count = text.parse().ok().filter(|count: &NonZero<usize>| count.get() <= MAX_SEGMENTS);
+    count.ok_or_else(|| format!("expected a number from 1 to {MAX_SEGMENTS}"))
 }
 
 fn parse_context(text: &str) -> Result<NonZero<usize>, &'static str> {
@@ -100,7 +107,7 @@ pub fn parse_tokens(text: &str) -> Result<u32, &'static str> {
 }
 
 /// Reads a count of bytes. Every unit counts in 1024s, so bytesize, which reads `4G` as 4 * 10^9, will not do.
-fn parse_size(text: &str) -> Result<usize, String> {
+pub fn parse_size(text: &str) -> Result<usize, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();
     let prefix = unit.trim_end_matches('b').trim_end_matches('i');

@@ -53,7 +53,7 @@ fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAdd
 /// Serves this process, on a free port of the loopback, until it ends.
 pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<SocketAddr> {
     let settings =
-        Settings { api_key: None, max_queue: 1, cors_origins: vec![], verbosity: Verbosity::Quiet };
+        Settings { api_key: None, max_queue: usize::MAX, cors_origins: vec![], verbosity: Verbosity::Quiet };
     let server = Server::start(model, engine, settings)?;
     let runtime = runtime()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -63,7 +63,7 @@ pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<S
     Ok(address)
 }
 
-/// It returns once a signal has come and the requests that were taken are answered.
+/// It returns once a signal has come and the requests that were taken are answered and saved.
 pub(crate) fn serve(
     listener: TcpListener,
     model: Arc<Model>,
@@ -88,9 +88,14 @@ pub(crate) fn serve(
         signalled().await;
         log::info!("finishing the requests that were taken; a second signal stops at once");
         _ = stop.send(());
+        let drained = async {
+            serving.await??;
+            stays_idle(&server.worker, Duration::ZERO).await;
+            Ok(())
+        };
         tokio::select! {
-            served = serving => Ok(served??),
-            () = stays_idle(&server.worker) => Ok(()),
+            served = drained => served,
+            () = stays_idle(&server.worker, LAST_READS) => Ok(()),
             () = signalled() => bail!("stopped with requests unanswered"),
         }
     })
@@ -102,15 +107,22 @@ fn summary(model: &Model) -> String {
         Err(_) => "no usable chat template".into(),
     };
     let memory = human_bytes(model.memory_bytes);
-    format!("{} (a context of {} tokens; {memory} of memory; {chats})", model.info.name, model.context)
+    let Model { info, context, parallel, .. } = model;
+    format!(
+        "{} (a context of {context} tokens; {memory} of memory; {parallel} at a time; {chats})",
+        info.name
+    )
 }
 
-async fn stays_idle(worker: &Worker) {
+async fn stays_idle(worker: &Worker, time: Duration) {
+    const POLL: Duration = Duration::from_millis(20);
     let mut last_busy = Instant::now();
-    while last_busy.elapsed() < LAST_READS {
-        sleep(LAST_READS / 50).await;
+    loop {
         if !worker.is_idle() {
             last_busy = Instant::now();
+        } else if last_busy.elapsed() >= time {
+            return;
         }
+        sleep(POLL).await;
     }
 }

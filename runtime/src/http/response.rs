@@ -21,13 +21,15 @@ pub async fn send(protocol: Protocol, writer: Box<dyn Writer>, events: Events) -
     if !writer.is_streamed() {
         return (Extension(Logged), whole(writer, events).await).into_response();
     }
-    // The status has gone out by then, so a failure is one more part.
-    let parts = stream::unfold((writer, events), async |(mut writer, mut events)| {
-        let parts = match timeout(MAX_SILENCE, events.recv()).await {
-            Ok(event) => writer.write(event?),
-            Err(_) => writer.heartbeat(),
+    // The status has gone out by then, so a failure is one more part. It ends the other choices too.
+    let parts = stream::unfold(Some((writer, events)), async |open| {
+        let (mut writer, mut events) = open?;
+        let Ok(received) = timeout(MAX_SILENCE, events.recv()).await else {
+            return Some((stream::iter(writer.heartbeat()), Some((writer, events))));
         };
-        Some((stream::iter(parts), (writer, events)))
+        let (choice, event) = received?;
+        let goes_on = !matches!(event, Event::Failed(_));
+        Some((stream::iter(writer.write(choice, event)), goes_on.then_some((writer, events))))
     });
     streamed(protocol, parts.flatten())
 }
@@ -47,11 +49,11 @@ pub fn streamed(protocol: Protocol, parts: impl Stream<Item = Value> + Send + 's
 }
 
 async fn whole(mut writer: Box<dyn Writer>, mut events: Events) -> Result<Json<Value>, Refusal> {
-    while let Some(event) = events.recv().await {
+    while let Some((choice, event)) = events.recv().await {
         if let Event::Failed(error) = event {
             return Err(error.into());
         }
-        if let Some(whole) = writer.write(event).pop() {
+        if let Some(whole) = writer.write(choice, event).pop() {
             return Ok(Json(whole));
         }
     }

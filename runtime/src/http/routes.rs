@@ -116,7 +116,7 @@ async fn answer_turn(
             Ok(response::send(protocol, writer, events).await)
         }
         Err(error) if writer.streams_refusal(&error) => {
-            let parts = stream::iter(writer.write(Event::Failed(error.clone())));
+            let parts = stream::iter(writer.write(0, Event::Failed(error.clone())));
             Ok((Extension(Told(error.into())), response::streamed(protocol, parts)).into_response())
         }
         Err(error) => Err(error.into()),

@@ -31,7 +31,12 @@ impl Server {
     /// Starts the engine's thread.
     pub fn start(model: Arc<Model>, engine: Engine, settings: Settings) -> Result<Arc<Self>> {
         let metrics = Arc::new(Metrics::new()?);
-        let worker = Worker::start(engine, settings.max_queue, settings.verbosity, metrics.clone())?;
+        let worker = Worker::start(
+            engine,
+            model.parallel.saturating_add(settings.max_queue),
+            settings.verbosity,
+            metrics.clone(),
+        )?;
         Ok(Arc::new(Self { model, worker, metrics, settings, started: unix_time() }))
     }
 }

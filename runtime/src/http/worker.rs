@@ -1,12 +1,11 @@
-//! The engine's thread, and the bounded queue of requests that it takes in order.
+//! The engine's thread, and the bounded queue through which requests reach it.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use eitri_api::openai::finish_reason;
-use eitri_api::{ApiError, Client, ErrorKind, Event, Job};
+use eitri_api::{Answered, ApiError, Batch, Client, ErrorKind, Event, Job};
 use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::Engine;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -14,14 +13,19 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::logbook::{Progress, Verbosity};
 use super::metrics::Metrics;
 
-/// Dropping it cancels the request.
-pub type Events = UnboundedReceiver<Event>;
+/// Each event comes with the index of its choice. Dropping the receiver cancels the request.
+pub type Events = UnboundedReceiver<(usize, Event)>;
 
+/// The client of one choice.
 struct Connection {
+    /// What the log calls it.
     id: String,
-    events: UnboundedSender<Event>,
+    choice: usize,
+    events: UnboundedSender<(usize, Event)>,
     verbosity: Verbosity,
     progress: Option<Progress>,
+    /// How long it waited for the engine to end a tick and take it.
+    handed_over_after: Duration,
 }
 
 impl Client for Connection {
@@ -32,7 +36,7 @@ impl Client for Connection {
             self.progress = Some(Progress::start(prompt.len(), *cached_tokens));
         }
         // A failed send shows in `has_left`.
-        _ = self.events.send(event);
+        _ = self.events.send((self.choice, event));
     }
 
     fn prefilled(&mut self, tokens: usize) {
@@ -46,16 +50,28 @@ impl Client for Connection {
     }
 }
 
-struct Waiting {
+struct Arrival {
+    id: String,
     job: Job,
-    client: Connection,
+    events: UnboundedSender<(usize, Event)>,
     since: Instant,
 }
 
+#[derive(Default)]
+struct Queue {
+    /// The requests that the engine has yet to take.
+    arrivals: Vec<Arrival>,
+    /// The choices that have arrived and not ended, wherever they are.
+    open: usize,
+    /// Whether the engine has any work, the disk cache's included.
+    is_busy: bool,
+}
+
 pub struct Worker {
-    queue: Mutex<VecDeque<Waiting>>,
+    queue: Mutex<Queue>,
     has_work: Condvar,
-    max_waiting: usize,
+    /// How many choices may run or wait.
+    max_open: usize,
     verbosity: Verbosity,
     metrics: Arc<Metrics>,
 }
@@ -63,81 +79,114 @@ pub struct Worker {
 impl Worker {
     pub fn start(
         mut engine: Engine,
-        max_waiting: usize,
+        max_open: usize,
         verbosity: Verbosity,
         metrics: Arc<Metrics>,
     ) -> io::Result<Arc<Self>> {
         let worker = Arc::new(Self {
             queue: Mutex::default(),
             has_work: Condvar::new(),
-            max_waiting,
+            max_open,
             verbosity,
             metrics,
         });
         let own = worker.clone();
-        thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES).spawn(move || {
-            loop {
-                own.serve(&mut engine, own.next());
-            }
-        })?;
+        thread::Builder::new()
+            .name("engine".into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || own.serve(&mut engine))?;
         Ok(worker)
     }
 
     pub fn submit(&self, id: &str, job: Job) -> Result<Events, ApiError> {
         let mut queue = self.queue();
-        if queue.len() + self.metrics.running.get() as usize > self.max_waiting {
+        if queue.open >= self.max_open {
             let retry_seconds = self.metrics.seconds_per_request().clamp(1.0, 60.0).ceil() as u64;
             let message = "the server's queue is full; try again later, or raise --max-queue";
             return Err(ApiError::new(ErrorKind::Busy { retry_seconds }, message));
         }
         let (events, receiver) = unbounded_channel();
-        let client = Connection { id: id.into(), events, verbosity: self.verbosity, progress: None };
-        queue.push_back(Waiting { job, client, since: Instant::now() });
-        self.metrics.waiting.inc();
+        queue.open += job.choices;
+        queue.is_busy = true;
+        self.metrics.waiting.add(job.choices as i64);
+        queue.arrivals.push(Arrival { id: id.into(), job, events, since: Instant::now() });
         self.has_work.notify_one();
         Ok(receiver)
     }
 
+    /// Whether every request has ended, and the disk cache has all that they left.
     pub fn is_idle(&self) -> bool {
-        let queue = self.queue();
-        queue.is_empty() && self.metrics.running.get() == 0
+        !self.queue().is_busy
     }
 
-    /// Locks the queue, and drops the requests whose clients have left. Those must neither hold a place nor disturb the cache.
-    fn queue(&self) -> MutexGuard<'_, VecDeque<Waiting>> {
-        let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
-        while let Some(left) =
-            queue.iter().position(|one| one.client.has_left()).and_then(|index| queue.remove(index))
-        {
-            self.metrics.waiting.dec();
-            self.metrics.count("cancelled");
-            log::info!("{} cancelled in the queue", left.client.id);
-        }
-        queue
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn next(&self) -> Waiting {
+    fn serve(&self, engine: &mut Engine) {
+        let mut batch = Batch::new(engine);
         loop {
-            let mut queue = self.queue();
-            if let Some(next) = queue.pop_front() {
-                self.metrics.waiting.dec();
-                self.metrics.running.inc();
-                return next;
+            let arrivals = std::mem::take(&mut self.queue().arrivals);
+            for arrival in arrivals {
+                batch.submit(&arrival.job, |choice| self.connection(&arrival, choice));
             }
-            drop(self.has_work.wait(queue));
+            if !batch.scheduler.is_idle() {
+                self.tick(&mut batch);
+                continue;
+            }
+            let has_saved = batch.scheduler.save_a_little();
+            self.metrics.set_disk_use(batch.scheduler.disk_use());
+            if !has_saved {
+                self.sleep();
+            }
         }
     }
 
-    fn serve(&self, engine: &mut Engine, Waiting { job, mut client, since }: Waiting) {
-        let id = client.id.clone();
-        let waited = since.elapsed().as_secs_f64();
-        self.metrics.queue.observe(waited);
-        let last = match job.run(engine, &mut client) {
-            Ok(ending) => {
+    fn sleep(&self) {
+        let mut queue = self.queue();
+        queue.is_busy = !queue.arrivals.is_empty();
+        drop(self.has_work.wait_while(queue, |queue| queue.arrivals.is_empty()));
+    }
+
+    fn connection(&self, Arrival { id, job, events, since }: &Arrival, choice: usize) -> Connection {
+        Connection {
+            id: if job.choices > 1 { format!("{id}/{choice}") } else { id.clone() },
+            choice,
+            events: events.clone(),
+            verbosity: self.verbosity,
+            progress: None,
+            handed_over_after: since.elapsed(),
+        }
+    }
+
+    fn tick(&self, batch: &mut Batch<Connection>) {
+        let (forest, answered) = batch.tick();
+        if let Some(forest) = forest {
+            self.metrics.add_forest(forest);
+        }
+        self.metrics.set_disk_use(batch.scheduler.disk_use());
+        // The places are free before the clients hear, so their next requests find them.
+        let mut queue = self.queue();
+        queue.open -= answered.len();
+        let running = batch.scheduler.running();
+        self.metrics.running.set(running as i64);
+        self.metrics.waiting.set((queue.open - running) as i64);
+        drop(queue);
+        for one in answered {
+            self.report(one);
+        }
+    }
+
+    fn report(&self, Answered { mut client, result }: Answered<Connection>) {
+        let id = &client.id;
+        let last = match result {
+            Ok(mut ending) => {
+                ending.outcome.waited += client.handed_over_after;
                 let reason = finish_reason(&ending.reason);
                 self.metrics.add(&ending.outcome);
                 self.metrics.count(reason);
                 if self.verbosity > Verbosity::Quiet {
+                    let waited = ending.outcome.waited.as_secs_f64();
                     log::info!("{id} {reason}; waited {waited:.2} s; {}", ending.outcome.summary());
                 }
                 Event::Finished(ending)
@@ -148,8 +197,6 @@ impl Worker {
                 Event::Failed(error)
             }
         };
-        // The place is free before the client hears, so its next request finds it.
-        self.metrics.running.dec();
         client.tell(last);
     }
 }

@@ -131,7 +131,7 @@ impl Writer for Reply {
         self.is_streamed
     }
 
-    fn write(&mut self, event: Event) -> Vec<Value> {
+    fn write(&mut self, _: usize, event: Event) -> Vec<Value> {
         let is_last = matches!(event, Event::Finished(_));
         let events = match event {
             Event::Started { prompt, cached_tokens } => vec![self.start(prompt.len(), cached_tokens)],

@@ -1,5 +1,6 @@
 //! OpenAI's `/v1/chat/completions` and `/v1/completions`.
 
+mod choice;
 mod error;
 mod history;
 mod logprobs;
@@ -14,6 +15,7 @@ pub(crate) use error::error_body;
 pub use error::error_code;
 use reply::Reply;
 pub use reply::finish_reason;
+pub(crate) use request::CHOICES_SPELLINGS;
 pub use request::read_chat;
 pub(crate) use style::Route;
 
@@ -23,5 +25,6 @@ use crate::turn::Turn;
 
 pub(crate) fn read(route: Route, body: &Field, model: &Arc<Model>) -> Read<(Turn, Box<dyn Writer>)> {
     let (turn, style) = request::read(route, body, model)?;
-    Ok((turn, Box::new(Reply::new(style, model.clone()))))
+    let reply = Reply::new(style, turn.choices, model.clone());
+    Ok((turn, Box::new(reply)))
 }

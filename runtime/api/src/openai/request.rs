@@ -11,9 +11,12 @@ use crate::fields::{Field, Read};
 use crate::read::{self, tools};
 use crate::turn::{Input, ToolConfig, Turn};
 
-// These two are OpenAI's default and its limit.
+// These three are OpenAI's default and its limits.
 const COMPLETION_MAX_TOKENS: usize = 16;
 const MAX_ALTERNATIVES: i128 = 20;
+const MAX_CHOICES: i128 = 128;
+
+pub const CHOICES_SPELLINGS: [&str; 2] = ["n", "n_cmpl"];
 
 pub fn read(route: Route, body: &Field, model: &Model) -> Read<(Turn, Style)> {
     let mut turn = match route {
@@ -31,6 +34,7 @@ pub fn read(route: Route, body: &Field, model: &Model) -> Read<(Turn, Style)> {
     };
     let alternatives = alternatives(body)?;
     turn.alternatives = alternatives.unwrap_or(0);
+    turn.choices = body.first_of(&CHOICES_SPELLINGS).integer(1..=MAX_CHOICES)?.unwrap_or(1) as usize;
     turn.answer_schema = tools::answer_schema(&body.get("response_format"))?;
     let style = Style {
         route,

@@ -6,6 +6,7 @@ pub enum Route {
     Chat,
 }
 
+#[derive(Clone, Copy)]
 pub struct Style {
     pub route: Route,
     pub is_streamed: bool,

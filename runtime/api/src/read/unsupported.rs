@@ -6,7 +6,7 @@ use crate::fields::{Field, Read};
 
 /// Each group of options has the JSON value that asks for nothing, which is accepted.
 const UNSUPPORTED: [(&str, &[&str]); 12] = [
-    ("1", &["n", "n_cmpl", "best_of", "num_beams", "typical_p", "tfs_z", "length_penalty"]),
+    ("1", &["best_of", "num_beams", "typical_p", "tfs_z", "length_penalty"]),
     ("0", &["min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_a", "n_probs", "n_indent"]),
     ("0", &["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "t_max_predict_ms"]),
     ("-1", &["top_n_sigma", "adaptive_target"]),

@@ -8,23 +8,22 @@ use super::Tokenizer;
 ///
 /// The `DecodeStream` of tokenizers cannot give up the bytes that it holds when a reply ends. It also
 /// skips either all special tokens or none, and the parser of replies needs some of them.
-pub struct Decoder<'t> {
-    tokenizer: &'t Tokenizer,
+pub struct Decoder {
     /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
     window: Vec<u32>,
     given: usize,
 }
 
-impl<'t> Decoder<'t> {
-    pub fn new(tokenizer: &'t Tokenizer, prompt: &[u32]) -> Result<Self> {
+impl Decoder {
+    pub fn new(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self> {
         let last = &prompt[prompt.len().saturating_sub(1)..];
         let window = if is_unfinished(&tokenizer.decode(last)?) { vec![] } else { last.to_vec() };
-        Ok(Self { tokenizer, given: window.len(), window })
+        Ok(Self { given: window.len(), window })
     }
 
-    pub fn push(&mut self, token: u32) -> Result<String> {
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Result<String> {
         self.window.push(token);
-        let text = self.held_back()?;
+        let text = self.held_back(tokenizer)?;
         if text.is_empty() || is_unfinished(&text) {
             return Ok(String::new());
         }
@@ -34,12 +33,12 @@ impl<'t> Decoder<'t> {
     }
 
     /// The text that has not been given out, which may end in a broken character.
-    pub fn held_back(&self) -> Result<String> {
-        let before = self.tokenizer.decode(&self.window[..self.given])?;
-        let all = self.tokenizer.decode(&self.window)?;
+    pub fn held_back(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let before = tokenizer.decode(&self.window[..self.given])?;
+        let all = tokenizer.decode(&self.window)?;
         match all.strip_prefix(&before) {
             Some(rest) => Ok(rest.into()),
-            None => self.tokenizer.decode(&self.window[self.given..]),
+            None => tokenizer.decode(&self.window[self.given..]),
         }
     }
 }
@@ -49,14 +48,14 @@ fn is_unfinished(text: &str) -> bool {
 }
 
 /// Ends a stream of text before the first stop string, holding back what might begin one.
-pub struct StopStrings<'s> {
-    stops: &'s [String],
+pub struct StopStrings {
+    stops: Vec<String>,
     pub held_back: String,
 }
 
-impl<'s> StopStrings<'s> {
-    pub fn new(stops: &'s [String]) -> Self {
-        Self { stops, held_back: String::new() }
+impl StopStrings {
+    pub fn new(stops: &[String]) -> Self {
+        Self { stops: stops.into(), held_back: String::new() }
     }
 
     /// The text that is now safe to give out, and the index of the stop string that follows it, if one does.

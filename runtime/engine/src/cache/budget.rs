@@ -9,7 +9,7 @@ use eitri_device::Capacity;
 
 const DEFAULT_CONTEXTS: usize = 3;
 const DEFAULT_SLOTS: usize = 16;
-/// The running sequence needs one state slot, and the snapshot for its next turn needs another.
+/// A running sequence needs one state slot, and the snapshot for its next turn needs another.
 const MIN_SLOTS: usize = 2;
 
 /// No machine has room for more, and the limit keeps the reference counts small.
@@ -18,8 +18,8 @@ const MAX_PAGES: usize = 1 << 24;
 /// The bytes of a page and of a slot, over all the entry points that are loaded.
 #[derive(Clone, Copy)]
 pub struct StateSizes {
-    page: usize,
-    slot: usize,
+    pub page: usize,
+    pub slot: usize,
 }
 
 /// This is one more than a sequence fills, for the copy of a partial page.
@@ -45,20 +45,18 @@ impl StateSizes {
         pages.min(MAX_PAGES).saturating_sub(1) * PAGE_TOKENS
     }
 
-    /// Returns the capacity for one sequence, with nothing cached.
-    pub fn least(context: usize) -> Capacity {
-        Capacity { pages: pages_for(context), slots: 1, sequences: 1 }
+    /// Without a prefix cache, the running sequences share the pages of one context.
+    pub fn default_capacity(context: usize, sequences: usize, keeps_prefixes: bool) -> Capacity {
+        if keeps_prefixes {
+            let slots = DEFAULT_SLOTS.max(MIN_SLOTS * sequences);
+            Capacity { pages: DEFAULT_CONTEXTS * pages_for(context), slots, sequences }
+        } else {
+            Capacity { pages: pages_for(context), slots: sequences, sequences }
+        }
     }
 
-    /// After one whole context, slots get up to half of what is left.
-    pub fn capacity(self, context: usize, budget: Option<usize>) -> Result<Capacity> {
-        let Some(budget) = budget else {
-            return Ok(Capacity {
-                pages: DEFAULT_CONTEXTS * pages_for(context),
-                slots: DEFAULT_SLOTS,
-                sequences: 1,
-            });
-        };
+    /// After one whole context, slots get up to half of what is left. Fewer sequences may run if they are few.
+    pub fn capacity(self, context: usize, sequences: usize, budget: usize) -> Result<Capacity> {
         let least = pages_for(context) * self.page + MIN_SLOTS * self.slot;
         ensure!(
             least <= budget,
@@ -72,7 +70,7 @@ impl StateSizes {
         Ok(Capacity {
             pages: ((budget - slots * self.slot) / self.page.max(1)).min(MAX_PAGES).max(pages_for(context)),
             slots,
-            sequences: 1,
+            sequences: sequences.min(slots / MIN_SLOTS),
         })
     }
 }
@@ -87,13 +85,14 @@ mod tests {
             let sizes = StateSizes { page, slot };
             for budget in (2..400).map(|pages| 2 * slot + pages * pages * page / 2 + 7) {
                 let longest = sizes.longest_context(budget);
-                assert!(sizes.capacity(longest + 1, Some(budget)).is_err());
+                assert!(sizes.capacity(longest + 1, 4, budget).is_err());
                 for context in [longest, longest / 3 + 1] {
-                    let Capacity { pages, slots, .. } = sizes.capacity(context, Some(budget)).unwrap();
+                    let Capacity { pages, slots, sequences } = sizes.capacity(context, 4, budget).unwrap();
                     assert!(
                         pages * page + slots * slot <= budget
                             && pages >= pages_for(context)
-                            && slots >= MIN_SLOTS
+                            && (1..=4).contains(&sequences)
+                            && slots >= MIN_SLOTS * sequences
                     );
                 }
             }

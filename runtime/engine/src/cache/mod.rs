@@ -1,100 +1,103 @@
-//! The prefix cache: which pages and snapshots hold which tokens, and what to give up for room.
+//! The prefix cache: which pages and snapshots hold which tokens, and which of them running requests lease.
 //!
 //! It only keeps the books. The engine does the copies that it asks for, before anything else.
 
 mod budget;
+mod evict;
+mod lease;
 mod pool;
 mod tree;
 
 pub use budget::StateSizes;
 use eitri_chat::Mark;
+use eitri_device::{Capacity, Place};
 use eitri_ir::step::{MAX_SNAPSHOTS, PAGE_TOKENS};
+pub use evict::SUPERSEDED;
+use lease::{Claims, PageCopy};
+pub use lease::{Lease, Restore};
 use pool::Pool;
-use tree::{Node, NodeId, Role, Snapshot, Tree};
+use tree::{Node, NodeId, Tree};
+pub use tree::{Role, Snapshot};
 
-use eitri_device::{Capacity, Sequence};
-
-/// A branch that is seen this far past a snapshot earns one of its own.
-const MIN_BRANCH_TOKENS: usize = 32;
-/// A snapshot keeps this share of its worth once its conversation has a later one.
-const SUPERSEDED: f32 = 1.0 / 256.0;
-
-/// The pages and slots that one running request holds.
-pub struct Lease {
-    /// The tokens that its state holds so far.
-    pub tokens: Vec<u32>,
-    pages: Vec<u32>,
-    slot: u32,
-    /// The snapshots for prefill to take, each after so many tokens.
-    pub snapshots: Vec<(usize, Snapshot)>,
-    /// The tree's nodes that it starts from, which are the last to be given up.
-    path: Vec<NodeId>,
-    /// The tokens that an older snapshot covers, if that one stays worth keeping. A new one saves only the rest.
-    covered: usize,
-}
-
-impl Lease {
-    pub fn sequence(&self) -> Sequence<'_> {
-        Sequence { pages: &self.pages, slot: self.slot as usize }
-    }
-}
-
-/// The copies that bring a new lease's state up to its cached tokens.
-#[derive(Default)]
-pub struct Restore {
-    /// The snapshot's slot, or `None` for the state of no tokens.
-    pub slot: Option<usize>,
-    pub hidden: Vec<f32>,
-    pub page_copy: Option<PageCopy>,
-}
-
-/// A lease that resumes inside a page writes to a copy of that page.
-#[derive(Clone, Copy)]
-pub struct PageCopy {
-    pub from: u32,
-    pub to: u32,
-}
+/// Fewer tokens than these are not worth a snapshot of their own, nor waiting for another request.
+pub const MIN_SAVING: usize = 32;
 
 pub struct Cache {
+    capacity: Capacity,
     tree: Tree,
     slots: Pool,
+    claims: Claims,
     /// Whether a sequence can be resumed only where it has a snapshot.
-    needs_snapshots: bool,
+    pub needs_snapshots: bool,
     /// This clock counts requests.
     now: u64,
 }
 
 impl Cache {
-    /// There must be a slot, and a page more than the longest sequence needs.
+    /// There must be a slot for each sequence, and a page more than the longest one needs.
     pub fn new(capacity: Capacity, needs_snapshots: bool) -> Self {
-        Self { tree: Tree::new(capacity.pages), slots: Pool::new(capacity.slots), needs_snapshots, now: 0 }
+        Self {
+            capacity,
+            tree: Tree::new(capacity.pages),
+            slots: Pool::new(capacity.slots),
+            claims: Claims::new(capacity.pages),
+            needs_snapshots,
+            now: 0,
+        }
     }
 
     pub fn emptied(&self) -> Self {
-        Self::new(
-            Capacity { pages: self.tree.pages.size(), slots: self.slots.size(), sequences: 1 },
-            self.needs_snapshots,
-        )
+        Self::new(self.capacity, self.needs_snapshots)
     }
 
-    /// Resumes as much of `prompt` as it can, but for the last token, whose logits are needed.
-    pub fn begin(&mut self, prompt: &[u32], marks: &[Mark]) -> (Lease, Restore) {
-        self.now += 1;
-        let mut path = self.tree.descend(&prompt[..prompt.len() - 1]);
+    /// How many of `tokens` a lease could resume from.
+    pub fn resumable(&mut self, tokens: &[u32]) -> usize {
+        let (path, _) = self.resumable_path(tokens);
+        self.end_of(&path).end()
+    }
+
+    /// The nodes up to where `tokens` can be resumed, and how many of them the tree knows at all.
+    fn resumable_path(&mut self, tokens: &[u32]) -> (Vec<NodeId>, usize) {
+        let mut path = self.tree.descend(tokens);
         let matched = self.end_of(&path).end();
         if self.needs_snapshots {
             let last_snapshot = path.iter().rposition(|&id| self.tree.nodes[id].snapshot.is_some());
             path.truncate(1 + last_snapshot.unwrap_or(0));
         }
+        (path, matched)
+    }
+
+    fn end_of(&self, path: &[NodeId]) -> &Node {
+        &self.tree.nodes[path[path.len() - 1]]
+    }
+
+    /// Whether a new lease could have a slot.
+    pub fn has_slot(&self) -> bool {
+        self.slots.has_free() || self.tree.live().any(|(_, node)| node.snapshot.is_some())
+    }
+
+    /// Resumes as much of `prompt` as it can, but for the last token, whose logits are needed. The lease is
+    /// promised pages for `room` tokens. There is none while other leases leave too little for that.
+    pub fn begin(&mut self, prompt: &[u32], marks: &[Mark], room: usize) -> Option<(Lease, Restore)> {
+        let (path, matched) = self.resumable_path(&prompt[..prompt.len() - 1]);
         let len = self.end_of(&path).end();
         let pages = self.tree.page_table(&path);
+        let promised = room.div_ceil(PAGE_TOKENS) - pages.len();
+        let copies_a_page = !len.is_multiple_of(PAGE_TOKENS);
+        let newly_held = pages.iter().filter(|&&page| !self.claims.is_held(page)).count();
+        if newly_held + usize::from(copies_a_page) + promised > self.claims.unclaimed() || !self.has_slot() {
+            return None;
+        }
+        self.now += 1;
+        self.claims.promised += promised;
         for &page in &pages {
             self.tree.pages.retain(page);
+            self.claims.hold(page);
         }
 
         let mut wanted = marks.to_vec();
         wanted.retain(|mark| len < mark.len && mark.len < prompt.len());
-        if matched >= len + MIN_BRANCH_TOKENS && wanted.iter().all(|mark| mark.len != matched) {
+        if matched >= len + MIN_SAVING && wanted.iter().all(|mark| mark.len != matched) {
             wanted.push(Mark { len: matched, is_shared: true });
         }
         let moves_on = wanted.iter().any(|mark| !mark.is_shared);
@@ -105,158 +108,142 @@ impl Cache {
             restore.slot = Some(snapshot.slot as usize);
             restore.hidden = snapshot.hidden.clone();
         }
-        let slot = self.take_slot(f32::INFINITY).expect("no other lease holds a slot");
+        let slot = self.take_slot(f32::INFINITY).expect("there was a slot");
         let covered = if moves_on { 0 } else { len };
-        let mut lease = Lease { tokens: prompt[..len].into(), pages, slot, snapshots: vec![], path, covered };
-        if !len.is_multiple_of(PAGE_TOKENS) {
-            restore.page_copy = Some(self.copy_last_page(&mut lease));
+        let mut lease = Lease { len, pages, promised, slot, snapshots: vec![], covered };
+        if copies_a_page {
+            restore.page_copy = Some(self.copy_last_page(&mut lease, &path));
         }
         if self.needs_snapshots {
-            self.plan_snapshots(&mut lease, wanted);
+            // The snapshot for the next turn comes first, in case slots are few.
+            wanted.sort_by_key(|mark| mark.is_shared);
+            for mark in wanted {
+                self.plan_snapshot(&mut lease, mark);
+            }
         }
-        (lease, restore)
+        Some((lease, restore))
     }
 
-    fn end_of(&self, path: &[NodeId]) -> &Node {
-        &self.tree.nodes[path[path.len() - 1]]
-    }
-
-    fn copy_last_page(&mut self, lease: &mut Lease) -> PageCopy {
-        let to = self.take_page(&lease.path);
-        let from = std::mem::replace(&mut lease.pages[lease.tokens.len() / PAGE_TOKENS], to);
-        self.tree.replace_page(&lease.path, from, to);
-        self.tree.pages.release(from);
+    fn copy_last_page(&mut self, lease: &mut Lease, path: &[NodeId]) -> PageCopy {
+        let to = self.take_page();
+        let from = std::mem::replace(&mut lease.pages[lease.len / PAGE_TOKENS], to);
+        self.tree.replace_page(path, from, to);
+        self.release_page(from);
         PageCopy { from, to }
     }
 
-    /// Gives the lease a slot for each wanted snapshot that is worth more than one which the cache has.
-    fn plan_snapshots(&mut self, lease: &mut Lease, mut wanted: Vec<Mark>) {
-        // The snapshot for the next turn comes first, in case slots are few.
-        wanted.sort_by_key(|mark| mark.is_shared);
-        for Mark { len, is_shared } in wanted.into_iter().take(MAX_SNAPSHOTS) {
-            let worth = len as f32;
-            if let Some(slot) = self.take_slot(worth) {
-                let role = if is_shared { Role::Shared } else { Role::Latest };
-                lease.snapshots.push((len, Snapshot { slot, hidden: vec![], worth, role }));
-            }
+    /// Gives the lease a slot for a snapshot, if that is worth more than one which the cache has.
+    fn plan_snapshot(&mut self, lease: &mut Lease, Mark { len, is_shared }: Mark) {
+        let worth = len as f32;
+        if lease.snapshots.len() < MAX_SNAPSHOTS
+            && let Some(slot) = self.take_slot(worth)
+        {
+            let role = if is_shared { Role::Shared } else { Role::Latest };
+            lease.snapshots.push((len, Snapshot { slot, hidden: vec![], worth, role }));
         }
     }
 
-    /// Updates the roles and the worth of the snapshots that a request passes or resumes from. It
-    /// `moves_on` if it will leave a snapshot further along for its conversation's next turn.
-    fn note_use(&mut self, path: &[NodeId], marks: &[Mark], moves_on: bool) {
-        for (index, &id) in path.iter().enumerate() {
-            let node = &mut self.tree.nodes[id];
-            let len = node.end();
-            node.last_used = self.now;
-            let Some(snapshot) = &mut node.snapshot else { continue };
+    /// How many of a lease's first `shared` tokens another request can resume from, once the lease has run and
+    /// published them. If the lease has yet to get there, it plans a snapshot where one is lacking.
+    pub fn offer(&mut self, lease: &mut Lease, shared: usize) -> usize {
+        if !self.needs_snapshots {
+            return shared;
+        }
+        let last_snapshot = |lease: &Lease| {
+            let places = lease.snapshots.iter().map(|&(at, _)| at);
+            places.filter(|&at| at <= shared).max().unwrap_or(0)
+        };
+        if lease.len < shared && last_snapshot(lease) + MIN_SAVING <= shared {
+            self.plan_snapshot(lease, Mark { len: shared, is_shared: true });
+        }
+        last_snapshot(lease)
+    }
 
-            // A conversation seldom returns to where it was. If one does, others may too.
-            let is_resumed = index + 1 == path.len();
-            let is_revisited = is_resumed && snapshot.role == Role::Superseded;
-            if is_revisited || marks.contains(&Mark { len, is_shared: true }) {
-                snapshot.role = Role::Shared;
-            }
-            if snapshot.role == Role::Shared || (is_resumed && !moves_on) {
-                snapshot.worth = len as f32;
-            } else if moves_on {
-                snapshot.role = Role::Superseded;
-                snapshot.worth = len as f32 * SUPERSEDED;
-            }
+    /// Frees the slots of those of a lease's snapshots that lie after so many tokens as `is_unwanted` accepts.
+    pub fn cancel_snapshots(&mut self, lease: &mut Lease, is_unwanted: impl Fn(usize) -> bool) {
+        for (_, snapshot) in lease.snapshots.extract_if(.., |&mut (at, _)| is_unwanted(at)) {
+            self.slots.release(snapshot.slot);
         }
     }
 
-    /// Gives the lease pages for `len` tokens.
+    /// Whether the lease can have pages for `len` tokens. It always can for as many as it was promised.
+    pub fn can_reserve(&self, lease: &Lease, len: usize) -> bool {
+        len.div_ceil(PAGE_TOKENS) <= lease.pages.len() + lease.promised + self.claims.unclaimed()
+    }
+
     pub fn reserve(&mut self, lease: &mut Lease, len: usize) {
+        assert!(self.can_reserve(lease, len), "other leases have the pages");
         while lease.pages.len() * PAGE_TOKENS < len {
-            let page = self.take_page(&lease.path);
-            lease.pages.push(page);
+            if lease.promised > 0 {
+                lease.promised -= 1;
+                self.claims.promised -= 1;
+            }
+            lease.pages.push(self.take_page());
         }
     }
 
-    /// Keeps the lease's tokens, the snapshots that were reached, and its own slot as one more.
-    pub fn keep(&mut self, mut lease: Lease, hidden: Vec<f32>) {
-        let len = lease.tokens.len();
-        for id in self.tree.insert(&lease.tokens, &lease.pages) {
-            self.tree.nodes[id].last_used = self.now;
-        }
+    /// Makes the lease's own slot one more of its snapshots. The lease must run no further.
+    pub fn close(&mut self, lease: &mut Lease, hidden: Vec<f32>) {
+        let len = lease.len;
         if self.needs_snapshots && len > 0 {
             let reached = lease.snapshots.iter().map(|&(at, _)| at).filter(|&at| at <= len);
-            let worth = (len - reached.max().unwrap_or(lease.covered)) as f32;
+            let worth = (len - reached.fold(lease.covered, usize::max)) as f32;
             self.slots.retain(lease.slot);
             lease.snapshots.push((len, Snapshot { slot: lease.slot, hidden, worth, role: Role::Latest }));
         }
-        for (at, snapshot) in lease.snapshots.extract_if(.., |&mut (at, _)| at <= len) {
-            let path = self.tree.descend(&lease.tokens[..at]);
+    }
+
+    /// Lets other requests resume from the lease's `tokens`, and from the snapshots that it has reached.
+    pub fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        for id in self.tree.insert(tokens, &lease.pages) {
+            self.tree.nodes[id].last_used = self.now;
+        }
+        for (at, snapshot) in lease.snapshots.extract_if(.., |&mut (at, _)| at <= tokens.len()) {
+            lease.covered = lease.covered.max(at);
+            let path = self.tree.descend(&tokens[..at]);
             match &mut self.tree.nodes[path[path.len() - 1]].snapshot {
                 Some(_) => self.slots.release(snapshot.slot),
                 none => *none = Some(snapshot),
             }
         }
-        self.discard(lease);
     }
 
-    /// Ends a lease without keeping anything of it.
-    pub fn discard(&mut self, lease: Lease) {
+    /// Ends a lease. Only what it has published stays.
+    pub fn release(&mut self, mut lease: Lease) {
+        self.cancel_snapshots(&mut lease, |_| true);
         for page in lease.pages {
-            self.tree.pages.release(page);
+            self.release_page(page);
         }
-        for (_, snapshot) in lease.snapshots {
-            self.slots.release(snapshot.slot);
-        }
+        self.claims.promised -= lease.promised;
         self.slots.release(lease.slot);
     }
 
-    /// Whether, between requests, every page and slot is either free or in the tree.
-    pub fn is_balanced(&self) -> bool {
+    fn release_page(&mut self, page: u32) {
+        self.tree.pages.release(page);
+        self.claims.release(page);
+    }
+
+    /// How often a page or a slot has been taken. While that stays the same, so do the tokens that it holds.
+    pub fn generation(&self, place: Place) -> u32 {
+        match place {
+            Place::Page(page) => self.tree.pages.generation(page),
+            Place::Slot(slot) => self.slots.generation(slot),
+        }
+    }
+
+    /// Whether every page and slot is free, in the tree or in one of `leases`, and is counted so.
+    pub fn is_balanced(&self, leases: &[&Lease]) -> bool {
         let nodes = || self.tree.live().map(|(_, node)| node);
-        self.tree.pages.is_held_by(nodes().flat_map(|node| node.pages.clone()))
-            && self.slots.is_held_by(nodes().filter_map(|node| Some(node.snapshot.as_ref()?.slot)))
-    }
+        let leased_pages = || leases.iter().flat_map(|lease| lease.pages.iter().copied());
+        let mut claims = Claims::new(self.capacity.pages);
+        leased_pages().for_each(|page| claims.hold(page));
+        claims.promised = leases.iter().map(|lease| lease.promised).sum();
 
-    /// The work that a node saves, divided by the requests since it was last used.
-    fn value(&self, node: &Node) -> f32 {
-        let worth = match &node.snapshot {
-            Some(snapshot) => snapshot.worth,
-            None if self.needs_snapshots => 0.0,
-            None => node.end() as f32,
-        };
-        worth / (1 + self.now - node.last_used) as f32
-    }
-
-    fn drop_snapshot(&mut self, id: NodeId) {
-        if let Some(snapshot) = self.tree.nodes[id].snapshot.take() {
-            self.slots.release(snapshot.slot);
-        }
-    }
-
-    /// A free slot, or that of the least valuable snapshot if it is worth no more than `worth`.
-    fn take_slot(&mut self, worth: f32) -> Option<u32> {
-        if let Some(slot) = self.slots.take() {
-            return Some(slot);
-        }
-        let holders = self.tree.live().filter(|(_, node)| node.snapshot.is_some());
-        let values = holders.map(|(id, node)| (id, self.value(node)));
-        let (least, value) = values.min_by(|a, b| a.1.total_cmp(&b.1))?;
-        if value > worth {
-            return None;
-        }
-        self.drop_snapshot(least);
-        self.slots.take()
-    }
-
-    fn take_page(&mut self, in_use: &[NodeId]) -> u32 {
-        loop {
-            if let Some(page) = self.tree.pages.take() {
-                return page;
-            }
-            let leaves = self.tree.live().filter(|(_, node)| node.is_leaf());
-            let values = leaves
-                .map(|(id, node)| (id, if in_use.contains(&id) { f32::INFINITY } else { self.value(node) }));
-            let (least, _) =
-                values.min_by(|a, b| a.1.total_cmp(&b.1)).expect("the pool holds more than one sequence");
-            self.drop_snapshot(least);
-            self.tree.trim(least);
-        }
+        let planned = leases.iter().flat_map(|lease| &lease.snapshots).map(|(_, snapshot)| snapshot);
+        let snapshots = nodes().filter_map(|node| node.snapshot.as_ref()).chain(planned);
+        let slots = snapshots.map(|snapshot| snapshot.slot).chain(leases.iter().map(|lease| lease.slot));
+        claims == self.claims
+            && self.tree.pages.is_held_by(nodes().flat_map(|node| node.pages.clone()).chain(leased_pages()))
+            && self.slots.is_held_by(slots)
     }
 }

@@ -2,21 +2,30 @@
 
 pub struct Pool {
     references: Vec<u32>,
+    /// How often each has been taken.
+    generations: Vec<u32>,
     /// The one that was freed last is taken next, so that the least memory is ever touched.
     free: Vec<u32>,
 }
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self { references: vec![0; size], free: (0..size as u32).rev().collect() }
+        Self { references: vec![0; size], generations: vec![0; size], free: (0..size as u32).rev().collect() }
     }
 
-    pub fn size(&self) -> usize {
-        self.references.len()
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    pub fn generation(&self, id: u32) -> u32 {
+        self.generations[id as usize]
     }
 
     pub fn take(&mut self) -> Option<u32> {
-        self.free.pop().inspect(|&id| self.retain(id))
+        let id = self.free.pop()?;
+        self.retain(id);
+        self.generations[id as usize] = self.generation(id).wrapping_add(1);
+        Some(id)
     }
 
     pub fn retain(&mut self, id: u32) {

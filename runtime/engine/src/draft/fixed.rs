@@ -3,11 +3,13 @@
 //! The MTP layer follows its likeliest tokens. Every node takes one of that chain's guesses for its depth.
 
 use anyhow::Result;
-use eitri_device::{Device, Links, Relay, RowLink, Sequence};
-use eitri_ir::step::{Row, Step};
+use eitri_device::{Device, Links, RowLink};
+use eitri_ir::step::{MAX_TREE_ROWS, Row, Step};
 
+use super::chains::Chains;
 use super::mtp::Mtp;
-use super::tree::{Limits, ROOT};
+use super::round::Round;
+use super::tree::{Limits, ROOT, Tree};
 
 /// These order the nodes beside the chain. Each token counts for less than its parent, and one that
 /// was not the best guess counts for much less.
@@ -27,7 +29,9 @@ pub struct FixedTree {
     /// The root comes first, then the chain, then the other nodes from the likeliest. So any prefix is a tree.
     places: Vec<Place>,
     depth: usize,
-    relay: Relay,
+    chains: Chains,
+    // These two are kept between rounds, so that their storage is used again.
+    depths: Vec<usize>,
     token_links: Vec<RowLink>,
 }
 
@@ -36,39 +40,47 @@ impl FixedTree {
         Ok(Self {
             places: shape(Limits { branches: limits.branches.min(mtp.ranks()), ..limits }),
             depth: limits.depth,
-            relay: device.relay(mtp.relay_layout().bytes(limits.depth))?,
+            chains: Chains::new(device, mtp, limits.depth)?,
+            depths: vec![],
             token_links: vec![],
         })
     }
 
-    /// Starts the MTP passes, and adds a row to `step` for each guess. The rows' tokens stay on the
-    /// device, and the links say where. There are none if `limits` leave room for the root alone.
+    /// Starts the MTP passes, and adds a row to each step for each guess. The rows' tokens stay on the
+    /// device, and the links say where. There are none if the trees' limits leave room for the roots alone.
     pub fn start(
         &mut self,
         mtp: &mut Mtp,
-        sequence: Sequence,
-        tokens: &[u32],
-        limits: Limits,
-        step: &mut Step,
+        rounds: &mut [Round],
+        trees: &[Tree],
+        steps: &mut [Step],
     ) -> Result<Option<Links<'_>>> {
-        let mut rows = self.places.len().min(limits.nodes);
-        if limits.depth < self.depth {
-            // The chain comes first, so a cut there keeps it as deep as the reply can use.
-            rows = rows.min(limits.depth + 1);
-        }
-        let guesses = &self.places[1..rows];
-        let Some(passes) = guesses.iter().map(|place| place.depth).max() else { return Ok(None) };
-        mtp.start_chain(sequence, tokens, passes, &mut self.relay)?;
-
-        let layout = mtp.relay_layout();
+        self.depths.clear();
         self.token_links.clear();
-        for place in guesses {
-            self.token_links
-                .push(RowLink { row: step.rows.len(), offset: layout.token(place.depth, place.rank) });
-            step.rows.push(Row { token: 0, parent: place.parent, wants_logits: true });
+        let mut first_row = 0;
+        for (round, (Tree { limits, .. }, step)) in trees.iter().zip(steps).enumerate() {
+            // Nothing tells one request's guesses from another's yet, so they share the rows equally.
+            let share = (MAX_TREE_ROWS - first_row) / (trees.len() - round);
+            let mut rows = self.places.len().min(limits.nodes).min(share);
+            if limits.depth < self.depth {
+                // The chain comes first, so a cut there keeps it as deep as the reply can use.
+                rows = rows.min(limits.depth + 1);
+            }
+            let guesses = &self.places[1..rows];
+            for place in guesses {
+                let offset = self.chains.layout.token(round, place.depth, place.rank);
+                self.token_links.push(RowLink { row: first_row + step.rows.len(), offset });
+                step.rows.push(Row { token: 0, parent: place.parent, wants_logits: true });
+            }
+            step.is_tree = rows > 1;
+            self.depths.push(guesses.iter().map(|place| place.depth).max().unwrap_or(0));
+            first_row += rows;
         }
-        step.is_tree = true;
-        Ok(Some(Links { relay: &mut self.relay, tokens: &self.token_links, inputs: &[], kept: &[] }))
+        if self.token_links.is_empty() {
+            return Ok(None);
+        }
+        self.chains.start(mtp, rounds, &self.depths)?;
+        Ok(Some(Links { relay: &mut self.chains.relay, tokens: &self.token_links, inputs: &[], kept: &[] }))
     }
 }
 

@@ -1,9 +1,8 @@
 //! Guesses the next token from what followed the same tokens before, in any recent prompt or reply.
 //!
 //! The text lies in a ring of fixed size. For each of a few lengths, a hash chain links the places
-//! that follow the same run of that many tokens, newest first.
-
-use eitri_chat::common_prefix;
+//! that follow the same run of that many tokens, newest first. Replies that are written at once
+//! interleave in the ring, so each place also names the one before it in its own text.
 
 const RING: usize = 1 << 19;
 const BUCKET_BITS: u32 = 18;
@@ -31,10 +30,16 @@ pub struct Continuation {
     pub share: f32,
 }
 
+/// The place of a text's last token.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor(Option<usize>);
+
 /// A place is a count of tokens since the start, and 0 means none.
 pub struct Lookup {
     ring: Vec<u32>,
     is_reply: Vec<bool>,
+    /// For each token of the ring, how far back the one before it in its text is.
+    previous: Vec<u32>,
     end: usize,
     /// For each run and bucket, the newest place.
     newest: Vec<usize>,
@@ -60,6 +65,7 @@ impl Default for Lookup {
         Self {
             ring: vec![0; RING],
             is_reply: vec![false; RING],
+            previous: vec![0; RING],
             end: 0,
             newest: vec![0; RUNS.len() << BUCKET_BITS],
             earlier: vec![[0; RUNS.len()]; RING],
@@ -70,8 +76,9 @@ impl Default for Lookup {
 }
 
 impl Lookup {
-    /// Adds the part of a prompt that it does not hold yet.
-    pub fn add_prompt(&mut self, prompt: &[u32]) {
+    /// Adds the part of a prompt that it does not hold yet, and returns where the reply goes on.
+    pub fn add_prompt(&mut self, prompt: &[u32]) -> Cursor {
+        let mut cursor = Cursor(self.end.checked_sub(1));
         let mut hash = 0;
         for piece in prompt.chunks(PIECE) {
             hash = piece.iter().fold(hash, mix);
@@ -79,19 +86,27 @@ impl Lookup {
             if piece.len() < PIECE || known.0 != hash || self.end - known.1 > RING / 2 {
                 *known = (hash, self.end);
                 for &token in piece.iter() {
-                    self.append(token, false);
+                    self.append(&mut cursor, token, false);
                 }
             }
         }
+        cursor
     }
 
     /// Adds a token of a reply.
-    pub fn push(&mut self, token: u32) {
-        self.append(token, true);
+    pub fn push(&mut self, cursor: &mut Cursor, token: u32) {
+        self.append(cursor, token, true);
     }
 
-    fn append(&mut self, token: u32, is_reply: bool) {
-        let (recent, len) = self.before::<{ RUNS[0] }>(self.end);
+    fn append(&mut self, Cursor(last): &mut Cursor, token: u32, is_reply: bool) {
+        let previous = last.replace(self.end).filter(|&last| self.end - last < RING);
+        self.previous[self.end % RING] = previous.map_or(0, |previous| (self.end - previous) as u32);
+        let mut recent = [0; RUNS[0]];
+        let mut len = 0;
+        for earlier in self.before(self.end).take(RUNS[0]) {
+            recent[len] = earlier;
+            len += 1;
+        }
         for index in 0..RUNS.len() {
             let last = bucket(index, &recent[..len])
                 .map_or(0, |bucket| std::mem::replace(&mut self.newest[bucket], self.end));
@@ -107,9 +122,13 @@ impl Lookup {
         place > 0 && self.end - place < RING - MAX_MATCH
     }
 
-    /// The tokens before a place, newest first, and how many there are.
-    fn before<const N: usize>(&self, place: usize) -> ([u32; N], usize) {
-        (std::array::from_fn(|back| self.ring[place.wrapping_sub(back + 1) % RING]), place.min(N))
+    /// The tokens before a place in its own text, newest first, for as long as the ring holds them.
+    fn before(&self, place: usize) -> impl Iterator<Item = u32> {
+        let previous = |&place: &usize| {
+            let back = self.previous[place % RING] as usize;
+            Some(place - back).filter(|&previous| back > 0 && self.end - previous < RING)
+        };
+        std::iter::successors(previous(&place), previous).map(|place| self.ring[place % RING])
     }
 
     /// Fills `found` with what has followed `recent`, which is newest first. The likeliest come first.
@@ -138,9 +157,8 @@ impl Lookup {
     }
 
     fn weigh(&self, place: usize, recent: &[u32], found: &mut Vec<Continuation>) {
-        let (before, len) = self.before::<MAX_MATCH>(place);
         let token = self.ring[place % RING];
-        let matched = common_prefix(&before[..len], recent);
+        let matched = self.before(place).zip(recent).take_while(|&(own, &other)| own == other).count();
         if matched == 0 {
             return;
         }
@@ -180,6 +198,21 @@ mod tests {
     }
 
     #[test]
+    fn replies_that_are_written_at_once_stay_apart() {
+        let mut lookup = Lookup::default();
+        let mut cursors = [[1, 2], [11, 12]].map(|prompt| lookup.add_prompt(&prompt));
+        for token in 3..7 {
+            lookup.push(&mut cursors[0], token);
+            lookup.push(&mut cursors[1], 10 + token);
+        }
+        let mut found = vec![];
+        for (recent, expected) in [([5, 4, 3, 2, 1], 6), ([15, 14, 13, 12, 11], 16)] {
+            lookup.continuations(&recent, &mut found);
+            assert_eq!((found.len(), found[0].token, found[0].longest_match), (1, expected, 5));
+        }
+    }
+
+    #[test]
     fn a_repeated_prompt_counts_once_and_old_text_is_forgotten() {
         let mut lookup = Lookup::default();
         let prompt = (100..400).collect::<Vec<u32>>();
@@ -187,8 +220,9 @@ mod tests {
             lookup.add_prompt(&prompt);
         }
         assert_eq!(next(&mut lookup, &[200, 199]), [(201, 199 + 2 * (300 % PIECE))]);
+        let mut cursor = Cursor::default();
         for index in 0..RING as u32 {
-            lookup.push(index % 50);
+            lookup.push(&mut cursor, index % 50);
         }
         assert_eq!(next(&mut lookup, &[200, 199]), []);
         lookup.add_prompt(&prompt);

@@ -4,236 +4,110 @@
 //! same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten.
 
 use anyhow::Result;
-use eitri_device::{KeptOutput, Links, Part, Program, Relay, RelayOffset, RowLink, Sequence};
-use eitri_ir::step::{Output, Step, Top};
+use eitri_device::{Program, Sequence};
+use eitri_ir::step::{MAX_TREE_ROWS, Output, Top};
 
-use super::acceptance::Guess;
+use super::acceptance::{AcceptanceModel, Guess};
+use super::pass::Pass;
+use super::round::{Backlog, Round};
 use super::tree::{ROOT, Source, Tree};
-
-/// What becomes of the results of the last row that is caught up on.
-enum LastRow<'a> {
-    /// The row asks for no logits.
-    Silent,
-    ToHost,
-    ToRelay(Links<'a>),
-}
-
-/// A relay holds the layer's last hidden vector, and then the ranked tokens of each pass.
-#[derive(Clone, Copy)]
-pub struct RelayLayout {
-    hidden_words: usize,
-    top_words: usize,
-}
-
-impl RelayLayout {
-    const HIDDEN: RelayOffset = RelayOffset(0);
-
-    /// The bytes that a chain of so many passes needs.
-    pub fn bytes(self, passes: usize) -> usize {
-        (self.hidden_words + passes * self.top_words) * size_of::<u32>()
-    }
-
-    /// Where the token of some rank lies that was guessed for `depth`, which counts from 1.
-    pub fn token(self, depth: usize, rank: usize) -> RelayOffset {
-        RelayOffset(self.bytes(depth - 1) + rank * size_of::<u32>())
-    }
-
-    /// What the pass that guesses for `depth` leaves in the relay.
-    fn kept(self, depth: usize, row: usize) -> [KeptOutput; 2] {
-        [
-            KeptOutput { output: Output::Hidden, link: RowLink { row, offset: Self::HIDDEN } },
-            KeptOutput { output: Output::Top, link: RowLink { row: 0, offset: self.token(depth, 0) } },
-        ]
-    }
-}
 
 pub struct Mtp {
     pub program: Program,
-    hidden_width: usize,
-    /// The tokens before this one have their rows. The first token needs none.
-    done: usize,
-    /// The model's hidden vectors from token `done - 1` on.
-    pending: Vec<f32>,
-    /// The layer's own hidden vectors for this round's nodes.
+    pub(super) pass: Pass,
+    /// The layer's own hidden vectors for the nodes of this round's trees.
     guessed: Vec<f32>,
-    // These three are kept between passes, so that a pass does not allocate.
-    step: Step,
-    nodes: Vec<usize>,
-    inputs: Vec<f32>,
 }
 
 impl Mtp {
     pub fn new(mut program: Program) -> Self {
         program.want(&[Output::Hidden, Output::Top]);
-        Self {
-            hidden_width: program.width(Output::Hidden),
-            program,
-            done: 1,
-            pending: vec![],
-            guessed: vec![],
-            step: Step::default(),
-            nodes: vec![],
-            inputs: vec![],
-        }
+        Self { pass: Pass::new(program.width(Output::Hidden)), program, guessed: vec![] }
     }
 
-    /// Goes on from `len` tokens, the last of which has this hidden vector.
-    pub fn resume(&mut self, len: usize, hidden: Vec<f32>) {
-        self.done = len.max(1);
-        self.pending = hidden;
-    }
-
-    /// Takes the model's hidden vector for the sequence's next token.
-    pub fn note(&mut self, hidden: &[f32]) {
-        self.pending.extend(hidden);
-    }
-
-    /// How many of `len` tokens lack their rows.
-    pub fn backlog(&self, len: usize) -> usize {
-        len.saturating_sub(self.done)
-    }
-
-    /// Gives all of `tokens` their rows, and returns the hidden vectors that are left.
-    pub fn catch_up(&mut self, sequence: Sequence, tokens: &[u32]) -> Result<&[f32]> {
-        self.run_backlog(sequence, tokens, LastRow::Silent)?;
-        Ok(&self.pending)
-    }
-
-    fn run_backlog(&mut self, sequence: Sequence, tokens: &[u32], last_row: LastRow) -> Result<()> {
-        let max_rows = self.program.max_rows();
-        while self.backlog(tokens.len()) > max_rows {
-            self.run_chunk(sequence, &tokens[self.done..][..max_rows], LastRow::Silent)?;
-        }
-        if self.backlog(tokens.len()) > 0 {
-            self.run_chunk(sequence, &tokens[self.done..], last_row)?;
+    /// Gives all of `tokens` their rows.
+    pub fn catch_up(&mut self, sequence: Sequence, tokens: &[u32], backlog: &mut Backlog) -> Result<()> {
+        while backlog.rows(tokens) > 0 {
+            let end = tokens.len().min(backlog.done + self.program.max_rows());
+            self.pass.clear(1);
+            self.pass.add_backlog(0, &tokens[..end], backlog, false);
+            self.program.step(sequence, &self.pass.steps[0], &[&self.pass.inputs])?;
         }
         Ok(())
     }
 
-    fn run_chunk(&mut self, sequence: Sequence, chunk: &[u32], last_row: LastRow) -> Result<()> {
-        let (wants_logits, links) = match last_row {
-            LastRow::Silent => (false, None),
-            LastRow::ToHost => (true, None),
-            LastRow::ToRelay(links) => (true, Some(links)),
-        };
-        let words = chunk.len() * self.hidden_width;
-        self.step.set_chain(self.done - 1, chunk, wants_logits);
-        self.program.run(&[Part { sequence, step: &self.step }], &[&self.pending[..words]], links)?;
-        self.pending.drain(..words);
-        self.done += chunk.len();
-        Ok(())
-    }
-
-    /// Guesses the root's children. `tokens` end with the root.
-    pub fn guess_first(
+    /// Runs the longest backlogs by themselves, but for their roots, until all fit in one pass. `takes_part`
+    /// says which rounds count. It returns their rows.
+    pub(super) fn shorten_backlogs(
         &mut self,
-        sequence: Sequence,
-        tokens: &[u32],
-        tree: &mut Tree,
-        branches: usize,
-    ) -> Result<()> {
-        self.run_backlog(sequence, tokens, LastRow::ToHost)?;
+        rounds: &mut [Round],
+        takes_part: impl Fn(usize) -> bool,
+    ) -> Result<usize> {
+        let most_rows = if rounds.len() == 1 { self.program.max_rows() } else { MAX_TREE_ROWS };
+        loop {
+            let backlogs = (0..rounds.len()).filter(|&index| takes_part(index));
+            let backlogs = backlogs.map(|index| (rounds[index].backlog_rows(), index));
+            let rows = backlogs.clone().map(|(rows, _)| rows).sum();
+            let Some((_, longest)) = backlogs.max().filter(|_| rows > most_rows) else { return Ok(rows) };
+            let Round { sequence, tokens, backlog, .. } = &mut rounds[longest];
+            self.catch_up(*sequence, &tokens[..tokens.len() - 1], backlog)?;
+        }
+    }
+
+    pub(super) fn forget_guesses(&mut self) {
         self.guessed.clear();
-        self.add_children(tree, ROOT, self.step.rows.len() - 1, 0, branches);
-        Ok(())
     }
 
-    /// Guesses the children of the nodes in `frontier`. Each node is conditioned on its own ancestors, which
-    /// run again beside it. Nodes that do not fit in `room` rows are skipped.
-    pub fn guess_further(
+    /// Guesses children for the frontiers of all trees, in one pass. Nodes that do not fit are skipped.
+    pub(super) fn guess(
         &mut self,
-        sequence: Sequence,
-        tree: &mut Tree,
-        frontier: &[usize],
-        room: usize,
-        branches: usize,
+        rounds: &mut [Round],
+        trees: &mut [Tree],
+        acceptance: &AcceptanceModel,
     ) -> Result<()> {
-        self.collect_nodes(tree, frontier, room);
-        tree.fill(&self.nodes, &mut self.step);
-        self.step.committed = self.done - 1;
-        self.step.is_tree = true;
-        self.inputs.clear();
-        for (row, &node) in self.step.rows.iter_mut().zip(&self.nodes) {
-            let parent = tree.nodes[node].parent.expect("the root is not among the rows");
-            let start = tree.nodes[parent].hidden.expect("its parent was run");
-            self.inputs.extend(&self.guessed[start..][..self.hidden_width]);
-            row.wants_logits = tree.nodes[node].hidden.is_none();
-        }
-        self.program.step(sequence, &self.step, &[&self.inputs])?;
-
-        let mut picked = 0;
-        for row in 0..self.nodes.len() {
-            if self.step.rows[row].wants_logits {
-                self.add_children(tree, self.nodes[row], row, picked, branches);
-                picked += 1;
+        let backlog_rows = self.shorten_backlogs(rounds, |index| trees[index].frontier == [ROOT])?;
+        let mut spare_rows = MAX_TREE_ROWS.saturating_sub(backlog_rows);
+        self.pass.clear(rounds.len());
+        for (index, (round, tree)) in rounds.iter_mut().zip(&*trees).enumerate() {
+            if tree.frontier == [ROOT] {
+                self.pass.add_backlog(index, round.tokens, round.backlog, true);
+            } else {
+                self.pass.add_frontier(
+                    index,
+                    tree,
+                    round.backlog,
+                    spare_rows.min(round.room - 1),
+                    &self.guessed,
+                );
+                spare_rows -= self.pass.steps[index].rows.len();
             }
+        }
+        self.program.run(&self.pass.parts(rounds), &[&self.pass.inputs], None)?;
+
+        let mut first_row = 0;
+        let mut tops = self.program.output(Output::Top.index()).map(Top::from_words);
+        for (tree, step) in trees.iter_mut().zip(&self.pass.steps) {
+            for (row, top) in step.picked().map(|row| first_row + row).zip(&mut tops) {
+                let node = self.pass.nodes[row];
+                tree.nodes[node].hidden = Some(self.guessed.len());
+                self.guessed.extend(self.program.row(Output::Hidden, row));
+                tree.add(node, Source::Mtp, guesses(top), acceptance);
+            }
+            first_row += step.rows.len();
         }
         Ok(())
-    }
-
-    /// Lists the nodes of `frontier` that fit in `room` rows together with their ancestors, parents first.
-    fn collect_nodes(&mut self, tree: &Tree, frontier: &[usize], room: usize) {
-        self.nodes.clear();
-        for &leaf in frontier {
-            let before = self.nodes.len();
-            for node in tree.lineage(leaf) {
-                if node != ROOT && !self.nodes.contains(&node) {
-                    self.nodes.push(node);
-                }
-            }
-            if self.nodes.len() > room {
-                self.nodes.truncate(before);
-            }
-        }
-        self.nodes.sort_unstable();
-    }
-
-    /// `node` ran as `row` of the last pass, and was number `picked` of those that asked for logits.
-    fn add_children(&mut self, tree: &mut Tree, node: usize, row: usize, picked: usize, branches: usize) {
-        tree.nodes[node].hidden = Some(self.guessed.len());
-        self.guessed.extend(self.program.row(Output::Hidden, row));
-        let top = Top::from_words(self.program.row(Output::Top, picked));
-        // `max` turns NaN into a probability of zero.
-        let guess = |rank: usize| Guess::by_mtp(rank, (top.logits[rank] - top.log_sum_exp).exp().max(0.0));
-        let ranked = top.tokens.iter().enumerate().take(branches);
-        tree.add(node, Source::Mtp, ranked.map(|(rank, &token)| (token, guess(rank))));
-    }
-
-    /// Starts `passes` passes along the likeliest tokens, and waits for none. `tokens` end with the root.
-    pub fn start_chain(
-        &mut self,
-        sequence: Sequence,
-        tokens: &[u32],
-        passes: usize,
-        relay: &mut Relay,
-    ) -> Result<()> {
-        let layout = self.relay_layout();
-        let last_row = (self.backlog(tokens.len()) - 1) % self.program.max_rows();
-        let links = Links { relay, tokens: &[], inputs: &[], kept: &layout.kept(1, last_row) };
-        self.run_backlog(sequence, tokens, LastRow::ToRelay(links))?;
-
-        // Token s has the layer's row s - 1, and the root is token `done - 1`.
-        let root_row = self.done - 2;
-        for depth in 1..passes {
-            let links = Links {
-                relay,
-                tokens: &[RowLink { row: 0, offset: layout.token(depth, 0) }],
-                inputs: &[RowLink { row: 0, offset: RelayLayout::HIDDEN }],
-                kept: &layout.kept(depth + 1, 0),
-            };
-            // The relay's token replaces this placeholder on the device.
-            self.step.set_chain(root_row + depth, &[0], true);
-            self.program.run(&[Part { sequence, step: &self.step }], &[], Some(links))?;
-        }
-        Ok(())
-    }
-
-    pub fn relay_layout(&self) -> RelayLayout {
-        RelayLayout { hidden_words: self.hidden_width, top_words: self.program.width(Output::Top) }
     }
 
     /// How many tokens a pass ranks.
     pub fn ranks(&self) -> usize {
         self.program.width(Output::Top) / 2
     }
+}
+
+fn guesses(top: Top<'_>) -> impl Iterator<Item = (u32, Guess)> {
+    top.tokens.iter().enumerate().map(move |(rank, &token)| {
+        // `max` turns NaN into a probability of zero.
+        let probability = (top.logits[rank] - top.log_sum_exp).exp().max(0.0);
+        (token, Guess::by_mtp(rank, probability))
+    })
 }

@@ -25,7 +25,7 @@ pub struct DraftOptions {
     /// With the MTP layer alone, these two give the tree a fixed shape. Otherwise they limit it.
     pub steps: Option<u8>,
     pub top_k: Option<u8>,
-    /// The most rows that a step verifies, the root included.
+    /// The most rows that a step verifies for one request, the root included.
     pub nodes: Option<u8>,
 }
 

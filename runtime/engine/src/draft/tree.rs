@@ -1,9 +1,9 @@
-//! The tokens that the drafters have guessed for one round, and the choice among them.
+//! The tokens that the drafters have guessed for one request in one round.
 
 use eitri_ir::step::{Row, Step};
 
 use super::acceptance::{AcceptanceModel, Evidence, Guess};
-use super::lookup::{Continuation, Lookup, MAX_MATCH};
+use super::lookup::MAX_MATCH;
 
 pub const ROOT: usize = 0;
 
@@ -23,12 +23,12 @@ pub struct Node {
     chance: f32,
     /// The probability of the whole path to it. It is set when the node is offered for choice.
     pub reach: f32,
-    is_looked_up: bool,
+    pub is_looked_up: bool,
     /// Where the MTP layer's hidden vector for it is kept, once that layer has guessed its children.
     pub hidden: Option<usize>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Limits {
     pub nodes: usize,
     pub depth: usize,
@@ -39,20 +39,26 @@ pub struct Limits {
 #[derive(Default)]
 pub struct Tree {
     pub nodes: Vec<Node>,
+    pub limits: Limits,
     /// The nodes to verify, each after its parent.
     pub chosen: Vec<usize>,
-    acceptance: AcceptanceModel,
+    /// The nodes that the MTP layer's next pass should guess children for.
+    pub frontier: Vec<usize>,
     /// The children of chosen nodes that are not chosen themselves.
     offered: Vec<usize>,
-    // These two are kept between lookups, so that a lookup does not allocate.
-    recent: Vec<u32>,
-    found: Vec<Continuation>,
+    /// The tokens before the root, newest first, as far back as a lookup compares.
+    history: Vec<u32>,
 }
 
 impl Tree {
-    pub fn reset(&mut self, root: u32) {
+    /// `tokens` end with the root.
+    pub fn reset(&mut self, tokens: &[u32], limits: Limits) {
+        let (&root, history) = tokens.split_last().expect("a tree has a root");
         self.nodes.clear();
         self.nodes.push(Node { token: root, chance: 1.0, reach: 1.0, ..Node::default() });
+        self.limits = limits;
+        self.history.clear();
+        self.history.extend(history.iter().rev().take(MAX_MATCH));
     }
 
     fn children(&self, parent: usize) -> impl Iterator<Item = usize> {
@@ -64,9 +70,26 @@ impl Tree {
         std::iter::successors(Some(node), |&node| self.nodes[node].parent)
     }
 
+    /// The token of `node` and those before it, newest first.
+    pub fn recent_tokens(&self, node: usize) -> impl Iterator<Item = u32> {
+        let drafted = self.lineage(node).map(|node| self.nodes[node].token);
+        drafted.chain(self.history.iter().copied()).take(MAX_MATCH)
+    }
+
+    /// Whether the MTP layer has guessed the children of `node`.
+    pub fn has_run(&self, node: usize) -> bool {
+        self.nodes[node].hidden.is_some()
+    }
+
     /// Gives a node all the children that one drafter guesses for it.
-    pub fn add(&mut self, parent: usize, source: Source, guesses: impl Iterator<Item = (u32, Guess)>) {
-        for (token, guess) in guesses {
+    pub(super) fn add(
+        &mut self,
+        parent: usize,
+        source: Source,
+        guesses: impl Iterator<Item = (u32, Guess)>,
+        acceptance: &AcceptanceModel,
+    ) {
+        for (token, guess) in guesses.take(self.limits.branches) {
             let known = self.children(parent).find(|&child| self.nodes[child].token == token);
             let child = known.unwrap_or_else(|| {
                 self.nodes.push(Node {
@@ -83,10 +106,10 @@ impl Tree {
                 Source::Lookup => evidence.lookup = Some(guess),
             }
         }
-        let mtp_has_run = self.nodes[parent].hidden.is_some();
+        let mtp_has_run = self.has_run(parent);
         for child in self.nodes[parent..].iter_mut().filter(|node| node.parent == Some(parent)) {
             child.evidence.mtp_has_run = mtp_has_run;
-            child.chance = self.acceptance.chance(child.evidence);
+            child.chance = acceptance.chance(child.evidence);
         }
     }
 
@@ -95,40 +118,22 @@ impl Tree {
         self.children(parent).map(|child| self.nodes[child].chance).fold(0.0, f32::max)
     }
 
-    /// Takes the likeliest nodes, for as long as each raises the tokens expected for the time: a
-    /// step, `spent` steps of drafting, and `row_cost` for each further row. It returns that rate.
-    pub fn choose(
-        &mut self,
-        mut lookup: Option<(&mut Lookup, &[u32])>,
-        limits: Limits,
-        spent: f32,
-        row_cost: f32,
-    ) -> f32 {
-        self.chosen.clear();
-        self.offered.clear();
-        let mut next = ROOT;
-        let mut tokens = 1.0;
-        let mut time = 1.0 + spent;
-        loop {
-            self.chosen.push(next);
-            if let Some((lookup, history)) = &mut lookup {
-                self.look_up(lookup, history, next, limits.branches);
-            }
-            if self.nodes[next].depth < limits.depth {
-                self.offer_children(next);
-            }
-            let reach = |&index: &usize| self.nodes[self.offered[index]].reach;
-            let best = (0..self.offered.len()).max_by(|a, b| reach(a).total_cmp(&reach(b)));
-            let pays =
-                |best: &usize| self.chosen.len() < limits.nodes && reach(best) > row_cost * tokens / time;
-            let Some(best) = best.filter(pays) else { return tokens / time };
-            next = self.offered.swap_remove(best);
-            tokens += self.nodes[next].reach;
-            time += row_cost;
-        }
+    pub fn is_full(&self) -> bool {
+        self.chosen.len() >= self.limits.nodes
     }
 
-    fn offer_children(&mut self, parent: usize) {
+    pub(super) fn clear_choice(&mut self) {
+        self.chosen.clear();
+        self.offered.clear();
+    }
+
+    /// Adds the root or an offered node to the chosen ones, and offers its children.
+    pub(super) fn choose(&mut self, parent: usize) {
+        self.chosen.push(parent);
+        self.offered.retain(|&node| node != parent);
+        if self.nodes[parent].depth >= self.limits.depth {
+            return;
+        }
         let total: f32 = self.children(parent).map(|child| self.nodes[child].chance).sum();
         let scale = self.nodes[parent].reach / total.max(1.0);
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.parent == Some(parent))
@@ -138,25 +143,12 @@ impl Tree {
         }
     }
 
-    /// `history` ends with the root.
-    fn look_up(&mut self, lookup: &mut Lookup, history: &[u32], node: usize, branches: usize) {
-        if self.nodes[node].is_looked_up {
-            return;
+    /// The likeliest node that could be chosen next, with its reach.
+    pub(super) fn best_offer(&self) -> Option<(usize, f32)> {
+        if self.is_full() {
+            return None;
         }
-        self.nodes[node].is_looked_up = true;
-        let mut recent = std::mem::take(&mut self.recent);
-        let mut found = std::mem::take(&mut self.found);
-        recent.clear();
-        let drafted = self.lineage(node).map(|node| self.nodes[node].token);
-        recent.extend(drafted.chain(history.iter().rev().skip(1).copied()).take(MAX_MATCH));
-        lookup.continuations(&recent, &mut found);
-        self.add(
-            node,
-            Source::Lookup,
-            found.iter().take(branches).map(|&one| (one.token, Guess::by_lookup(one))),
-        );
-        self.recent = recent;
-        self.found = found;
+        self.offered.iter().map(|&node| (node, self.nodes[node].reach)).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// Makes `nodes` the rows of a step. A node whose parent is not among them follows the sequence.
@@ -168,12 +160,12 @@ impl Tree {
         }));
     }
 
-    /// Learns from the tokens that really followed the root, for guesses that were not verified too.
-    pub fn learn(&mut self, tokens: &[u32]) {
+    /// Teaches `acceptance` the tokens that really followed the root, for guesses that were not verified too.
+    pub(super) fn teach(&self, tokens: &[u32], acceptance: &mut AcceptanceModel) {
         let mut parent = ROOT;
         for &token in tokens {
             for node in self.nodes.iter().filter(|node| node.parent == Some(parent)) {
-                self.acceptance.record(node.evidence, node.token == token);
+                acceptance.record(node.evidence, node.token == token);
             }
             let Some(child) = self.children(parent).find(|&child| self.nodes[child].token == token) else {
                 return;
