@@ -106,6 +106,16 @@ pub fn trees_and_forests_match_decoding_with_the_27b_heads(bench: Bench) {
     }
 }
 
+/// The scheduler relies on this when it cuts a chunk to let others run.
+pub fn a_chunk_that_is_cut_between_tiles_keeps_its_bits(bench: Bench) {
+    let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
+    let tokens = &Case::named("unicode_tools").ids[..201];
+    let [whole, cut] =
+        [201, 128].map(|rows| Compiled::load(&artifact, STEP, 1).prefill(tokens, &[rows], &[200]));
+    assert_same_bits(&cut.0, &whole.0, "hidden vectors");
+    assert_same_bits(&cut.1, &whole.1, "logits");
+}
+
 pub fn prefill_does_not_depend_on_what_memory_held(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let mut runner = Compiled::load(&artifact, STEP, 1);

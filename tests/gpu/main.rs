@@ -74,6 +74,8 @@ const TESTS: &[Test] = tests! {
     models::every_format_follows_the_interpreter on BOTH,
     models::published_checkpoints_keep_their_numbers on BOTH,
     reuse::drafts_change_no_bit_of_any_history on &[THOR],
+    reuse::company_changes_no_bit_of_any_reply on &[THOR],
+    reuse::state_comes_back_from_the_disk_with_the_same_bits on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
     reuse::a_round_of_fixed_shape_waits_once on &[THOR],
     kernels::in_every_format on BOTH,
@@ -84,6 +86,7 @@ const TESTS: &[Test] = tests! {
     kernels::nvfp4_rounding_matches_modelopt on BOTH,
     kernels::top_k_breaks_ties_by_id_and_survives_nan on &[THOR],
     kernels::a_block_goes_through_many_tiles on BOTH,
+    exactness::a_chunk_that_is_cut_between_tiles_keeps_its_bits on BOTH,
     exactness::prefill_does_not_depend_on_what_memory_held on &[THOR],
     models::too_little_memory_is_refused on &[THOR],
 };

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod binaries;
 pub mod compare;
+pub mod crowds;
 pub mod emulated;
 pub mod engines;
 pub mod fixtures;

@@ -2,12 +2,14 @@
 
 mod access;
 mod artifact;
+mod batching;
 mod bench;
 mod bundle;
 mod checkpoints;
 mod codecs;
 mod commands;
 mod dialects;
+mod disk;
 mod embedding;
 mod exactness;
 mod fleet;
