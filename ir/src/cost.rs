@@ -12,9 +12,10 @@ pub struct StepSize {
     pub rows: usize,
     /// The rows that ask for logits.
     pub picked: usize,
-    /// The tokens before the step.
+    /// The tokens before the step, in each of its sequences.
     pub committed: usize,
     pub is_tree: bool,
+    pub sequences: usize,
 }
 
 impl StepSize {
@@ -24,17 +25,28 @@ impl StepSize {
             picked: step.picked().count(),
             committed: step.committed,
             is_tree: step.is_tree,
+            sequences: 1,
         }
     }
 
     /// A draft tree, in which every row asks for logits.
     pub const fn tree(rows: usize, committed: usize) -> Self {
-        Self { rows, picked: rows, committed, is_tree: true }
+        Self { rows, picked: rows, committed, is_tree: true, sequences: 1 }
     }
 
     /// A prefill chunk or a decoded token, in which the last row asks for logits.
     pub const fn chain(rows: usize, committed: usize) -> Self {
-        Self { rows, picked: 1, committed, is_tree: false }
+        Self { rows, picked: 1, committed, is_tree: false, sequences: 1 }
+    }
+
+    /// A forest of `count` steps like this one.
+    pub const fn times(self, count: usize) -> Self {
+        Self {
+            rows: count * self.rows,
+            picked: count * self.picked,
+            sequences: count * self.sequences,
+            ..self
+        }
     }
 
     fn count(self, extent: Extent) -> usize {
@@ -131,15 +143,15 @@ fn elements_moved(op: &Op, ty: &Type, access: Access, size: StepSize) -> usize {
         Type::Top { k } => size.picked * (2 * k + 1),
         Type::Kv { heads, dim, .. } => {
             let positions = match (op, access) {
-                (Op::Attention | Op::FusedAttention(_), _) => size.committed + size.rows,
+                (Op::Attention | Op::FusedAttention(_), _) => size.sequences * size.committed + size.rows,
                 (Op::Commit, _) | (_, Access::Write) => size.rows,
                 (_, Access::Read) => 0,
             };
             positions * 2 * heads * dim
         }
         Type::Conv { .. } | Type::Recurrent { .. } if is_deferred => 0,
-        Type::Conv { channels, taps } => channels * (taps - 1),
-        Type::Recurrent { heads, key_dim, value_dim } => heads * key_dim * value_dim,
+        Type::Conv { channels, taps } => size.sequences * channels * (taps - 1),
+        Type::Recurrent { heads, key_dim, value_dim } => size.sequences * heads * key_dim * value_dim,
     }
 }
 
@@ -159,7 +171,7 @@ fn products(Signature { op, inputs, .. }: &Signature, size: StepSize) -> usize {
             size.count(inputs[0].extent()) * weights
         }
         Op::Attention | Op::FusedAttention(_) => {
-            let mean_keys = size.committed + size.rows / 2;
+            let mean_keys = size.committed + size.rows / size.sequences / 2;
             size.rows * mean_keys * 2 * inputs[0].width()
         }
         // Each row recalls from a recurrent state, updates it and reads it.

@@ -75,13 +75,16 @@ fn steps_are_timed_at_each_depth_and_a_profile_has_every_launch() {
         "--prefill-tokens",
         "20",
         "--profile",
+        "--clients",
+        "3",
         "--json",
     ]);
     let report: Value = succeed(bench.arg("--plot").arg(&plot)).0.parse().unwrap();
     assert_eq!(each(&report["depths"], "depth"), [0, 300]);
     assert_eq!(each(&report["rows"], "rows"), [1, 2, 4, 8, 16, 32, 64]);
-    assert_eq!(each(&report["profiles"], "rows"), [1, 8, 20, 1, 8, 20]);
+    assert_eq!(each(&report["profiles"], "rows"), [1, 8, 20, 3, 1, 8, 20, 3]);
     assert!(number(&report["bandwidth_gb_per_s"]).is_normal());
+    assert!(report["clients"] == 3 && number(&report["depths"][1]["clients_tokens_per_s"]).is_normal());
 
     // A token of context adds 512 bytes of keys and values.
     let [shallow, deep] = [0, 1].map(|index| {
@@ -101,10 +104,20 @@ fn steps_are_timed_on_a_gpu() {
     fs::write(folder.path().join("config.json"), odd_llama().to_string()).unwrap();
     let artifact = compile_with(folder.path(), "--target sm80 --random-weights 1").0;
     let mut bench = runner();
-    bench.arg("bench").arg(&artifact).args(["--depths", "0", "--prefill-tokens", "3", "--profile"]);
+    bench.arg("bench").arg(&artifact).args([
+        "--depths",
+        "0",
+        "--prefill-tokens",
+        "3",
+        "--profile",
+        "--clients",
+        "2",
+    ]);
     let (table, _) = succeed(&mut simulated("sm_87", &[], &bench));
     assert!(
-        ["Simulated", "of bandwidth", "of one row", "rope-append"].iter().all(|words| table.contains(words)),
+        ["Simulated", "of bandwidth", "of one row", "2 clients", "rope-append"]
+            .iter()
+            .all(|words| table.contains(words)),
         "{table}"
     );
 }
@@ -152,6 +165,21 @@ fn a_replay_counts_what_the_server_reports() {
         replay(&dataset).arg(&artifact).args(["--context", "64"]),
         &["2 of 3 turns failed", "--context"],
     );
+}
+
+#[test]
+fn several_clients_replay_the_same_turns_as_one() {
+    let folder = TempDir::new().unwrap();
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), "").0;
+    let [one, three] = ["1", "3"].map(|clients| {
+        let mut command = replay(&dataset(&folder));
+        let report: Value =
+            succeed(command.arg(&artifact).args(["--json", "--clients", clients])).0.parse().unwrap();
+        assert_eq!(report["clients"].to_string(), clients);
+        ["conversation", "turn", "prompt_tokens", "output_tokens"]
+            .map(|key| json!(each(&report["per_turn"], key)))
+    });
+    assert_eq!((&three, &three[1]), (&one, &json!([1, 2, 1])));
 }
 
 #[test]
@@ -215,6 +243,8 @@ fn bad_input_is_refused_before_anything_is_timed() {
         ("--plot turns.jsonl", ".svg"),
         ("--plot none/a.svg", "folder"),
         ("--turns 1", "--replay"),
+        ("--clients 2", "compile it again"),
+        ("--clients 65", "from 1 to 64"),
     ] {
         assert_refused(
             runner().current_dir(&folder).arg("bench").arg(&artifact).args(flags.split(' ')),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use eitri_ir::STEP;
 use eitri_ir::step::{MAX_TREE_ROWS, Output, PAGE_TOKENS, Step};
 use rand::rngs::StdRng;
@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use super::Chart;
-use eitri_device::{Capacity, Device, Program, Sequence};
+use eitri_device::{Capacity, Device, Part, Program, Sequence};
 
 use eitri_ir::cost::{KernelOp, StepSize};
 
@@ -24,6 +24,7 @@ pub struct Options {
     /// The depths are in rising order.
     pub depths: Vec<usize>,
     pub prefill_tokens: usize,
+    pub clients: usize,
     pub profiles: bool,
 }
 
@@ -34,6 +35,7 @@ pub struct Report {
     device: String,
     bandwidth_gb_per_s: f64,
     prefill_tokens: usize,
+    clients: usize,
     depths: Vec<AtDepth>,
     /// These are measured at the least depth.
     rows: Vec<Verification>,
@@ -46,6 +48,8 @@ struct AtDepth {
     prefill_tokens_per_s: f64,
     decode_tokens_per_s: f64,
     decode_gb_per_s: f64,
+    /// This is for all clients together, each with a row in every step.
+    clients_tokens_per_s: f64,
 }
 
 #[derive(Serialize)]
@@ -58,6 +62,7 @@ struct Verification {
 struct Profile {
     depth: usize,
     rows: usize,
+    clients: usize,
     /// The slowest kernel comes first.
     kernels: Vec<KernelTime>,
 }
@@ -74,15 +79,20 @@ struct KernelTime {
 
 pub fn run(device: &Device, options: &Options) -> Result<Report> {
     let manifest = &device.artifact.manifest;
-    let Options { depths, prefill_tokens, profiles } = options;
+    let Options { depths, prefill_tokens, clients, profiles } = options;
+    ensure!(
+        *clients <= manifest.limits.max_segments,
+        "the artifact's kernels take one sequence a step; compile it again to measure --clients"
+    );
     let positions = depths.last().unwrap_or(&0) + MAX_TREE_ROWS.max(*prefill_tokens);
-    let mut bench = Bench::new(device, positions)?;
+    let mut bench = Bench::new(device, positions, *clients)?;
     let mut report = Report {
         model: manifest.model.name.clone(),
         formats: manifest.formats.clone(),
         device: device.name(),
         bandwidth_gb_per_s: device.bandwidth()? / 1e9,
         prefill_tokens: *prefill_tokens,
+        clients: *clients,
         depths: vec![],
         rows: vec![],
         profiles: vec![],
@@ -93,23 +103,29 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
         // The pages are filled first. Unwritten ones would all map to one page of zeros, which stays in the
         // CPU's cache.
         bench.prefill(filled, depth - filled)?;
+        bench.copy_to_clients(depth)?;
         filled = depth;
         let [prefill] = medians(|_| bench.prefill(depth, *prefill_tokens))?;
         let decoding = bench.chain(depth, 1);
         let [decode] = medians(|_| bench.step(&decoding))?;
+        let [together] = if *clients == 1 { [decode] } else { medians(|_| bench.forest(&decoding))? };
         report.depths.push(AtDepth {
             depth,
             prefill_tokens_per_s: *prefill_tokens as f64 / prefill,
             decode_tokens_per_s: decode.recip(),
             decode_gb_per_s: bench.bytes_of(&decoding) as f64 / decode / 1e9,
+            clients_tokens_per_s: *clients as f64 / together,
         });
         if report.rows.is_empty() {
             report.rows = bench.verifications(depth)?;
         }
         if *profiles {
             let chunk = bench.chain(depth, bench.program.max_rows().min(*prefill_tokens));
-            for step in [decoding, bench.draft(depth, 8), chunk] {
-                report.profiles.push(bench.profile(&step)?);
+            for step in [&decoding, &bench.draft(depth, 8), &chunk] {
+                report.profiles.push(bench.profile(step, 1)?);
+            }
+            if *clients > 1 {
+                report.profiles.push(bench.profile(&decoding, *clients)?);
             }
         }
     }
@@ -136,25 +152,29 @@ fn median(mut times: Vec<Duration>) -> f64 {
     times[(times.len() - 1) / 2].as_secs_f64()
 }
 
-/// One sequence of random tokens. A step may run again at its position, since no result is used.
+/// Sequences of random tokens. A step may run again at its position, since no result is used.
 struct Bench<'a> {
     program: Program,
     kernels: Vec<KernelOp<'a>>,
-    pages: Vec<u32>,
+    /// Each client has pages of its own. A lone step uses the first one's.
+    pages: Vec<Vec<u32>>,
     tokens: Vec<u32>,
 }
 
 impl<'a> Bench<'a> {
-    fn new(device: &'a Device, positions: usize) -> Result<Self> {
+    fn new(device: &'a Device, positions: usize, clients: usize) -> Result<Self> {
         let manifest = &device.artifact.manifest;
         let pages = positions.div_ceil(PAGE_TOKENS);
-        let mut program = device.program(STEP, Capacity { pages, slots: 1, sequences: 1 })?;
+        let mut program =
+            device.program(STEP, Capacity { pages: clients * pages, slots: clients, sequences: clients })?;
         program.want(&[Output::Top]);
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
             program,
             kernels: KernelOp::all(&manifest.kernels)?,
-            pages: (0..pages as u32).collect(),
+            pages: (0..clients)
+                .map(|client| (client * pages..).take(pages).map(|page| page as u32).collect())
+                .collect(),
             tokens: (0..positions)
                 .map(|_| random.random_range(0..manifest.model.vocabulary as u32))
                 .collect(),
@@ -175,8 +195,23 @@ impl<'a> Bench<'a> {
     }
 
     fn step(&mut self, step: &Step) -> Result<()> {
-        self.program.step(Sequence { pages: &self.pages, slot: 0 }, step, &[])?;
+        self.program.step(Sequence { pages: &self.pages[0], slot: 0 }, step, &[])?;
         self.program.commit(&[step.rows.len() - 1])
+    }
+
+    /// Each client takes the same step.
+    fn forest(&mut self, step: &Step) -> Result<()> {
+        self.program.run(&parts(&self.pages, step), &[], None)
+    }
+
+    /// Gives each further client a copy of the first one's pages for `len` tokens.
+    fn copy_to_clients(&mut self, len: usize) -> Result<()> {
+        for own in &self.pages[1..] {
+            for (&from, &to) in self.pages[0].iter().zip(own).take(len.div_ceil(PAGE_TOKENS)) {
+                self.program.copy_page(from, to)?;
+            }
+        }
+        Ok(())
     }
 
     fn prefill(&mut self, start: usize, count: usize) -> Result<()> {
@@ -213,10 +248,11 @@ impl<'a> Bench<'a> {
             .collect())
     }
 
-    fn profile(&mut self, step: &Step) -> Result<Profile> {
+    fn profile(&mut self, step: &Step, clients: usize) -> Result<Profile> {
+        let size = StepSize::of(step).times(clients);
         let mut passes = vec![];
         medians::<1>(|_| {
-            passes.push(self.program.time_launches(Sequence { pages: &self.pages, slot: 0 }, step)?);
+            passes.push(self.program.time_launches(&parts(&self.pages[..clients], step))?);
             Ok(())
         })?;
         let mut totals = BTreeMap::<usize, Vec<f64>>::new();
@@ -235,13 +271,18 @@ impl<'a> Bench<'a> {
                 shape: launched.shape(),
                 launches: times.len(),
                 ms: 1e3 * seconds,
-                gb_per_s: (times.len() * launched.work(StepSize::of(step)).bytes) as f64 / seconds / 1e9,
+                gb_per_s: (times.len() * launched.work(size).bytes) as f64 / seconds / 1e9,
             }
         };
         let mut kernels: Vec<KernelTime> = totals.into_iter().map(summary).collect();
         kernels.sort_by(|a, b| b.ms.total_cmp(&a.ms));
-        Ok(Profile { depth: step.committed, rows: step.rows.len(), kernels })
+        Ok(Profile { depth: step.committed, rows: size.rows, clients, kernels })
     }
+}
+
+/// The same step for each client.
+fn parts<'a>(pages: &'a [Vec<u32>], step: &'a Step) -> Vec<Part<'a>> {
+    pages.iter().enumerate().map(|(slot, pages)| Part { sequence: Sequence { pages, slot }, step }).collect()
 }
 
 impl Report {
@@ -270,6 +311,7 @@ impl fmt::Display for Report {
             prefill_tokens_per_s: prefill,
             decode_tokens_per_s: decode,
             decode_gb_per_s: rate,
+            ..
         } in &self.depths
         {
             writeln!(
@@ -277,6 +319,14 @@ impl fmt::Display for Report {
                 "{depth:>7} {prefill:>17.1} {decode:>16.1} {rate:>12.1} {:>12.0}%",
                 100.0 * rate / bandwidth
             )?;
+        }
+        if self.clients > 1 {
+            writeln!(f, "\n  depth  tokens/s of {:>2} clients  of one client", self.clients)?;
+            for AtDepth { depth, decode_tokens_per_s: alone, clients_tokens_per_s: together, .. } in
+                &self.depths
+            {
+                writeln!(f, "{depth:>7} {together:>23.1} {:>13.2}x", together / alone)?;
+            }
         }
         write!(f, "\n   rows         ms  of one row")?;
         for Verification { rows, ms } in &self.rows {
@@ -292,7 +342,8 @@ impl fmt::Display for Report {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: f64 = self.kernels.iter().map(|kernel| kernel.ms).sum();
-        writeln!(f, "rows {}, depth {}: {total:.2} ms", self.rows, self.depth)?;
+        let clients = if self.clients > 1 { format!(" of {} clients", self.clients) } else { String::new() };
+        writeln!(f, "rows {}{clients}, depth {}: {total:.2} ms", self.rows, self.depth)?;
         write!(f, "{:<26} launches        ms  share     GB/s  shape", "kernel")?;
         for KernelTime { kernel, name, shape, launches, ms, gb_per_s } in &self.kernels {
             let share = 100.0 * ms / total;

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use eitri_engine::LoadOptions;
 use eitri_ir::artifact::Artifact;
 use eitri_ir::step::MAX_TREE_ROWS;
 use serde::Serialize;
 
-use super::model_flags::ModelFlags;
+use super::model_flags::{ModelFlags, parse_requests};
 use crate::bench::{Chart, Client, Conversation, draw, replay, steps};
 use crate::http;
 use eitri_device::Device;
@@ -32,6 +33,9 @@ pub struct Bench {
     /// The new tokens of a measured prompt
     #[arg(long, value_name = "N", default_value = "512", conflicts_with = "replay")]
     prefill_tokens: NonZero<usize>,
+    /// Also measure this many sequences in each step; with --replay, send this many conversations at once
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_requests)]
+    clients: NonZero<usize>,
     /// Add each kernel's time and bandwidth
     #[arg(long, conflicts_with = "replay")]
     profile: bool,
@@ -107,7 +111,9 @@ impl Bench {
         depths.dedup();
         let device = Device::open(artifact, options.threads)
             .with_context(|| format!("cannot run {}", path.display()))?;
-        let report = steps::run(&device, &steps::Options { depths, prefill_tokens, profiles: self.profile })?;
+        let options =
+            steps::Options { depths, prefill_tokens, clients: self.clients.get(), profiles: self.profile };
+        let report = steps::run(&device, &options)?;
         self.show(&report, &report.charts())
     }
 
@@ -119,7 +125,8 @@ impl Bench {
         }
         let client = match artifact {
             Some(artifact) => {
-                let (model, engine) = eitri_engine::load(artifact, &self.serving.options())?;
+                let options = LoadOptions { parallel: Some(self.clients), ..self.serving.options() };
+                let (model, engine) = eitri_engine::load(artifact, &options)?;
                 model.prompter()?;
                 Client::new(&http::serve_in_background(model, engine)?.to_string(), None)
             }
@@ -129,7 +136,7 @@ impl Bench {
             }
         };
         let model = self.model.clone().map_or_else(|| client.model(), Ok)?;
-        let report = replay::run(&client, model, &conversations, self.max_tokens.get());
+        let report = replay::run(&client, model, &conversations, self.max_tokens.get(), self.clients.get());
         self.show(&report, &report.charts())?;
         match report.first_error {
             Some(error) => {

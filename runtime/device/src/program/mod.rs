@@ -276,8 +276,8 @@ impl Program {
     }
 
     /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
-    pub fn time_launches(&mut self, sequence: Sequence, step: &Step) -> Result<Vec<Duration>> {
-        self.describe(&[Part { sequence, step }])?;
+    pub fn time_launches(&mut self, parts: &[Part]) -> Result<Vec<Duration>> {
+        self.describe(parts)?;
         self.entry.plans[self.last_plan].launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
     }
 }
