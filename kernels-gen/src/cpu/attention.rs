@@ -185,8 +185,11 @@ impl<'f, 'k> Task<'f, 'k> {
         let Attention { pages, group, .. } = self.op;
         let first_query = |row: Int<'k>| (row - self.f.rows.start) * group;
         let last = segment.kv_index(rows.end - 1) / PAGE_TOKENS;
+        let afterwards = self.page_after(rows.end, split);
         k.each_by(split..last + 1, SPLITS, |index| {
-            let next = cache.page(self.head, (index + SPLITS).min(last));
+            let own_next = cache.page(self.head, (index + SPLITS).min(last));
+            let next =
+                HeadPage { pages, keys: last.ge(index + SPLITS).select(own_next.keys, afterwards.keys) };
             // Where a page holds rows of a tree, each row gets a copy with its own ancestors in place.
             let stored = cache.page(self.head, index);
             let copy = HeadPage { pages, keys: self.gathered };
@@ -204,6 +207,15 @@ impl<'f, 'k> Task<'f, 'k> {
                 self.attend(segment, [page, next], index * PAGE_TOKENS, queries, records);
             });
         });
+    }
+
+    /// The page that is likely to be read next, once a split is done with the rows before `row`: the next
+    /// sequence's first in this split, or else the tile's first in the next split.
+    fn page_after(&self, row: Int<'k>, split: Int<'k>) -> HeadPage<'k> {
+        let is_in_tile = row.lt(self.f.rows.end);
+        let segment = self.f.step.segment_of(is_in_tile.select(row, self.f.rows.start));
+        let index = is_in_tile.select(split, split + 1).min(segment.next_kv_index / PAGE_TOKENS);
+        self.op.pages.at(self.f, CACHE, segment).page(self.head, index)
     }
 
     /// Folds one page into the running softmax of some queries.

@@ -58,7 +58,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => norm::stage(signature),
-        Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature),
+        Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, max_rows),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE]),
         Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
         Op::DeltaRule => delta::stage(signature),

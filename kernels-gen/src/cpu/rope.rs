@@ -1,6 +1,7 @@
 //! Rotary positions: alone, or between the q/k norms and the append to the cache.
 
 use eitri_ir::Signature;
+use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::rope_append::{CACHE, KEY_NORM, KEYS, QUERIES, QUERY_NORM, VALUES};
 use eitri_ir::{Extent, Op, RmsNorm, Rope, RopeAppend};
@@ -15,14 +16,17 @@ use crate::emit::{Float, Int, Ptr};
 use crate::math::sin_cos;
 use crate::shapes;
 
-pub fn stage(signature: &Signature) -> Checked<Stage> {
+pub fn stage(signature: &Signature, max_rows: usize) -> Checked<Stage> {
     let rope = shapes::rotation(signature)?;
     let width = signature.outputs[0].width();
     let Op::RopeAppend(op) = signature.op else {
         return Ok(Stage::new(by_rows(Extent::Rows), move |f| rope_only(f, rope, width)));
     };
     let pages = Pages::of(&signature.inputs[CACHE])?;
-    let stage = Stage::new(by_rows(Extent::Rows), move |f| rope_append(f, op, pages, width));
+    // Rows of different sequences each miss the cache, so even a few are worth sharing among the cores.
+    let grid = by_rows(Extent::Rows);
+    let grid = if max_rows < grid.tile_rows { Grid { tile_rows: 2, ..grid } } else { grid };
+    let stage = Stage::new(grid, move |f| rope_append(f, op, pages, width));
     Ok(stage.with_scratch(pages.dim * size_of::<f32>()))
 }
 
