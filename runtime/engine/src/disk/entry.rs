@@ -142,6 +142,8 @@ pub struct Opened {
 
 impl Opened {
     pub fn check(mut file: File, key: Key) -> Result<Self, Unusable> {
+        let payload_bytes =
+            file.metadata()?.len().checked_sub(HEADER_BYTES as u64).ok_or(Unusable::Damaged)?;
         let mut header = Header::zeroed();
         file.read_exact(bytemuck::bytes_of_mut(&mut header))?;
         if header.magic == MAGIC && header.version > VERSION {
@@ -150,8 +152,7 @@ impl Opened {
         let tokens = header.tokens.get(..header.token_count as usize).ok_or(Unusable::Damaged)?.into();
         let Header { root, parent, worth, .. } = header;
         let label = Label { root, parent, tokens, is_shared: header.flags & IS_SHARED != 0, worth };
-        let is_whole = file.metadata()?.len().checked_sub(HEADER_BYTES as u64) == Some(header.payload_bytes);
-        if header.checksum != header.sum() || label.key() != key || !is_whole {
+        if header.checksum != header.sum() || label.key() != key || header.payload_bytes != payload_bytes {
             return Err(Unusable::Damaged);
         }
         Ok(Self { label, header, file })

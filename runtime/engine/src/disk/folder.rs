@@ -41,7 +41,7 @@ pub struct Folder {
 #[derive(Default)]
 pub struct Contents {
     pub entries: Vec<(Key, Known)>,
-    pub damaged: Vec<Key>,
+    pub unusable: Vec<(Key, Unusable)>,
 }
 
 impl Folder {
@@ -106,8 +106,8 @@ fn scan(folder: &Path) -> io::Result<Contents> {
             Ok(opened) => opened.label,
             // It is kept, as another artifact's is, until its room is needed.
             Err(Unusable::Newer) => Label::default(),
-            Err(_) => {
-                contents.damaged.push(key);
+            Err(reason) => {
+                contents.unusable.push((key, reason));
                 continue;
             }
         };

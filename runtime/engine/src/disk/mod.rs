@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use eitri_chat::Mark;
 use eitri_ir::human_bytes;
-use entry::{HEADER_BYTES, Key, Label};
+use entry::{HEADER_BYTES, Key, Label, Unusable};
 use folder::{Folder, Written};
 use index::{Index, Known};
 pub use transfer::Load;
@@ -101,8 +101,8 @@ impl Disk {
                 path.display()
             );
         }
-        for key in contents.damaged {
-            disk.give_up(key, "it is damaged");
+        for (key, reason) in contents.unusable {
+            disk.give_up(key, reason);
         }
         disk.make_room(0, shape.root);
         Ok(disk)
@@ -137,7 +137,7 @@ impl Disk {
         self.folder.read(key).map(Arc::new).map_err(|reason| self.give_up(key, reason)).ok()
     }
 
-    fn give_up(&mut self, key: Key, reason: impl std::fmt::Display) {
+    fn give_up(&mut self, key: Key, reason: Unusable) {
         self.faults += 1;
         self.read_warning.call_once(|| {
             log::warn!(

@@ -32,6 +32,8 @@ pub struct Scheduler<'e, L: Listener> {
     turns: Turns,
     arrivals: u64,
     decoding_steps: u64,
+    /// The disk's share of the last tick.
+    saving_time: Duration,
 }
 
 /// What a tick did.
@@ -74,6 +76,7 @@ impl<'e, L: Listener> Scheduler<'e, L> {
             turns,
             arrivals: 0,
             decoding_steps: 0,
+            saving_time: Duration::ZERO,
         }
     }
 
@@ -118,6 +121,8 @@ impl<'e, L: Listener> Scheduler<'e, L> {
     }
 
     fn advance(&mut self) -> Option<Forest> {
+        // This comes first, so that the clients of the last tick have heard of it.
+        self.engine.save_for(self.saving_time);
         let left = self.waiting.extract_if(.., |task| task.listener.has_left());
         self.ended.extend(left.map(|task| task.end().0));
         self.end_running(|task| task.listener.has_left());
@@ -137,10 +142,7 @@ impl<'e, L: Listener> Scheduler<'e, L> {
             None => {}
         }
         self.end_running(Task::is_over);
-        // A client that is about to hear of its reply's end should not wait for the disk.
-        if self.ended.is_empty() {
-            self.engine.save_for(started.elapsed().mul_f64(SAVING_SHARE));
-        }
+        self.saving_time = started.elapsed().mul_f64(SAVING_SHARE);
         forest
     }
 
