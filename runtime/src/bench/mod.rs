@@ -5,6 +5,7 @@ mod client;
 mod dataset;
 mod plot;
 pub mod replay;
+mod step_report;
 pub mod steps;
 
 pub use client::Client;

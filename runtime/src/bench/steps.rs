@@ -1,20 +1,17 @@
 //! Times the model's steps on the device, with no server, cache or drafter around them.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use eitri_device::{Capacity, Device, Part, Program, Sequence};
 use eitri_ir::STEP;
+use eitri_ir::cost::{KernelOp, StepSize};
 use eitri_ir::step::{MAX_TREE_ROWS, Output, PAGE_TOKENS, Step};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use serde::Serialize;
 
-use super::Chart;
-use eitri_device::{Capacity, Device, Part, Program, Sequence};
-
-use eitri_ir::cost::{KernelOp, StepSize};
+use super::step_report::{AtDepth, KernelTime, Profile, Report, Verification};
 
 /// A measurement is repeated until it has taken this long, or this often.
 const BUDGET: Duration = Duration::from_millis(700);
@@ -26,55 +23,6 @@ pub struct Options {
     pub prefill_tokens: usize,
     pub clients: usize,
     pub profiles: bool,
-}
-
-#[derive(Serialize)]
-pub struct Report {
-    model: String,
-    formats: String,
-    device: String,
-    bandwidth_gb_per_s: f64,
-    prefill_tokens: usize,
-    clients: usize,
-    depths: Vec<AtDepth>,
-    /// These are measured at the least depth.
-    rows: Vec<Verification>,
-    profiles: Vec<Profile>,
-}
-
-#[derive(Serialize)]
-struct AtDepth {
-    depth: usize,
-    prefill_tokens_per_s: f64,
-    decode_tokens_per_s: f64,
-    decode_gb_per_s: f64,
-    /// This is for all clients together, each with a row in every step.
-    clients_tokens_per_s: f64,
-}
-
-#[derive(Serialize)]
-struct Verification {
-    rows: usize,
-    ms: f64,
-}
-
-#[derive(Serialize)]
-struct Profile {
-    depth: usize,
-    rows: usize,
-    clients: usize,
-    /// The slowest kernel comes first.
-    kernels: Vec<KernelTime>,
-}
-
-#[derive(Serialize)]
-struct KernelTime {
-    kernel: usize,
-    name: String,
-    shape: String,
-    launches: usize,
-    ms: f64,
-    gb_per_s: f64,
 }
 
 pub fn run(device: &Device, options: &Options) -> Result<Report> {
@@ -283,75 +231,4 @@ impl<'a> Bench<'a> {
 /// The same step for each client.
 fn parts<'a>(pages: &'a [Vec<u32>], step: &'a Step) -> Vec<Part<'a>> {
     pages.iter().enumerate().map(|(slot, pages)| Part { sequence: Sequence { pages, slot }, step }).collect()
-}
-
-impl Report {
-    pub fn charts(&self) -> Vec<Chart> {
-        let by_depth = |title, rate: fn(&AtDepth) -> f64| Chart {
-            title,
-            axes: ["tokens of context", "tokens a second"],
-            lines: vec![("", self.depths.iter().map(|at| (at.depth as f64, rate(at))).collect())],
-        };
-        let costs = self.rows.iter().map(|step| (step.rows as f64, step.ms)).collect();
-        vec![
-            by_depth("Prefill", |at| at.prefill_tokens_per_s),
-            by_depth("Decode, without drafts", |at| at.decode_tokens_per_s),
-            Chart { title: "Verifying a draft", axes: ["rows", "ms"], lines: vec![("", costs)] },
-        ]
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, formats, device, bandwidth_gb_per_s: bandwidth, .. } = self;
-        writeln!(f, "model      {model}; {formats}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s\n")?;
-        writeln!(f, "  depth  prefill tokens/s  decode tokens/s  decode GB/s  of bandwidth")?;
-        for AtDepth {
-            depth,
-            prefill_tokens_per_s: prefill,
-            decode_tokens_per_s: decode,
-            decode_gb_per_s: rate,
-            ..
-        } in &self.depths
-        {
-            writeln!(
-                f,
-                "{depth:>7} {prefill:>17.1} {decode:>16.1} {rate:>12.1} {:>12.0}%",
-                100.0 * rate / bandwidth
-            )?;
-        }
-        if self.clients > 1 {
-            writeln!(f, "\n  depth  tokens/s of {:>2} clients  of one client", self.clients)?;
-            for AtDepth { depth, decode_tokens_per_s: alone, clients_tokens_per_s: together, .. } in
-                &self.depths
-            {
-                writeln!(f, "{depth:>7} {together:>23.1} {:>13.2}x", together / alone)?;
-            }
-        }
-        write!(f, "\n   rows         ms  of one row")?;
-        for Verification { rows, ms } in &self.rows {
-            write!(f, "\n{rows:>7} {ms:>10.2} {:>10.2}x", ms / self.rows[0].ms)?;
-        }
-        for profile in self.profiles.iter() {
-            write!(f, "\n\n{profile}")?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Profile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total: f64 = self.kernels.iter().map(|kernel| kernel.ms).sum();
-        let clients = if self.clients > 1 { format!(" of {} clients", self.clients) } else { String::new() };
-        writeln!(f, "rows {}{clients}, depth {}: {total:.2} ms", self.rows, self.depth)?;
-        write!(f, "{:<26} launches        ms  share     GB/s  shape", "kernel")?;
-        for KernelTime { kernel, name, shape, launches, ms, gb_per_s } in &self.kernels {
-            let share = 100.0 * ms / total;
-            write!(
-                f,
-                "\n{kernel:03} {name:<22} {launches:>8} {ms:>9.3} {share:>5.1}% {gb_per_s:>8.1}  {shape}"
-            )?;
-        }
-        Ok(())
-    }
 }
