@@ -5,11 +5,15 @@ use eitri_ir::interp::Interpreter;
 use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
 use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
 use eitri_ir::{Format, Module, STEP, Type};
-use eitri_tests::binaries::{compile_with, runner, simulated, succeed};
+use eitri_tests::api::{COMPLETIONS, greedy, with};
+use eitri_tests::binaries::{Server, compile_with, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, Case};
+use eitri_tests::forests;
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{Compiled, Runner};
+use serde_json::json;
+use tempfile::TempDir;
 
 /// Weights as `v1.eitri` has them, with each block scaled by its largest magnitude.
 struct Fitted<'a>(&'a dyn Weights);
@@ -79,4 +83,27 @@ fn a_version_1_artifact_gets_the_limits_and_needs_that_it_did_not_record() {
     assert!(manifest.requires.is_empty());
     let gpu = manifest.device.gpu.unwrap();
     assert_eq!((gpu.min_sm, gpu.max_sm, gpu.min_driver), (110, Some(110), 13_000));
+}
+
+#[test]
+fn a_version_2_artifact_still_takes_forests() {
+    let path = fixtures::path("formats/v2.eitri");
+    assert_eq!(Artifact::open(&path).unwrap().format_version(), 2);
+    assert!(succeed(runner().arg("verify").arg(&path)).0.contains("kernels match the interpreter"));
+    let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
+    forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);
+}
+
+#[test]
+fn a_version_1_disk_cache_still_resumes() {
+    let artifact = fixtures::path("formats/v1.eitri");
+    let folder = fixtures::copy_of("formats/v1-cache");
+    let request = with(greedy(&Case::named("unicode_tools").ids[..80], 12), json!({ "logprobs": 0 }));
+    let empty = TempDir::new().unwrap();
+    let [stored, cold] = [&folder, &empty].map(|folder| {
+        Server::start(&artifact, &["--cache-dir", folder.path().to_str().unwrap()])
+            .post(COMPLETIONS, &request)
+    });
+    assert_eq!(stored["usage"]["prompt_tokens_details"]["cached_tokens"], 70);
+    assert_eq!(stored["choices"], cold["choices"]);
 }
