@@ -29,7 +29,8 @@ pub enum Command {
     /// Serve OpenAI's and Anthropic's APIs
     #[command(after_help = "Examples:
   $0 serve model.eitri
-  $0 serve model.eitri --host 0.0.0.0 --api-key KEY --cache-memory 4G")]
+  $0 serve model.eitri --host 0.0.0.0 --api-key KEY --cache-memory 4G
+  $0 serve model.eitri --parallel 8 --cache-dir ~/.cache/eitri-kv")]
     Serve(serve::Serve),
     /// Show what an artifact holds
     #[command(after_help = "Examples:

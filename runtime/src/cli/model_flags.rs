@@ -18,7 +18,7 @@ pub struct ModelFlags {
     threads: Option<u16>,
     #[command(flatten)]
     drafts: DraftFlags,
-    /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and 16 snapshots]
+    /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and at least 16 state slots]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     cache_memory: Option<usize>,
     /// Compute every prompt from its start

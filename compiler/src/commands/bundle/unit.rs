@@ -3,7 +3,6 @@
 const GPU: &str = "\
 SupplementaryGroups=video render
 # Where the driver keeps the kernels that it compiles.
-CacheDirectory=eitri
 Environment=CUDA_CACHE_PATH=%C/eitri
 ";
 
@@ -29,6 +28,8 @@ ExecStart=/opt/eitri/eitri-runner serve "/opt/eitri/{argument}" $EITRI_FLAGS
 Restart=on-failure
 RestartSec=5
 DynamicUser=yes
+# It may write in /var/cache/eitri, as for --cache-dir /var/cache/eitri/kv.
+CacheDirectory=eitri
 {gpu}
 [Install]
 WantedBy=multi-user.target
