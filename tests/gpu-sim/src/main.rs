@@ -6,9 +6,11 @@ use std::process::{Command, ExitCode};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{Args, Parser};
 use gpu_sim::description::{Description, Outcome};
-use gpu_sim::driver::{ARCH_VARIABLE, COUNTERS_VARIABLE, CUBINS_VARIABLE, SEED_VARIABLE};
+use gpu_sim::driver::{
+    ARCH_VARIABLE, COUNTERS_VARIABLE, CUBINS_VARIABLE, HARDSHIPS_VARIABLE, Hardships, SEED_VARIABLE,
+};
 use gpu_sim::{Arch, Gpu, Traffic};
 
 const LIBRARY: &str = "libgpu_sim.so";
@@ -31,30 +33,33 @@ enum Cli {
         seed: u64,
     },
     /// Replace this process with a command whose CUDA driver is the simulator
-    Exec {
-        /// The device: sm_110 (Thor), sm_87 (Orin), sm_90, sm_80 or sm_120
-        #[arg(long, default_value = "sm_110")]
-        arch: Arch,
-        /// Decides the order of blocks, warps and completions
-        #[arg(long, default_value_t = 0)]
-        seed: u64,
-        /// Write one line of JSON for each launch, with the bytes that it moved
-        #[arg(long, value_name = "FILE.jsonl")]
-        counters: Option<PathBuf>,
-        /// Accept each NAME.cubin of this folder, and run the NAME.ptx beside it in its place
-        #[arg(long, value_name = "DIR")]
-        cubins: Option<PathBuf>,
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
+    Exec(Exec),
+}
+
+#[derive(Args)]
+struct Exec {
+    /// The device: sm_110 (Thor), sm_87 (Orin), sm_90, sm_80 or sm_120
+    #[arg(long, default_value = "sm_110")]
+    arch: Arch,
+    /// Decides the order of blocks, warps and completions
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Write one line of JSON for each launch, with the bytes that it moved
+    #[arg(long, value_name = "FILE.jsonl")]
+    counters: Option<PathBuf>,
+    /// Accept each NAME.cubin or NAME.sm_N.cubin of this folder, and run the NAME.ptx beside it in its place
+    #[arg(long, value_name = "DIR")]
+    cubins: Option<PathBuf>,
+    #[command(flatten)]
+    hardships: Hardships,
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse() {
         Cli::Launch { file, arch, seed } => launch(&file, arch, seed),
-        Cli::Exec { arch, seed, counters, cubins, command } => {
-            exec(arch, seed, counters.as_deref(), cubins.as_deref(), &command)
-        }
+        Cli::Exec(options) => exec(options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -77,13 +82,7 @@ fn launch(file: &Path, arch: Option<Arch>, seed: u64) -> Result<()> {
     Ok(())
 }
 
-fn exec(
-    arch: Arch,
-    seed: u64,
-    counters: Option<&Path>,
-    cubins: Option<&Path>,
-    words: &[OsString],
-) -> Result<()> {
+fn exec(Exec { arch, seed, counters, cubins, hardships, command: words }: Exec) -> Result<()> {
     let others = env::var_os(SEARCH_PATH).unwrap_or_default();
     let others = env::split_paths(&others).filter(|folder| !folder.as_os_str().is_empty());
     let mut command = Command::new(&words[0]);
@@ -91,7 +90,8 @@ fn exec(
         .args(&words[1..])
         .env(SEARCH_PATH, env::join_paths([driver_folder()?].into_iter().chain(others))?);
     command.env(ARCH_VARIABLE, arch.to_string()).env(SEED_VARIABLE, seed.to_string());
-    if let Some(path) = counters {
+    command.env(HARDSHIPS_VARIABLE, serde_json::to_string(&hardships)?);
+    if let Some(path) = &counters {
         fs::write(path, "").with_context(|| format!("cannot write {}", path.display()))?;
         command.env(COUNTERS_VARIABLE, path.canonicalize()?);
     }

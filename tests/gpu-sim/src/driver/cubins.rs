@@ -3,7 +3,7 @@
 //! This tries a program's way of loading cubins. It says nothing about the code that ptxas made.
 
 use std::ffi::c_char;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::host::In;
@@ -21,7 +21,7 @@ struct Cubin {
 pub struct Cubins(Vec<Cubin>);
 
 impl Cubins {
-    /// Reads each `NAME.cubin` of a folder that is for `arch`, with the `NAME.ptx` that it was made of.
+    /// Reads each cubin of a folder that is for `arch`, with the PTX that it was made of.
     pub fn read(folder: &Path, arch: Arch) -> io::Result<Self> {
         let mut cubins = vec![];
         for entry in fs::read_dir(folder)? {
@@ -31,7 +31,7 @@ impl Cubins {
             }
             let bytes = fs::read(&path)?;
             if bytes.get(SM_OFFSET).is_some_and(|&sm| u32::from(sm) == arch.sm) {
-                cubins.push(Cubin { bytes, ptx: fs::read_to_string(path.with_extension("ptx"))? });
+                cubins.push(Cubin { bytes, ptx: fs::read_to_string(source_of(&path))? });
             }
         }
         Ok(Self(cubins))
@@ -44,5 +44,16 @@ impl Cubins {
             cubin.bytes.iter().enumerate().all(|(index, &byte)| image.get(index) == Ok(byte as c_char))
         };
         self.0.iter().find(is_image).map(|cubin| cubin.ptx.as_str())
+    }
+}
+
+/// `NAME.ptx` is the source of `NAME.cubin`, and also of `NAME.sm_90.cubin`.
+fn source_of(cubin: &Path) -> PathBuf {
+    let stem = cubin.with_extension("");
+    match stem.extension() {
+        Some(architecture) if architecture.as_encoded_bytes().starts_with(b"sm_") => {
+            stem.with_extension("ptx")
+        }
+        _ => cubin.with_extension("ptx"),
     }
 }

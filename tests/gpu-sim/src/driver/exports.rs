@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUlaunchAttributeID as Attribute, CUresult, CUstreamCa
 use super::attributes::device_attribute;
 use super::errors::name_of;
 use super::host::{Buffer, In, Out};
-use super::modules::Config;
+use super::modules::{Config, ErrorLog};
 use super::work::Work;
 use super::{CONTEXT, CURRENT_CONTEXT, Driver, Handle, Status, ensure, explain};
 use crate::{FaultKind, TensorMap, TensorMapFields};
@@ -21,8 +21,8 @@ macro_rules! export {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $body:block)*) => {$(
         // SAFETY: these are the CUDA driver's names, which nothing else in a process defines.
         #[cfg_attr(not(test), unsafe(no_mangle))]
-// Unit tests export nothing, so that their build need not optimise the whole simulator again.
-#[cfg_attr(test, allow(dead_code, non_snake_case))]
+        // Unit tests export nothing, so that their build need not optimise the whole simulator again.
+        #[cfg_attr(test, allow(dead_code, non_snake_case))]
         extern "C" fn $name($($arg: $ty),*) -> CUresult {
             let call = || -> Status { $body };
             call().err().unwrap_or(CUDA_SUCCESS)
@@ -71,13 +71,14 @@ export! {
         Driver::in_context(|d| d.streams.refuse_while_capturing(None, "waiting for the device").and_then(|()| d.synchronise_all()))
     }
 
-    fn cuModuleLoadData(module: Out<Handle>, image: In<c_char>) { Driver::in_context(|d| module.set(d.load_image(image)?)) }
-    fn cuModuleLoadDataEx(module: Out<Handle>, image: In<c_char>, _count: u32, _options: In<u32>, _values: In<usize>) {
-        Driver::in_context(|d| module.set(d.load_image(image)?))
+    fn cuModuleLoadData(module: Out<Handle>, image: In<c_char>) { Driver::in_context(|d| module.set(d.load_image(image, None)?)) }
+    fn cuModuleLoadDataEx(module: Out<Handle>, image: In<c_char>, count: u32, options: In<u32>, values: In<usize>) {
+        let log = ErrorLog::among(&options.first(count as usize)?, &values.first(count as usize)?);
+        Driver::in_context(|d| module.set(d.load_image(image, log)?))
     }
     fn cuModuleLoad(module: Out<Handle>, path: In<c_char>) {
         let image = std::fs::read(path.text()?).map_err(|_| CUDA_ERROR_FILE_NOT_FOUND)?;
-        Driver::in_context(|d| module.set(d.load_module(&String::from_utf8_lossy(&image))?))
+        Driver::in_context(|d| module.set(d.load_module(&String::from_utf8_lossy(&image), None)?))
     }
     fn cuModuleUnload(module: Handle) { Driver::in_context(|d| d.unload_module(module)) }
     fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: In<c_char>) {
@@ -221,8 +222,7 @@ export! {
     }
     fn cuStreamDestroy_v2(stream: Handle) { Driver::in_context(|d| d.streams.destroy(stream)) }
     fn cuStreamSynchronize(stream: Handle) { Driver::in_context(|d| d.synchronise(stream)) }
-    // To poll is to wait.
-    fn cuStreamQuery(stream: Handle) { Driver::in_context(|d| d.synchronise(stream)) }
+    fn cuStreamQuery(stream: Handle) { Driver::in_context(|d| d.query(stream)) }
     fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) { Driver::in_context(|d| d.streams.wait_for_event(stream, event)) }
 
     fn cuEventCreate(event: Out<Handle>, _flags: u32) { Driver::in_context(|d| event.set(d.streams.create_event())) }

@@ -5,10 +5,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use cudarc::driver::sys::cudaError_enum::*;
 
-use super::{Status, ensure};
+use super::{Status, ensure, explain};
 
 /// Where a call puts a result.
 #[repr(transparent)]
@@ -62,6 +64,11 @@ impl In<c_char> {
 pub struct Buffer(usize);
 
 impl Buffer {
+    /// A pointer that came in an array of integers.
+    pub fn at(address: usize) -> Self {
+        Self(address)
+    }
+
     pub fn check(self) -> Status {
         ensure(self.0 != 0, CUDA_ERROR_INVALID_VALUE)
     }
@@ -70,6 +77,32 @@ impl Buffer {
         self.check()?;
         // SAFETY: the caller gave `len` readable bytes.
         Ok(unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.0), len) }.to_vec())
+    }
+
+    /// Reads through the kernel, which reports memory that is gone instead of ending the process.
+    pub fn read_if_mapped(self, len: usize) -> Status<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        let read =
+            File::open("/proc/self/mem").and_then(|memory| memory.read_exact_at(&mut bytes, self.0 as u64));
+        let reason = "the pageable source of an asynchronous copy was freed before the copy was waited for";
+        read.map(|()| bytes).map_err(|_| explain(CUDA_ERROR_ILLEGAL_ADDRESS, reason))
+    }
+
+    /// Where a GPU shares the host's page tables, a copy from a mapped file can crawl or hang.
+    pub fn refuse_mapped_file(self) -> Status {
+        let maps = fs::read_to_string("/proc/self/maps").map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)?;
+        let file_at_source = |line: &str| {
+            let (start, end) = line.split(' ').next()?.split_once('-')?;
+            let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+            range.contains(&self.0).then_some(line[line.find('/')?..].to_string())
+        };
+        match maps.lines().find_map(file_at_source) {
+            Some(file) => Err(explain(
+                CUDA_ERROR_INVALID_VALUE,
+                format!("an asynchronous copy reads the mapped file {file}; copy it to pinned memory first"),
+            )),
+            None => Ok(()),
+        }
     }
 
     pub fn write(self, bytes: &[u8]) -> Status {

@@ -7,6 +7,7 @@ mod attributes;
 mod cubins;
 mod errors;
 mod exports;
+mod hardships;
 mod host;
 mod modules;
 mod perform;
@@ -25,6 +26,7 @@ use std::{env, io};
 use cubins::Cubins;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::sys::cudaError_enum::*;
+pub use hardships::Hardships;
 use host::Pinned;
 use modules::Modules;
 use streams::Streams;
@@ -34,6 +36,7 @@ use crate::Gpu;
 pub const ARCH_VARIABLE: &str = "GPU_SIM_ARCH";
 pub const SEED_VARIABLE: &str = "GPU_SIM_SEED";
 pub const CUBINS_VARIABLE: &str = "GPU_SIM_CUBINS";
+pub const HARDSHIPS_VARIABLE: &str = "GPU_SIM_HARDSHIPS";
 pub const COUNTERS_VARIABLE: &str = "GPU_SIM_COUNTERS";
 
 type Status<T = ()> = Result<T, CUresult>;
@@ -57,6 +60,9 @@ struct Driver {
     context_users: usize,
     /// The error of the first fault.
     failure: Option<CUresult>,
+    hardships: Hardships,
+    /// Whether a kernel is running for ever, so that no other work will run.
+    hangs: bool,
 }
 
 /// Prints the reason for an error, since its code cannot carry one.
@@ -114,8 +120,18 @@ impl Driver {
                 .map_err(|error| format!("cannot read the cubins in {}: {error}", folder.display()))?,
             None => Cubins::default(),
         };
+        let hardships: Hardships = match env::var(HARDSHIPS_VARIABLE) {
+            Ok(json) => {
+                serde_json::from_str(&json).map_err(|error| format!("{HARDSHIPS_VARIABLE}: {error}"))?
+            }
+            Err(_) => Hardships::default(),
+        };
+        let mut gpu = Gpu::new(arch, seed);
+        gpu.rounds_loosely = hardships.loose_rounding;
         Ok(Self {
-            gpu: Gpu::new(arch, seed),
+            gpu,
+            hardships,
+            hangs: false,
             cubins,
             modules: Modules::default(),
             streams: Streams::new(),

@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUfunction_attribute_enum::*;
+use cudarc::driver::sys::CUjit_option_enum::*;
 use cudarc::driver::sys::cudaError_enum::*;
 
 use super::host::{Buffer, In};
@@ -39,19 +40,43 @@ pub struct Config {
     pub is_cooperative: bool,
 }
 
+/// Where a program wants to be told why its PTX was refused.
+pub struct ErrorLog {
+    buffer: Buffer,
+    room: usize,
+}
+
+impl ErrorLog {
+    pub fn among(options: &[u32], values: &[usize]) -> Option<Self> {
+        let value = |name: u32| Some(values[options.iter().position(|&option| option == name)?]);
+        Some(Self {
+            buffer: Buffer::at(value(CU_JIT_ERROR_LOG_BUFFER as u32)?),
+            room: value(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES as u32)?.checked_sub(1)?,
+        })
+    }
+
+    fn write(&self, text: &str) {
+        _ = self.buffer.write(&[&text.as_bytes()[..text.len().min(self.room)], &[0]].concat());
+    }
+}
+
 impl Driver {
-    pub fn load_image(&mut self, image: In<c_char>) -> Status<Handle> {
+    pub fn load_image(&mut self, image: In<c_char>, log: Option<ErrorLog>) -> Status<Handle> {
         let text = match self.cubins.ptx_of(image) {
             Some(ptx) => ptx.into(),
             None => image.text()?,
         };
-        self.load_module(&text)
+        self.load_module(&text, log)
     }
 
-    pub fn load_module(&mut self, image: &str) -> Status<Handle> {
+    pub fn load_module(&mut self, image: &str, log: Option<ErrorLog>) -> Status<Handle> {
         // An unknown cubin cannot be run. A program that has PTX too is expected to fall back on it.
         ensure(!image.starts_with("\x7fELF"), CUDA_ERROR_NO_BINARY_FOR_GPU)?;
-        let module = self.gpu.load(image).map_err(|error| match error {
+        let loaded = self.gpu.load(image);
+        if let (Err(error), Some(log)) = (&loaded, log) {
+            log.write(&error.to_string());
+        }
+        let module = loaded.map_err(|error| match error {
             LoadError::TooNew(..) => explain(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, error),
             LoadError::Variable(_) => explain(CUDA_ERROR_OUT_OF_MEMORY, error),
             _ => explain(CUDA_ERROR_INVALID_PTX, error),

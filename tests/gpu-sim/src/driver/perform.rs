@@ -14,12 +14,30 @@ use crate::fault::Problem;
 use crate::{Counters, Launch};
 
 impl Driver {
-    /// Runs a stream's work up to a mark, and whatever that waits for.
+    /// Runs a stream's work up to a mark, and whatever that waits for. Behind a kernel that hangs, it never returns.
     pub fn reach(&mut self, mark: Mark) -> Status {
+        self.approach(mark)?;
+        if self.hangs {
+            loop {
+                std::thread::park();
+            }
+        }
+        Ok(())
+    }
+
+    fn approach(&mut self, mark: Mark) -> Status {
         while let Some(work) = self.streams.next_before(mark) {
             self.perform(&work).inspect_err(|&code| self.failure = Some(code))?;
         }
         Ok(())
+    }
+
+    /// To poll is to wait, unless a kernel hangs.
+    pub fn query(&mut self, stream: Handle) -> Status {
+        for mark in self.streams.marks_to_wait_for(stream)? {
+            self.approach(mark)?;
+        }
+        ensure(!self.hangs, CUDA_ERROR_NOT_READY)
     }
 
     pub fn synchronise(&mut self, stream: Handle) -> Status {
@@ -41,13 +59,14 @@ impl Driver {
     }
 
     fn perform(&mut self, work: &Work) -> Status {
+        if self.hangs {
+            return Ok(());
+        }
         let memory = &mut self.gpu.memory;
         let lost = |problem: Box<Problem>| explain(code_of(problem.kind), format!("in a copy: {problem}"));
         match *work {
-            Work::Launch(ref launch) => {
-                let counters = self.gpu.run(launch).map_err(|fault| explain(code_of(fault.kind), fault))?;
-                self.log(launch, counters)
-            }
+            Work::Launch(ref launch) => self.run(launch),
+            Work::LateUpload { to, from, len } => memory.write(to, &from.read_if_mapped(len)?).map_err(lost),
             Work::Staged { to, ref bytes } => memory.write(to, bytes).map_err(lost),
             Work::Upload { to, from, len } => memory.write(to, &from.read(len)?).map_err(lost),
             Work::Download { to, from, len } => to.write(&memory.download(from, len).map_err(lost)?),
@@ -59,8 +78,24 @@ impl Driver {
                 time.get_or_init(Instant::now);
                 Ok(())
             }
-            Work::After(mark) => self.reach(mark),
+            Work::After(mark) => self.approach(mark),
         }
+    }
+
+    fn run(&mut self, launch: &Launch) -> Status {
+        let name = &launch.kernel.name;
+        if self.hardships.fault.as_mut().is_some_and(|chosen| chosen.is_reached_by(name)) {
+            return Err(explain(
+                CUDA_ERROR_ILLEGAL_ADDRESS,
+                format!("kernel `{name}` fails, as --fault asks"),
+            ));
+        }
+        if self.hardships.hang.as_mut().is_some_and(|chosen| chosen.is_reached_by(name)) {
+            self.hangs = true;
+            return Ok(());
+        }
+        let counters = self.gpu.run(launch).map_err(|fault| explain(code_of(fault.kind), fault))?;
+        self.log(launch, counters)
     }
 
     fn log(&mut self, launch: &Launch, counters: Counters) -> Status {
@@ -99,21 +134,27 @@ impl Driver {
                 .map_err(|problem| explain(CUDA_ERROR_INVALID_VALUE, format!("in a copy: {problem}")))?;
         }
 
-        // The real driver is done with pageable memory when the call returns, unless it is being captured.
+        // Real drivers are usually done with pageable memory when the call returns, unless it is being captured.
         let is_synchronous = stream.is_none();
         let stream = stream.unwrap_or(DEFAULT_STREAM);
         let is_pageable =
             host.is_some_and(|buffer| !self.pinned.holds(buffer)) && !self.streams.is_capturing(stream)?;
         let waits =
             (is_synchronous && host.is_some()) || (is_pageable && matches!(work, Work::Download { .. }));
-        if let (Work::Upload { to, from, len }, true) = (&work, is_pageable) {
-            work = Work::Staged { to: *to, bytes: from.read(*len)? };
+        if let (&Work::Upload { to, from, len }, true) = (&work, is_pageable) {
+            work = if self.hardships.late_copies && !is_synchronous {
+                from.refuse_mapped_file()?;
+                Work::LateUpload { to, from, len }
+            } else {
+                Work::Staged { to, bytes: from.read(len)? }
+            };
         }
         self.streams.submit(stream, work)?;
         if waits { self.synchronise(stream) } else { Ok(()) }
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Status<u64> {
+        ensure(self.hardships.max_allocation.is_none_or(|most| bytes <= most), CUDA_ERROR_OUT_OF_MEMORY)?;
         self.gpu.memory.allocate(bytes).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
     }
 }

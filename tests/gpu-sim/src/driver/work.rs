@@ -27,6 +27,12 @@ pub enum Work {
         from: Buffer,
         len: usize,
     },
+    /// The source is pageable, and the program may have changed or freed it since the call.
+    LateUpload {
+        to: u64,
+        from: Buffer,
+        len: usize,
+    },
     Download {
         to: Buffer,
         from: u64,

@@ -178,7 +178,8 @@ impl Plan {
     /// The whole box counts towards the barrier, however much of it is outside the tensor.
     fn load(mut self, c: &mut Context, lane: usize, to: u64, barrier: u64) -> Checked<()> {
         for (address, within) in std::mem::take(&mut self.runs) {
-            self.dense[within.clone()].copy_from_slice(c.grid.global.load(address, within.len())?);
+            let bytes = c.read(Agent::Thread, lane, (Space::Global, address), within.len())?;
+            self.dense[within].copy_from_slice(bytes);
         }
         let stamp = c.block.mbarriers.next_bulk_load(barrier, c.thread(lane), c.line);
         let (addresses, size) = self.pieces(to)?;

@@ -215,6 +215,13 @@ impl<'d, 's> Decoder<'d, 's> {
         self.results(1).map(|registers| registers[0])
     }
 
+    /// The register that [`Decoder::result`] will give.
+    pub fn peek_result(&mut self) -> Decoded<Register> {
+        let operand = self.operand()?;
+        self.operands.push_front(operand);
+        self.result_of(operand)
+    }
+
     /// A vector of `count` registers; for one, the braces are optional.
     pub fn results(&mut self, count: usize) -> Decoded<Vec<Register>> {
         elements(self.operand()?, count)?.iter().map(|operand| self.result_of(operand)).collect()

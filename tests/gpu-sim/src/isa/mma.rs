@@ -3,7 +3,7 @@
 //! Lane `4g + t` holds the t-th word of each 16 bytes of row g, and of row g + 8 if there is one.
 //! That goes for A, for the transpose of B, and with 32 bytes a row for the accumulator.
 
-use super::product::{Element, Scales, multiply};
+use super::product::{Element, Scales, accumulate_loosely, multiply};
 use super::real::Mode;
 use super::types::Type;
 use super::{Decoded, Decoder, Meeting, action};
@@ -72,6 +72,21 @@ impl Fragment {
     }
 }
 
+/// Where in the accumulator, row by row, one of a lane's four sums lies.
+fn place(lane: usize, index: usize) -> usize {
+    (lane / 4 + 8 * (index / 2)) * N + lane % 4 * 2 + index % 2
+}
+
+fn gather_sums(c: &Context, registers: &[Register]) -> [f32; M * N] {
+    let mut sums = [0.0; M * N];
+    for (index, &register) in registers.iter().enumerate() {
+        for (lane, &word) in c.get(register).iter().enumerate() {
+            sums[place(lane, index)] = f32::from_bits(word as u32);
+        }
+    }
+    sums
+}
+
 fn block_scaling(d: &mut Decoder) -> Decoded<Option<Scales>> {
     if !d.flag("block_scale") {
         return Ok(None);
@@ -114,9 +129,17 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     }
 
     action(move |c| {
-        let products = multiply(&a.gather(c, depth, scaling)?, &b.gather(c, depth, scaling)?, depth);
-        let product =
-            |lane: usize, index: usize| products[(lane / 4 + 8 * (index / 2)) * N + lane % 4 * 2 + index % 2];
+        let [a, b] = [a.gather(c, depth, scaling)?, b.gather(c, depth, scaling)?];
+        if c.grid.rounds_loosely && sum_type == Type::F32 {
+            let mut sums = gather_sums(c, &addends);
+            accumulate_loosely(&a, &b, depth, &mut sums);
+            for (index, &result) in results.iter().enumerate() {
+                c.set(result, &std::array::from_fn(|lane| sums[place(lane, index)].to_bits().into()));
+            }
+            return Ok(Flow::Next);
+        }
+        let products = multiply(&a, &b, depth);
+        let product = |lane: usize, index: usize| products[place(lane, index)];
         let sum = |index: usize, lane: usize, old: u64| match half {
             Some(mode) => (0..2).fold(0, |all, i| {
                 all | mode.write(mode.read(old, i) + f64::from(product(lane, 2 * index + i as usize)), i)

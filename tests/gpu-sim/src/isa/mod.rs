@@ -1,6 +1,7 @@
 //! What each instruction means. A decoder checks a statement's modifiers and operands, and returns
 //! the closure that carries it out. Whatever no decoder took is an error, never a no-op.
 
+mod approximate;
 mod atomic;
 mod bulk;
 mod control;

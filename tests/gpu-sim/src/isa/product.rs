@@ -1,7 +1,7 @@
 //! What both generations of tensor cores share: their elements, and the product itself.
 //!
 //! Products are summed in f32 in order of k, and then added to the accumulator. Hardware rounds
-//! differently, so only exact sums agree with it bit for bit.
+//! differently, so only exact sums agree with it bit for bit. Loose rounding imitates its way.
 
 use std::sync::LazyLock;
 
@@ -151,4 +151,58 @@ pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
         }
     }
     out
+}
+
+/// Adds `a bᵀ` to `sums` as loosely as tensor cores are known to (Fasi et al., "Numerical behavior of NVIDIA
+/// tensor cores"). Eight products at a time and the sum so far are aligned to the largest of them and cut to its
+/// 24 bits, and their total is cut again.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+pub fn accumulate_loosely(a: &[f32], b: &[f32], depth: usize, sums: &mut [f32]) {
+    const WIDTH: usize = 8;
+    const GROUP: usize = 8;
+    let n = b.len() / depth;
+    let mut columns = vec![[0.0; WIDTH]; depth];
+    for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
+        for (column, b) in b.chunks(depth).enumerate() {
+            for (columns, &number) in columns.iter_mut().zip(b) {
+                columns[column] = number;
+            }
+        }
+        for (a, sums) in a.chunks(depth).zip(sums.chunks_mut(n)) {
+            let sums = &mut sums.as_chunks_mut::<WIDTH>().0[panel];
+            for (a, columns) in a.chunks(GROUP).zip(columns.chunks(GROUP)) {
+                let mut terms = [*sums; GROUP + 1];
+                terms[1..].fill([0.0; WIDTH]);
+                for (term, (factor, column)) in terms[1..].iter_mut().zip(a.iter().zip(columns)) {
+                    *term = column.map(|number| factor * number);
+                }
+                *sums = cut_sums(&terms);
+            }
+        }
+    }
+}
+
+/// Sums each column of `terms`. The arithmetic is in f64, where it is exact.
+#[inline(always)]
+fn cut_sums<const WIDTH: usize>(terms: &[[f32; WIDTH]]) -> [f32; WIDTH] {
+    const EXPONENT: u32 = 0x7f80_0000;
+    const BEYOND_F32: u64 = (1 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS)) - 1;
+    let mut exponents = [f32::MIN_POSITIVE.to_bits(); WIDTH];
+    for term in terms {
+        for (exponent, number) in exponents.iter_mut().zip(term) {
+            // An infinity or a NaN must not become the unit, or the sum would lose it.
+            *exponent = (*exponent).max((number.to_bits() & EXPONENT).min(f32::MAX.to_bits() & EXPONENT));
+        }
+    }
+    let units = exponents.map(|exponent| f64::from(f32::from_bits(exponent)) * f64::from(f32::EPSILON));
+    let scales = units.map(f64::recip);
+    let mut totals = [0.0; WIDTH];
+    for term in terms {
+        for column in 0..WIDTH {
+            totals[column] += (f64::from(term[column]) * scales[column]).trunc();
+        }
+    }
+    std::array::from_fn(|column| {
+        f64::from_bits((totals[column] * units[column]).to_bits() & !BEYOND_F32) as f32
+    })
 }

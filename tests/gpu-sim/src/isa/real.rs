@@ -1,6 +1,7 @@
 //! Floating-point arithmetic. It is done in f64 and then rounded, so approximate instructions are
-//! more accurate here than on hardware.
+//! more accurate here than on hardware, unless rounding is loose.
 
+use super::approximate::{allowed_ulps, loosen};
 use super::integer::set_predicates;
 use super::types::{Type, field};
 use super::{Decoded, Decoder, lanewise};
@@ -226,24 +227,32 @@ pub fn decode(d: &mut Decoder) -> Decoded {
             [holds(0), if count == 2 { holds(1) } else { !holds(0) }]
         }),
         function => {
-            d.one_of(&["approx", "full"]);
-            let is_flushed_single = mode == Mode { flushes: true, ..Mode::plain(Float::F32, 1) };
-            let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
-            match function {
-                "div" if is_single => single(d, |[a, b]| a / b),
-                "div" => mode.apply(d, |[a, b]| a / b),
-                "rcp" if is_flushed_single => single(d, move |[a]| flush(flush(a).recip())),
-                "ex2" if is_flushed_single => single(d, move |[a]| flush(f64::from(a).exp2() as f32)),
-                "rcp" => mode.apply(d, |[a]| a.recip()),
-                "sqrt" => mode.apply(d, |[a]| a.sqrt()),
-                "rsqrt" => mode.apply(d, |[a]| a.sqrt().recip()),
-                "ex2" => mode.apply(d, |[a]| a.exp2()),
-                "lg2" => mode.apply(d, |[a]| a.log2()),
-                "sin" => mode.apply(d, |[a]| a.sin()),
-                "cos" => mode.apply(d, |[a]| a.cos()),
-                _ => mode.apply(d, |[a]| a.tanh()),
-            }
+            let is_approximate = d.one_of(&["approx", "full"]).is_some() && format == Float::F32;
+            let Some(ulps) = allowed_ulps(function).filter(|_| is_approximate) else {
+                return elementary(d, mode);
+            };
+            let result = d.peek_result()?;
+            Ok(loosen(elementary(d, mode)?, result, ulps))
         }
+    }
+}
+
+fn elementary(d: &mut Decoder, mode: Mode) -> Decoded {
+    let is_flushed_single = mode == Mode { flushes: true, ..Mode::plain(Float::F32, 1) };
+    let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
+    match d.mnemonic {
+        "div" if mode.is_plain(Float::F32, 1) => single(d, |[a, b]| a / b),
+        "div" => mode.apply(d, |[a, b]| a / b),
+        "rcp" if is_flushed_single => single(d, move |[a]| flush(flush(a).recip())),
+        "ex2" if is_flushed_single => single(d, move |[a]| flush(f64::from(a).exp2() as f32)),
+        "rcp" => mode.apply(d, |[a]| a.recip()),
+        "sqrt" => mode.apply(d, |[a]| a.sqrt()),
+        "rsqrt" => mode.apply(d, |[a]| a.sqrt().recip()),
+        "ex2" => mode.apply(d, |[a]| a.exp2()),
+        "lg2" => mode.apply(d, |[a]| a.log2()),
+        "sin" => mode.apply(d, |[a]| a.sin()),
+        "cos" => mode.apply(d, |[a]| a.cos()),
+        _ => mode.apply(d, |[a]| a.tanh()),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::arch::{
 };
 use crate::fault::{Fault, FaultKind, Problem};
 use crate::kernel::{Kernel, LoadError, Module};
-use crate::memory::{Counters, Global};
+use crate::memory::{AccessLog, Counters, Global};
 use crate::state::GridState;
 
 /// This many blocks are interleaved when the launch is not cooperative. More would only cost cache.
@@ -53,6 +53,8 @@ pub struct Gpu {
     pub memory: Global,
     /// A warp that runs more instructions than this is taken to loop forever.
     pub instruction_limit: u64,
+    /// Whether tensor cores and approximate instructions err as hardware may.
+    pub rounds_loosely: bool,
     random: SmallRng,
 }
 
@@ -71,6 +73,7 @@ impl Gpu {
             arch,
             memory: Global::new(arch.memory_bytes),
             instruction_limit: 1 << 28,
+            rounds_loosely: false,
             random: SmallRng::seed_from_u64(seed),
         }
     }
@@ -136,20 +139,22 @@ impl Gpu {
     pub fn run(&mut self, launch: &Launch) -> Result<Counters, Fault> {
         self.check(launch)
             .map_err(|limit| launch.kernel.fault(FaultKind::BeyondLimits, None, None, limit.to_string()))?;
-        let Self { arch, memory, instruction_limit, random } = self;
+        let Self { arch, memory, instruction_limit, rounds_loosely, random } = self;
         let mut grid = Grid {
             arch: *arch,
             launch,
             state: GridState {
                 params: &launch.params,
                 is_cooperative: launch.is_cooperative,
+                rounds_loosely: *rounds_loosely,
                 global: memory,
+                accesses: AccessLog::default(),
                 strong_writers: HashMap::new(),
                 events: 0,
             },
             instruction_limit: *instruction_limit,
         };
-        let result = grid.run(random);
+        let result = grid.run(random).and_then(|()| grid.state.accesses.judge(grid.state.global));
         let counters = self.memory.take_counters();
         result.map(|()| counters).map_err(|(block, problem)| {
             let place = [

@@ -47,6 +47,10 @@ impl Bits {
         self.words[index / 64] >> (index % 64) & 1 == 1
     }
 
+    pub fn has_any(&self, range: Range<usize>) -> bool {
+        self.count > 0 && spans(range).any(|(word, mask)| self.words[word] & mask != 0)
+    }
+
     pub fn first_unset(&self, range: Range<usize>) -> Option<usize> {
         let gap = |(word, mask): (usize, u64)| {
             let unset = mask & !self.words[word];

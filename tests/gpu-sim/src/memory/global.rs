@@ -3,7 +3,7 @@
 //! Each allocation has a vast window of addresses to itself, which is never reused, so an overrun
 //! or a use after free cannot land in another. No address is a valid host pointer.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -173,8 +173,12 @@ impl Global {
         self.find(address)
     }
 
-    pub(crate) fn was_stored_in_this_launch(&mut self, address: u64) -> bool {
-        self.find(address).is_ok_and(|(allocation, offset)| allocation.written.bits.get(offset as usize))
+    /// Whether any of these bytes was.
+    pub(crate) fn was_stored_in_this_launch(&mut self, bytes: Range<u64>) -> bool {
+        let len = (bytes.end - bytes.start) as usize;
+        self.find(bytes.start).is_ok_and(|(allocation, offset)| {
+            allocation.memory.range(offset, len).is_ok_and(|range| allocation.written.bits.has_any(range))
+        })
     }
 
     /// Ends a launch.

@@ -4,12 +4,14 @@ mod bits;
 mod global;
 mod history;
 mod plain;
+mod races;
 mod shared;
 mod tensor;
 
 pub use global::{Counters, Global, Traffic};
 pub use history::Access;
 pub use plain::Plain;
+pub use races::{AccessLog, Accessor};
 pub use shared::Shared;
 pub use tensor::{LANE_GROUP, TMEM_LANES, TensorMemory};
 

@@ -9,7 +9,7 @@ use super::groups::PendingStore;
 use super::mbarriers::Mbarriers;
 use crate::arch::{WARP, lanes_of};
 use crate::fault::{Checked, FaultKind, require};
-use crate::memory::{Access, Shared, TensorMemory};
+use crate::memory::{Access, Accessor, Shared, TensorMemory};
 use crate::order::Agent;
 use crate::ptx::Space;
 
@@ -157,7 +157,10 @@ impl Context<'_, '_> {
         len: usize,
     ) -> Checked<&[u8]> {
         match space {
-            Space::Global => self.grid.global.load(address, len),
+            Space::Global => {
+                self.note_global(agent, lane, address, len, false);
+                self.grid.global.load(address, len)
+            }
             Space::Local => self.block.local[self.thread(lane)].read(address, len),
             Space::Shared => {
                 let (shared, _, access) = self.memories(agent, lane);
@@ -183,7 +186,10 @@ impl Context<'_, '_> {
     ) -> Checked<()> {
         let thread = self.thread(lane);
         match space {
-            Space::Global => self.grid.global.store(address, data),
+            Space::Global => {
+                self.note_global(agent, lane, address, data.len(), true);
+                self.grid.global.store(address, data)
+            }
             Space::Local => self.block.local[thread].write(address, data),
             Space::Param => Err(FaultKind::Undefined.because("a kernel's parameters are read-only")),
             Space::Shared => {
@@ -193,9 +199,19 @@ impl Context<'_, '_> {
         }
     }
 
+    #[inline]
+    fn note_global(&mut self, agent: Agent, lane: usize, address: u64, len: usize, is_write: bool) {
+        let by = Accessor { block: self.block.index, thread: self.thread(lane) as u32, line: self.line };
+        match agent {
+            Agent::Atomic | Agent::AtomicRead => self.grid.accesses.note_strong(by.block, is_write),
+            _ => self.grid.accesses.note(by, address, len, is_write),
+        }
+    }
+
     /// Reads shared memory now, and writes global memory once the copy is waited for.
     pub fn start_bulk_store(&mut self, lane: usize, address: u64, bytes: Vec<u8>) -> Checked<()> {
         self.grid.global.check(address, bytes.len())?;
+        self.note_global(Agent::BulkStore, lane, address, bytes.len(), true);
         let thread = self.thread(lane);
         let stamp = self.memories(Agent::BulkStore, lane).2.stamp;
         self.block.bulk_stores.insert(thread, stamp);
@@ -217,7 +233,7 @@ impl Context<'_, '_> {
         }
         self.grid.strong_writers.insert(address, self.block.index);
         self.grid.events += 1;
-        self.write(Agent::Thread, lane, (space, address), data)
+        self.write(Agent::Atomic, lane, (space, address), data)
     }
 
     /// Notes the first lane's strong read that changed nothing. Seeing the same again is a spin,
@@ -227,7 +243,7 @@ impl Context<'_, '_> {
         let is_global = space == Space::Global;
         if is_global && self.is_poll && !self.grid.is_cooperative {
             let is_own = self.grid.strong_writers.get(&address) == Some(&self.block.index);
-            let is_foreign = !is_own && self.grid.global.was_stored_in_this_launch(address);
+            let is_foreign = !is_own && self.grid.global.was_stored_in_this_launch(address..address + 1);
             require!(
                 !is_foreign,
                 SpinsOnAnotherBlock,

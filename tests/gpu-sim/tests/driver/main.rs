@@ -17,12 +17,13 @@ fn main() {
     if let Ok(name) = env::var(PROGRAM_VARIABLE) {
         return programs::run(&name);
     }
-    let tests: [(&str, fn()); 7] = [
+    let tests: [(&str, fn()); 8] = [
         ("a_captured_graph_replays_on_each_architecture", a_captured_graph_replays_on_each_architecture),
         ("work_runs_only_when_it_is_waited_for", || _ = simulate("streams", &[])),
         ("misuse_gets_the_real_drivers_codes", || _ = simulate("misuse", &[])),
         ("tensor_maps_reach_kernels", || _ = simulate("tensor_map", &[])),
         ("a_fault_is_printed_and_sticks", a_fault_is_printed_and_sticks),
+        ("late_copies_show_what_staging_hides", late_copies_show_what_staging_hides),
         ("exec_becomes_the_command", exec_becomes_the_command),
         ("nothing_that_cargo_runs_finds_the_simulator", nothing_that_cargo_runs_finds_the_simulator),
     ];
@@ -70,6 +71,14 @@ fn a_captured_graph_replays_on_each_architecture() {
 fn a_fault_is_printed_and_sticks() {
     let [_, report] = simulate("fault", &[]);
     assert!(report.starts_with("gpu-sim: out-of-bounds access in kernel `scale` at PTX line 11, block (3, 0, 0), thread (7, 0, 0)"), "{report}");
+}
+
+fn late_copies_show_what_staging_hides() {
+    assert_eq!(simulate("early_reuse", &[])[0], "[1]");
+    assert_eq!(simulate("early_reuse", &["--late-copies"])[0], "[2]");
+    assert_eq!(simulate("mapped_source", &[])[0], "CUDA_SUCCESS");
+    let [code, reason] = simulate("mapped_source", &["--late-copies"]);
+    assert!(code == "CUDA_ERROR_INVALID_VALUE" && reason.contains("reads the mapped file"), "{reason}");
 }
 
 fn exec_becomes_the_command() {

@@ -43,6 +43,8 @@ pub fn run(name: &str) {
         "streams" => streams,
         "misuse" => misuse,
         "tensor_map" => tensor_map,
+        "early_reuse" => early_reuse,
+        "mapped_source" => mapped_source,
         _ => fault,
     };
     program(&context, &context.new_stream().unwrap(), &scale).unwrap();
@@ -232,5 +234,21 @@ fn tensor_map(context: &Arc<CudaContext>, stream: &Arc<CudaStream>, _: &Scale) -
         })
     }?;
     assert_eq!(stream.clone_dtoh(&out)?, [12, 13, 14, 15, 20, 21, 22, 23]);
+    Ok(())
+}
+
+/// It prints what the device got of a buffer that was changed before its copy was waited for.
+fn early_reuse(_: &Arc<CudaContext>, stream: &Arc<CudaStream>, _: &Scale) -> Outcome {
+    let mut source = vec![1u32];
+    let values = stream.clone_htod(&source)?;
+    source[0] = 2;
+    print!("{:?}", stream.clone_dtoh(&values)?);
+    std::hint::black_box(source);
+    Ok(())
+}
+
+/// A program's constants lie in a mapping of its own file.
+fn mapped_source(_: &Arc<CudaContext>, stream: &Arc<CudaStream>, _: &Scale) -> Outcome {
+    print!("{:?}", code(stream.clone_htod(SCALE.as_bytes())));
     Ok(())
 }

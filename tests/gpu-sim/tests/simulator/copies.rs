@@ -98,7 +98,8 @@ fn cp_async_fills_with_zeros_and_can_signal_an_mbarrier() {
 #[test]
 fn counters_tell_distinct_bytes_from_all_loads() {
     let body = format!(
-        "ld.global.u32 %r0, [%my_in]; ld.global.u8 %r0, [%in+1001]; st.global.u16 [%my_out], %t;
+        "ld.global.u32 %r0, [%my_in]; ld.global.u8 %r0, [%in+1001];
+        setp.eq.u32 %p0, %b, 1; @%p0 st.global.u16 [%my_out], %t;
         {INIT} @%leader mbarrier.arrive.expect_tx.shared.b64 _, [barrier], 512;
         @%leader cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%s], [%in+128], 512, [barrier]; {WAIT}"
     );

@@ -253,11 +253,27 @@ fn a_spin_on_another_block_needs_a_cooperative_launch() {
 }
 
 #[test]
+fn blocks_race_in_global_memory() {
+    let own_word = "mad.wide.u32 %d0, %b, 4, %out;";
+    for body in [
+        "st.global.u32 [%out], 7; // HERE",
+        // Each block's last byte is the next one's first.
+        "mad.wide.u32 %d0, %b, 1, %out; st.global.u8 [%d0], 1; st.global.u8 [%d0+1], 1; // HERE",
+        &format!("{own_word} ld.global.u32 %r0, [%d0+4];\nst.global.u32 [%d0], %r0; // HERE"),
+    ] {
+        check_with(1, body, &[Race], |test| Test { blocks: 9, ..test });
+    }
+    let in_place = "mad.wide.u32 %d0, %b, 1, %out; ld.global.u8 %r0, [%d0]; ld.global.u32 %r1, [%in+4];
+        add.u32 %r0, %r0, %r1; st.global.u8 [%d0], %r0; st.global.u8 [%d0], %r0;";
+    assert_eq!(Test { blocks: 4, ..Test::new(1, in_place) }.output(1), [0x0101_0101]);
+}
+
+#[test]
 fn the_last_block_to_finish_may_read_the_others_results() {
     let body = "mad.wide.u32 %d0, %b, 4, %out; st.global.u32 [%d0+8], %b; fence.acq_rel.gpu;
         atom.global.add.u32 %r0, [%out+4], 1; setp.ne.u32 %p0, %r0, 9; @%p0 ret;
         mov.u32 %r1, 0; mov.u32 %r2, 0;
-        next: mad.wide.u32 %d0, %r2, 4, %out; ld.volatile.global.u32 %r3, [%d0+8]; add.u32 %r1, %r1, %r3;
+        next: mad.wide.u32 %d0, %r2, 4, %out; ld.global.u32 %r3, [%d0+8]; add.u32 %r1, %r1, %r3;
         add.u32 %r2, %r2, 1; setp.lt.u32 %p0, %r2, 10; @%p0 bra next;
         st.global.u32 [%out], %r1;";
     assert_eq!(Test { blocks: 10, ..Test::new(1, body) }.output(1), [45]);

@@ -54,6 +54,7 @@ pub struct Test {
     /// Its address is taken as 0 for the input, or 1 for the output.
     pub map: Option<TensorMapFields>,
     pub is_cooperative: bool,
+    pub rounds_loosely: bool,
 }
 
 impl Test {
@@ -73,6 +74,7 @@ impl Test {
             input: bytes_of(0..OUTPUT_WORDS as u32),
             map: None,
             is_cooperative: false,
+            rounds_loosely: false,
         }
     }
 
@@ -106,6 +108,7 @@ impl Test {
     pub fn run(&self, seed: u64) -> Result<(Vec<u32>, Counters), Fault> {
         let mut gpu = thor(seed);
         gpu.instruction_limit = 1_000_000;
+        gpu.rounds_loosely = self.rounds_loosely;
         let (launch, out) = self.launch(&mut gpu);
         let counters = gpu.run(&launch)?;
         let (words, _) = gpu.memory.read(out, 4 * OUTPUT_WORDS).unwrap().as_chunks();

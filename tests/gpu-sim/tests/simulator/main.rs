@@ -1,4 +1,4 @@
-//! The interpreter: against Triton's kernels, against the ISA, and on kernels that are broken on purpose.
+//! The interpreter: against other compilers' kernels, against the ISA, and on kernels that are broken on purpose.
 
 mod conversions;
 mod copies;
@@ -6,5 +6,6 @@ mod faults;
 mod harness;
 mod instructions;
 mod loading;
+mod rounding;
 mod warps;
 mod witnesses;

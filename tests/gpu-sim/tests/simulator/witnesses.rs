@@ -1,4 +1,4 @@
-//! Kernels that Triton compiled, through the `gpu-sim launch` command.
+//! Kernels that Triton and CUTLASS compiled, through the `gpu-sim launch` command.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,10 +24,21 @@ fn every_witness_matches_under_several_schedules() {
     let files = fs::read_dir(witness("any").parent().unwrap()).unwrap().map(|file| file.unwrap().path());
     let descriptions: Vec<PathBuf> =
         files.filter(|path| path.extension().is_some_and(|extension| extension == "json")).collect();
-    assert_eq!(descriptions.len(), 12);
+    assert_eq!(descriptions.len(), 13);
     for (path, seed) in descriptions.iter().flat_map(|path| ["0", "1", "2", "3"].map(|seed| (path, seed))) {
         let (succeeded, printed) = launch(path, &["--seed", seed]);
         assert!(succeeded && printed.starts_with("ok"), "{}: {printed}", path.display());
+    }
+}
+
+/// Cutting a sum short moves it by less than a millionth of its terms, which every tolerance but zero allows.
+#[test]
+fn witnesses_of_both_kinds_of_tensor_core_match_under_loose_rounding() {
+    for name in ["attention_sm80", "attention_fp8kv_sm110", "nvfp4_mma_sm120", "nvfp4_cutlass_n192_sm110"] {
+        let description = Description::read(&witness(name)).unwrap();
+        let mut gpu = Gpu::new(description.arch().unwrap(), 0);
+        gpu.rounds_loosely = true;
+        description.run(&mut gpu).unwrap();
     }
 }
 

@@ -7,7 +7,7 @@ use crate::arch::WARP;
 use crate::fault::{Checked, require};
 use crate::float::Float;
 use crate::isa::decoder::Address;
-use crate::isa::product::multiply;
+use crate::isa::product::{accumulate_loosely, multiply};
 use crate::isa::real::Mode;
 use crate::isa::types::Type;
 use crate::isa::{Decoded, Decoder, Predicate, action};
@@ -117,11 +117,22 @@ impl Mma {
             .rfold(0u128, |all, &word| all << 32 | u128::from(c.get(word)[lane] as u32));
         let columns = sums.column..sums.column + product.b.rows;
         let half = Mode::plain(Float::F16, 1);
+        let rounds_loosely = c.grid.rounds_loosely && !product.sums_in_f16;
         let (_, tensor, access) = c.memories(Agent::Mma, lane);
         for lanes in sums.quarters() {
             tensor.check_accumulate(&access, lanes, columns.clone(), accumulates)?;
         }
-        let products = multiply(&a, &b, depth);
+        let products = if rounds_loosely {
+            let mut old = vec![];
+            for lane in sums.lanes() {
+                let carried = |&word: &u32| if accumulates { f32::from_bits(word) * self.carry } else { 0.0 };
+                old.extend(tensor.lane(lane)[columns.clone()].iter().map(carried));
+            }
+            accumulate_loosely(&a, &b, depth, &mut old);
+            old
+        } else {
+            multiply(&a, &b, depth)
+        };
         for (lane, products) in
             sums.lanes().zip(products.chunks(columns.len())).filter(|(lane, _)| skipped >> lane & 1 == 0)
         {
@@ -131,7 +142,7 @@ impl Mma {
                 } else {
                     f32::from_bits(*word)
                 };
-                let sum = if accumulates { old * self.carry + new } else { new };
+                let sum = if accumulates && !rounds_loosely { old * self.carry + new } else { new };
                 *word = if product.sums_in_f16 { half.write(sum.into(), 0) as u32 } else { sum.to_bits() };
             }
         }
