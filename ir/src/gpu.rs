@@ -80,7 +80,7 @@ pub const SM80: &GpuSpec = &GpuSpec {
     has_narrow_conversions: false,
     rates: Rates {
         device: "Jetson AGX Orin",
-        gigabytes_per_second: 190,
+        gigabytes_per_second: 153,
         launch_microseconds: 3,
         mma_sync_teraflops: 32,
     },

@@ -211,3 +211,13 @@ fn further_agents_cost_thor_only_their_own_state() {
     let further = (plain(8) - plain(1)) / 7.0 / (state_bytes as f64 / 260e9);
     assert!((1.0..1.1).contains(&further), "{further}");
 }
+
+/// A tile of 128 by 192 by 64 loads 11,776 bytes, and Thor's 20 SMs take in at most 64 a cycle at 1575 MHz.
+/// Orin's memory was measured at 152.8 GB/s (infinigence/ApxInf, `doc/jetson-roofline.md`).
+#[test]
+fn no_rate_of_the_cost_model_is_beyond_the_hardware() {
+    let fed = 2.0 * 128.0 * 192.0 * 64.0 / 11_776.0 * 64.0 * 20.0 * 1575e6 / 1e12;
+    let fastest = THOR.manifest.kernels.iter().filter_map(|kernel| kernel.schedule.tensor_teraflops()).max();
+    assert_eq!(fastest, Some(fed as u32));
+    assert_eq!(eitri_ir::gpu::SM80.rates.gigabytes_per_second, 153);
+}

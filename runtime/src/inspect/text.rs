@@ -30,7 +30,10 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     if let Some(roofline) = &report.roofline {
         let device = &roofline.device;
         let rate = roofline.gigabytes_per_second;
-        writeln!(out, "times    modelled, not measured: {device} at {rate} GB/s and its tensor rates")?;
+        writeln!(
+            out,
+            "times    modelled, not measured: lower bounds for {device}, at {rate} GB/s and its tensor rates"
+        )?;
         match &report.kernels[0].cubins[..] {
             [] => writeln!(out, "cubins   none, and so no register counts: no ptxas was found")?,
             cubins => {

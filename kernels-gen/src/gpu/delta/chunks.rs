@@ -18,7 +18,7 @@ use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
 use crate::gpu::{Bucket, Stage, Stages};
 use crate::math::exp;
 
-/// This leaves room for a second block on every GPU.
+/// This leaves room for a second block where an SM has 164 KiB or more, so not on sm_86, sm_89 or sm_120.
 const PIPELINE_BYTES: usize = 72 << 10;
 
 /// A lane's share of a panel's columns for a chunk's rows.

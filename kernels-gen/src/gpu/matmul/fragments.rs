@@ -25,7 +25,7 @@ const GROUP_ROWS: usize = 8;
 const GROUP_SUMS: usize = STRIP * GROUP_ROWS / WARP;
 /// One fragment meets this many chunks of a row of activations.
 const FRAGMENT_CHUNKS: usize = DEPTH * size_of::<bf16>() / CHUNK;
-/// This leaves room for a second block on every GPU.
+/// This leaves room for a second block where an SM has 164 KiB or more, so not on sm_86, sm_89 or sm_120.
 const PIPELINE_BYTES: usize = 72 << 10;
 /// Decoded NVFP4 weights are this much too small, which keeps their scales within bf16's range.
 const NVFP4_REDUCTION: f32 = 256.0;

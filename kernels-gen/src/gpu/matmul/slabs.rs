@@ -32,7 +32,10 @@ const SHEET_COLUMNS: usize = 4;
 /// An instruction's N must be a multiple of this.
 const ROW_STEP: usize = 16;
 
-const CONTROL_BYTES: usize = 256;
+/// The ISA asks only for 16, but with this every slab and sheet lies at a multiple of 512, as CUTLASS's do.
+const CONTROL_BYTES: usize = 512;
+/// An SM takes in at most 64 bytes a cycle, and Thor has 20 of them at 1.575 GHz.
+const L2_TERABYTES_PER_SECOND: f64 = 64.0 * 20.0 * 1.575e-3;
 const STAGING_BYTES: usize = FINISHING_WARPS * WARP * STAGED_ROW_BYTES;
 
 pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
@@ -41,11 +44,7 @@ pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
     let tiling = Tiling::new(finish, weights, activations::slabs(x, bucket), extent, bucket);
     let max_tiles = tiling.column_tiles() * bucket.rows(extent).div_ceil(tiling.x.tile_rows);
     let shared_bytes = CONTROL_BYTES + STAGING_BYTES + tiling.stages * tiling.stage_bytes();
-    let teraflops = match weights.format {
-        Format::Nvfp4 => 878,
-        Format::Fp8 => 439,
-        _ => 130,
-    };
+    let teraflops = tiling.teraflops();
     Stage::new(max_tiles, THREADS, move |f| Block::enter(f, &tiling).run())
         .with_shared(shared_bytes)
         .on_tensor_cores(teraflops)
@@ -72,6 +71,18 @@ impl Tiling {
 
     fn stage_bytes(&self) -> usize {
         STAGE_SLABS * (self.weights.slab_bytes() + self.x.slab_bytes())
+    }
+
+    /// The rate is what others have measured for the format, or what the L2 cache can feed a tile, if that is less.
+    fn teraflops(&self) -> u32 {
+        let measured = match self.weights.format {
+            Format::Nvfp4 => 878,
+            Format::Fp8 => 439,
+            _ => 130,
+        };
+        let operations = 2 * WEIGHT_TILE_ROWS * self.x.tile_rows * self.weights.depth;
+        let bytes = self.weights.tile_bytes() + self.x.tile_bytes();
+        measured.min((operations as f64 / bytes as f64 * L2_TERABYTES_PER_SECOND) as u32)
     }
 
     fn scale_columns(&self) -> usize {
