@@ -76,3 +76,22 @@ fn a_runner_that_the_device_cannot_use_is_refused() {
     assert_refused(&mut bundle(&cpu, "missing", &out), &["cannot use missing as the runner"]);
     assert!(!out.exists());
 }
+
+/// The settings are those that systemd.service(5) and systemd.unit(5) describe.
+#[test]
+fn the_unit_starts_cuda_after_a_reboot_and_does_not_loop() {
+    let out = TempDir::new().unwrap();
+    let (artifact, _) = compile_with(&fixtures::path("tiny-llama"), "--target sm80 --no-weights");
+    let (_, said) = succeed(&mut bundle(&artifact, runner().get_program(), out.path()));
+    assert!(said.contains("the runner needs glibc 2.3"), "{said}");
+    let unit = fs::read_to_string(out.path().join("eitri.service")).unwrap();
+    let (general, service) = unit.split_once("[Service]").unwrap();
+    let has = |section: &str, setting: &str| section.lines().any(|line| line == setting);
+    assert!(has(service, "ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0"), "{unit}");
+    assert!(has(general, "StartLimitIntervalSec=30min") && has(general, "RequiresMountsFor=/opt/eitri"));
+    assert!(has(service, "TimeoutStopSec=15min"));
+
+    let mistyped =
+        runner().arg("serve").arg(&artifact).arg("--prot=1").output().unwrap().status.code().unwrap();
+    assert!(has(service, &format!("RestartPreventExitStatus={mistyped}")), "{unit}");
+}

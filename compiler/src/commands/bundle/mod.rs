@@ -43,7 +43,7 @@ impl Bundle {
         let program = map_file(&self.runner).with_context(unusable)?;
         let path = cache::artifact_for(&self.artifact)?;
         let artifact = Artifact::open(&path)?;
-        runner::check(&program, &artifact).with_context(unusable)?;
+        let glibc = runner::check(&program, &artifact).with_context(unusable)?;
 
         let name = self.artifact_name(&path, &artifact)?;
         let unit = unit::text(&name, artifact.manifest.device.gpu.is_some());
@@ -62,7 +62,12 @@ impl Bundle {
             .with_context(|| format!("cannot write into {}", self.output.display()))?;
 
         if artifact.manifest.weights.is_none() {
-            log::warn!("the artifact has no weights, so the device can verify it but not serve it");
+            log::warn!("the artifact has no weights, so the device can verify and time it but not serve it");
+        }
+        if let Some(version) = glibc {
+            log::info!(
+                "note: the runner needs glibc {version}; JetPack 6 has 2.35 and JetPack 5 has 2.31. For an older one, build it on the device"
+            );
         }
         let bytes = human_bytes(artifact.file().len() + program.len());
         log::info!("wrote {} ({bytes}); {UNIT} begins with the steps to install it", self.output.display());

@@ -10,7 +10,8 @@ const SECTION: &str = ".eitri.reads";
 const REMEDY: &str =
     "take eitri-runner from a release archive, or build it with `cargo build --release -p eitri-runtime`";
 
-pub fn check(program: &[u8], artifact: &Artifact) -> Result<()> {
+/// It gives the version of glibc that the runner needs, if any.
+pub fn check(program: &[u8], artifact: &Artifact) -> Result<Option<String>> {
     let program = object::File::parse(program)
         .ok()
         .with_context(|| format!("it is not a whole Linux program; {REMEDY}"))?;
@@ -36,5 +37,11 @@ pub fn check(program: &[u8], artifact: &Artifact) -> Result<()> {
         "it reads artifacts up to format version {reads}, and this one has {}; use a newer runner",
         artifact.format_version()
     );
-    Ok(())
+    Ok(newest_glibc(&program))
+}
+
+fn newest_glibc(program: &object::File) -> Option<String> {
+    let names = String::from_utf8_lossy(program.section_by_name(".dynstr")?.data().ok()?);
+    let minor = |name: &str| name.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
+    names.split('\0').filter_map(minor).max().map(|minor| format!("2.{minor}"))
 }
