@@ -24,6 +24,7 @@ use eitri_ir::cost::CostModel;
 use eitri_ir::gpu::GpuSpec;
 use eitri_ir::{Signature, Type};
 pub use emit::CODE_CACHE_VARIABLE;
+pub use gpu::probe::probe_ptx;
 pub use packing::Packing;
 use shapes::{even_part, whole_blocks};
 

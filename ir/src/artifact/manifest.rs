@@ -250,15 +250,26 @@ impl Grid {
     }
 }
 
+impl Entry {
+    /// The launches of all its plans, and of `commit`.
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.plans.iter().flat_map(|plan| &plan.launches).chain(&self.commit)
+    }
+}
+
 impl Manifest {
     pub fn entry(&self, name: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.name == name)
     }
 
+    /// An artifact without weights still says where its launches would find them.
+    pub fn weight_bytes(&self) -> usize {
+        let end = |arg: &Arg| if let Arg::Weights(span) = arg { span.offset + span.len } else { 0 };
+        self.launches().flat_map(|launch| &launch.args).map(end).max().unwrap_or(0)
+    }
+
     /// The launches of the model's entry points, without those of its checks.
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.entries
-            .iter()
-            .flat_map(|entry| entry.plans.iter().flat_map(|plan| &plan.launches).chain(&entry.commit))
+        self.entries.iter().flat_map(Entry::launches)
     }
 }

@@ -105,6 +105,11 @@ impl Artifact {
         &self.bytes[span.offset..][..span.len]
     }
 
+    /// Lets go of a span's memory. It is read from the file again if it is needed.
+    pub fn release(&self, span: Span) {
+        release(&self.bytes, span);
+    }
+
     pub fn text(&self, span: Span) -> std::borrow::Cow<'_, str> {
         String::from_utf8_lossy(self.bytes(span))
     }
@@ -134,10 +139,14 @@ fn checksum(file: &Mmap) -> u64 {
     for start in (0..file.len()).step_by(PIECE_BYTES) {
         let end = file.len().min(start + PIECE_BYTES);
         sum.update(&file[start.max(HEADER_BYTES)..end]);
-        // SAFETY: the map is of a file and read-only, so the same bytes come back when they are read.
-        _ = unsafe { file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+        release(file, Span { offset: start, len: end - start });
     }
     sum.digest()
+}
+
+fn release(file: &Mmap, span: Span) {
+    // SAFETY: the map is of a file and read-only, so the same bytes come back when they are read.
+    _ = unsafe { file.unchecked_advise_range(UncheckedAdvice::DontNeed, span.offset, span.len) };
 }
 
 fn corrupt(why: &str) -> Problem {

@@ -5,7 +5,7 @@ mod rows;
 mod state;
 mod walk;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rows::Matrix;
@@ -79,6 +79,30 @@ impl<'w> Interpreter<'w> {
     /// Runs a step. `inputs` are the entry's activation parameters; the result is all that it
     /// returns besides state. A row of a `top` value is read by [`crate::step::Top::from_words`].
     pub fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
+        let results = self.results(&self.function, step, inputs);
+        let (states, outputs): (Vec<Data>, Vec<Data>) =
+            results.into_iter().partition(|data| matches!(data, Data::State(_)));
+        if !states.is_empty() {
+            self.states = states;
+        }
+        outputs.iter().map(|data| data.rows().clone()).collect()
+    }
+
+    /// Runs only the ops of a step that its states depend on.
+    pub fn advance(&mut self, step: &Step, inputs: &[Rows]) {
+        let mut function = self.function.clone();
+        function.results = self.function.states(&self.function.results).collect();
+        let mut needed: HashSet<Value> = function.results.iter().copied().collect();
+        for node in self.function.nodes.iter().rev() {
+            if node.results.iter().any(|result| needed.contains(result)) {
+                needed.extend(&node.inputs);
+            }
+        }
+        function.nodes.retain(|node| node.results.iter().any(|result| needed.contains(result)));
+        self.states = self.results(&function, step, inputs);
+    }
+
+    fn results(&self, function: &Function, step: &Step, inputs: &[Rows]) -> Vec<Data<'w>> {
         let mut inputs = inputs.iter();
         let mut states = self.states.iter();
         let args = self.function.params.iter().map(|&param| match self.function.ty(param) {
@@ -86,13 +110,7 @@ impl<'w> Interpreter<'w> {
             ty if ty.is_state() => states.next().expect("one state for each parameter").clone(),
             _ => Data::Rows(Arc::new(inputs.next().expect("one input for each parameter").clone())),
         });
-        let results = run(&self.function, args.collect(), self.leaves.clone(), step);
-        let (states, outputs): (Vec<Data>, Vec<Data>) =
-            results.into_iter().partition(|data| matches!(data, Data::State(_)));
-        if !states.is_empty() {
-            self.states = states;
-        }
-        outputs.iter().map(|data| data.rows().clone()).collect()
+        run(function, args.collect(), self.leaves.clone(), step)
     }
 
     /// Commits the path of the last step, a tree, that ends at row `accepted`.

@@ -44,9 +44,36 @@ impl Packed {
     pub fn tensors<'w>(&self, weights: &'w dyn Weights) -> Result<Vec<Tensor<'w>>, WeightError> {
         self.leaves.iter().map(|(leaf, ty)| Tensor::of_leaf(leaf, ty, weights)).collect()
     }
+
+    /// The same with one tile of rows in each matrix. Its header and the rest, each repeated, make a valid whole.
+    pub fn sample(&self) -> Self {
+        const ROWS: usize = slabs::WEIGHT_TILE_ROWS;
+        let mut sample = self.clone();
+        match &mut sample.layout {
+            WeightLayout::Columns { .. } => return sample,
+            WeightLayout::Table { rows, .. } => *rows = ROWS,
+            WeightLayout::Lanes(strips) | WeightLayout::Slabs(strips) | WeightLayout::Fragments(strips) => {
+                strips.widths.fill(ROWS);
+            }
+        }
+        for (_, ty) in &mut sample.leaves {
+            if let Type::Weight { shape, .. } = ty {
+                shape[0] = ROWS;
+            }
+        }
+        sample
+    }
 }
 
 impl WeightLayout {
+    /// The bytes of tensor scales that come before the matrix.
+    pub fn header_bytes(&self) -> usize {
+        match self {
+            Self::Slabs(strips) | Self::Fragments(strips) => strips.factor_bytes(),
+            Self::Columns { .. } | Self::Table { .. } | Self::Lanes(_) => 0,
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         match *self {
             Self::Columns { rows, columns } => (rows * columns).next_multiple_of(STRIP) * size_of::<f32>(),

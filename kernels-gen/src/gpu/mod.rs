@@ -16,6 +16,7 @@ mod frame;
 mod kv;
 mod matmul;
 mod pipeline;
+pub(crate) mod probe;
 pub(crate) mod ptx;
 mod rope;
 mod rowwise;

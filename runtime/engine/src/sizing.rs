@@ -5,7 +5,7 @@ use std::num::NonZero;
 use anyhow::{Result, ensure};
 use eitri_device::Capacity;
 use eitri_ir::DRAFT;
-use eitri_ir::artifact::{Arg, Manifest};
+use eitri_ir::artifact::Manifest;
 use eitri_ir::step::PAGE_TOKENS;
 
 use crate::cache::StateSizes;
@@ -38,18 +38,12 @@ impl Sizing {
         let working_bytes: usize = loaded().map(|entry| capacity.bytes(entry)).sum();
         Ok(Self {
             context,
-            memory_bytes: weight_bytes(manifest) + working_bytes,
+            memory_bytes: manifest.weight_bytes() + working_bytes,
             capacity,
             states: sizes,
             strategy,
         })
     }
-}
-
-/// An artifact without weights still says where its launches would find them.
-fn weight_bytes(manifest: &Manifest) -> usize {
-    let end = |arg: &Arg| if let Arg::Weights(span) = arg { span.offset + span.len } else { 0 };
-    manifest.launches().flat_map(|launch| &launch.args).map(end).max().unwrap_or(0)
 }
 
 fn choose_context(limit: usize, sizes: StateSizes, options: &LoadOptions) -> Result<usize> {
