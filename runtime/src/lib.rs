@@ -15,7 +15,8 @@
 //!
 //! What this page lists stays stable. Hidden modules serve Eitri's compiler and tests, and may change at any time.
 
-mod bench;
+#[doc(hidden)]
+pub mod bench;
 
 #[doc(hidden)]
 pub mod cli;
@@ -25,5 +26,6 @@ mod inspect;
 mod local;
 #[doc(hidden)]
 pub mod tls;
+mod verify;
 
 pub use embed::{Error, Options, Runner};

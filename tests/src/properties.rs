@@ -52,7 +52,14 @@ pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R,
 pub fn kernels_are_right(path: &Path, prefill_rows: usize, seed: u64) {
     let device = Device::open(Artifact::open(path).unwrap(), None).unwrap();
     let manifest = &device.artifact.manifest;
-    let options = Options { prefill_rows, seed, takes_times: false };
+    let options = Options {
+        prefill_rows,
+        context: 0,
+        seed,
+        compares_with_plain_decoding: false,
+        repeats: 0,
+        takes_times: false,
+    };
     let mut unseen: Vec<usize> = manifest.launches().map(|launch| launch.kernel).collect();
     for check in &manifest.checks {
         let context = format!("with {} in {}", manifest.formats, check.ir);

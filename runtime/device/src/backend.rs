@@ -2,15 +2,30 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use eitri_ir::artifact::{Entry, Launch};
+use memmap2::MmapMut;
 
+use crate::cuda::{Code, Probes};
+use crate::failure::Failure;
+use crate::random_weights::RandomFills;
 use crate::relay::{Relay, Transfer};
 
 /// Packed weights in the host's memory.
-pub type WeightBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+pub trait WeightBytes: Send + Sync {
+    fn bytes(&self) -> &[u8];
+
+    /// Says that a GPU has its own copy of a range, so the host need not keep that in memory.
+    fn release(&self, _range: Range<usize>) {}
+}
+
+impl WeightBytes for MmapMut {
+    fn bytes(&self) -> &[u8] {
+        self
+    }
+}
 
 /// Packed weights where kernels can read them.
 pub struct Weights {
@@ -42,13 +57,35 @@ pub trait Backend: Send + Sync {
     /// What a further row is taken to add to a step, as a share of a step of one row.
     fn row_cost_prior(&self) -> f32;
 
-    /// The least time that memory took to move about `bytes`, in a few tries.
-    fn time_memory(&self, bytes: usize) -> Result<Duration>;
+    /// Measures the bytes a second that can be read from memory, on far more than a cache holds.
+    fn bandwidth(&self) -> Result<f64>;
+
+    /// Only a GPU has these.
+    fn probes(&self) -> Result<Option<Probes>> {
+        Ok(None)
+    }
+
+    /// How a GPU got a kernel, once it has been loaded.
+    fn code_of(&self, _kernel: usize) -> Option<Code> {
+        None
+    }
+
+    /// Why the device can do no more work, if that is so.
+    fn failure(&self) -> Option<Failure> {
+        None
+    }
+
+    /// The clock by which the device's work is timed.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
 
     /// Refuses a program that needs more memory than there is, before any is taken.
     fn check_room(&self, weight_bytes: usize, sizes: &Sizes) -> Result<()>;
 
-    fn place(&self, bytes: WeightBytes) -> Result<Weights>;
+    fn place(&self, source: Box<dyn WeightBytes>) -> Result<Weights>;
+
+    fn place_random(&self, weights: &RandomFills) -> Result<Weights>;
 
     fn relay(&self, bytes: usize) -> Result<Relay>;
 
@@ -83,6 +120,9 @@ pub trait Executor: Send {
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()>;
+
+    /// While it is watched, an executor waits for each launch, so that a failure names its kernel.
+    fn watch(&mut self, _is_watched: bool) {}
 
     /// The bytes of a result, given the range that it was run with.
     fn result(&self, index: usize, range: Range<usize>) -> &[u8];

@@ -1,15 +1,23 @@
 //! Opens the device that an artifact is for, and loads the artifact's entry points onto it.
 
 use std::num::NonZero;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use eitri_ir::artifact::{Artifact, Entry, Limits, Manifest, Span};
 
 use crate::backend::{Backend, WeightBytes, Weights};
+use crate::cuda::{Code, Probes};
+use crate::failure::Failure;
 use crate::program::{Capacity, Program};
+use crate::random_weights::RandomFills;
 use crate::relay::Relay;
 use crate::{cpu, cuda};
+
+/// No step takes nearly so long, even on the slowest GPU at the longest context.
+const USUAL_DEADLINE: Duration = Duration::from_secs(600);
 
 /// What the entry points of one artifact share.
 pub struct Device {
@@ -21,6 +29,15 @@ pub struct Device {
 impl Device {
     /// Only the CPU uses `threads`, which are one for each core by default.
     pub fn open(artifact: Artifact, threads: Option<NonZero<usize>>) -> Result<Self> {
+        Self::open_with_deadline(artifact, threads, USUAL_DEADLINE)
+    }
+
+    /// A GPU has failed if it is waited for for longer than `deadline`.
+    pub fn open_with_deadline(
+        artifact: Artifact,
+        threads: Option<NonZero<usize>>,
+        deadline: Duration,
+    ) -> Result<Self> {
         let artifact = Arc::new(artifact);
         let Manifest { limits, device: needs, .. } = &artifact.manifest;
         ensure!(
@@ -29,14 +46,35 @@ impl Device {
             Limits::CURRENT
         );
         let backend: Arc<dyn Backend> = match needs.gpu {
-            Some(gpu) => Arc::new(cuda::Cuda::open(artifact.clone(), gpu)?),
+            Some(gpu) => Arc::new(cuda::Cuda::open(artifact.clone(), gpu, deadline)?),
             None if needs.target == "cpu" => Arc::new(cpu::Cpu::open(artifact.clone(), threads)?),
             None => bail!(
                 "the artifact is for the target `{}`, which this runner lacks; upgrade Eitri",
                 needs.target
             ),
         };
-        Ok(Self { artifact, backend, weights: OnceLock::new() })
+        Ok(Self::with_backend(artifact, backend))
+    }
+
+    pub fn with_backend(artifact: Arc<Artifact>, backend: Arc<dyn Backend>) -> Self {
+        Self { artifact, backend, weights: OnceLock::new() }
+    }
+
+    pub fn clock(&self) -> Clock {
+        Clock(self.backend.clone())
+    }
+
+    /// Once there is one, only a new process can use the device.
+    pub fn failure(&self) -> Option<Failure> {
+        self.backend.failure()
+    }
+
+    pub fn probes(&self) -> Result<Option<Probes>> {
+        self.backend.probes()
+    }
+
+    pub fn code_of(&self, kernel: usize) -> Option<Code> {
+        self.backend.code_of(kernel)
     }
 
     pub fn name(&self) -> String {
@@ -54,8 +92,7 @@ impl Device {
 
     /// Measures the memory's bytes a second, on far more than a cache holds.
     pub fn bandwidth(&self) -> Result<f64> {
-        const BYTES: usize = 1 << 30;
-        Ok(BYTES as f64 / self.backend.time_memory(BYTES)?.as_secs_f64())
+        self.backend.bandwidth()
     }
 
     pub fn waits(&self) -> u64 {
@@ -66,18 +103,21 @@ impl Device {
         self.backend.relay(bytes)
     }
 
-    /// Loads one of the model's entry points.
+    /// Loads one of the model's entry points. An artifact without weights gets random ones.
     pub fn program(&self, name: &str, capacity: Capacity) -> Result<Program> {
         let manifest = &self.artifact.manifest;
         let entry =
             manifest.entry(name).with_context(|| format!("the artifact has no entry point `{name}`"))?;
-        let span = weights_of(&self.artifact)?;
         let sizes = capacity.sizes(entry);
-        self.backend.check_room(if self.weights.get().is_some() { 0 } else { span.len }, &sizes)?;
+        self.backend
+            .check_room(if self.weights.get().is_some() { 0 } else { manifest.weight_bytes() }, &sizes)?;
         let weights = match self.weights.get() {
             Some(weights) => weights,
             None => {
-                let placed = self.backend.place(Box::new(InArtifact(self.artifact.clone(), span)))?;
+                let placed = match manifest.weights {
+                    Some(span) => self.backend.place(Box::new(InArtifact(self.artifact.clone(), span)))?,
+                    None => self.backend.place_random(&RandomFills::of(manifest)?)?,
+                };
                 self.weights.get_or_init(|| Arc::new(placed))
             }
         };
@@ -89,27 +129,45 @@ impl Device {
     pub(crate) fn program_with(
         &self,
         entry: &Entry,
-        weights: WeightBytes,
+        weights: Box<dyn WeightBytes>,
         capacity: Capacity,
     ) -> Result<Program> {
         let sizes = capacity.sizes(entry);
-        self.backend.check_room((*weights).as_ref().len(), &sizes)?;
+        self.backend.check_room(weights.bytes().len(), &sizes)?;
         let executor =
             self.backend.clone().executor(entry, &sizes, Arc::new(self.backend.place(weights)?))?;
         Ok(Program::new(executor, entry, capacity, &self.artifact.manifest))
     }
 }
 
+/// The clock by which a device's work is timed. A model of a device has its own.
+#[derive(Clone)]
+pub struct Clock(Arc<dyn Backend>);
+
+impl Clock {
+    pub fn now(&self) -> Instant {
+        self.0.now()
+    }
+
+    pub fn since(&self, start: Instant) -> Duration {
+        self.now() - start
+    }
+}
+
 pub fn weights_of(artifact: &Artifact) -> Result<Span> {
     artifact.manifest.weights.context(
-        "the artifact was compiled with --no-weights, so it can only be inspected and verified; compile it from a checkpoint",
+        "the artifact was compiled with --no-weights, so it can only be inspected, verified and timed; compile it from a checkpoint",
     )
 }
 
 struct InArtifact(Arc<Artifact>, Span);
 
-impl AsRef<[u8]> for InArtifact {
-    fn as_ref(&self) -> &[u8] {
+impl WeightBytes for InArtifact {
+    fn bytes(&self) -> &[u8] {
         self.0.bytes(self.1)
+    }
+
+    fn release(&self, range: Range<usize>) {
+        self.0.release(Span { offset: self.1.offset + range.start, len: range.len() });
     }
 }

@@ -5,15 +5,21 @@
 //!
 //! This crate is internal to Eitri.
 
-mod backend;
+pub mod backend;
 mod cpu;
 mod cuda;
 mod device;
+mod failure;
+mod host_memory;
 mod program;
+mod random_weights;
 mod relay;
 pub mod verify;
 
 pub use cpu::check_host;
-pub use device::{Device, weights_of};
+pub use cuda::{Code, Probes};
+pub use device::{Clock, Device, weights_of};
+pub use failure::{FailedKernel, Failure};
 pub use program::{Capacity, Part, Place, Program, Sequence};
-pub use relay::{KeptOutput, Links, Relay, RelayOffset, RowLink};
+pub use random_weights::RandomFills;
+pub use relay::{Direction, KeptOutput, Links, Relay, RelayOffset, RowLink, Transfer};

@@ -9,11 +9,11 @@ use eitri_ir::step::Output;
 pub struct Relay(Box<dyn Any + Send>);
 
 impl Relay {
-    pub(crate) fn new(buffer: impl Any + Send) -> Self {
+    pub fn new(buffer: impl Any + Send) -> Self {
         Self(Box::new(buffer))
     }
 
-    pub(crate) fn buffer<T: Any>(relay: Option<&mut Self>) -> Result<Option<&mut T>> {
+    pub fn buffer<T: Any>(relay: Option<&mut Self>) -> Result<Option<&mut T>> {
         relay.map(|relay| relay.0.downcast_mut().context("the relay is another device's")).transpose()
     }
 }

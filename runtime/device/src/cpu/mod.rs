@@ -8,16 +8,19 @@ mod pool;
 
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use eitri_ir::artifact::{Artifact, Entry};
+use eitri_ir::human_bytes;
 use executor::CpuExecutor;
 pub use host::check_host;
+use memmap2::MmapMut;
 use native::Kernels;
 use pool::Pool;
 
 use crate::backend::{Backend, Executor, Sizes, WeightBytes, Weights};
+use crate::host_memory::HostMemory;
+use crate::random_weights::{Fill, RandomFills};
 use crate::relay::Relay;
 
 pub struct Cpu {
@@ -53,9 +56,12 @@ impl Backend for Cpu {
         0.2
     }
 
-    fn time_memory(&self, bytes: usize) -> Result<Duration> {
-        bandwidth::time_reading(&mut self.pool.lock().unwrap_or_else(PoisonError::into_inner), bytes)
-            .context("cannot reserve memory to measure its bandwidth; stop other programs")
+    fn bandwidth(&self) -> Result<f64> {
+        const BYTES: usize = 1 << 30;
+        let time =
+            bandwidth::time_reading(&mut self.pool.lock().unwrap_or_else(PoisonError::into_inner), BYTES)
+                .context("cannot reserve memory to measure its bandwidth; stop other programs")?;
+        Ok(BYTES as f64 / time.as_secs_f64())
     }
 
     /// Weights are read in place, and other memory takes room only once it is touched.
@@ -63,11 +69,29 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn place(&self, bytes: WeightBytes) -> Result<Weights> {
-        Ok(Weights {
-            address: (*bytes).as_ref().as_ptr().expose_provenance() as u64,
-            _memory: Box::new(bytes),
-        })
+    fn place(&self, source: Box<dyn WeightBytes>) -> Result<Weights> {
+        Ok(Weights { address: source.bytes().as_ptr().expose_provenance() as u64, _memory: Box::new(source) })
+    }
+
+    /// Unlike a mapped file's, these pages cannot be given back, so they must all fit.
+    fn place_random(&self, weights: &RandomFills) -> Result<Weights> {
+        let needed = human_bytes(weights.len);
+        if let Some(HostMemory { available, .. }) = HostMemory::read() {
+            ensure!(
+                weights.len <= available,
+                "random weights for this model take {needed}, and {} of memory are free; stop other programs",
+                human_bytes(available)
+            );
+        }
+        let mut memory =
+            MmapMut::map_anon(weights.len).with_context(|| format!("cannot reserve {needed}"))?;
+        for fill in &weights.fills {
+            match *fill {
+                Fill::Bytes { to, ref bytes } => memory[to..][..bytes.len()].copy_from_slice(bytes),
+                Fill::Copy { to, from, len } => memory.copy_within(from..from + len, to),
+            }
+        }
+        self.place(Box::new(memory))
     }
 
     fn relay(&self, bytes: usize) -> Result<Relay> {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use eitri_ir::artifact::{Arg, Entry, Launch, Plan};
@@ -14,26 +14,23 @@ use eitri_ir::step::Descriptor;
 use super::Cuda;
 use super::driver::{Buffer, Graph, Pinned};
 use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
+use crate::failure::FailedKernel;
 use crate::relay::{Direction, Relay, Transfer};
 
-const FAILED: &str =
-    "the GPU failed; restart, and run `eitri-runner verify` on the artifact to find the kernel";
-
-/// A copy of the descriptor for a step that may not have been waited for.
-struct InFlight {
-    descriptor: Pinned,
-    /// The count of waits when the step started. Once that has grown, the copy is free.
-    waits_at_start: u64,
+/// Launches, and the graph that starts them all.
+struct Work {
+    graph: Graph,
+    launches: Vec<Launch>,
 }
 
 pub struct CudaExecutor {
     // The graphs come first, so that they are dropped before the memory that they use.
-    plans: Vec<Graph>,
-    commit: Option<Graph>,
+    plans: Vec<Work>,
+    commit: Option<Work>,
     host_descriptor: Pinned,
     /// How many of the descriptor's bytes the step uses.
     described_bytes: usize,
-    in_flight: Vec<InFlight>,
+    is_watched: bool,
     host_results: Vec<Pinned>,
     descriptor: Buffer,
     arena: Buffer,
@@ -46,9 +43,7 @@ impl CudaExecutor {
     pub(super) fn new(cuda: Arc<Cuda>, entry: &Entry, sizes: &Sizes, weights: Arc<Weights>) -> Result<Self> {
         let zeroed =
             |&bytes: &usize| cuda.allocate(bytes).and_then(|buffer| buffer.zero(0, bytes).map(|()| buffer));
-        let pinned = |bytes: usize| {
-            Pinned::zeroed(&cuda.gpu, bytes).context("cannot lock host memory; stop other programs")
-        };
+        let pinned = |bytes: usize| Pinned::zeroed(&cuda.gpu, bytes);
         let result_bytes = |index: usize| {
             let in_plan = |plan: &Plan| {
                 plan.outputs[index].extent.most_rows(plan.max_rows) * plan.outputs[index].row_bytes
@@ -61,7 +56,7 @@ impl CudaExecutor {
             commit: None,
             host_descriptor: pinned(sizes.descriptor)?,
             described_bytes: 0,
-            in_flight: vec![],
+            is_watched: false,
             host_results: (0..results).map(result_bytes).map(pinned).collect::<Result<_>>()?,
             descriptor: zeroed(&sizes.descriptor)?,
             arena: zeroed(&sizes.arena)?,
@@ -77,47 +72,45 @@ impl CudaExecutor {
         Ok(executor)
     }
 
-    fn capture(&self, launches: &[Launch]) -> Result<Graph> {
+    fn capture(&self, launches: &[Launch]) -> Result<Work> {
+        // No module may be loaded during a capture.
+        for launch in launches {
+            self.cuda.kernels.get(launch.kernel)?;
+        }
+        let record = || launches.iter().try_for_each(|launch| self.launch(launch));
+        let graph = self.cuda.gpu.capture(record).context("cannot build a CUDA graph")?;
+        Ok(Work { graph, launches: launches.to_vec() })
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
         let address = |arg: &Arg| match *arg {
             Arg::Descriptor => self.descriptor.address(0, 0),
             Arg::Weights(span) => self.weights.address + span.offset as u64,
             Arg::Arena(offset) => self.arena.address(offset, 0),
             Arg::State(index) => self.states[index].address(0, 0),
         };
-        let kernels: Vec<_> =
-            launches.iter().map(|launch| self.cuda.kernel(launch.kernel)).collect::<Result<_>>()?;
-        let record = || {
-            for (launch, kernel) in launches.iter().zip(&kernels) {
-                let args = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address).collect();
-                // SAFETY: these are the launch's arguments, in memory that we own and sized as the
-                // entry asks. The program checks each step before the graph is started.
-                unsafe { kernel.function.start(kernel.blocks, args) }?;
-            }
-            Ok(())
-        };
-        self.cuda.gpu.capture(record).context("cannot build a CUDA graph")
+        let kernel = self.cuda.kernels.get(launch.kernel)?;
+        let args = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address).collect();
+        // SAFETY: these are the launch's arguments, in memory that we own and sized as the entry asks.
+        // The program checks each step before its work is started.
+        unsafe { kernel.function.start(kernel.blocks, args) }
     }
 
-    fn describe_without_waiting(&mut self) -> Result<()> {
-        let waits = self.cuda.gpu.waits();
-        let bytes = self.host_descriptor.bytes();
-        let used = self.described_bytes;
-        let free = self.in_flight.iter().position(|copy| copy.waits_at_start < waits);
-        let index = free.unwrap_or(self.in_flight.len());
-        if free.is_none() {
-            let descriptor = Pinned::zeroed(&self.cuda.gpu, bytes.len())?;
-            self.in_flight.push(InFlight { descriptor, waits_at_start: waits });
+    /// A watched step goes launch by launch, so that a failure names its kernel.
+    fn start_work(&self, work: &Work) -> Result<()> {
+        if !self.is_watched {
+            return work.graph.start();
         }
-        let copy = &mut self.in_flight[index];
-        copy.descriptor.bytes_mut()[..used].copy_from_slice(&bytes[..used]);
-        copy.waits_at_start = waits;
-        // SAFETY: the copy is not written again until the count of waits has grown.
-        unsafe { self.descriptor.upload(&copy.descriptor, used) }
+        for launch in &work.launches {
+            let ran = self.launch(launch).and_then(|()| self.cuda.gpu.wait());
+            ran.context(FailedKernel(launch.kernel))?;
+        }
+        Ok(())
     }
 
     /// Starts the copies from the relay, then the plan, and then the copies to the relay.
     fn start(&self, plan: usize, relay: Option<&Buffer>, transfers: &[Transfer]) -> Result<()> {
-        let Some(relay) = relay else { return self.plans[plan].start() };
+        let Some(relay) = relay else { return self.start_work(&self.plans[plan]) };
         for &Transfer { direction, relay_offset, own_offset, len } in transfers {
             match direction {
                 Direction::IntoDescriptor => self.descriptor.copy(own_offset, relay, relay_offset, len)?,
@@ -125,7 +118,7 @@ impl CudaExecutor {
                 Direction::OutOfArena => {}
             }
         }
-        self.plans[plan].start()?;
+        self.start_work(&self.plans[plan])?;
         for &Transfer { direction, relay_offset, own_offset, len } in transfers {
             if direction == Direction::OutOfArena {
                 relay.copy(relay_offset, &self.arena, own_offset, len)?;
@@ -134,12 +127,24 @@ impl CudaExecutor {
         Ok(())
     }
 
-    /// Sends the descriptor, has `body` start work, and waits for all of it even if that fails.
-    fn described(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        // SAFETY: we wait before we return.
-        let sent = unsafe { self.descriptor.upload(&self.host_descriptor, self.described_bytes) };
-        let started = sent.and_then(|()| body(self));
-        self.cuda.gpu.wait().and(started).context(FAILED)
+    fn send_descriptor(&self) -> Result<()> {
+        self.cuda.staging().write(&self.descriptor, 0, &self.host_descriptor.bytes()[..self.described_bytes])
+    }
+
+    /// Brings back the results, and the descriptor's tokens if they came from a relay.
+    fn fetch(&mut self, results: &[Range<usize>], has_relayed_tokens: bool) -> Result<()> {
+        if has_relayed_tokens {
+            let header = &mut self.host_descriptor.bytes_mut()[..size_of::<Descriptor>()];
+            // SAFETY: we wait below. If the GPU fails first, it copies nothing more.
+            unsafe { self.descriptor.download(0, header) }?;
+        }
+        for (range, host) in results.iter().zip(&mut self.host_results) {
+            if !range.is_empty() {
+                // SAFETY: as above.
+                unsafe { self.arena.download(range.start, &mut host.bytes_mut()[..range.len()]) }?;
+            }
+        }
+        self.cuda.gpu.wait()
     }
 }
 
@@ -153,7 +158,7 @@ impl Executor for CudaExecutor {
     }
 
     fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        if bytes.is_empty() { Ok(()) } else { self.arena.write(offset, bytes).context(FAILED) }
+        self.cuda.staging().write(&self.arena, offset, bytes)
     }
 
     fn run(
@@ -165,24 +170,13 @@ impl Executor for CudaExecutor {
     ) -> Result<()> {
         let relay = Relay::buffer::<Buffer>(relay)?.map(|buffer| &*buffer);
         let has = |direction| transfers.iter().any(|transfer| transfer.direction == direction);
-        if has(Direction::OutOfArena) {
-            self.describe_without_waiting().context(FAILED)?;
-            return self.start(plan, relay, transfers).context(FAILED);
-        }
-        self.described(|this| {
-            this.start(plan, relay, transfers)?;
-            if has(Direction::IntoDescriptor) {
-                // SAFETY: `described` waits, and the stream has sent the descriptor by now.
-                unsafe { this.descriptor.download(0, size_of::<Descriptor>(), &mut this.host_descriptor) }?;
-            }
-            for (range, host) in results.iter().zip(&mut this.host_results) {
-                if !range.is_empty() {
-                    // SAFETY: `described` waits.
-                    unsafe { this.arena.download(range.start, range.len(), host) }?;
-                }
-            }
-            Ok(())
-        })
+        self.send_descriptor()?;
+        self.start(plan, relay, transfers)?;
+        if has(Direction::OutOfArena) { Ok(()) } else { self.fetch(results, has(Direction::IntoDescriptor)) }
+    }
+
+    fn watch(&mut self, is_watched: bool) {
+        self.is_watched = is_watched;
     }
 
     fn result(&self, index: usize, range: Range<usize>) -> &[u8] {
@@ -190,36 +184,31 @@ impl Executor for CudaExecutor {
     }
 
     fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()> {
-        let Some(graph) = &self.commit else { return Ok(()) };
+        let Some(work) = &self.commit else { return Ok(()) };
         for &DescriptorWord { offset, value } in accepted {
-            self.descriptor.set_word(offset, value).context(FAILED)?;
+            self.descriptor.set_word(offset, value)?;
         }
-        graph.start().context(FAILED)
+        self.start_work(work)
     }
 
     fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        let start = out.len();
-        out.resize(start + range.len(), 0);
-        self.states[state].read(range.start, &mut out[start..]).context(FAILED)
+        self.cuda.staging().read(&self.states[state], range, out)
     }
 
     fn write_state(&mut self, state: usize, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.states[state].write(offset, bytes).context(FAILED)
+        self.cuda.staging().write(&self.states[state], offset, bytes)
     }
 
     fn fill_state(&mut self, state: usize, range: Range<usize>, source: Option<usize>) -> Result<()> {
-        let filled = match source {
+        match source {
             Some(source) => self.states[state].copy(range.start, &self.states[state], source, range.len()),
             None => self.states[state].zero(range.start, range.len()),
-        };
-        filled.context(FAILED)
+        }
     }
 
     fn time(&mut self, launch: &Launch, repeats: u32) -> Result<Duration> {
-        let graph = self.capture(&vec![launch.clone(); repeats as usize])?;
-        self.described(|_| graph.prepare())?;
-        let started = Instant::now();
-        graph.start().and_then(|()| self.cuda.gpu.wait()).context(FAILED)?;
-        Ok(started.elapsed())
+        let work = self.capture(&vec![launch.clone(); repeats as usize])?;
+        self.send_descriptor()?;
+        work.graph.time().context(FailedKernel(launch.kernel))
     }
 }

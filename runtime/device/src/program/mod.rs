@@ -275,6 +275,26 @@ impl Program {
         }
     }
 
+    /// While it is watched, each launch is waited for, and an error has its [`crate::FailedKernel`].
+    pub(crate) fn watch(&mut self, is_watched: bool) {
+        self.executor.watch(is_watched);
+    }
+
+    /// Runs only the launches of a chain that come before the first that `is_end` accepts. It has no results.
+    pub(crate) fn run_until(
+        &mut self,
+        part: Part,
+        inputs: &[&[f32]],
+        is_end: impl Fn(&Launch) -> bool,
+    ) -> Result<()> {
+        self.describe(&[part])?;
+        self.write_inputs(&[part], inputs, false)?;
+        for launch in self.entry.plans[self.last_plan].launches.iter().take_while(|launch| !is_end(launch)) {
+            self.executor.time(launch, 1)?;
+        }
+        Ok(())
+    }
+
     /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
     pub fn time_launches(&mut self, parts: &[Part]) -> Result<Vec<Duration>> {
         self.describe(parts)?;

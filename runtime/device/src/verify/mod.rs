@@ -1,166 +1,219 @@
-//! Runs an artifact's checks on a device and in the interpreter, with the same random numbers.
+//! Runs an artifact's checks on a device: against the interpreter, against plain decoding, and again and again.
 
 mod compare;
+mod player;
 mod script;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 pub use compare::Difference;
-use eitri_ir::artifact::{Check, Launch};
-use eitri_ir::interp::{Interpreter, Rows};
-use eitri_ir::step::{PAGE_TOKENS, Step};
+use eitri_ir::artifact::{Check, Launch, StateLayout};
+use eitri_ir::cost::{KernelOp, StepSize};
+use eitri_ir::interp::Interpreter;
+use eitri_ir::step::Step;
 use eitri_ir::tensor::RandomWeights;
 use eitri_ir::{Function, Module, Op, Type};
-use memmap2::MmapMut;
+use player::{Player, Results, have_same_bits};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use script::{Forest, SEQUENCES};
+use script::{Action, Outline, SEQUENCES};
 
 use crate::device::Device;
-use crate::program::{Capacity, Part, Program, Sequence};
-use eitri_ir::cost::{KernelOp, StepSize};
+
+/// No further repeat of a check begins after this long.
+const REPEAT_BUDGET: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 pub struct Options {
     pub prefill_rows: usize,
+    /// The tokens after which attention is tried once more.
+    pub context: usize,
     pub seed: u64,
+    pub compares_with_plain_decoding: bool,
+    /// How often each check is run again, as far as the time allows.
+    pub repeats: usize,
     pub takes_times: bool,
 }
 
-/// The result of checking one kernel.
+/// The result of checking one kernel. It is judged by every step that ran it, so together with the other kernels
+/// of those steps.
 pub struct Finding {
     pub kernel: usize,
     /// The rows of the first step that ran it, and the bytes that its op moves in that step.
     pub rows: usize,
     pub bytes: usize,
-    /// This is the worst difference in any step that ran the kernel. Kernels that share a state are judged
-    /// together.
+    /// The worst difference from the interpreter.
     pub difference: Difference,
+    /// Whether a row of a tree or a forest had other bits than plain decoding gave it.
+    pub is_inexact: bool,
+    /// Whether a repeat had other bits than the first run.
+    pub varies: bool,
+    pub repeats: usize,
     pub time: Option<Duration>,
 }
 
-/// The first step and launch that ran a kernel, and the worst difference in any.
-struct Sighting<'a> {
-    step: &'a Step,
-    launch: Launch,
-    worst: Difference,
+/// What one action of the script gave in the first run, and what has been found wrong with it.
+#[derive(Default)]
+struct Record<'a> {
+    results: Results,
+    /// The launches whose work shows in the results, each with the step that it ran for.
+    launches: Vec<(&'a Step, Launch)>,
+    difference: Difference,
+    is_inexact: bool,
+    varies: bool,
 }
 
-/// Gives a finding for each kernel of the check.
+/// Gives a finding for each kernel of the check. If one stops the device, the error has its
+/// [`crate::FailedKernel`], unless that happened only in a later run.
 pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Finding>> {
     let manifest = &device.artifact.manifest;
-    let kernels = KernelOp::all(&manifest.kernels)?;
     let weights = RandomWeights(options.seed);
     let module: Module = check.ir.parse()?;
     module.verify()?;
     let function = module.functions.first().context("a check has no function")?;
-    let mut random = StdRng::seed_from_u64(options.seed);
-    // Only kernels that touch state know of forests.
-    let has_forests = manifest.limits.max_segments > 1 && !check.entry.states.is_empty();
-    let vocabulary = manifest.model.vocabulary;
-    let steps = script::steps(&check.entry.plans, options.prefill_rows, has_forests, vocabulary, &mut random);
+    let states = &check.entry.states;
+    let has_pages = states.iter().any(|state| matches!(state, StateLayout::Paged { .. }));
+    let outline = Outline {
+        plans: &check.entry.plans,
+        prefill_rows: options.prefill_rows,
+        // Only kernels that touch state know of forests.
+        has_forests: manifest.limits.max_segments > 1 && !states.is_empty(),
+        context: if has_pages { options.context.min(manifest.model.max_context) } else { 0 },
+        vocabulary: manifest.model.vocabulary,
+    };
+    let script = script::write(function, outline, &mut StdRng::seed_from_u64(options.seed));
+    let mut player = Player::new(device, check, &weights, &script)?;
 
-    // Reversed pages and slots show whether kernels follow the descriptor.
-    let positions: usize = steps.iter().flatten().map(|(_, step)| step.rows.len()).sum();
-    let own_pages = positions.div_ceil(PAGE_TOKENS);
-    let pages: Vec<u32> = (0..(SEQUENCES * own_pages) as u32).rev().collect();
-    let sequences: [Sequence; SEQUENCES] = std::array::from_fn(|index| Sequence {
-        pages: &pages[index * own_pages..][..own_pages],
-        slot: SEQUENCES - 1 - index,
-    });
-    let capacity = Capacity { pages: pages.len(), slots: SEQUENCES, sequences: SEQUENCES };
-    let mut program = device.program_with(&check.entry, Box::new(pack(check, &weights)?), capacity)?;
-    let interpreters =
-        (0..if has_forests { SEQUENCES } else { 1 }).map(|_| Interpreter::new(&module, function, &weights));
-    let mut interpreters = interpreters.collect::<Result<Vec<_>, _>>()?;
+    let interpreter = Interpreter::new(&module, function, &weights)?;
+    let mut records = compare_with_interpreter(&mut player, check, &script, function, interpreter)?;
+    if options.compares_with_plain_decoding {
+        compare_with_plain_decoding(&mut player, &script, &mut records, !states.is_empty())?;
+    }
+    let repeats = repeat(&mut player, &script, &mut records, options.repeats)?;
 
-    let mut seen: BTreeMap<usize, Sighting> = BTreeMap::new();
-    let mut awaiting_proof: Option<&Step> = None;
-    for forest in &steps {
-        let difference =
-            compare_step(function, &mut program, sequences, &mut interpreters, forest, &mut random)?;
-        // A commit shows in the step after it.
-        let mut judge = |step, launches: &[Launch]| {
-            for launch in launches {
-                let first = Sighting { step, launch: launch.clone(), worst: difference };
-                let sighting = seen.entry(launch.kernel).or_insert(first);
-                sighting.worst = sighting.worst.max(difference);
+    let kernels = KernelOp::all(&manifest.kernels)?;
+    let mut findings: BTreeMap<usize, Finding> = BTreeMap::new();
+    for record in &records {
+        for (step, launch) in &record.launches {
+            let kernel = launch.kernel;
+            let is_first = !findings.contains_key(&kernel);
+            let finding = findings.entry(kernel).or_insert(Finding {
+                kernel,
+                rows: step.rows.len(),
+                bytes: kernels[kernel].work(StepSize::of(step)).bytes,
+                difference: Difference::default(),
+                is_inexact: false,
+                varies: false,
+                repeats,
+                time: None,
+            });
+            finding.difference = finding.difference.max(record.difference);
+            finding.is_inexact |= record.is_inexact;
+            finding.varies |= record.varies;
+            if is_first && options.takes_times {
+                finding.time = Some(player.time(step, launch)?);
+            }
+        }
+    }
+    Ok(findings.into_values().collect())
+}
+
+/// Each sequence has an interpreter of its own, which sees no other's rows.
+fn compare_with_interpreter<'a>(
+    player: &mut Player,
+    check: &Check,
+    script: &'a [Action],
+    function: &Function,
+    interpreter: Interpreter,
+) -> Result<Vec<Record<'a>>> {
+    let mut interpreters = vec![interpreter; SEQUENCES];
+    let mut records = vec![];
+    // A commit shows in the step after it.
+    let mut unproven_commit: Option<&Step> = None;
+    player.program.watch(true);
+    for action in script {
+        let results = player.play(action)?;
+        let shares = match action {
+            Action::Step(shares) => shares,
+            Action::Fill(share) => {
+                interpreters[share.sequence].advance(&share.step, &share.inputs);
+                records.push(Record::default());
+                continue;
             }
         };
-        let (_, step) = &forest[0];
-        judge(step, &program.plan().launches);
-        if let Some(tree) = awaiting_proof.take() {
-            judge(tree, &check.entry.commit);
-        }
-        if step.is_tree {
-            let accepted: Vec<usize> = forest.iter().map(|(_, tree)| tree.rows.len() - 1).collect();
-            program.commit(&accepted)?;
-            for ((sequence, tree), row) in forest.iter().zip(accepted) {
-                interpreters[*sequence].commit(tree, row);
+        let mut expected: Results = vec![vec![]; results.len()];
+        for share in shares {
+            let interpreter = &mut interpreters[share.sequence];
+            for (all, own) in expected.iter_mut().zip(interpreter.step(&share.step, &share.inputs)) {
+                all.extend(own);
             }
-            awaiting_proof = Some(step);
+            if share.step.is_tree {
+                interpreter.commit(&share.step, share.step.rows.len() - 1);
+            }
+        }
+        let step = &shares[0].step;
+        let mut launches: Vec<_> =
+            player.program.plan().launches.iter().map(|launch| (step, launch.clone())).collect();
+        if let Some(tree) = unproven_commit {
+            launches.extend(check.entry.commit.iter().map(|launch| (tree, launch.clone())));
+        }
+        unproven_commit = step.is_tree.then_some(step);
+        records.push(Record {
+            difference: difference(function, &results, &expected),
+            results,
+            launches,
+            ..Record::default()
+        });
+    }
+    player.program.watch(false);
+    Ok(records)
+}
+
+fn difference(function: &Function, actual: &Results, expected: &Results) -> Difference {
+    let tolerance = compare::tolerance(function);
+    let mut worst = Difference::default();
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let actual: Vec<&[f32]> = actual.iter().map(Vec::as_slice).collect();
+        worst = worst.max(Difference::between(&actual, expected, unwidened(function, index), tolerance));
+    }
+    worst
+}
+
+/// Runs the script again with no tree and no forest, but with their accepted rows one by one.
+fn compare_with_plain_decoding(
+    player: &mut Player,
+    script: &[Action],
+    records: &mut [Record],
+    has_state: bool,
+) -> Result<()> {
+    player.rewind()?;
+    for (action, record) in script.iter().zip(records) {
+        let shares = action.shares();
+        if shares.len() > 1 || shares[0].step.is_tree {
+            record.is_inexact = !player.decodes_alike(shares, &record.results, has_state)?;
+        } else if has_state {
+            // A lone row shows whether the commits before it left the state that plain decoding leaves.
+            let results = player.play(action)?;
+            record.is_inexact = shares[0].step.rows.len() == 1 && !have_same_bits(&results, &record.results);
         }
     }
-    let mut findings = vec![];
-    for (kernel, Sighting { step, launch, worst }) in seen {
-        let time = if options.takes_times { Some(program.time(sequences[0], step, &launch)?) } else { None };
-        let bytes = kernels[kernel].work(StepSize::of(step)).bytes;
-        findings.push(Finding { kernel, rows: step.rows.len(), bytes, difference: worst, time });
-    }
-    Ok(findings)
+    Ok(())
 }
 
-fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
-    let len = check.weights.iter().map(|(span, _)| span.offset + span.len).max().unwrap_or(1);
-    let mut bytes = MmapMut::map_anon(len).context("there is too little memory for the check's weights")?;
-    for (span, packed) in &check.weights {
-        packed.layout.write(&packed.tensors(weights)?, &mut &mut bytes[span.offset..][..span.len])?;
+/// Returns how many repeats there were. A race that depends on timing gets a chance in each.
+fn repeat(player: &mut Player, script: &[Action], records: &mut [Record], most: usize) -> Result<usize> {
+    let started = Instant::now();
+    let mut repeats = 0;
+    while repeats < most && started.elapsed() < REPEAT_BUDGET {
+        player.rewind()?;
+        for (action, record) in script.iter().zip(&mut *records) {
+            record.varies |= !have_same_bits(&player.play(action)?, &record.results);
+        }
+        repeats += 1;
     }
-    Ok(bytes)
-}
-
-/// Runs a step on random inputs. Each sequence has an interpreter of its own, which sees no other's rows.
-fn compare_step(
-    function: &Function,
-    program: &mut Program,
-    sequences: [Sequence; SEQUENCES],
-    interpreters: &mut [Interpreter],
-    forest: &Forest,
-    random: &mut StdRng,
-) -> Result<Difference> {
-    let mut parts = vec![];
-    let mut inputs = vec![];
-    let mut results = vec![];
-    for &(sequence, ref step) in forest {
-        let own = script::inputs(function, step, random);
-        parts.push(Part { sequence: sequences[sequence], step });
-        append_rows(&mut results, interpreters[sequence].step(step, &own));
-        append_rows(&mut inputs, own);
-    }
-    let flat: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
-    program.run(&parts, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>(), None)?;
-    let mut worst = Difference::default();
-    let tolerance = compare::tolerance(function);
-    for (index, expected) in results.iter().enumerate() {
-        let ty = unwidened(function, index);
-        worst = worst.max(Difference::between(
-            &program.output(index).collect::<Vec<_>>(),
-            expected,
-            ty,
-            tolerance,
-        ));
-    }
-    Ok(worst)
-}
-
-/// Puts one part's rows of each value after those of the earlier parts.
-fn append_rows(values: &mut Vec<Rows>, part: Vec<Rows>) {
-    values.resize(part.len(), vec![]);
-    for (value, rows) in values.iter_mut().zip(part) {
-        value.extend(rows);
-    }
+    Ok(repeats)
 }
 
 /// The type that a result had when the kernel under test made it.

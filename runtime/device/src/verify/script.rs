@@ -1,4 +1,4 @@
-//! The steps and the inputs of a check.
+//! The steps of a check, with their inputs.
 
 use eitri_ir::artifact::Plan;
 use eitri_ir::interp::Rows;
@@ -9,64 +9,115 @@ use rand::rngs::StdRng;
 
 /// The sequences of a check. The guest appears only in forests, where it comes first.
 pub const SEQUENCES: usize = 2;
-const MAIN: usize = 0;
+pub const MAIN: usize = 0;
 const GUEST: usize = 1;
 const GUEST_ROWS: usize = 3;
 
-/// The parts of one step, each with its sequence's number.
-pub type Forest = Vec<(usize, Step)>;
+/// One sequence's share of a step. If that is a tree, its last row is accepted.
+pub struct Share {
+    pub sequence: usize,
+    pub step: Step,
+    pub inputs: Vec<Rows>,
+}
 
-/// A prefill chunk, a tree for each smaller plan, and two steps of plain decoding. If `has_forests`, a forest
-/// for each smaller plan follows, and then decoding for both sequences. Each tree's last row is accepted.
-pub fn steps(
-    plans: &[Plan],
-    prefill_rows: usize,
-    has_forests: bool,
-    vocabulary: usize,
-    random: &mut StdRng,
-) -> Vec<Forest> {
-    let mut writer = Writer { vocabulary, random, committed: [0; SEQUENCES] };
+pub enum Action {
+    Step(Vec<Share>),
+    /// A chain that only appends to the KV cache, which is far cheaper than attending to it.
+    Fill(Share),
+}
+
+#[derive(Clone, Copy)]
+pub struct Outline<'a> {
+    pub plans: &'a [Plan],
+    pub prefill_rows: usize,
+    pub has_forests: bool,
+    /// The tokens to go on to at the end.
+    pub context: usize,
+    pub vocabulary: usize,
+}
+
+/// A prefill chunk, a tree for each smaller plan, and two steps of plain decoding. If there are forests, one for
+/// each smaller plan follows, and then decoding for both sequences. At a deep context, the trees come again.
+pub fn write(function: &Function, outline: Outline, random: &mut StdRng) -> Vec<Action> {
+    let Outline { plans, prefill_rows, has_forests, context, vocabulary } = outline;
+    let mut writer = Writer { function, vocabulary, random, committed: [0; SEQUENCES] };
     let fewest_rows = |index: usize| index.checked_sub(1).map(|smaller| plans[smaller].max_rows + 1);
-    let mut steps = vec![];
-    for (index, plan) in plans.iter().enumerate().rev() {
-        steps.push(vec![match fewest_rows(index) {
-            Some(fewest) if index + 1 == plans.len() => {
-                writer.chain(MAIN, prefill_rows.clamp(fewest, plan.max_rows))
-            }
-            Some(fewest) => writer.tree(MAIN, fewest.midpoint(plan.max_rows) | 1),
-            None => writer.tree(MAIN, plan.max_rows),
-        }]);
+    let tree_rows = |index: usize| match fewest_rows(index) {
+        Some(fewest) => fewest.midpoint(plans[index].max_rows) | 1,
+        None => plans[index].max_rows,
+    };
+    let prefill = plans.len() - 1;
+    let chunk = plans[prefill].max_rows;
+    let mut steps = vec![vec![match fewest_rows(prefill) {
+        Some(fewest) => writer.chain(MAIN, prefill_rows.clamp(fewest, chunk)),
+        None => writer.tree(MAIN, chunk),
+    }]];
+    for index in (0..prefill).rev() {
+        steps.push(vec![writer.tree(MAIN, tree_rows(index))]);
     }
     for _ in 0..2 {
         steps.push(vec![writer.chain(MAIN, 1)]);
     }
     if has_forests {
-        for index in 0..plans.len() - 1 {
+        for index in 0..prefill {
             let rows = fewest_rows(index).unwrap_or(GUEST_ROWS);
             steps.push(vec![writer.tree(GUEST, GUEST_ROWS), writer.tree(MAIN, rows)]);
         }
         steps.push(vec![writer.chain(GUEST, 1), writer.chain(MAIN, 1)]);
     }
-    steps
+
+    let mut actions: Vec<Action> = steps.into_iter().map(Action::Step).collect();
+    if writer.committed[MAIN] < context {
+        while writer.committed[MAIN] < context {
+            actions.push(Action::Fill(writer.chain(MAIN, chunk.min(context - writer.committed[MAIN]))));
+        }
+        for index in (0..prefill).rev() {
+            actions.push(Action::Step(vec![writer.tree(MAIN, tree_rows(index))]));
+        }
+        actions.push(Action::Step(vec![writer.chain(MAIN, 1)]));
+    }
+    actions
+}
+
+impl Action {
+    pub fn shares(&self) -> &[Share] {
+        match self {
+            Self::Step(shares) => shares,
+            Self::Fill(share) => std::slice::from_ref(share),
+        }
+    }
+}
+
+impl Share {
+    /// The step of plain decoding that one of its rows stands for. All of its rows must ask for logits.
+    pub fn row_alone(&self, row: usize) -> Self {
+        let position = self.step.committed + self.step.lineage(row).count() - 1;
+        Self {
+            sequence: self.sequence,
+            step: Step::chain(position, &[self.step.rows[row].token], true),
+            inputs: self.inputs.iter().map(|rows| vec![rows[row].clone()]).collect(),
+        }
+    }
 }
 
 /// Makes up each sequence's next step.
 struct Writer<'a> {
+    function: &'a Function,
     vocabulary: usize,
     random: &'a mut StdRng,
     committed: [usize; SEQUENCES],
 }
 
 impl Writer<'_> {
-    fn chain(&mut self, sequence: usize, rows: usize) -> (usize, Step) {
-        (sequence, self.step(sequence, rows, false))
+    fn chain(&mut self, sequence: usize, rows: usize) -> Share {
+        self.share(sequence, rows, false)
     }
 
-    fn tree(&mut self, sequence: usize, rows: usize) -> (usize, Step) {
-        (sequence, self.step(sequence, rows, true))
+    fn tree(&mut self, sequence: usize, rows: usize) -> Share {
+        self.share(sequence, rows, true)
     }
 
-    fn step(&mut self, sequence: usize, rows: usize, is_tree: bool) -> Step {
+    fn share(&mut self, sequence: usize, rows: usize, is_tree: bool) -> Share {
         let random = &mut *self.random;
         let row = |index: usize| {
             let branches = is_tree && random.random_bool(0.25);
@@ -77,11 +128,11 @@ impl Writer<'_> {
         let committed = self.committed[sequence];
         let step = Step { rows: (0..rows).map(row).collect(), committed, is_tree, snapshots: vec![] };
         self.committed[sequence] += step.lineage(rows - 1).count();
-        step
+        Share { sequence, inputs: inputs(self.function, &step, random), step }
     }
 }
 
-pub fn inputs(function: &Function, step: &Step, random: &mut StdRng) -> Vec<Rows> {
+fn inputs(function: &Function, step: &Step, random: &mut StdRng) -> Vec<Rows> {
     let input = |ty: Type| {
         let Type::Rows { extent, width, .. } = ty else { return None };
         let rows = if extent == Extent::Picked { step.picked().count() } else { step.rows.len() };
