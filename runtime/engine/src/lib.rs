@@ -19,7 +19,7 @@ mod sizing;
 
 pub use disk::{DiskOptions, DiskUse};
 pub use engine::Engine;
-pub use load::{LoadOptions, MAX_THREADS, load};
+pub use load::{LoadOptions, MAX_THREADS, load, load_on};
 pub use model::Model;
 pub use request::{Ended, Finish, Listener, Outcome, Request, Token};
 pub use sampling::Sampling;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use eitri_chat::Prompter;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Device, weights_of};
-use eitri_ir::artifact::{Artifact, ChatInfo, Span};
+use eitri_ir::artifact::{Artifact, ChatInfo, ModelInfo, Span};
 
 use crate::disk::DiskOptions;
 use crate::draft::DraftOptions;
@@ -46,12 +46,34 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> 
     })?;
     weights_of(&artifact)?;
 
-    let manifest = &artifact.manifest;
-    let sizing = Sizing::of(manifest, options)?;
+    let sizing = Sizing::of(&artifact.manifest, options)?;
     let tokenizer = tokenizer
         .context("the artifact has no tokenizer; compile it from a folder that has tokenizer.json")?
         .context("cannot read the artifact's tokenizer")?;
-    let mut info = manifest.model.clone();
+    let model = describe(artifact.manifest.model.clone(), &sizing, tokenizer, options)?;
+    let device =
+        Device::open(artifact, options.threads).with_context(|| format!("cannot run {}", path.display()))?;
+    Ok((model.clone(), Engine::new(model, device, &sizing, options)?))
+}
+
+/// Loads the artifact of a device that is open already, with a tokenizer and facts of the caller's.
+pub fn load_on(
+    device: Device,
+    info: ModelInfo,
+    tokenizer: Tokenizer,
+    options: &LoadOptions,
+) -> Result<(Arc<Model>, Engine)> {
+    let sizing = Sizing::of(&device.artifact.manifest, options)?;
+    let model = describe(info, &sizing, tokenizer, options)?;
+    Ok((model.clone(), Engine::new(model, device, &sizing, options)?))
+}
+
+fn describe(
+    mut info: ModelInfo,
+    sizing: &Sizing,
+    tokenizer: Tokenizer,
+    options: &LoadOptions,
+) -> Result<Arc<Model>> {
     let chat = chat_info(info.chat.clone().unwrap_or_default(), options)?;
     if let Some(eos) = chat.eos_token.as_deref().and_then(|token| tokenizer.id_of(token)) {
         info.stop_tokens.push(eos);
@@ -61,12 +83,7 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> 
         // Without a usable template the model still completes text, and each chat is told why it fails.
         prompter => prompter,
     };
-
-    let device =
-        Device::open(artifact, options.threads).with_context(|| format!("cannot run {}", path.display()))?;
-    let model = Arc::new(Model::new(info, &sizing, tokenizer, prompter));
-    let engine = Engine::new(model.clone(), device, &sizing, options)?;
-    Ok((model, engine))
+    Ok(Arc::new(Model::new(info, sizing, tokenizer, prompter)))
 }
 
 fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {

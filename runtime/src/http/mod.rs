@@ -63,7 +63,8 @@ pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<S
     Ok(address)
 }
 
-/// It returns once a signal has come and the requests that were taken are answered and saved.
+/// It returns once a signal has come and the requests that were taken are answered and saved. If the device fails,
+/// it answers them with that, and returns the error, since only a new process can use the device again.
 pub(crate) fn serve(
     listener: TcpListener,
     model: Arc<Model>,
@@ -85,19 +86,22 @@ pub(crate) fn serve(
             .with_graceful_shutdown(async { _ = stopping.await });
         let serving = tokio::spawn(serving.into_future());
 
-        signalled().await;
-        log::info!("finishing the requests that were taken; a second signal stops at once");
+        tokio::select! {
+            () = signalled() => log::info!("finishing the requests that were taken; a second signal stops at once"),
+            _ = server.worker.failure.wait() => {}
+        }
         _ = stop.send(());
         let drained = async {
             serving.await??;
             stays_idle(&server.worker, Duration::ZERO).await;
-            Ok(())
+            anyhow::Ok(())
         };
         tokio::select! {
-            served = drained => served,
-            () = stays_idle(&server.worker, LAST_READS) => Ok(()),
+            served = drained => served?,
+            () = stays_idle(&server.worker, LAST_READS) => {}
             () = signalled() => bail!("stopped with requests unanswered"),
         }
+        server.worker.failure.get().map_or(Ok(()), |failure| Err(failure.clone().into()))
     })
 }
 

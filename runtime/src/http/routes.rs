@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Method, Uri, header};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
@@ -44,7 +44,7 @@ pub fn router(server: Arc<Server>) -> Router {
         router = router.route(path, post(move |state, body| answer_text(route, state, body)));
     }
     router
-        .route(HEALTH, get(async || Json(json!({ "status": "ok" }))))
+        .route(HEALTH, get(health))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -53,6 +53,13 @@ pub fn router(server: Arc<Server>) -> Router {
         .layer(axum::middleware::from_fn_with_state(server.clone(), middleware::admit))
         .layer(DefaultBodyLimit::disable())
         .with_state(server)
+}
+
+async fn health(State(server): State<Arc<Server>>) -> (StatusCode, Json<Value>) {
+    match server.worker.failure.get() {
+        None => (StatusCode::OK, Json(json!({ "status": "ok" }))),
+        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "failed" }))),
+    }
 }
 
 async fn unknown_route(uri: Uri) -> Refusal {

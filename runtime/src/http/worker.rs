@@ -7,7 +7,9 @@ use std::{io, thread};
 use eitri_api::openai::finish_reason;
 use eitri_api::{Answered, ApiError, Batch, Client, ErrorKind, Event, Job};
 use eitri_chat::grammar::STACK_BYTES;
+use eitri_device::Failure;
 use eitri_engine::Engine;
+use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::logbook::{Progress, Verbosity};
@@ -74,6 +76,8 @@ pub struct Worker {
     max_open: usize,
     verbosity: Verbosity,
     metrics: Arc<Metrics>,
+    /// Once the device has failed, every request gets that for its answer.
+    pub failure: SetOnce<Failure>,
 }
 
 impl Worker {
@@ -89,6 +93,7 @@ impl Worker {
             max_open,
             verbosity,
             metrics,
+            failure: SetOnce::new(),
         });
         let own = worker.clone();
         thread::Builder::new()
@@ -135,10 +140,17 @@ impl Worker {
                 continue;
             }
             let has_saved = batch.scheduler.save_a_little();
-            self.metrics.set_disk_use(batch.scheduler.disk_use());
+            self.observe(&batch);
             if !has_saved {
                 self.sleep();
             }
+        }
+    }
+
+    fn observe(&self, batch: &Batch<Connection>) {
+        self.metrics.set_disk_use(batch.scheduler.disk_use());
+        if let Some(failure) = batch.scheduler.failure() {
+            _ = self.failure.set(failure);
         }
     }
 
@@ -164,7 +176,7 @@ impl Worker {
         if let Some(forest) = forest {
             self.metrics.add_forest(forest);
         }
-        self.metrics.set_disk_use(batch.scheduler.disk_use());
+        self.observe(batch);
         // The places are free before the clients hear, so their next requests find them.
         let mut queue = self.queue();
         queue.open -= answered.len();

@@ -16,11 +16,11 @@ mod round;
 mod timer;
 pub mod tree;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use chooser::Chooser;
-use eitri_device::{Capacity, Device, Links};
+use eitri_device::{Capacity, Clock, Device, Links};
 use eitri_ir::DRAFT;
 use eitri_ir::step::Step;
 use fixed::FixedTree;
@@ -50,6 +50,7 @@ pub struct Drafter {
     fixed: Option<FixedTree>,
     /// Each round of the last proposal has one.
     trees: Vec<Tree>,
+    clock: Clock,
     timer: StepTimer,
     max_costs: Costs,
     /// How likely the MTP layer's best guess has been of late.
@@ -70,6 +71,7 @@ impl Drafter {
             limits: strategy.limits,
             fixed,
             trees: vec![],
+            clock: device.clock(),
             timer: StepTimer::new(device.row_cost_prior()),
             max_costs: strategy.max_costs,
             mtp_chance: 1.0,
@@ -134,10 +136,10 @@ impl Drafter {
             }
             // A pass that also catches up on a prompt says nothing about the usual one.
             let is_usual = rounds.iter().all(|round| round.backlog_rows() <= self.limits.depth + 1);
-            let started = Instant::now();
+            let started = self.clock.now();
             mtp.guess(rounds, &mut self.trees, &self.chooser.acceptance)?;
             if is_usual {
-                self.timer.record_pass(started.elapsed());
+                self.timer.record_pass(self.clock.since(started));
             }
             self.rounds_without_mtp = 0;
             for tree in self.trees.iter().filter(|tree| tree.frontier == [ROOT]) {

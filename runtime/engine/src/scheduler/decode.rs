@@ -1,6 +1,6 @@
 //! One decoding step for all replies: draft a tree for each, verify the forest, and commit what came true.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use eitri_device::{Part, Program};
@@ -80,10 +80,11 @@ impl Engine {
 
     /// Runs the model on the trees that the drafter proposes, and returns the time that proposing took.
     fn verify(&mut self, rounds: &mut [Round]) -> Result<Duration> {
-        let started = Instant::now();
+        let clock = self.device.clock();
+        let started = clock.now();
         let steps = &mut self.steps[..rounds.len()];
         let proposal = self.drafter.propose(rounds, steps)?;
-        let drafting = started.elapsed();
+        let drafting = clock.since(started);
 
         let parts: Vec<Part> =
             rounds.iter().zip(&*steps).map(|(round, step)| Part { sequence: round.sequence, step }).collect();
@@ -91,7 +92,7 @@ impl Engine {
             Proposal::InSteps => {
                 self.program.run(&parts, &[], None)?;
                 let rows = steps.iter().map(|step| step.rows.len()).sum();
-                self.drafter.record_step(rows, started.elapsed() - drafting);
+                self.drafter.record_step(rows, clock.since(started) - drafting);
             }
             Proposal::OnDevice(links) => {
                 self.program.run(&parts, &[], Some(links))?;

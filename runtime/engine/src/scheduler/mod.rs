@@ -10,9 +10,10 @@ mod task;
 mod turns;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use eitri_device::Failure;
 use task::{Running, Task};
 use turns::{Turn, Turns};
 
@@ -103,12 +104,20 @@ impl<'e, L: Listener> Scheduler<'e, L> {
             self.recover();
             None
         });
+        if let Some(failure) = self.failure() {
+            self.fail_all(&failure);
+        }
         Tick { forest, ended: std::mem::take(&mut self.ended) }
+    }
+
+    /// Why the device can do no more work, if that is so. Each tick then fails every request.
+    pub fn failure(&self) -> Option<Failure> {
+        self.engine.device.failure()
     }
 
     /// Does a little of the work that the disk cache has left, and says whether there was any. It is for idle times.
     pub fn save_a_little(&mut self) -> bool {
-        self.engine.save_a_little()
+        self.failure().is_none() && self.engine.save_a_little()
     }
 
     pub fn disk_use(&self) -> DiskUse {
@@ -128,21 +137,22 @@ impl<'e, L: Listener> Scheduler<'e, L> {
         self.end_running(|task| task.listener.has_left());
         self.admit();
 
-        let started = Instant::now();
+        let clock = self.engine.device.clock();
+        let started = clock.now();
         let mut forest = None;
         match self.turns.next(&self.running) {
             Some(Turn::Prefill { index, most_rows }) => {
                 let rows = self.prefill(index, most_rows);
-                self.turns.count_prefill(rows, started.elapsed());
+                self.turns.count_prefill(rows, clock.since(started));
             }
             Some(Turn::Decode) => {
                 forest = self.decode();
-                self.turns.count_decode(started.elapsed());
+                self.turns.count_decode(clock.since(started));
             }
             None => {}
         }
         self.end_running(Task::is_over);
-        self.saving_time = started.elapsed().mul_f64(SAVING_SHARE);
+        self.saving_time = clock.since(started).mul_f64(SAVING_SHARE);
         forest
     }
 
@@ -161,6 +171,14 @@ impl<'e, L: Listener> Scheduler<'e, L> {
                 *result = Err(error);
             }
         }
+    }
+
+    fn fail_all(&mut self, failure: &Failure) {
+        for Running { task, state, .. } in self.running.drain(..) {
+            self.engine.cache.release(state.lease);
+            self.ended.push(task.fail(failure.clone().into()));
+        }
+        self.ended.extend(self.waiting.drain(..).map(|task| task.fail(failure.clone().into())));
     }
 
     /// Fails the running requests after a panic. If there are none, it came from the first that waits.
