@@ -11,6 +11,8 @@ pub struct Report {
     pub model: String,
     pub formats: String,
     pub device: String,
+    /// Whether the artifact has no weights, so that random ones stood in.
+    pub random_weights: bool,
     pub bandwidth_gb_per_s: f64,
     pub prefill_tokens: usize,
     pub clients: usize,
@@ -28,6 +30,8 @@ pub struct AtDepth {
     pub decode_gb_per_s: f64,
     /// This is for all clients together, each with a row in every step.
     pub clients_tokens_per_s: f64,
+    /// One row through the MTP layer and its head, if the model has one.
+    pub draft_pass_ms: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -74,7 +78,11 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, formats, device, bandwidth_gb_per_s: bandwidth, .. } = self;
-        writeln!(f, "model      {model}; {formats}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s\n")?;
+        let random = if self.random_weights { "; the weights are random" } else { "" };
+        writeln!(
+            f,
+            "model      {model}; {formats}{random}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s\n"
+        )?;
         writeln!(f, "  depth  prefill tokens/s  decode tokens/s  decode GB/s  of bandwidth")?;
         for AtDepth {
             depth,
@@ -96,6 +104,12 @@ impl fmt::Display for Report {
                 &self.depths
             {
                 writeln!(f, "{depth:>7} {together:>23.1} {:>13.2}x", together / alone)?;
+            }
+        }
+        if self.depths.iter().any(|at| at.draft_pass_ms.is_some()) {
+            writeln!(f, "\n  depth  ms of an MTP pass")?;
+            for AtDepth { depth, draft_pass_ms, .. } in &self.depths {
+                writeln!(f, "{depth:>7} {:>18.2}", draft_pass_ms.unwrap_or_default())?;
             }
         }
         write!(f, "\n   rows         ms  of one row")?;

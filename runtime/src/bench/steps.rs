@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use eitri_device::{Capacity, Device, Part, Program, Sequence};
-use eitri_ir::STEP;
 use eitri_ir::cost::{KernelOp, StepSize};
 use eitri_ir::step::{MAX_TREE_ROWS, Output, PAGE_TOKENS, Step};
+use eitri_ir::{DRAFT, STEP};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -33,12 +33,14 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
         "the artifact's kernels take one sequence a step; compile it again to measure --clients"
     );
     let positions = depths.last().unwrap_or(&0) + MAX_TREE_ROWS.max(*prefill_tokens);
+    let bandwidth = device.bandwidth()?;
     let mut bench = Bench::new(device, positions, *clients)?;
     let mut report = Report {
         model: manifest.model.name.clone(),
         formats: manifest.formats.clone(),
         device: device.name(),
-        bandwidth_gb_per_s: device.bandwidth()? / 1e9,
+        random_weights: manifest.weights.is_none(),
+        bandwidth_gb_per_s: bandwidth / 1e9,
         prefill_tokens: *prefill_tokens,
         clients: *clients,
         depths: vec![],
@@ -63,6 +65,7 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
             decode_tokens_per_s: decode.recip(),
             decode_gb_per_s: bench.bytes_of(&decoding) as f64 / decode / 1e9,
             clients_tokens_per_s: *clients as f64 / together,
+            draft_pass_ms: bench.draft_pass(depth)?.map(|seconds| 1e3 * seconds),
         });
         if report.rows.is_empty() {
             report.rows = bench.verifications(depth)?;
@@ -103,6 +106,7 @@ fn median(mut times: Vec<Duration>) -> f64 {
 /// Sequences of random tokens. A step may run again at its position, since no result is used.
 struct Bench<'a> {
     program: Program,
+    mtp: Option<Program>,
     kernels: Vec<KernelOp<'a>>,
     /// Each client has pages of its own. A lone step uses the first one's.
     pages: Vec<Vec<u32>>,
@@ -116,9 +120,15 @@ impl<'a> Bench<'a> {
         let mut program =
             device.program(STEP, Capacity { pages: clients * pages, slots: clients, sequences: clients })?;
         program.want(&[Output::Top]);
+        let mut mtp = None;
+        if manifest.entry(DRAFT).is_some() {
+            let program = mtp.insert(device.program(DRAFT, Capacity { pages, slots: 1, sequences: 1 })?);
+            program.want(&[Output::Hidden, Output::Top]);
+        }
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
             program,
+            mtp,
             kernels: KernelOp::all(&manifest.kernels)?,
             pages: (0..clients)
                 .map(|client| (client * pages..).take(pages).map(|page| page as u32).collect())
@@ -145,6 +155,16 @@ impl<'a> Bench<'a> {
     fn step(&mut self, step: &Step) -> Result<()> {
         self.program.step(Sequence { pages: &self.pages[0], slot: 0 }, step, &[])?;
         self.program.commit(&[step.rows.len() - 1])
+    }
+
+    /// The seconds that the MTP layer takes over one row. Its earlier keys and values are zeros.
+    fn draft_pass(&mut self, depth: usize) -> Result<Option<f64>> {
+        let step = self.chain(depth, 1);
+        let Some(mtp) = &mut self.mtp else { return Ok(None) };
+        let hidden = vec![1.0; mtp.width(Output::Hidden)];
+        let [seconds] =
+            medians(|_| mtp.step(Sequence { pages: &self.pages[0], slot: 0 }, &step, &[&hidden]))?;
+        Ok(Some(seconds))
     }
 
     /// Each client takes the same step.

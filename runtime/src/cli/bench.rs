@@ -24,7 +24,7 @@ const USUAL_DEPTHS: [usize; 3] = [0, 1024, 4096];
 
 #[derive(Args)]
 pub struct Bench {
-    /// The artifact to measure
+    /// The artifact to measure; one without weights gets random ones
     #[arg(required_unless_present = "url")]
     pub artifact: Option<PathBuf>,
     /// The tokens of context to measure after [default: 0,1024,4096, as far as the context allows]

@@ -21,7 +21,7 @@ pub struct Inspect {
     /// Print a web page: each kind of layer before and after fusion, and where a step's bytes go
     #[arg(long, conflicts_with = "json")]
     html: bool,
-    /// Write the model's IR, and each kernel's IR and PTX, into this folder
+    /// Write the model's IR, and each kernel's IR, PTX and cubins, into this folder
     #[arg(long, value_name = "DIR")]
     emit: Option<PathBuf>,
     /// The tokens before a step, for its bytes and its modelled time
@@ -59,6 +59,9 @@ fn emit(artifact: &Artifact, folder: &Path) -> io::Result<()> {
         fs::write(path("ir"), &kernel.ir)?;
         if let Schedule::Gpu { .. } = kernel.schedule {
             fs::write(path("ptx"), artifact.bytes(kernel.code))?;
+        }
+        for cubin in &kernel.cubins {
+            fs::write(path(&format!("{}.cubin", cubin.architecture)), artifact.bytes(cubin.code))?;
         }
     }
     Ok(())
