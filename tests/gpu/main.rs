@@ -32,6 +32,7 @@ pub struct Bench {
     pub gpu: &'static GpuSpec,
     arch: &'static str,
     pub seed: u64,
+    rounds_loosely: bool,
 }
 
 impl Bench {
@@ -40,9 +41,12 @@ impl Bench {
     }
 }
 
-const THOR: Bench = Bench { gpu: gpu::THOR, arch: "sm_110", seed: 1 };
-const ORIN: Bench = Bench { gpu: gpu::SM80, arch: "sm_87", seed: 2 };
+const THOR: Bench = Bench { gpu: gpu::THOR, arch: "sm_110", seed: 1, rounds_loosely: false };
+const ORIN: Bench = Bench { gpu: gpu::SM80, arch: "sm_87", seed: 2, ..THOR };
 const BOTH: &[Bench] = &[THOR, ORIN];
+/// What rests on equal bits, or on a tolerance that hardware must meet, runs with hardware's rounding.
+const LOOSE_THOR: Bench = Bench { rounds_loosely: true, ..THOR };
+const LOOSE: &[Bench] = &[LOOSE_THOR, Bench { rounds_loosely: true, ..ORIN }];
 const SCHEDULES: &[Bench] = &[
     THOR,
     ORIN,
@@ -65,20 +69,20 @@ macro_rules! tests {
 const TESTS: &[Test] = tests! {
     traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
     kernels::with_the_27b_mixers_and_mlp on BOTH,
-    kernels::with_the_27b_hidden_size on BOTH,
-    exactness::a_tree_gives_the_logits_of_plain_decoding on BOTH,
-    exactness::a_forest_gives_the_logits_of_lone_decoding on BOTH,
-    exactness::trees_and_forests_match_decoding_with_the_27b_heads on BOTH,
-    models::sixteen_bits_match_the_goldens on BOTH,
+    kernels::with_the_27b_hidden_size on LOOSE,
+    exactness::a_tree_gives_the_logits_of_plain_decoding on LOOSE,
+    exactness::a_forest_gives_the_logits_of_lone_decoding on LOOSE,
+    exactness::trees_and_forests_match_decoding_with_the_27b_heads on LOOSE,
+    models::sixteen_bits_match_the_goldens on LOOSE,
     models::w4a4_is_as_close_as_modelopt on BOTH,
     models::every_format_follows_the_interpreter on BOTH,
     models::published_checkpoints_keep_their_numbers on BOTH,
-    reuse::drafts_change_no_bit_of_any_history on &[THOR],
-    reuse::company_changes_no_bit_of_any_reply on &[THOR],
+    reuse::drafts_change_no_bit_of_any_history on &[LOOSE_THOR],
+    reuse::company_changes_no_bit_of_any_reply on &[LOOSE_THOR],
     reuse::state_comes_back_from_the_disk_with_the_same_bits on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
     reuse::a_round_of_fixed_shape_waits_once on &[THOR],
-    kernels::in_every_format on BOTH,
+    kernels::in_every_format on LOOSE,
     kernels::under_each_schedule on SCHEDULES,
     kernels::unfused on BOTH,
     kernels::attention_and_delta_net_in_ragged_chains_and_trees on BOTH,
@@ -86,8 +90,9 @@ const TESTS: &[Test] = tests! {
     kernels::nvfp4_rounding_matches_modelopt on BOTH,
     kernels::top_k_breaks_ties_by_id_and_survives_nan on &[THOR],
     kernels::a_block_goes_through_many_tiles on BOTH,
-    exactness::a_chunk_that_is_cut_between_tiles_keeps_its_bits on BOTH,
-    exactness::prefill_does_not_depend_on_what_memory_held on &[THOR],
+    exactness::a_chunk_that_is_cut_between_tiles_keeps_its_bits on LOOSE,
+    exactness::prefill_does_not_depend_on_what_memory_held on &[LOOSE_THOR],
+    models::random_weights_give_finite_and_varied_logits on BOTH,
     models::too_little_memory_is_refused on &[THOR],
 };
 
@@ -111,7 +116,9 @@ fn main() {
         let is_slow = SLOW_TESTS.iter().any(|(slow, ..)| name.starts_with(slow));
         Trial::test(name.clone(), move || {
             let counters = NamedTempFile::new()?;
-            let flags = ["--seed", &bench.seed.to_string(), "--counters", counters.path().to_str().unwrap()];
+            let seed = bench.seed.to_string();
+            let mut flags = vec!["--seed", &seed, "--counters", counters.path().to_str().unwrap()];
+            flags.extend(bench.rounds_loosely.then_some("--loose-rounding"));
             let output = simulated(bench.arch, &flags, &Command::new(env::current_exe()?))
                 .env(TEST_VARIABLE, &name)
                 .output()?;

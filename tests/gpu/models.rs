@@ -1,5 +1,6 @@
 //! tiny-hybrid as a whole, against transformers and the interpreter.
 
+use eitri::WeightSource;
 use eitri::passes::quantize::quantize;
 use eitri_device::{Capacity, Device};
 use eitri_ir::artifact::Artifact;
@@ -8,6 +9,7 @@ use eitri_ir::step::MAX_ROWS;
 use eitri_ir::{Format, STEP, gpu};
 use eitri_tests::compare::{assert_within, errors, mean_divergence};
 use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
+use eitri_tests::models::{compile, odd_hybrid};
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{CHUNK, Compiled, Runner};
 use eitri_tests::tensors::uneven_nvfp4;
@@ -104,5 +106,18 @@ pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
         let [actual, expected] = [&mut compiled as &mut dyn Runner, &mut interpreter]
             .map(|runner| runner.prefill(ids, &[CHUNK], &[0, 16]).1);
         assert_within(&actual, &expected, 0.1, "logits");
+    }
+}
+
+/// A step's time may depend on its numbers, so they must be as lively as a real model's.
+pub fn random_weights_give_finite_and_varied_logits(bench: Bench) {
+    for precision in [W4A4, W8A16] {
+        let artifact = compile(&odd_hybrid(), WeightSource::Absent, bench.options(precision));
+        let (_, logits) = Compiled::load(&artifact, STEP, 1).prefill(&[3, 1, 4, 1, 5], &[CHUNK], &[0, 4]);
+        for row in &logits {
+            let spread = (row.iter().map(|logit| logit * logit).sum::<f32>() / row.len() as f32).sqrt();
+            assert!((0.1..10.0).contains(&spread), "{spread}");
+        }
+        assert_ne!(logits[0], logits[1]);
     }
 }

@@ -37,11 +37,11 @@ pub fn example(name: &str) -> Command {
     Command::new(FOLDER.join("examples").join(name))
 }
 
-/// `command` with the simulator as its CUDA driver.
+/// `command` with the simulator as its CUDA driver, which is as strict about copies as any driver may be.
 pub fn simulated(arch: &str, flags: &[&str], command: &Command) -> Command {
     let mut outer = Command::new(FOLDER.join("gpu-sim"));
     outer
-        .args(["exec", "--arch", arch])
+        .args(["exec", "--late-copies", "--arch", arch])
         .args(flags)
         .arg("--")
         .arg(command.get_program())
@@ -93,6 +93,7 @@ pub struct Server {
     pub url: String,
     /// The lines of its log before the greeting.
     pub warnings: Vec<String>,
+    pub progress: Vec<String>,
     /// The line that says where it serves.
     pub greeting: String,
     /// The lines of its log after that.
@@ -112,15 +113,17 @@ impl Server {
         let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
         let mut warnings = vec![];
+        let mut progress = vec![];
         let greeting = loop {
             match log.recv().unwrap() {
                 line if line.starts_with("warning: ") => warnings.push(line),
+                line if line.starts_with("uploading ") => progress.push(line),
                 line => break line,
             }
         };
         let url = greeting[greeting.find("http://").expect(&greeting)..].into();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        Self { process, url, warnings, greeting, log: log.into(), agent }
+        Self { process, url, warnings, progress, greeting, log: log.into(), agent }
     }
 
     /// The log's next line. Reports of progress are passed over, since they depend on the machine's speed.

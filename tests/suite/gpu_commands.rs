@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use eitri_ir::artifact::Artifact;
 use eitri_kernels_gen::CODE_CACHE_VARIABLE;
-use eitri_tests::binaries::{Server, assert_refused, eitri, installed, runner, simulated, succeed};
+use eitri_tests::binaries::{
+    Server, assert_refused, compile_with, eitri, installed, runner, simulated, succeed,
+};
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::models::odd_llama;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 fn compile(folder: &TempDir, model: &Path, flags: &str) -> PathBuf {
@@ -94,54 +96,17 @@ fn the_same_inputs_give_the_same_cubins() {
     assert!(first.manifest.kernels.iter().all(|kernel| kernel.cubins.len() == 1));
 }
 
-/// Saves each cubin beside its PTX, as the simulator's `--cubins` wants them.
-fn save_cubins(artifact: &Path, folder: &Path) {
-    let artifact = Artifact::open(artifact).unwrap();
-    for (index, kernel) in artifact.manifest.kernels.iter().enumerate() {
-        fs::write(folder.join(format!("{index}.cubin")), artifact.bytes(kernel.cubins[0].code)).unwrap();
-        fs::write(folder.join(format!("{index}.ptx")), artifact.bytes(kernel.code)).unwrap();
-    }
-}
-
-/// One kernel's PTX is wrong and its cubin is right, so the verdict also shows which of them ran.
 #[test]
-fn verify_passes_right_cubins_and_names_the_wrong_ptx_that_it_falls_back_on() {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("config.json"), odd_llama().to_string()).unwrap();
-    let path = folder.path().join("model.eitri");
-    let flags = ["--target", "thor", "--random-weights", "7", "--activations", "nvfp4", "-o"];
-    succeed(
-        eitri().env("PTXAS", installed("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&path),
-    );
-    save_cubins(&path, folder.path());
-    // This swaps the signs of the sines in one kernel.
-    fixtures::rewrite(&path, |manifest, bytes| {
-        let code = manifest.kernels.iter().find(|kernel| kernel.name == "rope-append").unwrap().code;
-        let ptx = &mut bytes[code.offset..][..code.len];
-        let broken = String::from_utf8_lossy(ptx).replace("neg.f32", "mov.f32");
-        ptx.copy_from_slice(broken.as_bytes());
-    });
-    let verify = |flags: &[&str]| {
-        simulated("sm_110", flags, runner().arg("verify").arg(&path).args(["--prefill-rows", "65"]))
-    };
-
-    let (table, complaints) = succeed(&mut verify(&["--cubins", folder.path().to_str().unwrap()]));
-    for words in ["Simulated Jetson AGX Thor", "GB/s", "kernels match the interpreter"] {
-        assert!(table.contains(words), "{table}");
+fn bench_times_an_artifact_that_has_no_weights() {
+    let model = fixtures::path("tiny-hybrid");
+    let flags = ["--depths", "0", "--prefill-tokens", "65", "--json"];
+    for (target, arch) in [("thor", Some("sm_110")), ("cpu", None)] {
+        let (artifact, _) = compile_with(&model, &format!("--target {target} --no-weights"));
+        let mut bench = runner();
+        bench.arg("bench").arg(&artifact).args(flags);
+        let (printed, _) = succeed(&mut arch.map(|arch| simulated(arch, &[], &bench)).unwrap_or(bench));
+        let report: Value = serde_json::from_str(&printed).unwrap();
+        assert_eq!(report["random_weights"], true);
+        assert!(report["depths"][0]["draft_pass_ms"].as_f64().unwrap() > 0.0, "{report}");
     }
-    assert!(!complaints.contains("warning"), "{complaints}");
-
-    let output = verify(&[]).output().unwrap();
-    let complaints = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(complaints.matches("warning: the driver refused the cubins").count(), 1, "{complaints}");
-    let table = String::from_utf8(output.stdout).unwrap();
-    let verdicts = |name: &str| {
-        table
-            .lines()
-            .filter(|line| line.contains(name))
-            .map(|line| line.contains("WRONG"))
-            .collect::<Vec<_>>()
-    };
-    assert_eq!((verdicts(" rope-append "), verdicts(" embed ")), (vec![true; 3], vec![false; 3]), "{table}");
-    assert!(!output.status.success() && complaints.contains("do not serve"));
 }

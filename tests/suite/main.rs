@@ -17,6 +17,8 @@ mod formats;
 mod fuzz;
 mod golden;
 mod gpu_commands;
+mod gpu_failures;
+mod gpu_verify;
 mod graphs;
 mod habits;
 mod histories;
