@@ -1,0 +1,92 @@
+//! Where the modelled time of a replay goes.
+
+use std::collections::BTreeMap;
+
+use eitri_ir::step::Step;
+
+use crate::steps::{Kind, Times};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Verify,
+    Draft,
+    Prefill,
+    /// The MTP layer's rows for a prompt, with the first guess of its reply.
+    MtpPrefill,
+    /// The server's own work, and the copies that restore and keep state.
+    Server,
+}
+
+impl Phase {
+    pub const ALL: [Self; 5] = [Self::Verify, Self::Draft, Self::Prefill, Self::MtpPrefill, Self::Server];
+
+    pub fn name(self) -> &'static str {
+        ["Verify", "Draft", "Prefill", "MTP prefill", "Server and cache"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Account {
+    pub kernels: Times,
+    /// The host's work and copies, and the time that the GPU idles around a wait.
+    pub host: f64,
+    pub steps: usize,
+    pub rows: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Ledger {
+    pub accounts: BTreeMap<Phase, Account>,
+    pub seconds: f64,
+    /// A few of the steps, spread over the replay, each with whether it is the MTP layer's and its time.
+    pub samples: Vec<(bool, Step, f64)>,
+}
+
+impl Ledger {
+    pub fn book_step(&mut self, phase: Phase, step: &Step, times: Times) {
+        /// It is a prime, so that the samples do not fall into step with the rounds.
+        const SAMPLED_EVERY: usize = 251;
+        let account = self.accounts.entry(phase).or_default();
+        account.kernels = account.kernels + times;
+        account.steps += 1;
+        account.rows += step.rows.len();
+        self.seconds += times.total();
+        let is_draft = matches!(phase, Phase::Draft | Phase::MtpPrefill);
+        if account.steps.is_multiple_of(if phase == Phase::Draft {
+            10 * SAMPLED_EVERY
+        } else {
+            SAMPLED_EVERY
+        }) {
+            self.samples.push((is_draft, step.clone(), times.total()));
+        }
+    }
+
+    pub fn book_host(&mut self, phase: Phase, seconds: f64) {
+        self.accounts.entry(phase).or_default().host += seconds;
+        self.seconds += seconds;
+    }
+
+    pub fn account(&self, phase: Phase) -> Account {
+        self.accounts.get(&phase).copied().unwrap_or_default()
+    }
+
+    /// The milliseconds of a mean turn, with a row for each phase.
+    pub fn print(&self, turns: usize) {
+        let ms = |seconds: f64| {
+            if seconds == 0.0 { String::new() } else { format!("{:.1}", seconds * 1e3 / turns as f64) }
+        };
+        let kinds = Kind::ALL.map(Kind::name).join(" | ");
+        println!("| ms a turn | All | {kinds} | host and waits |\n{}|", "|---".repeat(Kind::ALL.len() + 3));
+        for phase in Phase::ALL {
+            let Account { kernels, host, .. } = self.account(phase);
+            println!(
+                "| {} | {} | {} | {} |",
+                phase.name(),
+                ms(kernels.total() + host),
+                kernels.0.map(ms).join(" | "),
+                ms(host)
+            );
+        }
+        println!();
+    }
+}
