@@ -13,6 +13,9 @@ use crate::failure::Failure;
 use crate::random_weights::RandomFills;
 use crate::relay::{Relay, Transfer};
 
+/// Tensor cores have arithmetic to spare, so a GPU's rows are nearly free.
+pub const GPU_ROW_COST_PRIOR: f32 = 0.01;
+
 /// Packed weights in the host's memory.
 pub trait WeightBytes: Send + Sync {
     fn bytes(&self) -> &[u8];

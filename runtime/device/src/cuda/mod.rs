@@ -23,7 +23,7 @@ pub use probes::Probes;
 use room::Room;
 use staging::{STAGING_BYTES, Staging};
 
-use crate::backend::{Backend, Executor, Sizes, WeightBytes, Weights};
+use crate::backend::{Backend, Executor, GPU_ROW_COST_PRIOR, Sizes, WeightBytes, Weights};
 use crate::failure::Failure;
 use crate::random_weights::{Fill, RandomFills};
 use crate::relay::Relay;
@@ -96,9 +96,8 @@ impl Backend for Cuda {
         self.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE).ok()
     }
 
-    /// Tensor cores have arithmetic to spare, so rows are nearly free.
     fn row_cost_prior(&self) -> f32 {
-        0.01
+        GPU_ROW_COST_PRIOR
     }
 
     fn bandwidth(&self) -> Result<f64> {

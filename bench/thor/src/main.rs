@@ -1,0 +1,116 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use clap::{Args, Parser};
+use eitri_ir::{DRAFT, STEP};
+use thor_model::constants::FITTED;
+use thor_model::curve::Study;
+use thor_model::steps::Machine;
+use thor_model::turns::{CONTEXT, Language, Table};
+use thor_model::{edge_llm, fit, profile, residual};
+
+/// Models the time that an artifact takes on Jetson AGX Thor. Nothing here is measured.
+#[derive(Parser)]
+#[command(name = "thor-model")]
+enum Cli {
+    /// Compare the model with the measurements that it was fitted to, and with NVIDIA's of single steps
+    Residuals,
+    /// Time the usual steps, for one agent and for several
+    Steps {
+        #[command(flatten)]
+        source: Source,
+    },
+    /// Give each kernel's time and counts in one step
+    Kernels {
+        #[command(flatten)]
+        source: Source,
+        /// Up to 64 rows make a draft, and more a prefill
+        #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=2048))]
+        rows: u16,
+        /// The tokens before the step
+        #[arg(long, default_value_t = CONTEXT as u32, value_parser = clap::value_parser!(u32).range(..=1 << 20))]
+        context: u32,
+        /// Take the MTP layer's step
+        #[arg(long)]
+        draft: bool,
+    },
+    /// Replay recorded turns through the engine, and give the time of a mean one
+    Turn {
+        #[command(flatten)]
+        source: Source,
+        /// The conversations, in MLPerf's format
+        #[arg(long, value_name = "FILE.jsonl")]
+        dataset: PathBuf,
+        /// Qwen3.6's chat template
+        #[arg(long, value_name = "FILE.jinja")]
+        template: PathBuf,
+        /// Any tokenizer.json that has <|im_start|> and <|im_end|>
+        #[arg(long, value_name = "FILE")]
+        tokenizer: PathBuf,
+        /// Add the curve over acceptance, the range, and a check of the table of steps
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+#[derive(Args)]
+struct Source {
+    /// An artifact with cubins for Thor; it needs no weights
+    artifact: PathBuf,
+    #[arg(long, value_name = "PROGRAM", default_value = "nvdisasm")]
+    nvdisasm: PathBuf,
+}
+
+impl Source {
+    fn load(&self) -> Result<Machine> {
+        Machine::load(&self.artifact, &self.nvdisasm)
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(cli: Cli) -> Result<()> {
+    match cli {
+        Cli::Residuals => {
+            println!("{:#?}\n", fit::fit());
+            residual::print_table("Fitted to", &fit::residuals(FITTED));
+            residual::print_table("Held out: TensorRT Edge-LLM", &edge_llm::held_out(FITTED));
+            residual::print_table("If its heads were NVFP4", &edge_llm::with_narrow_heads(FITTED));
+            Ok(())
+        }
+        Cli::Steps { source } => profile::print_steps(&source.load()?, CONTEXT),
+        Cli::Kernels { source, rows, context, draft } => profile::print_kernels(
+            &source.load()?,
+            if draft { DRAFT } else { STEP },
+            rows.into(),
+            context as usize,
+        ),
+        Cli::Turn { source, dataset, template, tokenizer, all } => {
+            let template =
+                String::from_utf8(read(&template)?).map_err(|_| anyhow!("the template is not UTF-8"))?;
+            let language = Language::new(&read(&tokenizer)?, template)?;
+            let table = Arc::new(Table::new(Arc::new(source.load()?), FITTED));
+            let turns = language.turns(&dataset, &table)?;
+            let study = Study::new(&language, &turns, &table);
+            study.print_record();
+            let outcome = study.print_turn()?;
+            if all {
+                study.print_curve()?;
+                study.print_range()?;
+                study.print_table_error(&outcome)?;
+            }
+            Ok(())
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
