@@ -45,7 +45,9 @@ impl Pass {
     pub fn add_backlog(&mut self, round: usize, tokens: &[u32], backlog: &mut Backlog, wants_logits: bool) {
         let chunk = &tokens[backlog.done..];
         self.steps[round].set_chain(backlog.done - 1, chunk, wants_logits);
-        self.inputs.extend(backlog.hidden.drain(..chunk.len() * self.hidden_width));
+        let words = chunk.len() * self.hidden_width;
+        self.inputs.extend_from_slice(&backlog.hidden[..words]);
+        backlog.hidden.drain(..words);
         self.nodes.extend(std::iter::repeat_n(ROOT, chunk.len()));
         backlog.done += chunk.len();
     }

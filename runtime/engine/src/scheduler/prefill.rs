@@ -97,7 +97,9 @@ impl Engine {
                 snapshot.hidden = self.program.row(Output::Hidden, row).into();
             }
         }
-        backlog.hidden.extend(self.program.output(Output::Hidden.index()).flatten());
+        for row in self.program.output(Output::Hidden.index()) {
+            backlog.hidden.extend_from_slice(row);
+        }
         Ok(())
     }
 }
