@@ -46,7 +46,7 @@ impl<'a> Study<'a> {
             self.turns.len(),
             100.0 * repeated
         );
-        residual::print_table("Held out: NVIDIA's MLPerf run", &self.record.residuals());
+        println!("{}", residual::table("Held out: NVIDIA's MLPerf run", &self.record.residuals()));
         let head = self.head(1.0, 0.0);
         println!(
             "NVIDIA's turn takes {:.1} tokens a round, from a head that misses {:.1}% of new tokens\n",

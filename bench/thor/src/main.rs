@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Parser};
+use eitri_ir::artifact::Artifact;
 use eitri_ir::{DRAFT, STEP};
 use thor_model::constants::FITTED;
 use thor_model::curve::Study;
@@ -66,7 +67,7 @@ struct Source {
 
 impl Source {
     fn load(&self) -> Result<Machine> {
-        Machine::load(&self.artifact, &self.nvdisasm)
+        Machine::new(Arc::new(Artifact::open(&self.artifact)?), &self.nvdisasm)
     }
 }
 
@@ -80,9 +81,9 @@ fn run(cli: Cli) -> Result<()> {
     match cli {
         Cli::Residuals => {
             println!("{:#?}\n", fit::fit());
-            residual::print_table("Fitted to", &fit::residuals(FITTED));
-            residual::print_table("Held out: TensorRT Edge-LLM", &edge_llm::held_out(FITTED));
-            residual::print_table("If its heads were NVFP4", &edge_llm::with_narrow_heads(FITTED));
+            println!("{}", residual::table("Fitted to", &fit::residuals(FITTED)));
+            println!("{}", residual::table("Held out: TensorRT Edge-LLM", &edge_llm::held_out(FITTED)));
+            println!("{}", residual::table("If its heads were NVFP4", &edge_llm::with_narrow_heads(FITTED)));
             Ok(())
         }
         Cli::Steps { source } => profile::print_steps(&source.load()?, CONTEXT),

@@ -26,21 +26,24 @@ impl Residual {
     }
 }
 
-pub fn print_table(title: &str, rows: &[Residual]) {
-    println!("| {title} | Measured | Modelled | Error | Allowed |\n|---|---|---|---|---|");
-    for row in rows {
-        let digits = match row.measured {
+/// A table in Markdown, as the docs have it.
+pub fn table(title: &str, rows: &[Residual]) -> String {
+    let has_tolerances = rows.iter().any(|row| row.tolerance.is_some());
+    let (heading, rule) = if has_tolerances { (" Allowed |", "---|") } else { ("", "") };
+    let mut text = format!("| {title} | Measured | Modelled | Error |{heading}\n|---|---|---|---|{rule}\n");
+    for row @ Residual { name, measured, modelled, tolerance } in rows {
+        let digits = match measured {
             ..10.0 => 2,
             ..1000.0 => 1,
             _ => 0,
         };
-        let allowed = row.tolerance.map(|tolerance| format!("{:.0}%", tolerance * 100.0)).unwrap_or_default();
-        let verdict = if row.is_a_miss() { ", **missed**" } else { "" };
-        let Residual { name, measured, modelled, .. } = row;
-        println!(
-            "| {name} | {measured:.digits$} | {modelled:.digits$} | {:+.1}% | {allowed}{verdict} |",
-            row.error() * 100.0
-        );
+        text +=
+            &format!("| {name} | {measured:.digits$} | {modelled:.digits$} | {:+.1}% |", row.error() * 100.0);
+        if let Some(tolerance) = tolerance {
+            text +=
+                &format!(" {:.0}%{} |", tolerance * 100.0, if row.is_a_miss() { ", **missed**" } else { "" });
+        }
+        text += "\n";
     }
-    println!();
+    text
 }

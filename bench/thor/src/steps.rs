@@ -95,8 +95,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn load(path: &Path, nvdisasm: &Path) -> Result<Self> {
-        let artifact = Arc::new(Artifact::open(path)?);
+    pub fn new(artifact: Arc<Artifact>, nvdisasm: &Path) -> Result<Self> {
         let all = &artifact.manifest.kernels;
         let kernels = all.iter().map(|_| OnceLock::new()).collect();
         let kinds = KernelOp::all(all)?.iter().map(|kernel| Kind::of(&kernel.signature.op)).collect();

@@ -3,7 +3,7 @@
 //! Activations are f16. The convolution, the delta rule and attention are plugins, which take whole tensors of
 //! their own, and TensorRT fuses each run of elementwise ops between those and the products.
 
-use crate::constants::{Constants, SMS};
+use crate::constants::{CLOCK_HERTZ, Constants, SMS};
 use crate::library::{Buffer, Precision, Stream};
 
 const VOCABULARY: u64 = 248_320;
@@ -13,11 +13,10 @@ const DELTA_KEY_HEADS: u64 = 16;
 /// Three DeltaNet layers come before each layer of attention.
 const PERIOD: u64 = 4;
 
-/// Nobody has timed a chunked delta rule on Thor, so ours stands in for theirs, as it was replayed when the constants
-/// were frozen. For each 16 rows, the first stage shares the heads evenly, and the second takes them in waves.
-const CHUNK_ROWS: u64 = 16;
-const PREPARING_A_HEAD: f64 = 0.104e-6;
-const SCANNING_A_WAVE: f64 = 2.36e-6;
+/// Their prefill's delta rule is a port of flashinfer-ai/flashinfer#2742, where one SM takes a head through whole
+/// chunks. Nobody has timed it on Thor. On B200, at 1965 MHz, it takes 0.3082 ms for 32 chunks and 0.6009 for 64.
+const CHUNK_ROWS: u64 = 128;
+const CHUNK_CYCLES: f64 = (0.6009e-3 - 0.3082e-3) / 32.0 * 1965e6;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -154,7 +153,7 @@ impl Launcher {
 
     fn delta_layer(&mut self) {
         let Shape { hidden, delta_heads: heads, .. } = self.shape;
-        let Pass { rows, is_tree, .. } = self.pass;
+        let rows = self.pass.rows;
         let values = heads * DELTA_DIM;
         let channels = 2 * DELTA_KEY_HEADS * DELTA_DIM + values;
         let mut inputs = self.project(channels + values + 2 * heads);
@@ -167,17 +166,38 @@ impl Launcher {
         self.stream.launch(&[split, history], &[convolved, history], 0.0);
         self.stream.launch(&[convolved], &[split], 0.0);
 
-        let state = self.stream.state(values * DELTA_DIM * 4);
         let recalled = self.halves(values);
-        let a_chunk = heads as f64 * PREPARING_A_HEAD + heads.div_ceil(SMS as u64) as f64 * SCANNING_A_WAVE;
-        let busy = if rows == 1 { 0.0 } else { rows.div_ceil(CHUNK_ROWS) as f64 * a_chunk };
-        let writes: &[Buffer] = if is_tree { &[recalled] } else { &[recalled, state] };
-        self.stream.launch(&[split, state], writes, busy);
+        self.delta_rule(split, recalled);
 
         let gated = self.operand(values);
         self.stream.norm(&[recalled, gate], &[gated]);
         self.product(gated, self.mixed, hidden, values);
         self.mlp();
+    }
+
+    fn delta_rule(&mut self, inputs: Buffer, recalled: Buffer) {
+        let Pass { rows, is_tree, .. } = self.pass;
+        let heads = self.shape.delta_heads;
+        let state = self.stream.state(heads * DELTA_DIM * DELTA_DIM * 4);
+        if is_tree {
+            return self.stream.launch(&[inputs, state], &[recalled], 0.0);
+        }
+        if rows == 1 {
+            return self.stream.launch(&[inputs, state], &[recalled, state], 0.0);
+        }
+        // Prefill sums the lengths, normalises queries and keys, and wants the state transposed.
+        let transposed = self.scratch(state.bytes);
+        let keys = inputs.last(rows * DELTA_KEY_HEADS * DELTA_DIM * 2);
+        self.stream.launch(&[], &[], 0.0);
+        for _ in 0..2 {
+            self.stream.launch(&[keys], &[keys], 0.0);
+        }
+        self.stream.launch(&[state], &[transposed], 0.0);
+        let chunks_of_an_sm = rows.div_ceil(CHUNK_ROWS) * heads.div_ceil(SMS as u64);
+        let busy_seconds = chunks_of_an_sm as f64 * CHUNK_CYCLES / CLOCK_HERTZ;
+        self.stream.launch(&[inputs, transposed], &[recalled, state], busy_seconds);
+        self.stream.launch(&[state], &[transposed], 0.0);
+        self.stream.launch(&[transposed], &[state], 0.0);
     }
 
     fn attention_layer(&mut self) {

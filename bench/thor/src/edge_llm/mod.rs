@@ -18,8 +18,8 @@ const INT4_PREFILL_MS: f64 = 2353.0;
 const CHAIN_ROUND_MS: f64 = 80.6;
 const TOKENS: u64 = 2048;
 
-/// That page does not give its formats. Edge-LLM's quantizer leaves the head and the KV cache in f16 unless it is
-/// told otherwise. The draft's head must be narrower, since reading 2.5 GB takes longer than a whole pass does.
+/// That page gives the format of the layers alone. Edge-LLM's quantizer leaves the head and the KV cache in f16 unless it is
+/// told otherwise. The page calls the MTP layer NVFP4, and reading an f16 head takes longer than its whole pass does.
 const BENCHMARKED: Recipe =
     Recipe { layers: Precision::Nvfp4, head: Precision::F16, draft_head: Precision::Nvfp4, kv_bytes: 2 };
 

@@ -20,10 +20,6 @@ use super::table::Table;
 use super::{Head, Turn};
 use crate::constants::HOST_BYTES_PER_SECOND;
 
-/// Wrong guesses take ids from here on, which no script has.
-const WRONG_TOKENS: u32 = 200_000;
-/// Any token does after the stop, since no reply goes on to it.
-const AFTER_THE_STOP: u32 = WRONG_TOKENS - 1;
 /// Besides the transfer itself, the host copies each byte of a step's hidden vectors about twice.
 const HOST_COPIES: f64 = 2.0;
 
@@ -157,7 +153,9 @@ impl ScriptedExecutor {
                 + usize::from(input.is_some())
                 + if step.is_tree { step.lineage(row).count() - 1 } else { row }
         };
-        let expected = |position: usize| turn.token(position).unwrap_or(AFTER_THE_STOP);
+        // No script has the vocabulary's last tokens. One follows the stop, and the others are wrong guesses.
+        let spare_token = self.device.table.machine.artifact.manifest.model.vocabulary as u32 - 1;
+        let expected = |position: usize| turn.token(position).unwrap_or(spare_token);
         let hidden_of = |row: usize| {
             let Some(port) = input else { return Hidden { depth: 0, is_right: true } };
             let words = self.row(port, row);
@@ -181,7 +179,7 @@ impl ScriptedExecutor {
             let ranks = words.len() / 2;
             for rank in 0..ranks {
                 let token =
-                    if right_rank == Some(rank) { expected(next) } else { WRONG_TOKENS + rank as u32 };
+                    if right_rank == Some(rank) { expected(next) } else { spare_token - 1 - rank as u32 };
                 words[rank] = f32::from_bits(token);
                 words[ranks + rank] = guess.probability(rank).ln();
             }
