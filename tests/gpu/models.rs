@@ -3,6 +3,7 @@
 use eitri::WeightSource;
 use eitri::passes::quantize::quantize;
 use eitri_device::{Capacity, Device};
+use eitri_goldens::{DIVERGENCE_FACTOR, LOGIT_TOLERANCE};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;
@@ -28,7 +29,7 @@ fn cases(bench: Bench) -> Vec<Case> {
 
 pub fn sixteen_bits_match_the_goldens(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(SIXTEEN));
-    matches_the_goldens(&cases(bench), |entry| Compiled::load(&artifact, entry, 1), 0.15);
+    matches_the_goldens(&cases(bench), |entry| Compiled::load(&artifact, entry, 1), LOGIT_TOLERANCE);
 }
 
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
@@ -46,7 +47,7 @@ pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
     }
     let [ours, modelopt] = [ours, modelopt].map(|logits| mean_divergence(&unquantized, &logits));
     println!("mean KL from bf16: {ours}, and ModelOpt's is {modelopt}");
-    assert!(ours <= 1.5 * modelopt);
+    assert!(ours <= DIVERGENCE_FACTOR * modelopt);
 }
 
 /// Narrow activations turn any small error into flipped roundings, after which two runs are as far

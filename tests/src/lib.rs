@@ -2,7 +2,6 @@
 
 pub mod api;
 pub mod binaries;
-pub mod compare;
 pub mod crowds;
 pub mod emulated;
 pub mod engines;
@@ -20,3 +19,5 @@ pub mod regions;
 pub mod runners;
 pub mod schemas;
 pub mod tensors;
+
+pub use eitri_goldens::compare;

@@ -41,4 +41,5 @@ mod snapshots;
 mod text;
 mod thinking;
 mod tools;
+mod trial;
 mod turns;
