@@ -4,6 +4,7 @@
 mod exactness;
 mod kernels;
 mod models;
+mod replay;
 mod reuse;
 mod traffic;
 
@@ -15,7 +16,7 @@ use eitri::passes::quantize::Precision;
 use eitri_ir::Format;
 use eitri_ir::gpu::{self, GpuSpec};
 use eitri_kernels_gen::Target;
-use eitri_tests::binaries::simulated;
+use eitri_tests::binaries::{installed, simulated};
 use eitri_tests::fixtures;
 use libtest_mimic::{Arguments, Trial};
 use tempfile::NamedTempFile;
@@ -82,6 +83,7 @@ const TESTS: &[Test] = tests! {
     reuse::state_comes_back_from_the_disk_with_the_same_bits on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
     reuse::a_round_of_fixed_shape_waits_once on &[THOR],
+    replay::the_machine_code_moves_what_the_ptx_moves on &[THOR],
     kernels::in_every_format on LOOSE,
     kernels::under_each_schedule on SCHEDULES,
     kernels::unfused on BOTH,
@@ -121,6 +123,7 @@ fn main() {
             flags.extend(bench.rounds_loosely.then_some("--loose-rounding"));
             let output = simulated(bench.arch, &flags, &Command::new(env::current_exe()?))
                 .env(TEST_VARIABLE, &name)
+                .env("PTXAS", installed("ptxas"))
                 .output()?;
             let [printed, complaints] =
                 [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());

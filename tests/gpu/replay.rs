@@ -1,0 +1,70 @@
+//! The time model reads SASS, which has no manual. The simulator reads PTX by its ISA, so it can judge that reading.
+
+use std::sync::Arc;
+use std::{env, fs};
+
+use eitri::{Options, WeightSource};
+use eitri_ir::STEP;
+use eitri_ir::artifact::Artifact;
+use eitri_ir::step::Step;
+use eitri_tests::api::with;
+use eitri_tests::binaries::installed;
+use eitri_tests::fixtures::W4A4;
+use eitri_tests::models::{compile, slice_of_the_27b};
+use eitri_tests::random;
+use eitri_tests::runners::{Compiled, Runner};
+use gpu_sim::Counters;
+use gpu_sim::driver::COUNTERS_VARIABLE;
+use serde_json::json;
+use thor_model::constants::{FITTED, SMS, THREADS_PER_SM};
+use thor_model::steps::{Machine, StepReplay};
+
+use crate::Bench;
+
+/// The simulator knows no kernel's registers, so it may start another number of blocks. Every thread reads the
+/// step's row count, whether it has work or not.
+const IDLE_THREADS_BYTES: usize = SMS * THREADS_PER_SM * size_of::<u32>();
+
+pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
+    let smaller = json!({ "hidden_size": 256, "intermediate_size": 384, "vocab_size": 600, "linear_num_key_heads": 2, "linear_num_value_heads": 6 });
+    let path = compile(
+        &with(slice_of_the_27b(), smaller),
+        WeightSource::Absent,
+        Options { assembles: true, ..bench.options(W4A4) },
+    );
+    let machine = Machine::new(Arc::new(Artifact::open(&path).unwrap()), &installed("nvdisasm")).unwrap();
+    let mut compiled = Compiled::load(&path, STEP, 1);
+    let mut source = random::seeded("replay");
+    let (mut seen, mut exact) = (0, 0);
+    for (rows, committed, is_tree) in [(200, 700, false), (13, 900, true), (41, 61, true), (1, 1000, false)] {
+        let step: Step = random::step(&mut source, committed, rows, is_tree, 600);
+        compiled.step(&step, &[]);
+        if is_tree {
+            compiled.commit(&step, (0..rows).max_by_key(|&row| step.lineage(row).count()).unwrap());
+        }
+        // Reading waits for the commit.
+        compiled.program.read(eitri_device::Place::Slot(0), &mut vec![]).unwrap();
+        let log = fs::read_to_string(env::var(COUNTERS_VARIABLE).unwrap()).unwrap();
+        let simulated: Vec<Counters> =
+            log.lines().skip(seen).map(|line| serde_json::from_str(line).unwrap()).collect();
+        seen += simulated.len();
+
+        let replayed = StepReplay::new(&machine, &step, 1, FITTED).launches(STEP).unwrap();
+        assert_eq!(replayed.len(), simulated.len());
+        for (replayed, simulated) in replayed.iter().zip(simulated) {
+            let name = &machine.artifact.manifest.kernels[replayed.kernel].name;
+            let (counts, traffic) = (replayed.counts, simulated.all);
+            let launch = format!("{name} of {rows} rows: {counts:?}, {traffic:?}");
+            let difference = (counts.loaded_bytes as usize).abs_diff(traffic.total_bytes_loaded);
+            assert!(difference <= IDLE_THREADS_BYTES, "{launch}");
+            exact += usize::from(difference == 0);
+            // A tree's DeltaNet writes parts of its log more than once.
+            if is_tree && name == "gated-delta" {
+                assert!(counts.stored_bytes as usize >= traffic.distinct_bytes_written, "{launch}");
+            } else {
+                assert_eq!(counts.stored_bytes as usize, traffic.distinct_bytes_written, "{launch}");
+            }
+        }
+    }
+    assert!(exact * 4 >= seen * 3, "only {exact} of {seen} launches loaded exactly the same bytes");
+}
