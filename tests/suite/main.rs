@@ -40,6 +40,7 @@ mod server;
 mod snapshots;
 mod text;
 mod thinking;
+mod time_model;
 mod tools;
 mod trial;
 mod turns;

@@ -3,17 +3,18 @@
 use std::fmt::Write;
 use std::fs;
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use eitri_ir::artifact::{Artifact, Entry, Kernel, Launch, Schedule};
+use eitri_ir::artifact::{Artifact, Kernel, Schedule};
 use eitri_ir::cost::{KernelOp, StepSize};
-use eitri_ir::{DRAFT, Function, Module, STEP};
+use eitri_ir::{Function, Module, STEP};
 use eitri_tests::binaries::{eitri, installed, runner, succeed};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
 /// The file is gone once it is mapped, so statics leave nothing behind.
-static THOR: LazyLock<Artifact> = LazyLock::new(|| Artifact::open(&compile("--target thor")).unwrap());
+pub static THOR: LazyLock<Arc<Artifact>> =
+    LazyLock::new(|| Arc::new(Artifact::open(&compile("--target thor")).unwrap()));
 
 fn compile(flags: &str) -> TempPath {
     let path = NamedTempFile::new().unwrap().into_temp_path();
@@ -175,36 +176,16 @@ fn lowered_ptx() {
     }
 }
 
-/// It prints the table in `docs/performance.md`.
 #[test]
 fn further_agents_cost_thor_only_their_own_state() {
     const CONTEXT: usize = 13_500;
-    /// NVIDIA measured this for a chain of three guesses.
-    const TOKENS_A_ROUND: f64 = 2.82;
-    let [step, draft] = [STEP, DRAFT].map(|name| THOR.manifest.entry(name).unwrap());
     let kernels = KernelOp::all(&THOR.manifest.kernels).unwrap();
     let roofline = THOR.manifest.roofline.as_ref().unwrap();
-    let seconds = |launches: &[Launch], size: StepSize| -> f64 {
+    let launches = &THOR.manifest.entry(STEP).unwrap().plans[0].launches;
+    let plain = |agents: usize| -> f64 {
+        let size = StepSize::chain(1, CONTEXT).times(agents);
         launches.iter().map(|launch| kernels[launch.kernel].modelled_seconds(size, roofline)).sum()
     };
-    let pass = |entry: &Entry, agents: usize, own: StepSize| {
-        let plan = entry.plans.iter().find(|plan| agents * own.rows <= plan.max_rows).unwrap();
-        seconds(&plan.launches, own.times(agents))
-    };
-    let plain = |agents: usize| pass(step, agents, StepSize::chain(1, CONTEXT));
-    for agents in [1, 4, 8] {
-        let tree = StepSize::tree(4, CONTEXT);
-        let drafting = pass(draft, agents, StepSize::chain(3, CONTEXT))
-            + 2.0 * pass(draft, agents, StepSize::chain(1, CONTEXT));
-        let round = drafting + pass(step, agents, tree) + seconds(&step.commit, tree.times(agents));
-        println!(
-            "{agents} agents: a step takes {:.0} ms, for {:.0} tokens/s; a round {:.0} ms, for {:.0} tokens/s",
-            1e3 * plain(agents),
-            agents as f64 / plain(agents),
-            1e3 * round,
-            agents as f64 * TOKENS_A_ROUND / round
-        );
-    }
     // By the model's configuration, 16 layers read FP8 keys and values for 4 heads of 256, and 48 layers read and
     // write an f32 state for 48 heads of 128 by 128.
     let state_bytes = 16 * CONTEXT * 2 * 4 * 256 + 2 * 48 * 48 * 128 * 128 * 4;
