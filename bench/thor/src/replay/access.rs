@@ -3,10 +3,10 @@
 
 use super::Kernel;
 use super::registers::{ALL_LANES, Lanes, Mask, WARP, each_lane, lanes_of};
-use super::sm::{Sm, Timing};
+use super::sm::{Issued, Sm, Timing};
 use crate::constants::{L1_AND_SHARED_BYTES, TENSOR_MEMORY_BYTES_PER_CYCLE, latency};
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy, Queue};
-use crate::sass::{self, Address, Instruction};
+use crate::sass::{self, Address};
 
 const SECTOR_BYTES: u64 = 32;
 /// A warp stalls once the load-store unit is this many cycles behind.
@@ -54,25 +54,16 @@ impl Caches {
 }
 
 impl Sm<'_> {
-    pub(super) fn access(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        op: sass::Memory,
-        active: Mask,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Timing {
+    pub(super) fn access(&mut self, issued: Issued, op: sass::Memory, memory: &mut Memory) -> Timing {
         use sass::Memory::*;
+        let Issued { warp, instruction, active, now } = issued;
         let timing = match op {
-            LoadGlobal { width } => return self.load(warp, instruction, width, active, now, memory),
-            StoreGlobal { width } => self.store(warp, instruction, width, active, now, memory),
-            Shared { width } => self.shared(warp, instruction.addresses[0], width, active, now),
-            Matrices { rows } => {
-                self.shared(warp, instruction.addresses[0], 16, ALL_LANES >> (32 - rows), now)
-            }
+            LoadGlobal { width } => return self.load(issued, width, memory),
+            StoreGlobal { width } => self.store(issued, width, memory),
+            Shared { width } => self.shared(issued, width),
+            Matrices { rows } => self.shared(Issued { active: ALL_LANES >> (32 - rows), ..issued }, 16),
             Shuffle { is_indexed: true } => {
-                self.shuffle(warp, instruction, active);
+                self.shuffle(issued);
                 return self.pass(1, now);
             }
             Shuffle { is_indexed: false } => self.pass(1, now),
@@ -97,16 +88,11 @@ impl Sm<'_> {
         }
     }
 
-    pub(super) fn shared(
-        &mut self,
-        warp: usize,
-        address: Address,
-        width: u64,
-        active: Mask,
-        now: Cycle,
-    ) -> Timing {
+    /// The address in shared memory is always the first.
+    pub(super) fn shared(&mut self, issued: Issued, width: u64) -> Timing {
+        let Issued { warp, instruction, active, now } = issued;
         let warp = &self.warps[warp];
-        let (addresses, known) = warp.registers.address(address);
+        let (addresses, known) = warp.registers.address(instruction.addresses[0]);
         let active = active & known;
         let base = addresses[active.trailing_zeros() as usize % WARP] & !3;
         let offsets = each_lane(|lane| addresses[lane].wrapping_sub(base));
@@ -119,7 +105,8 @@ impl Sm<'_> {
     }
 
     /// Kernels hand addresses from lane to lane this way.
-    fn shuffle(&mut self, warp: usize, instruction: &Instruction, active: Mask) {
+    fn shuffle(&mut self, issued: Issued) {
+        let Issued { warp, instruction, active, .. } = issued;
         let registers = &mut self.warps[warp].registers;
         let [value, lane] = [instruction.sources[0], instruction.sources[1]];
         let [values, sources] = [registers.get(value), registers.get(lane)];
@@ -134,7 +121,8 @@ impl Sm<'_> {
     }
 
     /// Lists the lines of a global access, and gives each lane's address and the lanes for which that is known.
-    fn find_lines(&mut self, warp: usize, address: Address, width: u64, active: Mask) -> (Lanes<u64>, Mask) {
+    fn find_lines(&mut self, issued: Issued, address: Address, width: u64) -> (Lanes<u64>, Mask) {
+        let Issued { warp, active, .. } = issued;
         let (addresses, known) = self.warps[warp].registers.address(address);
         let touches = &mut self.caches.touches;
         touches.clear();
@@ -152,16 +140,9 @@ impl Sm<'_> {
 
     /// Only the step's descriptor has known contents. An address that depends on the model's numbers is taken to
     /// hit the L2 cache.
-    fn load(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        width: u64,
-        active: Mask,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Timing {
-        let (addresses, known) = self.find_lines(warp, instruction.addresses[0], width, active);
+    fn load(&mut self, issued: Issued, width: u64, memory: &mut Memory) -> Timing {
+        let Issued { warp, instruction, active, now } = issued;
+        let (addresses, known) = self.find_lines(issued, instruction.addresses[0], width);
         self.counts.loaded_bytes += u64::from(active.count_ones()) * width;
         let mut timing = self.pass(self.caches.touches.len().max(1) as u64, now);
         if active & !known != 0 {
@@ -183,7 +164,7 @@ impl Sm<'_> {
         }
 
         let registers = &mut self.warps[warp].registers;
-        let first = addresses[active.trailing_zeros() as usize];
+        let first = addresses[issued.first_lane()];
         if width < 4 || self.grid.descriptor_word(first).is_none() {
             registers.forget(instruction, active);
             return timing;
@@ -200,14 +181,13 @@ impl Sm<'_> {
     /// Starts the reads of `cp.async`, which pass the L1 cache by, and returns when they will have arrived.
     pub(super) fn read_past_l1(
         &mut self,
-        warp: usize,
+        issued: Issued,
         address: Address,
         width: u64,
-        active: Mask,
-        now: Cycle,
         memory: &mut Memory,
     ) -> Cycle {
-        self.find_lines(warp, address, width, active);
+        let Issued { active, now, .. } = issued;
+        self.find_lines(issued, address, width);
         self.counts.loaded_bytes += u64::from(active.count_ones()) * width;
         (0..self.caches.touches.len())
             .map(|index| self.fetch(self.caches.touches[index], now, memory))
@@ -227,16 +207,9 @@ impl Sm<'_> {
     }
 
     /// A warp may get ahead of its stores by as long as memory takes to answer.
-    fn store(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        width: u64,
-        active: Mask,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Timing {
-        self.find_lines(warp, instruction.addresses[0], width, active);
+    fn store(&mut self, issued: Issued, width: u64, memory: &mut Memory) -> Timing {
+        let Issued { instruction, active, now, .. } = issued;
+        self.find_lines(issued, instruction.addresses[0], width);
         self.counts.stored_bytes += u64::from(active.count_ones()) * width;
         let mut timing = self.pass(self.caches.touches.len().max(1) as u64, now);
         for &Touch { line, sectors } in &self.caches.touches {

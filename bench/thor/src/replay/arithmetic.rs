@@ -43,11 +43,7 @@ pub fn execute(
         Arithmetic::SpreadToPredicates => spread_to_predicates(registers, instruction, active, known),
         Arithmetic::Succeed => {
             registers.forget(instruction, active);
-            registers.set_predicate(
-                instruction.result_predicates[0],
-                Truth { holds: ALL_LANES, known: ALL_LANES },
-                active,
-            );
+            registers.set_predicate(instruction.result_predicates[0], Truth::ALWAYS, active);
         }
         _ if known & active == 0 => registers.forget(instruction, active),
         _ => compute(registers, instruction, op, active, known, place),
@@ -106,7 +102,7 @@ fn evaluate(
     let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
     let widen = |word: u32, is_signed: bool| if is_signed { i64::from(word as i32) } else { i64::from(word) };
     match op {
-        Move | MoveFirstLane => Value::Word(a),
+        Move => Value::Word(a),
         Arithmetic::Special(register) => special(register, place),
         Add => {
             // A negation adds the complement and one, so the negation of zero carries.

@@ -5,11 +5,11 @@
 
 use anyhow::{Context, Result};
 
-use super::registers::{ALL_LANES, Mask, Truth, lanes_of};
-use super::sm::{NEVER, Sm, Timing};
+use super::registers::{Truth, lanes_of};
+use super::sm::{Issued, NEVER, Sm, Timing};
 use crate::constants::latency;
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy};
-use crate::sass::{Address, Async, Instruction, Source};
+use crate::sass::{Address, Async, Source};
 
 /// The high word of the cache policy that `createpolicy` makes for `evict_first`.
 const EVICT_FIRST: u32 = 0x12f0_0000;
@@ -32,19 +32,12 @@ pub struct Mbarrier {
 }
 
 impl Sm<'_> {
-    pub(super) fn start(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        op: Async,
-        active: Mask,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Result<Timing> {
-        let lane = active.trailing_zeros() as usize;
+    pub(super) fn start(&mut self, issued: Issued, op: Async, memory: &mut Memory) -> Result<Timing> {
+        let Issued { warp, instruction, active, now } = issued;
+        let lane = issued.first_lane();
         let soon = Timing::done_at(now, now + latency::SHARED);
         match op {
-            Async::Copy { width } => return Ok(self.copy(warp, instruction, width, active, now, memory)),
+            Async::Copy { width } => return Ok(self.copy(issued, width, memory)),
             Async::CommitCopies => {
                 let warp = &mut self.warps[warp];
                 warp.copy_groups.push_back(warp.copies_done);
@@ -56,7 +49,7 @@ impl Sm<'_> {
                 let done = groups.drain(..groups.len().saturating_sub(pending)).max();
                 return Ok(Timing { stalls_until: done.unwrap_or(0), ..soon });
             }
-            Async::BulkCopy => self.bulk_copy(warp, instruction, lane, now, memory)?,
+            Async::BulkCopy => self.bulk_copy(issued, memory)?,
             Async::InitBarrier => {
                 let count = COUNT_BIAS - self.word(warp, instruction.sources[0], lane)? / 2;
                 let address = self.shared_address(warp, instruction.addresses[0], lane)?;
@@ -72,7 +65,7 @@ impl Sm<'_> {
                     self.signal(warp, address, 1, bytes.into(), soon.done)?;
                 }
             }
-            Async::WaitForPhase => return self.wait_for_phase(warp, instruction, active, now),
+            Async::WaitForPhase => return self.wait_for_phase(issued),
             Async::Multiply => {
                 // The instruction descriptor is the fifth operand, after those of A, B, the sums and the mask.
                 let descriptor = self.shared_address(warp, instruction.addresses[4], lane)?;
@@ -111,35 +104,22 @@ impl Sm<'_> {
         Ok(first?.wrapping_add(second?).wrapping_add(address.offset as u32))
     }
 
-    fn copy(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        width: u64,
-        active: Mask,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Timing {
-        let registers = &self.warps[warp].registers;
+    fn copy(&mut self, issued: Issued, width: u64, memory: &mut Memory) -> Timing {
+        let Issued { warp, instruction, active, .. } = issued;
         // The other lanes write zeros.
-        let reading =
-            instruction.conditions.iter().fold(active, |lanes, &own| lanes & registers.truth(own).holds);
-        let arrival = self.read_past_l1(warp, instruction.addresses[1], width, reading, now, memory);
-        let timing = self.shared(warp, instruction.addresses[0], width, active, now);
+        let reading = self.warps[warp].registers.where_conditions_hold(instruction, active);
+        let arrival =
+            self.read_past_l1(Issued { active: reading, ..issued }, instruction.addresses[1], width, memory);
+        let timing = self.shared(issued, width);
         let warp = &mut self.warps[warp];
         warp.copies_done = warp.copies_done.max(arrival).max(timing.done);
         timing
     }
 
     /// Its operands are the target with its mbarrier, the source, the size in units of 16 bytes, and any policy.
-    fn bulk_copy(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        lane: usize,
-        now: Cycle,
-        memory: &mut Memory,
-    ) -> Result<()> {
+    fn bulk_copy(&mut self, issued: Issued, memory: &mut Memory) -> Result<()> {
+        let Issued { warp, instruction, now, .. } = issued;
+        let lane = issued.first_lane();
         let half =
             |operand: usize, half: usize| self.word_after(warp, instruction.addresses[operand], half, lane);
         let barrier = half(0, 1)?;
@@ -179,18 +159,12 @@ impl Sm<'_> {
     }
 
     /// The warp sleeps until the phase has ended, so its first try always succeeds.
-    fn wait_for_phase(
-        &mut self,
-        warp: usize,
-        instruction: &Instruction,
-        active: Mask,
-        now: Cycle,
-    ) -> Result<Timing> {
-        let lane = active.trailing_zeros() as usize;
+    fn wait_for_phase(&mut self, issued: Issued) -> Result<Timing> {
+        let Issued { warp, instruction, active, now } = issued;
+        let lane = issued.first_lane();
         let parity = self.word(warp, instruction.sources[0], lane)? >> 31;
         let address = self.shared_address(warp, instruction.addresses[0], lane)?;
-        let success = Truth { holds: ALL_LANES, known: ALL_LANES };
-        self.warps[warp].registers.set_predicate(instruction.result_predicates[0], success, active);
+        self.warps[warp].registers.set_predicate(instruction.result_predicates[0], Truth::ALWAYS, active);
         let barrier = self.mbarrier(warp, address)?;
         if barrier.phases % 2 != parity {
             return Ok(Timing::done_at(now, now.max(barrier.last_end) + latency::SHARED));

@@ -18,6 +18,11 @@ pub struct Truth {
     pub known: Mask,
 }
 
+impl Truth {
+    pub const ALWAYS: Self = Self { holds: ALL_LANES, known: ALL_LANES };
+    const UNKNOWN: Self = Self { holds: 0, known: 0 };
+}
+
 pub struct Registers {
     values: Box<[Lanes]>,
     known: [Mask; REGISTERS],
@@ -56,10 +61,10 @@ impl Registers {
         let mut registers = Self {
             values: vec![[0; WARP]; REGISTERS].into(),
             known: [0; REGISTERS],
-            predicates: [Truth { holds: 0, known: 0 }; PREDICATES],
+            predicates: [Truth::UNKNOWN; PREDICATES],
         };
         registers.known[ZERO_REGISTER] = ALL_LANES;
-        registers.predicates[TRUE_PREDICATE] = Truth { holds: ALL_LANES, known: ALL_LANES };
+        registers.predicates[TRUE_PREDICATE] = Truth::ALWAYS;
         registers
     }
 
@@ -85,6 +90,10 @@ impl Registers {
     pub fn truth(&self, Predicate { index, is_negated }: Predicate) -> Truth {
         let Truth { holds, known } = self.predicates[index];
         Truth { holds: if is_negated { !holds } else { holds }, known }
+    }
+
+    pub fn where_conditions_hold(&self, instruction: &Instruction, lanes: Mask) -> Mask {
+        instruction.conditions.iter().fold(lanes, |lanes, &condition| lanes & self.truth(condition).holds)
     }
 
     /// Each lane's address, and the lanes for which that is known.
@@ -149,7 +158,7 @@ impl Registers {
             self.known[index] &= if index >= FIRST_UNIFORM_REGISTER { 0 } else { !active };
         }
         for &index in &instruction.result_predicates {
-            self.set_predicate(index, Truth { holds: 0, known: 0 }, active);
+            self.set_predicate(index, Truth::UNKNOWN, active);
         }
     }
 }

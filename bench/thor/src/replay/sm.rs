@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::access::Caches;
 use super::arithmetic::{self, Place};
 use super::asynchronous::Mbarrier;
-use super::registers::{ALL_LANES, WARP};
+use super::registers::{ALL_LANES, Mask, WARP};
 use super::warp::Warp;
 use super::{Counts, Grid};
 use crate::constants::{SCHEDULERS, latency};
@@ -39,6 +39,21 @@ struct Scheduler {
     free_at: [Cycle; Pipe::COUNT],
     next_time: Cycle,
     next_warp: usize,
+}
+
+/// An instruction as a warp issues it.
+#[derive(Clone, Copy)]
+pub struct Issued<'a> {
+    pub warp: usize,
+    pub instruction: &'a Instruction,
+    pub active: Mask,
+    pub now: Cycle,
+}
+
+impl Issued<'_> {
+    pub fn first_lane(self) -> usize {
+        self.active.trailing_zeros() as usize
+    }
 }
 
 /// When an instruction's operands have been read and its result has arrived, and what its warp does meanwhile.
@@ -162,6 +177,7 @@ impl<'g> Sm<'g> {
             self.counts.tensor_cycles += occupancy(Pipe::Tensor) as f64 / SCHEDULERS as f64;
         }
 
+        let issued = Issued { warp: index, instruction, active, now };
         let usual = Timing::done_at(now, now + latency::OTHER);
         let timing = match instruction.op {
             _ if active == 0 => Timing::done_at(now, now),
@@ -176,9 +192,9 @@ impl<'g> Sm<'g> {
                 }
                 usual
             }
-            Op::Flow(flow) => Timing { stalls_until: self.steer(index, flow, active, now)?, ..usual },
-            Op::Memory(op) => self.access(index, instruction, op, active, now, memory),
-            Op::Async(op) => self.start(index, instruction, op, active, now, memory)?,
+            Op::Flow(flow) => Timing { stalls_until: self.steer(issued, flow)?, ..usual },
+            Op::Memory(op) => self.access(issued, op, memory),
+            Op::Async(op) => self.start(issued, op, memory)?,
         };
 
         let warp = &mut self.warps[index];
@@ -198,7 +214,8 @@ impl<'g> Sm<'g> {
     }
 
     /// Returns the time until which the warp stalls.
-    fn steer(&mut self, index: usize, flow: Flow, active: u32, now: Cycle) -> Result<Cycle> {
+    fn steer(&mut self, issued: Issued, flow: Flow) -> Result<Cycle> {
+        let Issued { warp: index, active, now, .. } = issued;
         let warp = &mut self.warps[index];
         if !warp.steer(&self.grid.kernel.code, flow, active)? {
             return Ok(warp.ready_at + latency::JUMP);

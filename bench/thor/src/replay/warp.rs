@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::arithmetic::Place;
 use super::registers::{Mask, Registers};
@@ -81,7 +81,7 @@ impl Warp {
         match flow {
             Flow::Branch => return Ok(self.branch(code, instruction)),
             Flow::Mark => self.marks[barrier] = active,
-            Flow::Leave => self.marks[barrier] &= !self.where_conditions_hold(instruction, active),
+            Flow::Leave => self.marks[barrier] &= !self.registers.where_conditions_hold(instruction, active),
             Flow::Join => return self.join(self.marks[barrier]),
             Flow::JoinWarp | Flow::BlockBarrier => return self.join(self.live),
             Flow::Exit => {
@@ -97,13 +97,6 @@ impl Warp {
             Flow::Unexpected => bail!("the replay has come to a slow path or a trap"),
         }
         Ok(true)
-    }
-
-    fn where_conditions_hold(&self, instruction: &Instruction, lanes: Mask) -> Mask {
-        instruction
-            .conditions
-            .iter()
-            .fold(lanes, |lanes, &condition| lanes & self.registers.truth(condition).holds)
     }
 
     /// A branch that depends on the model's numbers is taken only to avoid a slow path. So work that may be
@@ -141,8 +134,7 @@ impl Warp {
     }
 
     fn switch(&mut self) -> Result<()> {
-        ensure!(!self.set_aside.is_empty(), "a warp's lanes wait for each other in different places");
-        self.path = self.set_aside.remove(self.set_aside.len() - 1);
+        self.path = self.set_aside.pop().context("a warp's lanes wait for each other in different places")?;
         Ok(())
     }
 }

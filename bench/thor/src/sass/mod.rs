@@ -100,7 +100,6 @@ pub enum Op {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Arithmetic {
     Move,
-    MoveFirstLane,
     Special(Special),
     LoadConstant,
     Add,

@@ -84,8 +84,7 @@ impl Opcode<'_> {
         let is_signed = !self.has("U32");
         let keeps_high = self.has("HI");
         Some(match self.name().strip_prefix('U').unwrap_or(self.name()) {
-            "MOV" => Move,
-            "R2UR" => MoveFirstLane,
+            "MOV" | "R2UR" => Move,
             "S2R" | "S2UR" | "CS2R" => Arithmetic::Special(special(operands.rsplit(' ').next()?)?),
             "LDC" | "LDCU" => LoadConstant,
             "IADD3" => Add,
