@@ -186,10 +186,15 @@ impl Drop for Server {
 /// Runs `eitri compile` with these flags, and returns the artifact and what the command said.
 #[track_caller]
 pub fn compile_with(model: &Path, flags: &str) -> (tempfile::TempPath, String) {
+    compile_using(Path::new(""), model, flags)
+}
+
+/// The same, with cubins from `ptxas` unless that is empty.
+pub fn compile_using(ptxas: &Path, model: &Path, flags: &str) -> (tempfile::TempPath, String) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let (_, said) = succeed(
         eitri()
-            .env("PTXAS", "")
+            .env("PTXAS", ptxas)
             .arg("compile")
             .arg(model)
             .args(flags.split_whitespace())

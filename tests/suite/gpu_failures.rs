@@ -8,7 +8,7 @@ use eitri_ir::gpu::THOR;
 use eitri_kernels_gen::Target;
 use eitri_tests::api::{COMPLETIONS, greedy, token_ids};
 use eitri_tests::binaries::{
-    Server, assert_refused, compile_with, eitri, installed, runner, simulated, succeed,
+    Server, assert_refused, compile_using, compile_with, installed, runner, simulated, succeed,
 };
 use eitri_tests::fixtures::{self, Case, W4A4};
 use eitri_tests::models::{compile, odd_llama};
@@ -93,10 +93,8 @@ fn a_kernel_that_loads_in_neither_form_gives_both_reasons() {
 #[test]
 fn the_server_gives_the_golden_reply_from_cubins() {
     let folder = TempDir::new().unwrap();
-    let artifact = folder.path().join("model.eitri");
-    let mut compile = eitri();
-    compile.env("PTXAS", installed("ptxas")).arg("compile").arg(fixtures::path("tiny-hybrid"));
-    succeed(compile.args(["--target", "thor", "--weights", "bf16", "-o"]).arg(&artifact));
+    let model = fixtures::path("tiny-hybrid");
+    let (artifact, _) = compile_using(&installed("ptxas"), &model, "--target thor --weights bf16");
     succeed(runner().arg("inspect").arg(&artifact).arg("--emit").arg(folder.path()));
 
     let flags = ["--cubins", folder.path().to_str().unwrap()];

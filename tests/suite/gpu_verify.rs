@@ -2,20 +2,20 @@
 
 use std::fs;
 use std::mem::offset_of;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use eitri_ir::artifact::Kernel;
 use eitri_ir::step::Descriptor;
-use eitri_tests::binaries::{eitri, installed, runner, simulated, succeed};
+use eitri_tests::binaries::{compile_using, installed, runner, simulated, succeed};
 use eitri_tests::fixtures;
 use eitri_tests::models::odd_llama;
 use serde_json::Value;
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 
-/// A small Llama for Thor, in a folder of its own.
+/// A small Llama for Thor, with a folder of its own.
 struct Model {
     folder: TempDir,
-    artifact: PathBuf,
+    artifact: TempPath,
 }
 
 impl Model {
@@ -25,9 +25,8 @@ impl Model {
         config["max_position_embeddings"] = 8192.into();
         config["num_attention_heads"] = 4.into();
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        let artifact = folder.path().join("model.eitri");
-        let flags = ["--target", "thor", "--no-weights", "--activations", "nvfp4", "-o"];
-        succeed(eitri().env("PTXAS", ptxas).arg("compile").arg(folder.path()).args(flags).arg(&artifact));
+        let (artifact, _) =
+            compile_using(ptxas, folder.path(), "--target thor --no-weights --activations nvfp4");
         Self { folder, artifact }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use eitri_engine::draft::{DraftMode, DraftOptions};
 use eitri_ir::DRAFT;
 use eitri_ir::artifact::Artifact;
-use eitri_tests::binaries::{eitri, installed, succeed};
+use eitri_tests::binaries::{compile_using, installed};
 use eitri_tests::fixtures;
 use eitri_tests::models::odd_hybrid;
 use serde_json::json;
@@ -39,7 +39,7 @@ fn the_docs_have_every_residual_and_decoding_is_within_its_tolerance() {
 fn the_replayed_head_takes_what_hardware_took() {
     let machine = Machine::new(THOR.clone(), &installed("nvdisasm")).unwrap();
     let times = StepReplay::new(&machine, &chain(1, 1000), 1, FITTED).times(DRAFT).unwrap();
-    assert!((times.0[Kind::Head as usize] / 2.71e-3 - 1.0).abs() < 0.03, "{times:?}");
+    assert!((times[Kind::Head] / 2.71e-3 - 1.0).abs() < 0.03, "{times:?}");
 }
 
 /// One conversation of three turns, in MLPerf's format.
@@ -64,7 +64,7 @@ fn write_dataset(path: &Path) {
 #[test]
 fn turns_go_through_the_real_cache_and_drafter() {
     let folder = TempDir::new().unwrap();
-    let [artifact, dataset] = ["model.eitri", "turns.jsonl"].map(|name| folder.path().join(name));
+    let dataset = folder.path().join("turns.jsonl");
     let mut config = odd_hybrid();
     for (key, value) in [
         ("vocab_size", 2100),
@@ -76,10 +76,8 @@ fn turns_go_through_the_real_cache_and_drafter() {
         config[key] = value.into();
     }
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let flags = ["--target", "thor", "--no-weights", "--activations", "nvfp4", "-o"];
-    succeed(
-        eitri().env("PTXAS", installed("ptxas")).arg("compile").arg(folder.path()).args(flags).arg(&artifact),
-    );
+    let flags = "--target thor --no-weights --activations nvfp4";
+    let (artifact, _) = compile_using(&installed("ptxas"), folder.path(), flags);
     let machine = Machine::new(Arc::new(Artifact::open(&artifact).unwrap()), &installed("nvdisasm")).unwrap();
     let table = Arc::new(Table::new(Arc::new(machine), FITTED));
     let [tokenizer, template] = ["tokenizer.json", "chat_template.jinja"]

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use eitri_engine::draft::{DraftMode, DraftOptions};
-use eitri_ir::{DRAFT, STEP};
 use rayon::prelude::*;
 
 use crate::constants::{FAST, FITTED, SLOW};
 use crate::edge_llm::{MEASURED_TURN, Record};
 use crate::residual;
 use crate::steps::StepReplay;
-use crate::turns::{Head, Language, Outcome, Phase, Table, Turn, median};
+use crate::turns::{Head, Language, Outcome, Phase, Sample, Table, Turn, mean_of, median};
 
 /// The shares of tokens that the head misses besides, beyond depth 8. The one in the middle is the central case.
 const DEEP_MISSES: [f64; 3] = [0.0, 0.02, 0.08];
@@ -36,11 +35,10 @@ impl<'a> Study<'a> {
     }
 
     pub fn print_record(&self) {
-        let mean = |len: fn(&Turn) -> usize| {
-            self.turns.iter().map(len).sum::<usize>() as f64 / self.turns.len() as f64
-        };
-        let [prompt, reply] = [mean(|turn| turn.prompt.tokens.len()), mean(|turn| turn.reply.len())];
-        let repeated = mean(|turn| turn.repeats.iter().filter(|&&repeats| repeats).count()) / reply;
+        let prompt = mean_of(self.turns, |turn| turn.prompt.tokens.len());
+        let reply = mean_of(self.turns, |turn| turn.reply.len());
+        let repeated =
+            mean_of(self.turns, |turn| turn.repeats.iter().filter(|&&repeats| repeats).count()) / reply;
         println!(
             "{} turns, with {prompt:.0} tokens of prompt and {reply:.1} of reply, {:.0}% of which repeat earlier text\n",
             self.turns.len(),
@@ -68,7 +66,7 @@ impl<'a> Study<'a> {
     }
 
     fn tokens_a_round(&self, outcome: &Outcome) -> f64 {
-        let tokens: usize = self.turns.iter().map(|turn| turn.reply.len() - 1).sum();
+        let tokens: usize = self.turns.iter().map(Turn::decoded_tokens).sum();
         tokens as f64 / outcome.ledger.account(Phase::Verify).steps as f64
     }
 
@@ -137,15 +135,13 @@ impl<'a> Study<'a> {
     /// Replays a sample of the very steps that the engine took, which shows what the table's shortcuts cost.
     pub fn print_table_error(&self, outcome: &Outcome) -> Result<()> {
         let samples = &outcome.ledger.samples;
-        let replay = |(is_draft, step, _): &_| {
-            Ok(StepReplay::new(&self.table.machine, step, 1, FITTED)
-                .times(if *is_draft { DRAFT } else { STEP })?
-                .total())
+        let replay = |Sample { entry, step, .. }: &Sample| {
+            Ok(StepReplay::new(&self.table.machine, step, 1, FITTED).times(entry)?.total())
         };
         let replayed: Vec<f64> = samples.par_iter().map(replay).collect::<Result<_>>()?;
         let errors =
-            samples.iter().zip(&replayed).map(|((.., booked), replayed)| (booked / replayed - 1.0).abs());
-        let booked: f64 = samples.iter().map(|(.., booked)| booked).sum();
+            samples.iter().zip(&replayed).map(|(sample, replayed)| (sample.seconds / replayed - 1.0).abs());
+        let booked: f64 = samples.iter().map(|sample| sample.seconds).sum();
         println!(
             "Over {} sampled steps, the table is off by {:+.1}% in all, and by at most {:.1}% for one",
             samples.len(),

@@ -8,29 +8,46 @@ use crate::residual::Residual;
 /// infinigence/ApxInf, `doc/THOR-ROOFLINE.md`.
 const READ: f64 = 259.7e9;
 const COPY: f64 = 236.1e9;
-const GEMV: (f64, f64) = (90e6, 334e-6);
+const GEMV_BYTES: f64 = 90e6;
+const GEMV_SECONDS: f64 = 334e-6;
 /// TensorRT Edge-LLM, `kernelSrcs/nvfp4_a16_blackwell_moe/README.md`.
 const BULK_COPIES: [f64; 2] = [258e9, 270e9];
 const SHORT_ROWS: f64 = 230e9;
-/// mlc-ai/TIRx-kernels, `THOR_FLASHINFER_ATTENTION.md`: tokens and seconds, for 32 heads of 128 with no mask.
-const FLASH_ATTENTION_2: (f64, f64) = (8192.0, 21.78e-3);
-const FLASH_ATTENTION_4: (f64, f64) = (2048.0, 470e-6);
-const FLASH_ATTENTION_4_LONG: (f64, [f64; 2]) = (8192.0, [8.7e-3, 9.7e-3]);
+/// mlc-ai/TIRx-kernels, `THOR_FLASHINFER_ATTENTION.md`.
+const FLASH_ATTENTION_2: Attention = Attention { tokens: 8192.0, seconds: 21.78e-3 };
+const FLASH_ATTENTION_4: Attention = Attention { tokens: 2048.0, seconds: 470e-6 };
+const FLASH_ATTENTION_4_LONG: Attention = Attention { tokens: 8192.0, seconds: middle([8.7e-3, 9.7e-3]) };
 /// The same project's `THOR_CLASSIC_BASELINE_RESULTS.md` and its recheck, with a cold cache.
 const NVFP4_CUBE: [f64; 2] = [277e-6, 383e-6];
 const ADD_AND_NORM: f64 = 11e-6;
 
-fn middle([low, high]: [f64; 2]) -> f64 {
+/// A measurement of 32 heads of 128, with no mask.
+struct Attention {
+    tokens: f64,
+    seconds: f64,
+}
+
+impl Attention {
+    fn operations(&self) -> f64 {
+        4.0 * self.tokens * self.tokens * 32.0 * 128.0
+    }
+
+    fn rate(&self) -> f64 {
+        self.operations() / self.seconds
+    }
+}
+
+const fn middle([low, high]: [f64; 2]) -> f64 {
     low.midpoint(high)
 }
 
 pub fn fit() -> Constants {
     let mut constants = FITTED;
-    constants.read_bytes_per_second = (READ + GEMV.0 / GEMV.1 + middle(BULK_COPIES)) / 3.0;
+    constants.read_bytes_per_second = (READ + GEMV_BYTES / GEMV_SECONDS + middle(BULK_COPIES)) / 3.0;
     constants.write_bytes_per_second = (2.0 / COPY - 1.0 / READ).recip();
-    constants.library_mma_sync_rate = attention_operations(FLASH_ATTENTION_2.0) / FLASH_ATTENTION_2.1;
+    constants.library_mma_sync_rate = FLASH_ATTENTION_2.rate();
     let nominal = Precision::F16.operations_per_second(Constants { tcgen05_share: 1.0, ..constants });
-    constants.tcgen05_share = attention_operations(FLASH_ATTENTION_4.0) / FLASH_ATTENTION_4.1 / nominal;
+    constants.tcgen05_share = FLASH_ATTENTION_4.rate() / nominal;
     constants.memory_latency = solve([0.0, 5e-6], ADD_AND_NORM, |memory_latency| {
         add_and_norm(Constants { memory_latency, ..constants })
     });
@@ -47,10 +64,6 @@ pub fn solve([mut below, mut above]: [f64; 2], wanted: f64, function: impl Fn(f6
         if function(guess) < wanted { below = guess } else { above = guess }
     }
     below.midpoint(above)
-}
-
-fn attention_operations(tokens: f64) -> f64 {
-    4.0 * tokens * tokens * 32.0 * 128.0
 }
 
 /// A profiler times a kernel without the gap before it.
@@ -83,30 +96,21 @@ pub fn residuals(constants: Constants) -> Vec<Residual> {
     let copy = 2.0 / (read.recip() + constants.write_bytes_per_second.recip());
     let rate = |name, measured: f64, modelled: f64| Residual::new(name, measured / 1e9, modelled / 1e9);
     let micros = |name, measured: f64, modelled: f64| Residual::new(name, measured * 1e6, modelled * 1e6);
-    let attention = |tokens, precision: Precision| {
-        attention_operations(tokens) / precision.operations_per_second(constants)
-    };
+    let attention = |name, run: Attention, rate: f64| micros(name, run.seconds, run.operations() / rate);
+    let tcgen05_rate = Precision::F16.operations_per_second(constants);
     vec![
         rate("Reading, GB/s", READ, read),
         rate("Copying, GB/s", COPY, copy),
         rate("Bulk copies of 4 KB, GB/s", middle(BULK_COPIES), read),
         rate("Rows of 32 bytes, GB/s", SHORT_ROWS, read),
-        micros("A product that reads 90 MB, µs", GEMV.1, GEMV.0 / read + 2.0 * constants.memory_latency),
         micros(
-            "FlashAttention-2 of 8192 tokens, µs",
-            FLASH_ATTENTION_2.1,
-            attention(FLASH_ATTENTION_2.0, Precision::Int4),
+            "A product that reads 90 MB, µs",
+            GEMV_SECONDS,
+            GEMV_BYTES / read + 2.0 * constants.memory_latency,
         ),
-        micros(
-            "FlashAttention-4 of 2048, µs",
-            FLASH_ATTENTION_4.1,
-            attention(FLASH_ATTENTION_4.0, Precision::F16),
-        ),
-        micros(
-            "FlashAttention-4 of 8192, µs",
-            middle(FLASH_ATTENTION_4_LONG.1),
-            attention(FLASH_ATTENTION_4_LONG.0, Precision::F16),
-        ),
+        attention("FlashAttention-2 of 8192 tokens, µs", FLASH_ATTENTION_2, constants.library_mma_sync_rate),
+        attention("FlashAttention-4 of 2048, µs", FLASH_ATTENTION_4, tcgen05_rate),
+        attention("FlashAttention-4 of 8192, µs", FLASH_ATTENTION_4_LONG, tcgen05_rate),
         micros("An NVFP4 product of 4096 cubed, µs", middle(NVFP4_CUBE), nvfp4_cube(constants)),
         micros("Add and norm of 32 by 4096, µs", ADD_AND_NORM, add_and_norm(constants)),
     ]

@@ -65,21 +65,29 @@ pub fn print_steps(machine: &Machine, context: usize) -> Result<()> {
     Ok(())
 }
 
+/// All the launches of one kernel in a step.
+#[derive(Default)]
+struct Total {
+    launches: usize,
+    seconds: f64,
+    counts: Counts,
+}
+
 /// The last five columns say how busy each resource is while the kernel runs.
 pub fn print_kernels(machine: &Machine, entry: &str, rows: usize, context: usize) -> Result<()> {
     let step = if (2..=MAX_TREE_ROWS).contains(&rows) { tree(rows, context) } else { chain(rows, context) };
-    let mut kernels: BTreeMap<usize, (usize, f64, Counts)> = BTreeMap::new();
+    let mut kernels: BTreeMap<usize, Total> = BTreeMap::new();
     for launch in StepReplay::new(machine, &step, 1, FITTED).launches(entry)? {
-        let (launches, seconds, counts) = kernels.entry(launch.kernel).or_default();
-        *launches += 1;
-        *seconds += launch.seconds;
-        *counts += launch.counts;
+        let total = kernels.entry(launch.kernel).or_default();
+        total.launches += 1;
+        total.seconds += launch.seconds;
+        total.counts += launch.counts;
     }
     println!(
         "{:<26} launches        ms   us each  memory MB      L2 MB  memory     L2  issue  tensor  load-store",
         "kernel"
     );
-    for (&kernel, &(launches, seconds, counts)) in &kernels {
+    for (&kernel, &Total { launches, seconds, counts }) in &kernels {
         let sm_cycles = seconds * CLOCK_HERTZ * SMS as f64;
         let shares = [
             counts.memory_bytes as f64 / FITTED.read_bytes_per_second / seconds,
@@ -98,8 +106,8 @@ pub fn print_kernels(machine: &Machine, entry: &str, rows: usize, context: usize
             shares.map(|share| format!("{:>6.0}%", share * 100.0)).concat()
         );
     }
-    let (launches, seconds) =
-        kernels.values().fold((0, 0.0), |(launches, seconds), own| (launches + own.0, seconds + own.1));
+    let launches: usize = kernels.values().map(|total| total.launches).sum();
+    let seconds: f64 = kernels.values().map(|total| total.seconds).sum();
     let gaps = launches as f64 * FITTED.between_launches();
     println!(
         "{launches} launches take {:.2} ms, of which {:.2} lie between them",

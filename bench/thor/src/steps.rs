@@ -1,7 +1,7 @@
 //! The time of a whole step, from replays of its launches.
 
 use std::collections::HashMap;
-use std::ops::{Add, Mul};
+use std::ops::{Add, Index, IndexMut, Mul};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -49,17 +49,39 @@ impl Kind {
     }
 
     pub fn name(self) -> &'static str {
-        ["matmuls", "head", "attention", "DeltaNet", "norms and RoPE", "commit", "launch gaps"][self as usize]
+        match self {
+            Self::Matmuls => "matmuls",
+            Self::Head => "head",
+            Self::Attention => "attention",
+            Self::DeltaNet => "DeltaNet",
+            Self::Others => "norms and RoPE",
+            Self::Commit => "commit",
+            Self::Gaps => "launch gaps",
+        }
     }
 }
 
 /// The seconds of each kind.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Times(pub [f64; Kind::ALL.len()]);
+pub struct Times([f64; Kind::ALL.len()]);
 
 impl Times {
     pub fn total(self) -> f64 {
         self.0.iter().sum()
+    }
+}
+
+impl Index<Kind> for Times {
+    type Output = f64;
+
+    fn index(&self, kind: Kind) -> &f64 {
+        &self.0[kind as usize]
+    }
+}
+
+impl IndexMut<Kind> for Times {
+    fn index_mut(&mut self, kind: Kind) -> &mut f64 {
+        &mut self.0[kind as usize]
     }
 }
 
@@ -138,8 +160,8 @@ impl<'a> StepReplay<'a> {
     pub fn times(&mut self, entry: &str) -> Result<Times> {
         let mut times = Times::default();
         for launch in self.launches(entry)? {
-            times.0[self.machine.kinds[launch.kernel] as usize] += launch.seconds;
-            times.0[Kind::Gaps as usize] += self.memory.constants.between_launches();
+            times[self.machine.kinds[launch.kernel]] += launch.seconds;
+            times[Kind::Gaps] += self.memory.constants.between_launches();
         }
         Ok(times)
     }

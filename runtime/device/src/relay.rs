@@ -56,6 +56,30 @@ pub struct Transfer {
     pub len: usize,
 }
 
+/// These two serve a device whose memory is the host's.
+impl Transfer {
+    /// Does the copies that come before a step.
+    pub fn copy_in(transfers: &[Self], relay: &[u8], descriptor: &mut [u8], arena: &mut [u8]) {
+        for &Self { direction, relay_offset, own_offset, len } in transfers {
+            let memory = match direction {
+                Direction::IntoArena => &mut *arena,
+                Direction::IntoDescriptor => &mut *descriptor,
+                Direction::OutOfArena => continue,
+            };
+            memory[own_offset..][..len].copy_from_slice(&relay[relay_offset..][..len]);
+        }
+    }
+
+    /// Does the copies that come after a step.
+    pub fn copy_out(transfers: &[Self], arena: &[u8], relay: &mut [u8]) {
+        for &Self { direction, relay_offset, own_offset, len } in transfers {
+            if direction == Direction::OutOfArena {
+                relay[relay_offset..][..len].copy_from_slice(&arena[own_offset..][..len]);
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     IntoDescriptor,

@@ -215,14 +215,15 @@ impl Launcher {
         self.stream.launch(&[normed], &[normed, cache.last(rows * entry * self.recipe.kv_bytes)], 0.0);
 
         // Its decoding kernels are built on `mma.sync`, and its prefill's on tcgen05.
-        let instructions = if rows == 1 || is_tree { Precision::Int4 } else { Precision::F16 };
+        let constants = self.stream.constants;
+        let rate = if rows == 1 || is_tree {
+            constants.library_mma_sync_rate
+        } else {
+            Precision::F16.operations_per_second(constants)
+        };
         let operations = (4 * rows * (context + rows / 2) * width) as f64;
         let attended = self.halves(width);
-        self.stream.launch(
-            &[normed, cache],
-            &[attended],
-            operations / instructions.operations_per_second(self.stream.constants),
-        );
+        self.stream.launch(&[normed, cache], &[attended], operations / rate);
 
         let gated = self.operand(width);
         self.stream.launch(&[attended, gate], &[gated], 0.0);

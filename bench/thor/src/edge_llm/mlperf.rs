@@ -80,7 +80,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn tokens_a_round(&self, head: Head) -> f64 {
-        let tokens: usize = self.turns.iter().map(|turn| turn.reply.len() - 1).sum();
+        let tokens: usize = self.turns.iter().map(Turn::decoded_tokens).sum();
         tokens as f64 / self.turns.iter().map(|turn| rounds(turn, head, TREE)).sum::<usize>() as f64
     }
 
@@ -102,7 +102,7 @@ impl<'a> Record<'a> {
         let later_tokens = self
             .decoding(head, TREE)
             .zip(self.turns)
-            .map(|(seconds, turn)| seconds / (turn.reply.len() - 1) as f64);
+            .map(|(seconds, turn)| seconds / turn.decoded_tokens() as f64);
         let first_token = median(self.costs.iter().map(|costs| costs.first_token).collect());
         [
             ("Median time to the first token, ms", MEASURED_FIRST_TOKEN_MS, 1e3 * first_token),

@@ -3,7 +3,7 @@
 mod launches;
 mod mlperf;
 
-use launches::{Engine, Pass, QWEN_27B, Recipe, SIZES, Shape};
+use launches::{Engine, Pass, QWEN_27B, Recipe, SIZES};
 pub use mlperf::{MEASURED_TURN, Record};
 
 use crate::constants::Constants;
@@ -16,6 +16,7 @@ const PREFILL_MS: [f64; 5] = [448.7, 134.7, 96.1, 42.9, 32.7];
 const SHORT_PREFILLS: [(u64, f64); 2] = [(296, 117.5), (62, 93.2)];
 const INT4_PREFILL_MS: f64 = 2353.0;
 const CHAIN_ROUND_MS: f64 = 80.6;
+const CHAIN_ROUND_CONTEXT: u64 = 296;
 const TOKENS: u64 = 2048;
 
 /// That page gives the format of the layers alone. Edge-LLM's quantizer leaves the head and the KV cache in f16 unless it is
@@ -23,14 +24,10 @@ const TOKENS: u64 = 2048;
 const BENCHMARKED: Recipe =
     Recipe { layers: Precision::Nvfp4, head: Precision::F16, draft_head: Precision::Nvfp4, kv_bytes: 2 };
 
-fn engine(shape: Shape, recipe: Recipe, constants: Constants) -> Engine {
-    Engine { shape, recipe, constants }
-}
-
 fn decoding(recipe: Recipe, constants: Constants) -> impl Iterator<Item = Residual> {
     SIZES.into_iter().zip(DECODED_TOKENS_A_SECOND).map(move |(shape, measured)| {
         let seconds =
-            engine(shape, recipe, constants).pass(Pass { rows: 1, context: TOKENS, is_tree: false });
+            Engine { shape, recipe, constants }.pass(Pass { rows: 1, context: TOKENS, is_tree: false });
         Residual::new(
             format!("Decoding, {}, tokens a second", shape.name),
             measured,
@@ -49,7 +46,7 @@ fn round(engine: Engine, depth: u64, rows: u64, context: u64) -> f64 {
 /// The rows that need no dataset.
 pub fn held_out(constants: Constants) -> Vec<Residual> {
     let prefill = |shape, recipe, rows| {
-        1e3 * engine(shape, recipe, constants).pass(Pass { rows, context: 0, is_tree: false })
+        1e3 * Engine { shape, recipe, constants }.pass(Pass { rows, context: 0, is_tree: false })
     };
     let mut rows: Vec<Residual> = decoding(BENCHMARKED, constants).map(|row| row.within(0.05)).collect();
     for (shape, measured) in SIZES.into_iter().zip(PREFILL_MS) {
@@ -71,7 +68,8 @@ pub fn held_out(constants: Constants) -> Vec<Residual> {
         Residual::new("Prefill of 2048, 27B in INT4, ms", INT4_PREFILL_MS, prefill(QWEN_27B, int4, TOKENS))
             .within(0.1),
     );
-    let chain = 1e3 * round(engine(QWEN_27B, BENCHMARKED, constants), 3, 4, SHORT_PREFILLS[0].0);
+    let engine = Engine { shape: QWEN_27B, recipe: BENCHMARKED, constants };
+    let chain = 1e3 * round(engine, 3, 4, CHAIN_ROUND_CONTEXT);
     rows.push(Residual::new("A round with an MTP chain of 3, 27B, ms", CHAIN_ROUND_MS, chain).within(0.05));
     rows
 }

@@ -197,19 +197,9 @@ impl ScriptedExecutor {
         }
     }
 
-    fn transfer(&mut self, relay: &mut [u8], transfers: &[Transfer], is_outward: bool) {
-        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
-            let relayed = &mut relay[relay_offset..][..len];
-            let arena = &mut bytemuck::cast_slice_mut(&mut self.arena)[own_offset..];
-            match (direction, is_outward) {
-                (Direction::IntoDescriptor, false) => {
-                    self.descriptor()[own_offset..][..len].copy_from_slice(relayed)
-                }
-                (Direction::IntoArena, false) => arena[..len].copy_from_slice(relayed),
-                (Direction::OutOfArena, true) => relayed.copy_from_slice(&arena[..len]),
-                _ => {}
-            }
-        }
+    fn take_from_relay(&mut self, relay: &[u8], transfers: &[Transfer]) {
+        let descriptor = bytemuck::cast_slice_mut(&mut self.descriptor);
+        Transfer::copy_in(transfers, relay, descriptor, bytemuck::cast_slice_mut(&mut self.arena));
     }
 }
 
@@ -235,10 +225,10 @@ impl Executor for ScriptedExecutor {
         let Some(turn) = device.progress().turn.clone() else { bail!("no turn has begun") };
         let mut no_relay = vec![];
         let relay = Relay::buffer::<Vec<u8>>(relay)?.unwrap_or(&mut no_relay);
-        self.transfer(relay, transfers, false);
+        self.take_from_relay(relay, transfers);
         let step = self.step()?;
         self.answer(plan, &step, &turn);
-        self.transfer(relay, transfers, true);
+        Transfer::copy_out(transfers, bytemuck::cast_slice(&self.arena), relay);
 
         let constants = device.table.constants;
         let crossing =
@@ -249,7 +239,7 @@ impl Executor for ScriptedExecutor {
             host += constants.host_wait;
         }
         let phase = self.phase(&step, &turn);
-        let times = device.table.time(self.is_draft, &step)?;
+        let times = device.table.time(phase.entry(), &step)?;
         let ledger = &mut device.progress().ledger;
         ledger.book_step(phase, &step, times);
         ledger.book_host(phase, host);

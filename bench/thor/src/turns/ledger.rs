@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use eitri_ir::step::Step;
+use eitri_ir::{DRAFT, STEP};
 
 use crate::steps::{Kind, Times};
 
@@ -21,7 +22,18 @@ impl Phase {
     pub const ALL: [Self; 5] = [Self::Verify, Self::Draft, Self::Prefill, Self::MtpPrefill, Self::Server];
 
     pub fn name(self) -> &'static str {
-        ["Verify", "Draft", "Prefill", "MTP prefill", "Server and cache"][self as usize]
+        match self {
+            Self::Verify => "Verify",
+            Self::Draft => "Draft",
+            Self::Prefill => "Prefill",
+            Self::MtpPrefill => "MTP prefill",
+            Self::Server => "Server and cache",
+        }
+    }
+
+    /// The entry point that takes this phase's steps.
+    pub fn entry(self) -> &'static str {
+        if matches!(self, Self::Draft | Self::MtpPrefill) { DRAFT } else { STEP }
     }
 }
 
@@ -34,12 +46,20 @@ pub struct Account {
     pub rows: usize,
 }
 
+/// A step that the engine took, with the time that was booked for it.
+#[derive(Clone)]
+pub struct Sample {
+    pub entry: &'static str,
+    pub step: Step,
+    pub seconds: f64,
+}
+
 #[derive(Clone, Default)]
 pub struct Ledger {
     pub accounts: BTreeMap<Phase, Account>,
     pub seconds: f64,
-    /// A few of the steps, spread over the replay, each with whether it is the MTP layer's and its time.
-    pub samples: Vec<(bool, Step, f64)>,
+    /// A few of the steps, spread over the replay.
+    pub samples: Vec<Sample>,
 }
 
 impl Ledger {
@@ -51,13 +71,9 @@ impl Ledger {
         account.steps += 1;
         account.rows += step.rows.len();
         self.seconds += times.total();
-        let is_draft = matches!(phase, Phase::Draft | Phase::MtpPrefill);
-        if account.steps.is_multiple_of(if phase == Phase::Draft {
-            10 * SAMPLED_EVERY
-        } else {
-            SAMPLED_EVERY
-        }) {
-            self.samples.push((is_draft, step.clone(), times.total()));
+        let period = if phase == Phase::Draft { 10 * SAMPLED_EVERY } else { SAMPLED_EVERY };
+        if account.steps.is_multiple_of(period) {
+            self.samples.push(Sample { entry: phase.entry(), step: step.clone(), seconds: times.total() });
         }
     }
 
@@ -83,7 +99,7 @@ impl Ledger {
                 "| {} | {} | {} | {} |",
                 phase.name(),
                 ms(kernels.total() + host),
-                kernels.0.map(ms).join(" | "),
+                Kind::ALL.map(|kind| ms(kernels[kind])).join(" | "),
                 ms(host)
             );
         }

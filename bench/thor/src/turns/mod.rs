@@ -17,10 +17,10 @@ use eitri_engine::draft::DraftOptions;
 use eitri_engine::{Engine, Listener, LoadOptions, Model, Request, Sampling, Token};
 use eitri_ir::artifact::{ChatInfo, ModelInfo, SamplingDefaults};
 pub use head::Head;
-pub use ledger::{Ledger, Phase};
+pub use ledger::{Ledger, Phase, Sample};
 use serde_json::{Value, json};
 pub use table::{CONTEXT, Table};
-pub use workload::Turn;
+pub use workload::{Turn, mean_of};
 
 use crate::constants::SERVER_SECONDS;
 

@@ -23,16 +23,22 @@ const CLASS_ROWS: usize = 4;
 /// What sets a class of short steps apart.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Class {
-    is_draft: bool,
+    entry: &'static str,
     is_tree: bool,
     size: usize,
+}
+
+/// The times of one chunk of a prompt.
+#[derive(Clone, Copy)]
+struct Chunk {
+    model: Times,
+    mtp: Times,
 }
 
 pub struct Table {
     pub machine: Arc<Machine>,
     pub constants: Constants,
-    /// For each chunk, the model's times and the MTP layer's.
-    chunks: Mutex<HashMap<usize, [Times; 2]>>,
+    chunks: Mutex<HashMap<usize, Chunk>>,
     classes: Mutex<HashMap<Class, Times>>,
 }
 
@@ -47,50 +53,45 @@ impl Table {
     }
 
     /// The model's tree includes its commit.
-    pub fn time(&self, is_draft: bool, step: &Step) -> Result<Times> {
+    pub fn time(&self, entry: &'static str, step: &Step) -> Result<Times> {
         let rows = step.rows.len();
-        let mut times =
-            if rows > MAX_TREE_ROWS { self.long(is_draft, rows)? } else { self.short(is_draft, step)? };
-        times.0[Kind::Attention as usize] *= (step.committed + rows / 2) as f64 / (CONTEXT + rows / 2) as f64;
+        let mut times = if rows > MAX_TREE_ROWS { self.long(entry, rows)? } else { self.short(entry, step)? };
+        times[Kind::Attention] *= (step.committed + rows / 2) as f64 / (CONTEXT + rows / 2) as f64;
         if step.picked().next().is_none() {
-            times.0[Kind::Head as usize] = 0.0;
+            times[Kind::Head] = 0.0;
         }
         Ok(times)
     }
 
-    fn long(&self, is_draft: bool, rows: usize) -> Result<Times> {
+    fn long(&self, entry: &str, rows: usize) -> Result<Times> {
         let above = CHUNKS.partition_point(|&chunk| chunk < rows).clamp(1, CHUNKS.len() - 1);
         let [low, high] = [CHUNKS[above - 1], CHUNKS[above]];
         let share = (rows - low) as f64 / (high - low) as f64;
-        let entry = usize::from(is_draft);
-        Ok(self.chunk(low)?[entry] * (1.0 - share) + self.chunk(high)?[entry] * share)
+        let own = |chunk: Chunk| if entry == DRAFT { chunk.mtp } else { chunk.model };
+        Ok(own(self.chunk(low)?) * (1.0 - share) + own(self.chunk(high)?) * share)
     }
 
     /// A turn's prefill takes one snapshot, near its end.
-    fn chunk(&self, rows: usize) -> Result<[Times; 2]> {
+    fn chunk(&self, rows: usize) -> Result<Chunk> {
         remembered(&self.chunks, rows, || {
             let step =
                 Step { snapshots: vec![Snapshot { row: rows as u32 - 5, slot: 1 }], ..chain(rows, CONTEXT) };
             let mut replay = StepReplay::new(&self.machine, &step, 1, self.constants);
-            Ok([replay.times(STEP)?, replay.times(DRAFT)?])
+            Ok(Chunk { model: replay.times(STEP)?, mtp: replay.times(DRAFT)? })
         })
     }
 
-    fn short(&self, is_draft: bool, step: &Step) -> Result<Times> {
+    fn short(&self, entry: &'static str, step: &Step) -> Result<Times> {
         let rows = step.rows.len();
         let class = Class {
-            is_draft,
+            entry,
             is_tree: step.is_tree,
             size: if rows == 1 { 0 } else { rows.div_ceil(CLASS_ROWS) },
         };
         remembered(&self.classes, class, || {
             let mut sample = Step { committed: CONTEXT, ..step.clone() };
             sample.rows[rows - 1].wants_logits = true;
-            StepReplay::new(&self.machine, &sample, 1, self.constants).times(if is_draft {
-                DRAFT
-            } else {
-                STEP
-            })
+            StepReplay::new(&self.machine, &sample, 1, self.constants).times(entry)
         })
     }
 }

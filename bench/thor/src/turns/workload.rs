@@ -52,6 +52,11 @@ impl Turn {
         self.prompt.marks.iter().map(|mark| mark.len).max().unwrap_or(0)
     }
 
+    /// Prefill gives the first token of its reply, and rounds give these.
+    pub fn decoded_tokens(&self) -> usize {
+        self.reply.len() - 1
+    }
+
     /// The prompt's or the reply's token at a position.
     pub fn token(&self, position: usize) -> Option<u32> {
         let in_reply = || self.reply.get(position - self.prompt.tokens.len());
@@ -70,6 +75,10 @@ impl Turn {
             ..self
         }
     }
+}
+
+pub fn mean_of(turns: &[Turn], count: impl Fn(&Turn) -> usize) -> f64 {
+    turns.iter().map(count).sum::<usize>() as f64 / turns.len() as f64
 }
 
 fn scale(len: usize, factor: f64) -> usize {
@@ -96,10 +105,9 @@ pub fn read(dataset: &Path, model: &Arc<Model>) -> Result<Vec<Turn>> {
     };
     let turns: Vec<Turn> = requests.par_iter().enumerate().map(read_one).collect::<Result<_>>()?;
 
-    let mean = |len: fn(&Turn) -> usize| turns.iter().map(len).sum::<usize>() as f64 / turns.len() as f64;
-    let prompt_factor = MEAN_PROMPT_TOKENS / mean(|turn| turn.prompt.tokens.len());
+    let prompt_factor = MEAN_PROMPT_TOKENS / mean_of(&turns, |turn| turn.prompt.tokens.len());
     // The stop token is not scaled, and rounding down loses half a token.
-    let reply_factor = (MEAN_REPLY_TOKENS - 0.5) / mean(|turn| turn.reply.len() - 1);
+    let reply_factor = (MEAN_REPLY_TOKENS - 0.5) / mean_of(&turns, |turn| turn.reply.len() - 1);
     Ok(turns.into_iter().map(|turn| turn.scaled(prompt_factor, reply_factor)).collect())
 }
 

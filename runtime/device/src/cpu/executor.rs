@@ -12,7 +12,7 @@ use eitri_ir::step::Descriptor;
 use super::Cpu;
 use super::native::{Address, Memory};
 use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
-use crate::relay::{Direction, Relay, Transfer};
+use crate::relay::{Relay, Transfer};
 
 /// A launch with its arguments resolved to addresses.
 struct Bound {
@@ -111,20 +111,9 @@ impl Executor for CpuExecutor {
             self.launch(&self.plans[plan]);
             return Ok(());
         };
-        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
-            let memory = match direction {
-                Direction::IntoArena => &mut self.arena,
-                Direction::IntoDescriptor => &mut self.descriptor,
-                Direction::OutOfArena => continue,
-            };
-            memory.bytes_mut()[own_offset..][..len].copy_from_slice(&relay[relay_offset..][..len]);
-        }
+        Transfer::copy_in(transfers, relay, self.descriptor.bytes_mut(), self.arena.bytes_mut());
         self.launch(&self.plans[plan]);
-        for &Transfer { direction, relay_offset, own_offset, len } in transfers {
-            if direction == Direction::OutOfArena {
-                relay[relay_offset..][..len].copy_from_slice(&self.arena.bytes()[own_offset..][..len]);
-            }
-        }
+        Transfer::copy_out(transfers, self.arena.bytes(), relay);
         Ok(())
     }
 
