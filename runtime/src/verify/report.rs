@@ -67,19 +67,30 @@ enum Verdict {
 }
 
 impl Verdict {
-    /// Its word in the table, and what that means.
-    fn words(self) -> (&'static str, &'static str) {
+    /// Its word in the table.
+    fn word(self) -> &'static str {
         match self {
-            Self::Fault => ("FAULT", "it stopped the GPU"),
-            Self::Hung => ("HUNG", "it did not end within --deadline"),
-            Self::Untried => ("untried", "another kernel of its check stopped the GPU"),
-            Self::Wrong => ("WRONG", "its results are not the interpreter's"),
-            Self::Varies => ("VARIES", "the same step gave other bits when it was repeated"),
-            Self::Inexact => (
-                "INEXACT",
-                "a tree or a forest had other bits than plain decoding, so drafts could change replies",
-            ),
-            Self::Ok => ("ok", "it passed"),
+            Self::Fault => "FAULT",
+            Self::Hung => "HUNG",
+            Self::Untried => "untried",
+            Self::Wrong => "WRONG",
+            Self::Varies => "VARIES",
+            Self::Inexact => "INEXACT",
+            Self::Ok => "ok",
+        }
+    }
+
+    fn meaning(self) -> &'static str {
+        match self {
+            Self::Fault => "it stopped the GPU",
+            Self::Hung => "it did not end within --deadline",
+            Self::Untried => "another kernel of its check stopped the GPU",
+            Self::Wrong => "its results are not the interpreter's",
+            Self::Varies => "the same step gave other bits when it was repeated",
+            Self::Inexact => {
+                "a tree or a forest had other bits than plain decoding, so drafts could change replies"
+            }
+            Self::Ok => "it passed",
         }
     }
 }
@@ -120,7 +131,7 @@ impl Report {
     pub fn judge(&self) -> Result<()> {
         let failed: Vec<String> = self
             .failed()
-            .map(|row| format!("{:03} {} ({})", row.kernel, row.name, row.verdict.words().0))
+            .map(|row| format!("{:03} {} ({})", row.kernel, row.name, row.verdict.word()))
             .collect();
         ensure!(
             failed.is_empty(),
@@ -171,8 +182,7 @@ impl Report {
         let mut explained = vec![Verdict::Ok];
         for Row { verdict, .. } in &self.kernels {
             if !explained.contains(verdict) {
-                let (word, meaning) = verdict.words();
-                writeln!(out, "{word}: {meaning}")?;
+                writeln!(out, "{}: {}", verdict.word(), verdict.meaning())?;
                 explained.push(*verdict);
             }
         }
@@ -204,11 +214,15 @@ impl Report {
 impl Row {
     pub fn of(device: &Device, kernels: &[KernelOp], finding: &Finding) -> Self {
         let Finding { kernel, rows, bytes, difference, is_inexact, varies, repeats, time } = *finding;
-        let faults = [
-            (difference.is_wrong, Verdict::Wrong),
-            (varies, Verdict::Varies),
-            (is_inexact, Verdict::Inexact),
-        ];
+        let verdict = if difference.is_wrong {
+            Verdict::Wrong
+        } else if varies {
+            Verdict::Varies
+        } else if is_inexact {
+            Verdict::Inexact
+        } else {
+            Verdict::Ok
+        };
         let figures = Figures {
             rows,
             error: difference.error.min(f32::MAX),
@@ -217,14 +231,7 @@ impl Row {
             bytes,
             fits_cache: bytes > 0 && device.cache_bytes().is_some_and(|cache| bytes <= cache),
         };
-        Self {
-            verdict: faults
-                .into_iter()
-                .find(|&(is_found, _)| is_found)
-                .map_or(Verdict::Ok, |(_, verdict)| verdict),
-            figures: Some(figures),
-            ..Self::unfinished(device, kernels, kernel, None)
-        }
+        Self { verdict, figures: Some(figures), ..Self::unfinished(device, kernels, kernel, None) }
     }
 
     /// The row of a kernel whose check stopped the GPU, with the failure if it is to blame.
@@ -253,7 +260,7 @@ impl Row {
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kernel, name, shape, .. } = self;
-        let (verdict, _) = self.verdict.words();
+        let verdict = self.verdict.word();
         write!(f, "{kernel:03} {name:<22} ")?;
         let Some(Figures { rows, error, time_us, bytes, fits_cache, .. }) = self.figures else {
             return write!(f, "{verdict:>22} {:<20}  {shape}", self.failure.as_deref().unwrap_or(""));

@@ -45,7 +45,7 @@ impl Probes {
         let launch = |count| reader.time(VECTOR_BYTES, 0, count);
         Ok(Self {
             driver: driver::version_name(driver::version()?),
-            memory_gb_per_s: memory_bandwidth(cuda)? / 1e9,
+            memory_gb_per_s: reader.memory_bandwidth()? / 1e9,
             l2_gb_per_s: rate(FEWEST_BYTES, MOST_L2_BYTES, |bytes| reader.time(cached_bytes, bytes, 1))?
                 / 1e9,
             launch_gap_us: 1e6 / rate(1, MOST_LAUNCHES, launch)?,
@@ -55,10 +55,7 @@ impl Probes {
 }
 
 pub(super) fn memory_bandwidth(cuda: &Cuda) -> Result<f64> {
-    let reader = Reader::load(cuda)?;
-    // A GPU that has little free gets a smaller buffer.
-    let most = MOST_MEMORY_BYTES.min(cuda.gpu.free_bytes()? / 2).max(MOST_MEMORY_BYTES / 4);
-    rate(FEWEST_BYTES, most, |bytes| reader.time(bytes, bytes, 1))
+    Reader::load(cuda)?.memory_bandwidth()
 }
 
 /// The units a second of the largest job that was tried.
@@ -81,6 +78,12 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn load(cuda: &'a Cuda) -> Result<Self> {
         Ok(Self { cuda, function: Function::load(&cuda.gpu, PTX, "probe", THREADS, SHARED_BYTES)? })
+    }
+
+    fn memory_bandwidth(&self) -> Result<f64> {
+        // A GPU that has little free gets a smaller buffer.
+        let most = MOST_MEMORY_BYTES.min(self.cuda.gpu.free_bytes()? / 2).max(MOST_MEMORY_BYTES / 4);
+        rate(FEWEST_BYTES, most, |bytes| self.time(bytes, bytes, 1))
     }
 
     /// The least time of a graph of launches, each of which reads `bytes` round and round a buffer.

@@ -84,7 +84,8 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
         vocabulary: manifest.model.vocabulary,
     };
     let script = script::write(function, outline, &mut StdRng::seed_from_u64(options.seed));
-    let mut player = Player::new(device, check, &weights, &script)?;
+    let kernels = KernelOp::all(&manifest.kernels)?;
+    let mut player = Player::new(device, check, &kernels, &weights, &script)?;
 
     let interpreter = Interpreter::new(&module, function, &weights)?;
     let mut records = compare_with_interpreter(&mut player, check, &script, function, interpreter)?;
@@ -93,7 +94,6 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     }
     let repeats = repeat(&mut player, &script, &mut records, options.repeats)?;
 
-    let kernels = KernelOp::all(&manifest.kernels)?;
     let mut findings: BTreeMap<usize, Finding> = BTreeMap::new();
     for record in &records {
         for (step, launch) in &record.launches {

@@ -27,14 +27,19 @@ pub struct Player {
 }
 
 impl Player {
-    pub fn new(device: &Device, check: &Check, weights: &RandomWeights, script: &[Action]) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        check: &Check,
+        kernels: &[KernelOp],
+        weights: &RandomWeights,
+        script: &[Action],
+    ) -> Result<Self> {
         let positions: usize =
             script.iter().flat_map(Action::shares).map(|share| share.step.rows.len()).sum();
         // Reversed pages and slots show whether kernels follow the descriptor.
         let pages: Vec<u32> = (0..(SEQUENCES * positions.div_ceil(PAGE_TOKENS)) as u32).rev().collect();
         let capacity = Capacity { pages: pages.len(), slots: SEQUENCES, sequences: SEQUENCES };
         let program = device.program_with(&check.entry, Box::new(pack(check, weights)?), capacity)?;
-        let kernels = KernelOp::all(&device.artifact.manifest.kernels)?;
         let attends =
             |&index: &usize| matches!(kernels[index].signature.op, Op::Attention | Op::FusedAttention(_));
         Ok(Self { program, pages, attention: (0..kernels.len()).filter(attends).collect() })
