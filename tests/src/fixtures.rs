@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bytemuck::Pod;
 use eitri::passes::quantize::Precision;
 use eitri::{Options, Source, WeightSource};
+use eitri_goldens::files::{self, Variants};
 use eitri_ir::artifact::{Artifact, ArtifactWriter, Manifest};
 use eitri_ir::interp::Rows;
 use eitri_ir::{Format, Module};
@@ -109,19 +110,11 @@ impl Golden {
     }
 
     pub fn flat<T: Pod>(&self, name: &str) -> Vec<T> {
-        let tensors = SafeTensors::deserialize(&self.0).unwrap();
-        tensors
-            .tensor(name)
-            .unwrap()
-            .data()
-            .chunks(size_of::<T>())
-            .map(bytemuck::pod_read_unaligned)
-            .collect()
+        files::flat(&SafeTensors::deserialize(&self.0).unwrap(), name).unwrap()
     }
 
     pub fn rows(&self, name: &str) -> Rows {
-        let width = SafeTensors::deserialize(&self.0).unwrap().tensor(name).unwrap().shape()[1];
-        self.flat(name).chunks(width).map(<[f32]>::to_vec).collect()
+        files::rows(&SafeTensors::deserialize(&self.0).unwrap(), name).unwrap()
     }
 }
 
@@ -134,18 +127,6 @@ pub struct Case {
     pub greedy: Variants,
     pub logit_positions: Vec<usize>,
     pub mtp_rows: Vec<usize>,
-}
-
-#[derive(Deserialize)]
-pub struct Variants {
-    pub bf16: Reply,
-}
-
-#[derive(Deserialize)]
-pub struct Reply {
-    pub ids: Vec<u32>,
-    pub margins: Vec<f32>,
-    pub text: String,
 }
 
 impl Case {

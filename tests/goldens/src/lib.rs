@@ -1,6 +1,7 @@
 //! How near logits must be to the golden ones. The tests and the trial pack judge them alike.
 
 pub mod compare;
+pub mod files;
 
 /// The most that a logit of tiny-hybrid may be off on a GPU, with 16 bits.
 pub const LOGIT_TOLERANCE: f32 = 0.15;

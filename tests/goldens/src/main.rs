@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use eitri_device::{Capacity, Device, Program, Sequence};
 use eitri_goldens::compare::{max_error, mean_divergence};
+use eitri_goldens::files::{Variants, rows};
 use eitri_goldens::{DIVERGENCE_FACTOR, LOGIT_TOLERANCE};
 use eitri_ir::STEP;
 use eitri_ir::artifact::Artifact;
@@ -36,7 +37,7 @@ struct Cli {
 struct Case {
     name: String,
     ids: Vec<u32>,
-    greedy: serde_json::Value,
+    greedy: Variants,
     logit_positions: Vec<usize>,
 }
 
@@ -79,7 +80,7 @@ fn main() -> Result<()> {
 
 /// It prefills the prompt, and decodes the golden reply row by row.
 fn logits(device: &Device, case: &Case) -> Result<Rows> {
-    let reply: Vec<u32> = serde_json::from_value(case.greedy["bf16"]["ids"].clone())?;
+    let reply = &case.greedy.bf16.ids;
     let pages: Vec<u32> = (0..(case.ids.len() + reply.len()).div_ceil(PAGE_TOKENS) as u32).collect();
     let mut program: Program =
         device.program(STEP, Capacity { pages: pages.len(), slots: 1, sequences: 1 })?;
@@ -95,11 +96,4 @@ fn logits(device: &Device, case: &Case) -> Result<Rows> {
         done += tokens.len();
     }
     Ok(logits)
-}
-
-fn rows(golden: &SafeTensors, name: &str) -> Result<Rows> {
-    let tensor = golden.tensor(name)?;
-    let numbers: Vec<f32> =
-        tensor.data().chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect();
-    Ok(numbers.chunks(tensor.shape()[1]).map(<[f32]>::to_vec).collect())
 }

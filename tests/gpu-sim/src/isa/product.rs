@@ -121,6 +121,16 @@ impl Scales {
     }
 }
 
+/// Makes each of the rows of `panel` one column of `columns`.
+#[inline(always)]
+fn transpose<const WIDTH: usize>(panel: &[f32], columns: &mut [[f32; WIDTH]]) {
+    for (column, row) in panel.chunks(columns.len()).enumerate() {
+        for (columns, &number) in columns.iter_mut().zip(row) {
+            columns[column] = number;
+        }
+    }
+}
+
 /// `a bᵀ`, row by row, for rows of `depth` numbers. Both have a multiple of eight rows.
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
@@ -130,11 +140,7 @@ pub fn multiply(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
     let mut out = vec![0.0; a.len() / depth * n];
     let mut columns = vec![[0.0; WIDTH]; depth];
     for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
-        for (column, b) in b.chunks(depth).enumerate() {
-            for (columns, &number) in columns.iter_mut().zip(b) {
-                columns[column] = number;
-            }
-        }
+        transpose(b, &mut columns);
         for (a, out) in a.chunks(HEIGHT * depth).zip(out.chunks_mut(HEIGHT * n)) {
             let rows: [&[f32]; HEIGHT] = std::array::from_fn(|row| &a[row * depth..][..depth]);
             let mut sums = [[0.0; WIDTH]; HEIGHT];
@@ -163,11 +169,7 @@ pub fn accumulate_loosely(a: &[f32], b: &[f32], depth: usize, sums: &mut [f32]) 
     let n = b.len() / depth;
     let mut columns = vec![[0.0; WIDTH]; depth];
     for (panel, b) in b.chunks(WIDTH * depth).enumerate() {
-        for (column, b) in b.chunks(depth).enumerate() {
-            for (columns, &number) in columns.iter_mut().zip(b) {
-                columns[column] = number;
-            }
-        }
+        transpose(b, &mut columns);
         for (a, sums) in a.chunks(depth).zip(sums.chunks_mut(n)) {
             let sums = &mut sums.as_chunks_mut::<WIDTH>().0[panel];
             for (a, columns) in a.chunks(GROUP).zip(columns.chunks(GROUP)) {
