@@ -39,16 +39,8 @@ impl<'k> StepView<'k> {
     pub fn segment(self, index: Int<'k>) -> SegmentView<'k> {
         let descriptor = self.descriptor;
         let first = descriptor + (descriptor + offset_of!(Descriptor, segments)).ints(64, 1);
-        let segment = first + index * (descriptor + offset_of!(Descriptor, segment_stride)).index();
-        let field = |offset: usize| (segment + offset).index();
-        SegmentView {
-            first_row: field(offset_of!(Segment, first_row)),
-            row_count: field(offset_of!(Segment, row_count)),
-            first_kv_index: field(offset_of!(Segment, first_kv_index)),
-            next_kv_index: field(offset_of!(Segment, next_kv_index)),
-            page_table: descriptor + (segment + offset_of!(Segment, page_table)).ints(64, 1),
-            segment,
-        }
+        let stride = (descriptor + offset_of!(Descriptor, segment_stride)).index();
+        SegmentView::read(descriptor, first + index * stride)
     }
 
     pub fn segment_of(self, row: Int<'k>) -> SegmentView<'k> {
@@ -98,10 +90,29 @@ pub struct SegmentView<'k> {
     pub first_kv_index: Int<'k>,
     pub next_kv_index: Int<'k>,
     page_table: Ptr<'k>,
+    descriptor: Ptr<'k>,
     segment: Ptr<'k>,
 }
 
 impl<'k> SegmentView<'k> {
+    fn read(descriptor: Ptr<'k>, segment: Ptr<'k>) -> Self {
+        let field = |offset: usize| (segment + offset).index();
+        Self {
+            first_row: field(offset_of!(Segment, first_row)),
+            row_count: field(offset_of!(Segment, row_count)),
+            first_kv_index: field(offset_of!(Segment, first_kv_index)),
+            next_kv_index: field(offset_of!(Segment, next_kv_index)),
+            page_table: descriptor + (segment + offset_of!(Segment, page_table)).ints(64, 1),
+            descriptor,
+            segment,
+        }
+    }
+
+    /// This segment if `condition` holds, and otherwise `other`.
+    pub fn or_else(self, condition: Int<'k>, other: Self) -> Self {
+        Self::read(self.descriptor, condition.select(self.segment, other.segment))
+    }
+
     pub fn rows(self) -> Range<Int<'k>> {
         self.first_row..self.first_row + self.row_count
     }

@@ -116,10 +116,10 @@ fn launches() {
     insta::assert_snapshot!(text);
 }
 
-/// A kernel's PTX without its arithmetic: for each basic block, the instructions that move data,
-/// wait or use tensor cores, in order of first appearance and with their counts.
+/// A kernel's PTX without its addressing: for each basic block, the instructions that move data, wait, round or
+/// do the op's arithmetic, in order of first appearance and with their counts.
 fn outline(ptx: &str) -> String {
-    const KEPT: [&str; 14] = [
+    const KEPT: [&str; 17] = [
         "ld.global",
         "ld.shared",
         "ld.local",
@@ -134,6 +134,9 @@ fn outline(ptx: &str) -> String {
         "shfl",
         "cvt.rn.satfinite",
         "cvt.rn.f16x2.e4m3x2",
+        "ex2",
+        "fma",
+        "max.f32",
     ];
     let mut text = String::new();
     for block in ptx.split("\n$L__BB").flat_map(|block| block.split("\n// %bb")) {
@@ -161,7 +164,9 @@ fn lowered_ptx() {
         (0, "fused-norm", "add=true"),
         (0, "rope-append", ""),
         (0, "fused-attention", ""),
+        (0, "fused-attention.windows", ""),
         (0, "gated-delta", ""),
+        (2, "fused-attention", ""),
         (2, "linear", "17408"),
         (2, "gated-delta.prepare", ""),
         (2, "gated-delta", ""),

@@ -97,6 +97,13 @@ impl<'k> Frame<'k> {
         self.k.each_by(self.warp..count.like(self.warp), self.threads / WARP, body);
     }
 
+    /// Has one thread of a warp do the work of a role. It needs tcgen05.
+    pub fn in_one_thread_of(&self, warp: usize, body: impl FnOnce()) {
+        // The shuffle shows ptxas that the whole warp takes one way.
+        let own_warp = ptx::of_lane(self.warp, self.k.index(0));
+        self.k.when(own_warp.eq(warp), || self.k.when(ptx::tcgen05::is_elected(self.k), body));
+    }
+
     pub fn sync(&self) {
         ptx::sync_block(self.k);
     }

@@ -1,16 +1,17 @@
 //! The paged KV cache: its layout, appending to it, and committing a path of a tree.
 //!
-//! A page holds, for each head and then each KV index, an entry: the key and then the value.
+//! A page holds, for each head, a panel of keys and then a panel of values. A panel lies as tcgen05 reads it, so
+//! that a bulk copy needs no rearranging: for each eight KV indices and each chunk of 16 bytes, those eight chunks.
 
 use eitri_ir::artifact::StateLayout;
-use eitri_ir::number::BLOCK;
+use eitri_ir::number::{BLOCK, e4m3};
 use eitri_ir::operands::commit;
 use eitri_ir::operands::kv_append::{CACHE, KEYS, VALUES};
 use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::{Format, Type};
 
 use super::frame::Frame;
-use super::ptx::{self, Half, VECTOR_BYTES};
+use super::ptx::{self, CORE_BYTES, CORE_ROWS, Half, VECTOR_BYTES};
 use super::{Bucket, Stage};
 use crate::emit::{Float, Int, Ptr};
 use crate::step::SegmentView;
@@ -36,24 +37,80 @@ impl Pages {
         self.format.element_bytes(2 * self.dim)
     }
 
-    /// Which of the pool's entries one head has in one of a sequence's KV indices.
-    pub fn entry_number<'k>(self, segment: SegmentView<'k>, head: Int<'k>, kv_index: Int<'k>) -> Int<'k> {
-        (segment.page(kv_index / PAGE_TOKENS) * self.heads + head) * PAGE_TOKENS + kv_index % PAGE_TOKENS
+    /// A key or a value has this many chunks.
+    pub fn chunks(self) -> usize {
+        self.format.element_bytes(self.dim) / VECTOR_BYTES
+    }
+
+    /// The bytes from one group of KV indices in a panel to the next.
+    pub fn group_bytes(self) -> usize {
+        self.chunks() * CORE_BYTES
+    }
+
+    pub fn panel_bytes(self) -> usize {
+        PAGE_TOKENS / CORE_ROWS * self.group_bytes()
+    }
+
+    /// Where one head's keys lie in a sequence's `index`-th page. Its values follow them.
+    pub fn key_panel<'k>(
+        self,
+        pool: Ptr<'k>,
+        segment: SegmentView<'k>,
+        head: Int<'k>,
+        index: Int<'k>,
+    ) -> Ptr<'k> {
+        pool.nth(segment.page(index) * self.heads + head, 2 * self.panel_bytes())
+    }
+
+    pub fn entry<'k>(
+        self,
+        pool: Ptr<'k>,
+        segment: SegmentView<'k>,
+        head: Int<'k>,
+        kv_index: Int<'k>,
+    ) -> Entry<'k> {
+        let panel = self.key_panel(pool, segment, head, kv_index / PAGE_TOKENS);
+        let group = kv_index % PAGE_TOKENS / CORE_ROWS;
+        Entry { pages: self, key: panel + (group * self.group_bytes() + kv_index % CORE_ROWS * VECTOR_BYTES) }
     }
 
     /// Where the step writes one head's entry for `row`, in the pool at argument `arg`.
-    pub fn entry_of_row<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, row: Int<'k>) -> Ptr<'k> {
+    pub fn entry_of_row<'k>(self, f: &Frame<'k>, arg: usize, head: Int<'k>, row: Int<'k>) -> Entry<'k> {
         let segment = f.step.segment_of(row);
-        f.pointer(arg).nth(self.entry_number(segment, head, segment.kv_index(row)), self.entry_bytes())
+        self.entry(f.pointer(arg), segment, head, segment.kv_index(row))
+    }
+}
+
+/// One head's key and value at one KV index.
+#[derive(Clone, Copy)]
+pub struct Entry<'k> {
+    pages: Pages,
+    key: Ptr<'k>,
+}
+
+impl<'k> Entry<'k> {
+    pub fn key_chunk(self, chunk: Int<'k>) -> Ptr<'k> {
+        self.key + chunk * CORE_BYTES
     }
 
-    /// Rounds and stores a block of an entry, whose value's columns follow its key's.
-    pub fn write<'k>(self, f: &Frame<'k>, entry: Ptr<'k>, column: Int<'k>, block: Float<'k>) {
-        let codes = match self.format {
-            Format::E4m3 => ptx::pack_e4m3(f.bucket.gpu, block),
-            _ => Half::F16.pack_all(block),
-        };
-        (entry + column * self.format.element_bytes(1)).store(codes);
+    pub fn value_chunk(self, chunk: Int<'k>) -> Ptr<'k> {
+        self.key_chunk(chunk) + self.pages.panel_bytes()
+    }
+
+    /// Rounds and stores a block of the key and of the value. NaN becomes a number, since tensor cores also
+    /// read what earlier sequences left in a page, with a weight of zero.
+    pub fn write(self, f: &Frame<'k>, column: Int<'k>, key: Float<'k>, value: Float<'k>) {
+        let format = self.pages.format;
+        let chunk = column * format.element_bytes(1) / VECTOR_BYTES;
+        for (place, block) in [(self.key_chunk(chunk), key), (self.value_chunk(chunk), value)] {
+            let codes = match format {
+                Format::E4m3 => ptx::pack_e4m3(f.bucket.gpu, block.max(-e4m3::MAX)),
+                _ => Half::F16.pack_all(block),
+            };
+            for (index, words) in ptx::chunks_of(codes).enumerate() {
+                (place + index * CORE_BYTES).store(words);
+            }
+        }
     }
 }
 
@@ -65,9 +122,8 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
             let row = item / blocks;
             let column = item % blocks * BLOCK;
             let entry = pages.entry_of_row(f, CACHE, column / pages.dim, row);
-            for (input, start) in [(KEYS, 0), (VALUES, pages.dim)] {
-                pages.write(f, entry, column % pages.dim + start, f.input(input).load(row, column));
-            }
+            let [key, value] = [KEYS, VALUES].map(|input| f.input(input).load(row, column));
+            entry.write(f, column % pages.dim, key, value);
         });
     }))
 }
@@ -75,16 +131,20 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
 /// Entries only move towards the front, in order, so none is overwritten before it is read.
 pub fn commit_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
-    let vectors = pages.entry_bytes() / VECTOR_BYTES;
-    Ok(Stage::by_trees(pages.heads * vectors, bucket, move |f, tree, item| {
-        let vector = |kv_index| {
-            let entry = pages.entry_number(tree, item / vectors, kv_index);
-            f.pointer(commit::STATE).nth(entry, pages.entry_bytes()) + item % vectors * VECTOR_BYTES
-        };
+    let chunks = pages.chunks();
+    Ok(Stage::by_trees(pages.heads * chunks, bucket, move |f, tree, item| {
+        let entry = |kv_index| pages.entry(f.pointer(commit::STATE), tree, item / chunks, kv_index);
+        let chunk = item % chunks;
         f.k.each_bit(f.step.lineage(tree.accepted()), |row| {
             let from = tree.kv_index(row);
             let to = tree.first_kv_index + f.step.position(row);
-            f.k.when(from.ne(to), || vector(to).store(vector(from).ints(32, VECTOR_BYTES / 4)));
+            f.k.when(from.ne(to), || {
+                let [from, to] = [from, to].map(entry);
+                let [key, value] =
+                    [from.key_chunk(chunk), from.value_chunk(chunk)].map(|place| place.ints(32, 4));
+                to.key_chunk(chunk).store(key);
+                to.value_chunk(chunk).store(value);
+            });
         });
     }))
 }

@@ -11,8 +11,8 @@ mod activations;
 mod attention;
 mod conv;
 mod delta;
-
 mod frame;
+mod handover;
 mod kv;
 mod matmul;
 mod pipeline;

@@ -60,10 +60,7 @@ fn append<'k>(
         op.norm.map(|norm| (norm, f.pointer(KEY_NORM))),
     );
     let entry = pages.entry_of_row(f, CACHE, head, row);
-    member.write(|| {
-        pages.write(f, entry, member.column, key);
-        pages.write(f, entry, member.column + pages.dim, value);
-    });
+    member.write(|| entry.write(f, member.column, key, value));
 }
 
 /// For each column of a head, what it and its partner are multiplied by.

@@ -2,7 +2,7 @@
 
 use super::Grid;
 use super::registers::{ALL_LANES, Lanes, Mask, Registers, Truth, WARP, each_lane, high_half, mask_where};
-use crate::sass::{Arithmetic, Instruction, Source, Special, TRUE_PREDICATE};
+use crate::sass::{Arithmetic, Instruction, Predicate, Source, Special, TRUE_PREDICATE};
 
 /// Where a warp is in its grid.
 #[derive(Clone, Copy)]
@@ -41,6 +41,7 @@ pub fn execute(
     match op {
         Arithmetic::LoadConstant => load_constants(registers, instruction, active, grid),
         Arithmetic::SpreadToPredicates => spread_to_predicates(registers, instruction, active, known),
+        Arithmetic::GatherPredicates => gather_predicates(registers, instruction, active, known),
         Arithmetic::Succeed => {
             registers.forget(instruction, active);
             registers.set_predicate(instruction.result_predicates[0], Truth::ALWAYS, active);
@@ -184,7 +185,9 @@ fn evaluate(
         ToFloat => Value::Word(a.map(|word| rounded_up(word).to_bits())),
         Reciprocal => Value::Word(a.map(|word| f32::from_bits(word).recip().to_bits())),
         ToInteger => Value::Word(a.map(|word| f32::from_bits(word) as u32)),
-        LoadConstant | SpreadToPredicates | Succeed => unreachable!("`execute` does these itself"),
+        LoadConstant | SpreadToPredicates | GatherPredicates | Succeed => {
+            unreachable!("`execute` does these itself")
+        }
     }
 }
 
@@ -219,6 +222,17 @@ fn spread_to_predicates(registers: &mut Registers, instruction: &Instruction, ac
             active,
         );
     }
+}
+
+/// The chosen bits of the first operand are replaced.
+fn gather_predicates(registers: &mut Registers, instruction: &Instruction, active: Mask, mut known: Mask) {
+    let [mut words, chosen] = [0, 1].map(|index| registers.get(instruction.sources[index]));
+    for index in (0..TRUE_PREDICATE).filter(|index| chosen[0] >> index & 1 == 1) {
+        let truth = registers.truth(Predicate { index, is_negated: false });
+        words = each_lane(|lane| words[lane] & !(1 << index) | (truth.holds >> lane & 1) << index);
+        known &= truth.known;
+    }
+    registers.set(instruction, 0, &words, active, known);
 }
 
 /// Bit `4a + 2b + c` of the table is the result for those three bits.

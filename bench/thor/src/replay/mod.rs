@@ -13,7 +13,8 @@ mod warp;
 use std::ops::AddAssign;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use arithmetic::Place;
 use eitri_ir::artifact::{self, Arg, Artifact, Launch, Schedule};
 use eitri_ir::gpu::THOR;
 use sm::{NEVER, Sm};
@@ -114,10 +115,13 @@ impl Kernel {
                 sm.run_until(now + LEAD_CYCLES.max((now - start) / LEAD_DIVISOR), memory)?;
             }
         }
-        ensure!(
-            sms.iter().flat_map(|sm| &sm.warps).all(|warp| warp.has_ended()),
-            "the replay has come to a deadlock"
-        );
+        if let Some(warp) = sms.iter().flat_map(|sm| &sm.warps).find(|warp| !warp.has_ended()) {
+            let Place { block, first_thread } = warp.place;
+            let instruction = &self.code[warp.path.next - 1].text;
+            bail!(
+                "the replay has come to a deadlock: thread {first_thread} of block {block} waits at `{instruction}`"
+            );
+        }
         let mut counts = Counts { memory_bytes: memory.moved_bytes - earlier_bytes, ..Counts::default() };
         for sm in &sms {
             counts += sm.counts;

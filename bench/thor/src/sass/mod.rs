@@ -139,6 +139,7 @@ pub enum Arithmetic {
     ReverseBits,
     HighestBit,
     SpreadToPredicates,
+    GatherPredicates,
     Ballot,
     Elect,
     /// Tensor memory always has room, since a block has its SM to itself.

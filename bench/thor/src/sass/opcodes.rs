@@ -70,7 +70,7 @@ impl Opcode<'_> {
             "HMMA" => Pipe::Tensor,
             "IADD3" | "LEA" | "LOP3" | "PLOP3" | "SHF" | "ISETP" | "SEL" | "IMNMX" | "VIMNMX" | "PRMT"
             | "SGXT" | "MOV" | "IABS" | "CS2R" | "R2P" | "P2R" | "VOTE" | "VOTEU" | "FSEL" | "FSETP"
-            | "FMNMX" | "F2FP" | "I2FP" => Pipe::Integer,
+            | "FMNMX" | "FMNMX3" | "F2FP" | "I2FP" => Pipe::Integer,
             _ if name.starts_with('U') && self.arithmetic(operands).is_some() => Pipe::Uniform,
             _ => bail!(
                 "the time model does not know this instruction; add it to bench/thor/src/sass/opcodes.rs"
@@ -121,6 +121,7 @@ impl Opcode<'_> {
             "BREV" => ReverseBits,
             "FLO" if !self.has("SH") => HighestBit,
             "R2P" => SpreadToPredicates,
+            "P2R" if self.0 == "P2R" => GatherPredicates,
             "VOTE" | "VOTEU" if self.has("ANY") => Ballot,
             "ELECT" => Elect,
             "TCATOMSWS" if self.has("FIND_AND_SET") => Succeed,

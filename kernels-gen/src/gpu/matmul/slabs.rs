@@ -13,7 +13,8 @@ use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, staged};
 use crate::emit::{Int, Ptr};
 use crate::gpu::activations::{self, slab};
 use crate::gpu::frame::Frame;
-use crate::gpu::ptx::tcgen05::{self, Barrier, MatrixDescriptor, Product, Tmem};
+use crate::gpu::handover::Handover;
+use crate::gpu::ptx::tcgen05::{self, Element, MatrixDescriptor, Product, Source, Tmem};
 use crate::gpu::ptx::{self, WARP};
 use crate::gpu::{Bucket, Stage};
 
@@ -95,43 +96,6 @@ impl Tiling {
     }
 }
 
-/// Buffers that one role fills and another drains, in turns that are numbered from 0.
-#[derive(Clone, Copy)]
-struct Handover<'k> {
-    barriers: Ptr<'k>,
-    buffers: usize,
-}
-
-impl<'k> Handover<'k> {
-    fn bytes(self) -> usize {
-        2 * self.buffers * Barrier::BYTES
-    }
-
-    fn init(self, drainers: usize) {
-        self.barriers.k.each(0..self.buffers, |turn| {
-            self.filled(turn).init(1);
-            self.drained(turn).init(drainers);
-        });
-    }
-
-    fn filled(self, turn: Int<'k>) -> Barrier<'k> {
-        Barrier(self.barriers + turn % self.buffers * (2 * Barrier::BYTES))
-    }
-
-    fn drained(self, turn: Int<'k>) -> Barrier<'k> {
-        Barrier(self.filled(turn).0 + Barrier::BYTES)
-    }
-
-    fn wait_until_filled(self, turn: Int<'k>) {
-        self.filled(turn).wait(turn / self.buffers);
-    }
-
-    /// Waits until the buffer's last turn was drained.
-    fn wait_until_free(self, turn: Int<'k>) {
-        self.drained(turn).wait(turn / self.buffers - 1);
-    }
-}
-
 #[derive(Clone, Copy)]
 struct Tile<'k> {
     /// How many tiles the block has taken before.
@@ -161,7 +125,7 @@ struct Block<'a, 'k> {
 impl<'a, 'k> Block<'a, 'k> {
     fn enter(f: &'a Frame<'k>, tiling: &'a Tiling) -> Self {
         let ring = Handover { barriers: f.shared, buffers: tiling.stages };
-        let accumulators = Handover { barriers: f.shared + ring.bytes(), buffers: ACCUMULATORS };
+        let accumulators = ring.followed_by(ACCUMULATORS);
         Self { f, tiling, rows: f.step.count(tiling.extent), ring, accumulators }
     }
 
@@ -169,11 +133,11 @@ impl<'a, 'k> Block<'a, 'k> {
         let f = self.f;
         let k = self.f.k;
         let columns = self.tiling.tmem_columns();
-        let mailbox = self.accumulators.barriers + self.accumulators.bytes();
+        let mailbox = self.accumulators.end();
         k.when(f.warp.eq(0), || Tmem::allocate(mailbox, columns));
         k.when(f.thread.eq(FEEDER), || {
-            self.ring.init(1);
-            self.accumulators.init(FINISHING_WARPS);
+            self.ring.init(1, 1);
+            self.accumulators.init(1, FINISHING_WARPS);
             tcgen05::fence_async(k);
         });
         tcgen05::sync_block(k);
@@ -257,11 +221,12 @@ impl<'a, 'k> Block<'a, 'k> {
                 let n = tile.rows.div_ceil(ROW_STEP) * ROW_STEP;
                 let accumulates = (round.first_slab + index).gt(0);
                 self.accumulator(tile, tmem).multiply(Product {
-                    format: t.x.format,
-                    a,
+                    elements: [Element::of(t.x.format); 2],
+                    transposes_b: false,
+                    a: Source::Shared(a),
                     b,
                     n,
-                    scales,
+                    scales: (t.scale_columns() > 0).then_some(scales),
                     accumulates,
                 });
             });
@@ -304,7 +269,10 @@ impl<'a, 'k> Block<'a, 'k> {
 fn operand<'k>(slabs: Slabs, slab: Ptr<'k>, scales: Tmem<'k>) -> MatrixDescriptor<'k> {
     for sheet in 0..slabs.sheets() {
         let place = scales.column(slab.k.index(sheet * SHEET_COLUMNS));
-        place.copy_scales(slab + (2 * slabs.half_bytes() + sheet * SHEET_BYTES));
+        place.copy_scales(
+            MatrixDescriptor::new(slab, 0, ptx::CORE_BYTES)
+                .after(2 * slabs.half_bytes() + sheet * SHEET_BYTES),
+        );
     }
-    MatrixDescriptor::new(slab, slabs.half_bytes())
+    MatrixDescriptor::new(slab, slabs.half_bytes(), ptx::CORE_BYTES)
 }

@@ -26,6 +26,12 @@ impl Half {
         compute(low.k, &format!("cvt.rn.{}x2.f32 $0, $2, $1;", self.name()), 1, &[word(low), word(high)])[0]
     }
 
+    /// It saturates in one instruction, which needs PTX 8.1.
+    pub fn pack_finite<'k>(self, low: Float<'k>, high: Float<'k>) -> Int<'k> {
+        let text = format!("cvt.rn.satfinite.{}x2.f32 $0, $2, $1;", self.name());
+        compute(low.k, &text, 1, &[word(low), word(high)])[0]
+    }
+
     /// Packs each two lanes into a word. Conversion to f16 saturates.
     pub fn pack_all(self, x: Float<'_>) -> Int<'_> {
         let x = match self {
@@ -67,6 +73,28 @@ pub fn pack_e2m1(x: Float<'_>) -> Int<'_> {
 /// Packs four lanes into each word.
 pub fn pack_e4m3<'k>(gpu: &GpuSpec, x: Float<'k>) -> Int<'k> {
     if gpu.has_narrow_conversions { pack_narrow(x, "e4m3", 2) } else { encode_e4m3(x).as_ints(32) }
+}
+
+/// Splits four numbers into a word of E4M3 and a word of E5M2 for what that misses. The sums are as close to the
+/// numbers as bf16 is, over the range of f16. The GPU must have narrow conversions.
+pub fn split_into_fp8<'k>(x: &[Float<'k>; 4]) -> [Int<'k>; 2] {
+    let split = |pair: usize| {
+        format!(
+            "cvt.rn.satfinite.f16x2.f32 whole, ${}, ${}; cvt.rn.satfinite.e4m3x2.f16x2 high{pair}, whole; \
+            cvt.rn.f16x2.e4m3x2 part, high{pair}; sub.rn.f16x2 part, whole, part; \
+            cvt.rn.satfinite.e5m2x2.f16x2 low{pair}, part; ",
+            2 * pair + 3,
+            2 * pair + 2
+        )
+    };
+    let text = format!(
+        "{{ .reg .b32 whole, part; .reg .b16 high<2>, low<2>; {}{}\
+        mov.b32 $0, {{high0, high1}}; mov.b32 $1, {{low0, low1}}; }}",
+        split(0),
+        split(1)
+    );
+    let words = compute(x[0].k, &text, 2, &x.map(word));
+    [words[0], words[1]]
 }
 
 /// Four E4M3 codes as two pairs of f16, the even ones and the odd ones, divided by [`e4m3_reduction`].

@@ -10,6 +10,9 @@ use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
 pub const WARP: usize = 32;
 /// The widest access of one thread, and a row of the matrices that `ldmatrix` loads.
 pub const VECTOR_BYTES: usize = 16;
+/// Tensor cores read shared memory in core matrices, which have a chunk of 16 bytes from each of eight rows.
+pub const CORE_ROWS: usize = 8;
+pub const CORE_BYTES: usize = CORE_ROWS * VECTOR_BYTES;
 const SHARED_MEMORY: u16 = 3;
 
 /// An input of inline assembly: its constraint and its value.
@@ -97,6 +100,23 @@ pub fn exchange<'k>(x: Int<'k>, distance: usize, members: Int<'k>) -> Int<'k> {
 /// Returns the word of lane `source`. The warp must not have diverged.
 pub fn of_lane<'k>(x: Int<'k>, source: Int<'k>) -> Int<'k> {
     compute(x.k, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", 1, &[word(x), word(source)])[0]
+}
+
+/// Whether the condition holds in any lane. The warp must not have diverged.
+pub fn in_any_lane(condition: Int<'_>) -> Int<'_> {
+    let text = "{ .reg .pred holds; setp.ne.u32 holds, $1, 0; vote.sync.ballot.b32 $0, holds, -1; }";
+    compute(condition.k, text, 1, &[word(condition.zero_extend(32))])[0].ne(0)
+}
+
+/// Has a number computed by this point. LLVM would put that off until its use, and keep all its inputs alive.
+pub fn settled(x: Float<'_>) -> Float<'_> {
+    compute(x.k, "mov.b32 $0, $1;", 1, &[word(x)])[0].as_floats()
+}
+
+/// Cuts a vector of words into those that one access moves.
+pub fn chunks_of(words: Int<'_>) -> impl Iterator<Item = Int<'_>> {
+    const WORDS: usize = VECTOR_BYTES / size_of::<u32>();
+    (0..words.lanes()).step_by(WORDS).map(move |first| words.shuffle(first..first + WORDS))
 }
 
 /// Starts to copy 16 bytes to shared memory, or to write zeros there unless `is_valid`.

@@ -8,6 +8,7 @@ use std::f32::consts::LOG2_E;
 use eitri_ir::Format;
 use eitri_ir::number::BLOCK;
 
+use super::shares::{NO_SCORE, Shares};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::kv::Pages;
@@ -20,9 +21,6 @@ const KEY_TILES: usize = KEYS / 8;
 /// One `mma` takes the weights and values of this many keys.
 const STEP_KEYS: usize = 16;
 
-/// This is finite, so that a block with no visible key changes nothing.
-const NO_SCORE: f32 = -1e30;
-
 /// Rows in shared memory are padded, so that `ldmatrix` finds eight of them in different banks.
 pub fn query_stride(pages: Pages) -> usize {
     Format::F16.element_bytes(pages.dim) + VECTOR_BYTES
@@ -32,40 +30,25 @@ pub fn entry_stride(pages: Pages) -> usize {
     pages.entry_bytes() + VECTOR_BYTES
 }
 
-/// A partial result is the weighted sum of values, then the greatest score and the sum of weights.
-pub fn partial_bytes(pages: Pages) -> usize {
-    pages.dim * size_of::<f32>() + VECTOR_BYTES
-}
-
-/// Which column of a block the tensor cores see as their `index`-th.
-fn column_of(pages: Pages, index: usize) -> usize {
-    if pages.format == Format::E4m3 { index % 8 * 2 + index / 8 } else { index }
-}
-
-/// What the tensor cores' keys and values must be multiplied by.
-fn reduction(f: &Frame, pages: Pages) -> f32 {
-    if pages.format == Format::E4m3 { ptx::e4m3_reduction(f.bucket.gpu) } else { 1.0 }
-}
-
-pub fn stage_query<'k>(pages: Pages, queries: Ptr<'k>, query: Int<'k>, column: Int<'k>, block: Float<'k>) {
-    let words = Half::F16.pack_all(block.shuffle((0..BLOCK).map(|index| column_of(pages, index))));
-    (queries + (query * query_stride(pages) + column * 2)).store(words);
-}
-
 /// A lane's state is the greatest scores of its two queries, its share of their sums of weights,
 /// and then its tiles of weighted values.
 pub struct Softmax<'f, 'k> {
     pub f: &'f Frame<'k>,
-    pub pages: Pages,
+    pub shares: Shares,
     pub queries: Ptr<'k>,
     /// This is the first visible KV index, and for each of the lane's queries the end of the visible ones.
     pub visible: (Int<'k>, [Int<'k>; 2]),
 }
 
 impl<'k> Softmax<'_, 'k> {
+    pub fn stage_query(&self, query: Int<'k>, column: Int<'k>, block: Float<'k>) {
+        let words = Half::F16.pack_all(block.shuffle((0..BLOCK).map(|index| self.shares.column_of(index))));
+        (self.queries + (query * query_stride(self.shares.pages) + column * 2)).store(words);
+    }
+
     pub fn start(&self) -> Vec<Float<'k>> {
         let k = self.f.k;
-        [vec![k.float(NO_SCORE); 2], vec![k.float(0.0); 2 + self.pages.dim / 2]].concat()
+        [vec![k.float(NO_SCORE); 2], vec![k.float(0.0); 2 + self.shares.pages.dim / 2]].concat()
     }
 
     pub fn absorb(&self, state: &[Float<'k>], block_start: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
@@ -102,7 +85,8 @@ impl<'k> Softmax<'_, 'k> {
 
     /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
     fn scores(&self, block_start: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
-        let Self { f, pages, visible: (start, ends), .. } = *self;
+        let Self { f, shares, visible: (start, ends), .. } = *self;
+        let pages = shares.pages;
         let row = f.warp * WARP_QUERIES + f.lane % WARP_QUERIES;
         let queries = self.queries + (row * query_stride(pages) + f.lane / WARP_QUERIES * VECTOR_BYTES);
         let products =
@@ -111,7 +95,7 @@ impl<'k> Softmax<'_, 'k> {
                 let keys = self.keys(entries, column);
                 std::array::from_fn(|tile| ptx::mma(Half::F16, a, keys[tile], tiles[tile]))
             });
-        let scale = LOG2_E * reduction(f, pages) / (pages.dim as f32).sqrt();
+        let scale = LOG2_E * shares.reduction(f) / (pages.dim as f32).sqrt();
         std::array::from_fn(|tile| {
             std::array::from_fn(|index| {
                 let kv_index = block_start + f.lane % 4 * 2 + (8 * tile + index % 2);
@@ -124,9 +108,9 @@ impl<'k> Softmax<'_, 'k> {
     /// Loads the block at `column` of each group of eight keys.
     fn keys(&self, entries: Ptr<'k>, column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
         let lane = self.f.lane;
-        let stride = entry_stride(self.pages);
-        let offset = self.pages.format.element_bytes(column);
-        if self.pages.format == Format::E4m3 {
+        let stride = entry_stride(self.shares.pages);
+        let offset = self.shares.pages.format.element_bytes(column);
+        if self.shares.pages.format == Format::E4m3 {
             return ptx::load_matrices(entries + lane * stride, offset, false)
                 .map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes));
         }
@@ -138,14 +122,14 @@ impl<'k> Softmax<'_, 'k> {
     /// Loads the 16 values from `first`, eight columns at a time, as the iterator is advanced.
     fn values(&self, entries: Ptr<'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
         let lane = self.f.lane;
-        let stride = entry_stride(self.pages);
-        let bytes = self.pages.entry_bytes() / 2;
+        let stride = entry_stride(self.shares.pages);
+        let bytes = self.shares.pages.entry_bytes() / 2;
         (0..bytes).step_by(2 * VECTOR_BYTES).flat_map(move |offset| {
             let vectors = (bytes - offset).min(2 * VECTOR_BYTES) / VECTOR_BYTES;
             let row = entries + (lane % STEP_KEYS * stride + lane / STEP_KEYS % vectors * VECTOR_BYTES);
             let words = ptx::load_matrices(row, first * stride + bytes + offset, true);
             let pairs = words.as_chunks::<2>().0[..vectors].iter().copied();
-            if self.pages.format != Format::E4m3 {
+            if self.shares.pages.format != Format::E4m3 {
                 return pairs.collect::<Vec<_>>();
             }
             let widened = pairs.map(|pair| pair.map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes)));
@@ -166,30 +150,9 @@ impl<'k> Softmax<'_, 'k> {
                         .store(Float::of_lanes([tile[2 * query], tile[2 * query + 1]]));
                 }
                 f.k.when((f.lane % 4).eq(0), || {
-                    partial.words(self.pages.dim).store(Float::of_lanes([state[query], total]))
+                    partial.words(self.shares.pages.dim).store(Float::of_lanes([state[query], total]))
                 });
             });
         }
     }
-}
-
-/// The block at `column` of a head's result, from its partial results in order.
-pub fn merge<'k>(
-    f: &Frame<'k>,
-    pages: Pages,
-    shares: usize,
-    column: Int<'k>,
-    partial: impl Fn(Int<'k>) -> Ptr<'k>,
-) -> Float<'k> {
-    let k = f.k;
-    let summary = |share| partial(share).words(pages.dim).floats(2);
-    let greatest =
-        k.fold(0..shares, 1, &[k.float(NO_SCORE)], |share, max| vec![summary(share).lane(0).max(max[0])])[0];
-    let sums = k.fold(0..shares, 1, &[k.zeros(BLOCK), k.float(0.0)], |share, sums| {
-        let weight = exp2(summary(share).lane(0) - greatest);
-        let terms = [partial(share).words(column).floats(BLOCK), summary(share).lane(1)];
-        terms.into_iter().zip(sums).map(|(term, &sum)| term.mul_add(weight, sum)).collect()
-    });
-    let stored_at = |column| (0..BLOCK).find(|&index| column_of(pages, index) == column);
-    (sums[0] * (k.float(reduction(f, pages)) / sums[1])).shuffle((0..BLOCK).filter_map(stored_at))
 }
