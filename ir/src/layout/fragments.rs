@@ -27,6 +27,11 @@ pub fn strip_bytes(strips: &Strips) -> usize {
     strips.depth / DEPTH * fragment_bytes(strips.format)
 }
 
+/// Where the byte at `offset` among a lane's own lies in a fragment.
+pub(super) fn place(lane: usize, offset: usize) -> usize {
+    (offset / PIECE * LANES + lane) * PIECE + offset % PIECE
+}
+
 pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8> {
     let format = strips.format;
     let mut packed = vec![0; strip_bytes(strips)];
@@ -39,9 +44,8 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
             let lane = column % 8 * 4 + block % 4;
             for (index, &word) in codes.as_chunks().0.iter().enumerate() {
                 let offset = column / 8 * block_bytes + index * size_of::<u32>();
-                let place = (offset / PIECE * LANES + lane) * PIECE + offset % PIECE;
                 let word = evens_first(u32::from_le_bytes(word), format.element_bits() as u32);
-                fragment[place..][..size_of::<u32>()].copy_from_slice(&word.to_le_bytes());
+                fragment[place(lane, offset)..][..size_of::<u32>()].copy_from_slice(&word.to_le_bytes());
             }
             if let Some(&scale) = scales.get(block) {
                 fragment[code_bytes(format) + lane * size_of::<u32>() + column / 8] = scale;

@@ -5,6 +5,7 @@
 
 pub mod fragments;
 pub mod lanes;
+mod rows;
 pub mod slabs;
 mod strips;
 
