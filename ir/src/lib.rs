@@ -13,6 +13,7 @@ pub mod number;
 pub mod step;
 pub mod tensor;
 mod text;
+pub mod visits;
 
 pub use graph::*;
 pub use text::ParseError;
