@@ -20,6 +20,8 @@ pub struct GpuSpec {
     /// Where the division of work decides a result's bits, it cannot follow the device. It assumes this many
     /// SMs.
     pub nominal_sm_count: usize,
+    /// Whether small kernels bring later weights into the L2 cache. That needs bulk prefetches and 32 MiB.
+    pub prefetches: bool,
     pub matmul: MatmulKind,
     /// Whether `cvt` converts to and from E4M3 and E2M1.
     pub has_narrow_conversions: bool,
@@ -54,6 +56,7 @@ pub const THOR: &GpuSpec = &GpuSpec {
     hosts: &["aarch64"],
     shared_bytes: 227 << 10,
     nominal_sm_count: 20,
+    prefetches: true,
     matmul: MatmulKind::Tcgen05,
     has_narrow_conversions: true,
     rates: Rates {
@@ -76,6 +79,7 @@ pub const SM80: &GpuSpec = &GpuSpec {
     hosts: &["x86_64", "aarch64"],
     shared_bytes: 99 << 10,
     nominal_sm_count: 48,
+    prefetches: false,
     matmul: MatmulKind::MmaSync,
     has_narrow_conversions: false,
     rates: Rates {

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::visits::{self, Visit};
+
 /// The most rows in one step. An artifact's plans may take fewer.
 pub const MAX_ROWS: usize = 2048;
 /// The most rows in a tree, so that a row's ancestors fit one 64-bit mask.
@@ -10,6 +12,8 @@ pub const MAX_TREE_ROWS: usize = 64;
 pub const MAX_PICKED: usize = 64;
 /// The most sequences in a forest: a step that several share. A forest has no more rows than a tree.
 pub const MAX_SEGMENTS: usize = MAX_TREE_ROWS;
+/// The longest accepted path that a step applies for the step before it.
+pub const MAX_PENDING_ROWS: usize = 28;
 pub const MAX_SNAPSHOTS: usize = 4;
 /// One page of a KV cache holds this many positions.
 pub const PAGE_TOKENS: usize = 64;
@@ -140,7 +144,10 @@ pub struct Descriptor {
     pub segment_of_row: [u32; MAX_TREE_ROWS],
     /// The bytes from one segment to the next.
     pub segment_stride: u32,
-    pub reserved: u32,
+    /// A GPU's log has two halves. This step writes this one, and reads pending rows from the other.
+    pub log_half: u32,
+    /// In place of each segment's rows, the order in which a GPU's recurrent kernels take them.
+    pub visits: [Visit; MAX_TREE_ROWS],
 }
 
 /// The rows of one sequence. Rows are numbered within the whole step, here and in the descriptor.
@@ -162,6 +169,8 @@ pub struct Segment {
     /// For `commit`, the last row of a tree's accepted path.
     pub accepted: u32,
     pub snapshots: [Snapshot; MAX_SNAPSHOTS],
+    /// The rows of the step before that were accepted, and that its slot still lacks.
+    pub pending: u64,
 }
 
 impl Descriptor {
@@ -193,6 +202,9 @@ impl Descriptor {
                 self.picked[self.picked_count as usize] = index as u32;
                 self.picked_count += 1;
             }
+        }
+        if let Some(visits) = self.visits.get_mut(first_row..first_row + step.rows.len()) {
+            visits::plan(step, first_row, visits);
         }
         self.row_count += step.rows.len() as u32;
         self.segment_count += 1;

@@ -11,6 +11,11 @@ pub fn exp2(x: Float<'_>) -> Float<'_> {
     apply("ex2.approx.ftz.f32", x)
 }
 
+/// The result is within two units in the last place.
+pub fn inverse_sqrt(x: Float<'_>) -> Float<'_> {
+    apply("rsqrt.approx.ftz.f32", x)
+}
+
 /// The result is within one unit in the last place.
 pub fn reciprocal(x: Float<'_>) -> Float<'_> {
     apply("rcp.approx.ftz.f32", x)

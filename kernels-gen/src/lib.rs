@@ -47,7 +47,17 @@ pub struct Lowering {
 pub struct Stage {
     pub name: String,
     pub schedule: Schedule,
+    pub prefetch: Option<Prefetch>,
     pub generate: Box<dyn Fn() -> Result<Code, KernelError> + Send + Sync>,
+}
+
+/// Which later weights a kernel wants a span of, to bring into the L2 cache while memory would idle.
+#[derive(Clone, Copy)]
+pub enum Prefetch {
+    /// The bytes that are needed first. It reads all of them.
+    Next(usize),
+    /// A span of a large matrix. It reads only stripes of that, so the matmul still keeps memory busy.
+    Stripes(usize),
 }
 
 /// Position-independent machine code with its constants, or PTX.
@@ -106,6 +116,11 @@ impl Target {
             op: signature.to_string(),
             reason,
         })
+    }
+
+    /// Whether the kernels for trees apply the last tree's accepted rows to this state as they load it.
+    pub fn defers_commit(self, state: &Type) -> bool {
+        matches!(self, Self::Gpu(_)) && !matches!(state, Type::Kv { .. })
     }
 
     /// The memory of a state whose ops passed [`Target::lower`].

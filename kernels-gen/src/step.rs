@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use eitri_ir::Extent;
 use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, Segment, Snapshot};
+use eitri_ir::visits::Visit;
 
 use crate::emit::{Int, Ptr};
 
@@ -74,11 +75,51 @@ impl<'k> StepView<'k> {
         self.lineage(row) ^ (row.k.int(64, 1) << row.zero_extend(64))
     }
 
+    /// The half of the log that this step writes.
+    pub fn log_half(self) -> Int<'k> {
+        (self.descriptor + offset_of!(Descriptor, log_half)).index()
+    }
+
+    /// What a recurrent kernel does in the place of row `index`, in a step of no more rows than a tree has.
+    pub fn visit(self, index: Int<'k>) -> VisitView<'k> {
+        VisitView { word: (self.visit_at(index) + offset_of!(Visit, row)).ints(32, 1) }
+    }
+
+    /// The rows that such a visit replays.
+    pub fn replayed(self, index: Int<'k>) -> Int<'k> {
+        (self.visit_at(index.min(MAX_TREE_ROWS - 1)) + offset_of!(Visit, replayed)).ints(64, 1)
+    }
+
+    fn visit_at(self, index: Int<'k>) -> Ptr<'k> {
+        self.descriptor + offset_of!(Descriptor, visits) + index * size_of::<Visit>()
+    }
+
     /// The row at `depth` on the path to `row` of a tree.
     pub fn ancestor(self, row: Int<'k>, depth: Int<'k>) -> Int<'k> {
-        let k = row.k;
-        k.fold(k.index(0)..depth, 1, &[self.lineage(row)], |_, rest| vec![rest[0] & (rest[0] - 1)])[0]
-            .lowest_bit()
+        self.lineage(row).nth_bit(depth)
+    }
+}
+
+/// A visit's row, with its flags in the high half.
+#[derive(Clone, Copy)]
+pub struct VisitView<'k> {
+    pub word: Int<'k>,
+}
+
+impl<'k> VisitView<'k> {
+    const FLAGS_SHIFT: usize = 16;
+
+    /// A long chain has no visits in the descriptor, and takes its rows in order.
+    pub fn of_chain(row: Int<'k>) -> Self {
+        Self { word: row | usize::from(Visit::UPDATES) << Self::FLAGS_SHIFT }
+    }
+
+    pub fn row(self) -> Int<'k> {
+        self.word & usize::from(u16::MAX)
+    }
+
+    pub fn has(self, flag: u16) -> Int<'k> {
+        (self.word & usize::from(flag) << Self::FLAGS_SHIFT).ne(0)
     }
 }
 
@@ -136,6 +177,11 @@ impl<'k> SegmentView<'k> {
     /// The last row of the path that `commit` applies.
     pub fn accepted(self) -> Int<'k> {
         (self.segment + offset_of!(Segment, accepted)).index()
+    }
+
+    /// A bit for each row of the step before that the state still lacks.
+    pub fn pending(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, pending)).ints(64, 1)
     }
 
     /// Where the step writes the key and the value of `row`.

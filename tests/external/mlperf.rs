@@ -258,7 +258,7 @@ pub fn lookup_guesses_the_recorded_calls(folder: &Path) {
                 history.extend(gained);
                 chooser.add_reply(&mut cursor, gained);
                 let rest @ [_, ..] = &call[history.len() - start..] else { break };
-                tree.reset(&history, LIMITS);
+                tree.reset(&history, &[], LIMITS);
                 chooser.choose(std::slice::from_mut(&mut tree), 0.0, 0.0);
                 let follow = |node: &mut usize, &token: &u32| {
                     let is_next = |&child: &usize| {

@@ -6,7 +6,7 @@ use std::{env, fs};
 use eitri::{Options, WeightSource};
 use eitri_ir::STEP;
 use eitri_ir::artifact::Artifact;
-use eitri_ir::step::Step;
+use eitri_ir::step::{MAX_TREE_ROWS, Step};
 use eitri_tests::api::with;
 use eitri_tests::binaries::installed;
 use eitri_tests::fixtures::W4A4;
@@ -17,7 +17,7 @@ use gpu_sim::Counters;
 use gpu_sim::driver::COUNTERS_VARIABLE;
 use serde_json::json;
 use thor_model::constants::{FITTED, SMS, THREADS_PER_SM};
-use thor_model::steps::{Machine, StepReplay};
+use thor_model::steps::{Machine, StepReplay, Work};
 
 use crate::Bench;
 
@@ -35,21 +35,29 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
     let machine = Machine::new(Arc::new(Artifact::open(&path).unwrap()), &installed("nvdisasm")).unwrap();
     let mut compiled = Compiled::load(&path, STEP, 1);
     let mut source = random::seeded("replay");
-    let (mut seen, mut exact) = (0, 0);
+    let (mut seen, mut compared, mut exact) = (0, 0, 0);
     for (rows, committed, is_tree) in [(200, 700, false), (13, 900, true), (41, 61, true), (1, 1000, false)] {
         let step: Step = random::step(&mut source, committed, rows, is_tree, 600);
-        compiled.step(&step, &[]);
-        if is_tree {
-            compiled.commit(&step, (0..rows).max_by_key(|&row| step.lineage(row).count()).unwrap());
+        let deepest = (0..rows).max_by_key(|&row| step.lineage(row).count()).unwrap();
+        // The replay takes a tree to follow one like it.
+        for _ in 0..1 + usize::from(is_tree) {
+            compiled.step(&step, &[]);
+            compiled.commit(&step, deepest);
         }
-        // Reading waits for the commit.
+        // Reading finishes the commit, and waits for it.
         compiled.program.read(eitri_device::Place::Slot(0), &mut vec![]).unwrap();
         let log = fs::read_to_string(env::var(COUNTERS_VARIABLE).unwrap()).unwrap();
-        let simulated: Vec<Counters> =
+        let mut simulated: Vec<Counters> =
             log.lines().skip(seen).map(|line| serde_json::from_str(line).unwrap()).collect();
         seen += simulated.len();
 
-        let replayed = StepReplay::new(&machine, &step, 1, FITTED).launches(STEP).unwrap();
+        let mut replay = StepReplay::new(&machine, &step, 1, FITTED);
+        let mut replayed = replay.launches(Work::Model).unwrap();
+        if is_tree {
+            simulated.drain(..replayed.len());
+            replayed.extend(replay.launches(Work::DeferredCommit).unwrap());
+        }
+        compared += replayed.len();
         assert_eq!(replayed.len(), simulated.len());
         for (replayed, simulated) in replayed.iter().zip(simulated) {
             let name = &machine.artifact.manifest.kernels[replayed.kernel].name;
@@ -58,13 +66,13 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
             let difference = (counts.loaded_bytes as usize).abs_diff(traffic.total_bytes_loaded);
             assert!(difference <= IDLE_THREADS_BYTES, "{launch}");
             exact += usize::from(difference == 0);
-            // A tree's DeltaNet writes parts of its log more than once.
-            if is_tree && name == "gated-delta" {
+            // With few rows, several lanes of DeltaNet store the same result.
+            if rows <= MAX_TREE_ROWS && name == "gated-delta" {
                 assert!(counts.stored_bytes as usize >= traffic.distinct_bytes_written, "{launch}");
             } else {
                 assert_eq!(counts.stored_bytes as usize, traffic.distinct_bytes_written, "{launch}");
             }
         }
     }
-    assert!(exact * 4 >= seen * 3, "only {exact} of {seen} launches loaded exactly the same bytes");
+    assert!(exact * 4 >= compared * 3, "only {exact} of {compared} launches loaded exactly the same bytes");
 }

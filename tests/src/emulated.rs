@@ -91,6 +91,7 @@ impl Emulated {
         let states = entry.states.iter().map(|layout| match *layout {
             StateLayout::Paged { page_bytes } => reserve(PAGE_TABLE.len() * page_bytes),
             StateLayout::Slotted { log_bytes, slot_bytes } => reserve(log_bytes + slot_bytes),
+            StateLayout::Shared { bytes } => reserve(bytes),
         });
         let states = states.collect();
         Self { folder, manifest, entry, image, descriptor, scratch, arena, states }

@@ -55,7 +55,7 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
         succeed(Command::new(installed("nvdisasm")).arg(cubin.path())).0
     };
     let all: Vec<String> = matmuls.map(disassemble).collect();
-    assert_eq!(all.len(), 6 * 3 + 2);
+    assert_eq!(all.len(), 6 * 3 + 2 + 2 * 2);
     assert!(all.iter().all(|sass| sass.contains("UTCOMMA") && sass.contains("UBLKCP")));
 }
 
@@ -198,11 +198,11 @@ fn further_agents_cost_thor_only_their_own_state() {
     assert!((1.0..1.1).contains(&further), "{further}");
 }
 
-/// A tile of 128 by 192 by 64 loads 11,776 bytes, and Thor's 20 SMs take in at most 64 a cycle at 1575 MHz.
+/// A tile of 256 by 224 by 64 loads 17,408 bytes, and Thor's 20 SMs take in at most 64 a cycle at 1575 MHz.
 /// Orin's memory was measured at 152.8 GB/s (infinigence/ApxInf, `doc/jetson-roofline.md`).
 #[test]
 fn no_rate_of_the_cost_model_is_beyond_the_hardware() {
-    let fed = 2.0 * 128.0 * 192.0 * 64.0 / 11_776.0 * 64.0 * 20.0 * 1575e6 / 1e12;
+    let fed = 2.0 * 256.0 * 224.0 * 64.0 / 17_408.0 * 64.0 * 20.0 * 1575e6 / 1e12;
     let fastest = THOR.manifest.kernels.iter().filter_map(|kernel| kernel.schedule.tensor_teraflops()).max();
     assert_eq!(fastest, Some(fed as u32));
     assert_eq!(eitri_ir::gpu::SM80.rates.gigabytes_per_second, 153);

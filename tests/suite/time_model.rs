@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use eitri_device::Cut;
 use eitri_engine::draft::{DraftMode, DraftOptions};
-use eitri_ir::DRAFT;
 use eitri_ir::artifact::Artifact;
 use eitri_tests::binaries::{compile_using, installed};
 use eitri_tests::fixtures;
@@ -14,7 +14,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use thor_model::constants::FITTED;
 use thor_model::profile::chain;
-use thor_model::steps::{Kind, Machine, StepReplay};
+use thor_model::steps::{Kind, Machine, StepReplay, Work};
 use thor_model::turns::{Head, Language, Phase, Table, Turn};
 use thor_model::{edge_llm, fit, residual};
 
@@ -38,7 +38,7 @@ fn the_docs_have_every_residual_and_decoding_is_within_its_tolerance() {
 #[test]
 fn the_replayed_head_takes_what_hardware_took() {
     let machine = Machine::new(THOR.clone(), &installed("nvdisasm")).unwrap();
-    let times = StepReplay::new(&machine, &chain(1, 1000), 1, FITTED).times(DRAFT).unwrap();
+    let times = StepReplay::new(&machine, &chain(1, 1000), 1, FITTED).times(Work::Mtp(Cut::Whole)).unwrap();
     assert!((times[Kind::Head] / 2.71e-3 - 1.0).abs() < 0.03, "{times:?}");
 }
 

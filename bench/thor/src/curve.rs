@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use eitri_engine::draft::{DraftMode, DraftOptions};
+use eitri_engine::draft::{DraftHead, DraftMode, DraftOptions};
 use rayon::prelude::*;
 
 use crate::constants::{FAST, FITTED, SLOW};
@@ -18,7 +18,8 @@ const DEEP_MISSES: [f64; 3] = [0.0, 0.02, 0.08];
 const TURN_FACTORS: [f64; 5] = [0.95, 1.0, 1.05, 1.2, 1.5];
 
 const ADAPTIVE: DraftOptions =
-    DraftOptions { mode: Some(DraftMode::Mtp), steps: None, top_k: None, nodes: None };
+    DraftOptions { mode: Some(DraftMode::Mtp), steps: None, top_k: None, nodes: None, head: None };
+const FULL_HEAD: DraftOptions = DraftOptions { head: Some(DraftHead::Full), ..ADAPTIVE };
 const NVIDIAS_TREE: DraftOptions =
     DraftOptions { steps: Some(8), top_k: Some(2), nodes: Some(16), ..ADAPTIVE };
 
@@ -74,8 +75,7 @@ impl<'a> Study<'a> {
     pub fn print_turn(&self) -> Result<Outcome> {
         self.table.prepare()?;
         let outcome = self.replay(self.table, self.head(1.0, DEEP_MISSES[1]), ADAPTIVE)?;
-        let [verify, draft, prefill] =
-            [Phase::Verify, Phase::Draft, Phase::Prefill].map(|phase| outcome.ledger.account(phase));
+        let [verify, prefill] = [Phase::Verify, Phase::Prefill].map(|phase| outcome.ledger.account(phase));
         let turns = self.turns.len() as f64;
         println!(
             "A turn takes {:.0} ms with --draft mtp, and its first token {:.0} ms in the median",
@@ -83,15 +83,31 @@ impl<'a> Study<'a> {
             1e3 * median(outcome.first_token_seconds.clone())
         );
         println!(
-            "It prefills {:.0} tokens, and has {:.1} rounds of {:.1} tokens, {:.1} rows and {:.1} MTP passes\n",
+            "It prefills {:.0} tokens, and has {:.1} rounds of {:.1} tokens, {:.1} rows, {:.1} MTP passes and {:.2} whole heads\n",
             prefill.rows as f64 / turns,
             verify.steps as f64 / turns,
             self.tokens_a_round(&outcome),
             verify.rows as f64 / verify.steps as f64,
-            (draft.steps as f64 + turns) / verify.steps as f64
+            outcome.drafts.passes as f64 / verify.steps as f64,
+            outcome.drafts.whole_heads as f64 / verify.steps as f64
         );
         outcome.ledger.print(self.turns.len());
         Ok(outcome)
+    }
+
+    /// The central case again, with each of the two switches turned off.
+    pub fn print_switches(&self) -> Result<()> {
+        let head = self.head(1.0, DEEP_MISSES[1]);
+        let full = self.replay(self.table, head, FULL_HEAD)?;
+        println!("With --draft-head full it takes {:.0} ms", self.turn_ms(&full));
+        let machine = Arc::new(self.table.machine.without_prefetches()?);
+        let table = Arc::new(Table::new(machine, FITTED));
+        table.prepare()?;
+        println!(
+            "With --no-prefetch it takes {:.0} ms\n",
+            self.turn_ms(&self.replay(&table, head, ADAPTIVE)?)
+        );
+        Ok(())
     }
 
     pub fn print_curve(&self) -> Result<()> {
@@ -135,8 +151,8 @@ impl<'a> Study<'a> {
     /// Replays a sample of the very steps that the engine took, which shows what the table's shortcuts cost.
     pub fn print_table_error(&self, outcome: &Outcome) -> Result<()> {
         let samples = &outcome.ledger.samples;
-        let replay = |Sample { entry, step, .. }: &Sample| {
-            Ok(StepReplay::new(&self.table.machine, step, 1, FITTED).times(entry)?.total())
+        let replay = |Sample { work, step, .. }: &Sample| {
+            Ok(StepReplay::new(&self.table.machine, step, 1, FITTED).times(*work)?.total())
         };
         let replayed: Vec<f64> = samples.par_iter().map(replay).collect::<Result<_>>()?;
         let errors =

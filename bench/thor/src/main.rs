@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Parser};
+use eitri_device::Cut;
 use eitri_ir::artifact::Artifact;
-use eitri_ir::{DRAFT, STEP};
 use thor_model::constants::FITTED;
 use thor_model::curve::Study;
-use thor_model::steps::Machine;
+use thor_model::steps::{Machine, Work};
 use thor_model::turns::{CONTEXT, Language, Table};
 use thor_model::{edge_llm, fit, profile, residual};
 
@@ -34,7 +34,7 @@ enum Cli {
         /// The tokens before the step
         #[arg(long, default_value_t = CONTEXT as u32, value_parser = clap::value_parser!(u32).range(..=1 << 20))]
         context: u32,
-        /// Take the MTP layer's step
+        /// Take the MTP layer's step, without its head
         #[arg(long)]
         draft: bool,
     },
@@ -51,7 +51,7 @@ enum Cli {
         /// Any tokenizer.json that has <|im_start|> and <|im_end|>
         #[arg(long, value_name = "FILE")]
         tokenizer: PathBuf,
-        /// Add the curve over acceptance, the range, and a check of the table of steps
+        /// Add the switches, the curve over acceptance, the range, and a check of the table of steps
         #[arg(long)]
         all: bool,
     },
@@ -89,7 +89,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Steps { source } => profile::print_steps(&source.load()?, CONTEXT),
         Cli::Kernels { source, rows, context, draft } => profile::print_kernels(
             &source.load()?,
-            if draft { DRAFT } else { STEP },
+            if draft { Work::Mtp(Cut::BeforeHead) } else { Work::Model },
             rows.into(),
             context as usize,
         ),
@@ -103,6 +103,7 @@ fn run(cli: Cli) -> Result<()> {
             study.print_record();
             let outcome = study.print_turn()?;
             if all {
+                study.print_switches()?;
                 study.print_curve()?;
                 study.print_range()?;
                 study.print_table_error(&outcome)?;

@@ -107,6 +107,11 @@ impl Memory {
         if self.moved_bytes > earlier_bytes { self.bus.serve(now, 0.0) } else { now }
     }
 
+    /// How long memory still needs for what it has been asked.
+    pub fn backlog(&mut self, now: Cycle) -> Cycle {
+        self.bus.serve(now, 0.0).saturating_sub(now)
+    }
+
     /// Finds a line's set and way, and says whether another line had to give way.
     #[inline]
     fn place(&mut self, line: u64, now: Cycle, policy: Policy) -> (usize, usize, bool) {

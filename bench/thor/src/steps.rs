@@ -7,19 +7,19 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
+use eitri_device::Cut;
 use eitri_ir::artifact::{Artifact, Entry, Launch};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
-use eitri_ir::{DRAFT, Epilogue, Op};
+use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, WHOLE_HEAD};
 
 use crate::constants::Constants;
 use crate::memory::{Cycle, LINE_BYTES, Memory, cycles, seconds};
 use crate::replay::{Counts, Kernel};
 
-/// Layers repeat, so a kernel that follows the same kernel for the third time takes what it took the second.
-const REPLAYS: usize = 2;
-/// The L2 cache holds too little to matter to a longer launch, so one replay of that is enough.
-const LONG_SECONDS: f64 = 1e-3;
+/// Layers repeat, so a launch takes what the first one took that followed the same kernels. This many count, since a
+/// prefetch reaches that far.
+const HISTORY: usize = 6;
 
 /// What a kernel's time is booked as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,6 +105,8 @@ impl Mul<f64> for Times {
 pub struct LaunchTime {
     pub kernel: usize,
     pub seconds: f64,
+    /// What memory has yet to do at its end, in seconds.
+    pub backlog: f64,
     pub counts: Counts,
 }
 
@@ -114,6 +116,8 @@ pub struct Machine {
     nvdisasm: PathBuf,
     kernels: Vec<OnceLock<Kernel>>,
     kinds: Vec<Kind>,
+    /// Whether launches get the spans that they prefetch.
+    prefetches: bool,
 }
 
 impl Machine {
@@ -121,7 +125,11 @@ impl Machine {
         let all = &artifact.manifest.kernels;
         let kernels = all.iter().map(|_| OnceLock::new()).collect();
         let kinds = KernelOp::all(all)?.iter().map(|kernel| Kind::of(&kernel.signature.op)).collect();
-        Ok(Self { artifact, nvdisasm: nvdisasm.into(), kernels, kinds })
+        Ok(Self { artifact, nvdisasm: nvdisasm.into(), kernels, kinds, prefetches: true })
+    }
+
+    pub fn without_prefetches(&self) -> Result<Self> {
+        Ok(Self { prefetches: false, ..Self::new(self.artifact.clone(), &self.nvdisasm)? })
     }
 
     /// A kernel is disassembled when it is first needed.
@@ -134,67 +142,108 @@ impl Machine {
     }
 }
 
-/// A step that some sequences share, each with the same rows. The entry points that take it share their replays.
+/// Which launches of an artifact a step takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Work {
+    /// The model's tree follows one like it, whose deepest path it applies, and moves that path's KV entries.
+    Model,
+    /// The kernels that apply a path when no step follows.
+    DeferredCommit,
+    Mtp(Cut),
+    WholeHead,
+    Shortlist,
+}
+
+impl Work {
+    fn entry_name(self) -> &'static str {
+        match self {
+            Self::Model | Self::DeferredCommit => STEP,
+            Self::Mtp(_) => DRAFT,
+            Self::WholeHead => WHOLE_HEAD,
+            Self::Shortlist => SHORTLIST,
+        }
+    }
+}
+
+/// A step that some sequences share, each with the same rows. It starts with an empty cache.
 pub struct StepReplay<'a> {
     machine: &'a Machine,
     step: &'a Step,
     sequences: usize,
     memory: Memory,
     now: Cycle,
-    /// The launches so far, by the kernel before them and their own.
-    replayed: HashMap<(Option<usize>, usize), Vec<LaunchTime>>,
 }
 
 impl<'a> StepReplay<'a> {
     pub fn new(machine: &'a Machine, step: &'a Step, sequences: usize, constants: Constants) -> Self {
-        Self {
-            machine,
-            step,
-            sequences,
-            memory: Memory::new(constants, LINE_BYTES),
-            now: 0,
-            replayed: HashMap::new(),
-        }
+        Self { machine, step, sequences, memory: Memory::new(constants, LINE_BYTES), now: 0 }
     }
 
-    pub fn times(&mut self, entry: &str) -> Result<Times> {
+    pub fn times(&mut self, work: Work) -> Result<Times> {
         let mut times = Times::default();
-        for launch in self.launches(entry)? {
+        for launch in self.launches(work)? {
             times[self.machine.kinds[launch.kernel]] += launch.seconds;
             times[Kind::Gaps] += self.memory.constants.between_launches();
         }
         Ok(times)
     }
 
-    /// The times have no gaps in them. The model commits a tree's deepest path, and the MTP layer nothing.
-    pub fn launches(&mut self, name: &str) -> Result<Vec<LaunchTime>> {
-        let manifest = &self.machine.artifact.manifest;
-        let entry =
-            manifest.entry(name).with_context(|| format!("the artifact has no entry point `{name}`"))?;
+    /// The times have no gaps in them.
+    pub fn launches(&mut self, work: Work) -> Result<Vec<LaunchTime>> {
+        let name = work.entry_name();
+        let entry = self.machine.artifact.manifest.entry(name);
+        let entry = entry.with_context(|| format!("the artifact has no entry point `{name}`"))?;
+        let entry = if self.machine.prefetches { entry.clone() } else { entry.without_prefetches() };
+        let launches = self.launches_of(&entry, work)?;
+        let descriptor = describe(&entry, self.step, self.sequences);
+
+        let kernels: Vec<usize> = launches.iter().map(|launch| launch.kernel).collect();
+        let history = |index: usize| &kernels[index.saturating_sub(HISTORY)..=index];
+        let mut known: HashMap<&[usize], LaunchTime> = HashMap::new();
+        let mut times = vec![];
+        for (index, launch) in launches.iter().enumerate() {
+            // The launches before a new one are replayed too, so that it finds the cache as they leave it.
+            let mut coming = (index..launches.len()).take(HISTORY + 1);
+            let is_new = !known.contains_key(history(index));
+            if coming.any(|later| !known.contains_key(history(later))) {
+                let time = self.replay(launch, &descriptor)?;
+                if is_new {
+                    known.insert(history(index), time);
+                }
+            }
+            times.push(known[history(index)]);
+        }
+        Ok(times)
+    }
+
+    fn launches_of(&self, entry: &Entry, work: Work) -> Result<Vec<Launch>> {
         let rows = self.sequences * self.step.rows.len();
         let plan =
             entry.plans.iter().find(|plan| rows <= plan.max_rows).context("no plan takes so many rows")?;
-        let commit: &[Launch] = if name != DRAFT && self.step.is_tree { &entry.commit } else { &[] };
-        let descriptor = describe(entry, self.step, self.sequences);
-        let mut times: Vec<LaunchTime> = vec![];
-        for launch in plan.launches.iter().chain(commit) {
-            let kernel = launch.kernel;
-            let earlier = self.replayed.entry((times.last().map(|last| last.kernel), kernel)).or_default();
-            if earlier.len() < REPLAYS && earlier.iter().all(|time| time.seconds < LONG_SECONDS) {
-                let start = self.now + cycles(self.memory.constants.between_launches());
-                let replay = self
-                    .machine
-                    .kernel(kernel)
-                    .and_then(|code| code.replay(launch, &descriptor, start, &mut self.memory));
-                let (end, counts) = replay.with_context(|| {
-                    format!("in the kernel {kernel:03} {}", manifest.kernels[kernel].name)
-                })?;
-                earlier.push(LaunchTime { kernel, seconds: seconds(end - start), counts });
-                self.now = end;
-            }
-            times.extend(earlier.last());
-        }
-        Ok(times)
+        Ok(match work {
+            Work::Model if self.step.is_tree => [&plan.launches[..], &entry.commit].concat(),
+            Work::DeferredCommit => entry.deferred_commit.clone(),
+            Work::Mtp(cut) => cut.of(plan, &KernelOp::all(&self.machine.artifact.manifest.kernels)?).launches,
+            Work::Model | Work::WholeHead | Work::Shortlist => plan.launches.clone(),
+        })
+    }
+
+    fn replay(&mut self, launch: &Launch, descriptor: &[u8]) -> Result<LaunchTime> {
+        let kernel = launch.kernel;
+        let start = self.now + cycles(self.memory.constants.between_launches());
+        let replay = self
+            .machine
+            .kernel(kernel)
+            .and_then(|code| code.replay(launch, descriptor, start, &mut self.memory));
+        let name = &self.machine.artifact.manifest.kernels[kernel].name;
+        let (end, counts) = replay.with_context(|| format!("in the kernel {kernel:03} {name}"))?;
+        self.now = end;
+        Ok(LaunchTime {
+            kernel,
+            seconds: seconds(end - start),
+            backlog: seconds(self.memory.backlog(end)),
+            counts,
+        })
     }
 }
 
@@ -209,10 +258,12 @@ fn describe(entry: &Entry, step: &Step, sequences: usize) -> Vec<u8> {
     let mut segments = vec![];
     for sequence in 0..sequences {
         let segment = header.push(step, entry.first_kv_index);
+        let accepted = segment.first_row + deepest.unwrap_or(0) as u32;
         segments.push(Segment {
             state_slot: sequence as u32,
             page_table: (first_table + sequence * pages * size_of::<u32>()) as u64,
-            accepted: segment.first_row + deepest.unwrap_or(0) as u32,
+            accepted,
+            pending: if step.is_tree { header.lineages[accepted as usize] } else { 0 },
             ..segment
         });
     }

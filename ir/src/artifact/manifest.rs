@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Extent;
-use crate::layout::Packed;
+use crate::layout::{Packed, WeightLayout};
 use crate::step::{MAX_PICKED, MAX_ROWS, MAX_SEGMENTS, MAX_SNAPSHOTS, MAX_TREE_ROWS, PAGE_TOKENS};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,17 @@ pub struct Manifest {
     pub kernels: Vec<Kernel>,
     pub entries: Vec<Entry>,
     pub checks: Vec<Check>,
+    pub shortlist: Option<Shortlist>,
+}
+
+/// What the runner needs to fill the state of the entry point `shortlist`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shortlist {
+    /// Where the MTP layer's LM head lies among the weights.
+    pub head: Span,
+    pub layout: WeightLayout,
+    /// The state is a matrix like the head's, with this many rows.
+    pub places: usize,
 }
 
 /// The sizes that are baked into an artifact's kernels, and into the step descriptor that they read.
@@ -173,6 +184,9 @@ pub struct Entry {
     pub plans: Vec<Plan>,
     /// The launches that apply a tree's accepted path to the states.
     pub commit: Vec<Launch>,
+    /// The rest of those. They are not needed if the next step has the same sequences and no more rows than a
+    /// tree, since its kernels apply pending rows themselves.
+    pub deferred_commit: Vec<Launch>,
 }
 
 /// A state's memory, which starts as zeros.
@@ -182,6 +196,8 @@ pub enum StateLayout {
     Paged { page_bytes: usize },
     /// The memory holds what the last tree left for `commit`, and then one copy of the state for each slot.
     Slotted { log_bytes: usize, slot_bytes: usize },
+    /// All sequences share it, and only the runner writes it.
+    Shared { bytes: usize },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -208,6 +224,8 @@ pub struct Port {
 pub struct Launch {
     pub kernel: usize,
     pub args: Vec<Arg>,
+    /// Weights of later launches that it may bring into the L2 cache. Their start and end follow the arguments.
+    pub prefetch: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -250,10 +268,33 @@ impl Grid {
     }
 }
 
+impl Launch {
+    /// All that a GPU's kernel takes, in order.
+    pub fn parameters(&self) -> impl Iterator<Item = Arg> {
+        let ends = self.prefetch.into_iter().flat_map(|span| [span.offset, span.offset + span.len]);
+        let ends = ends.map(|offset| Arg::Weights(Span { offset, len: 0 }));
+        [Arg::Descriptor].into_iter().chain(self.args.iter().copied()).chain(ends)
+    }
+}
+
 impl Entry {
-    /// The launches of all its plans, and of `commit`.
+    /// The same with every prefetch emptied.
+    pub fn without_prefetches(&self) -> Self {
+        let mut entry = self.clone();
+        let launches = entry.plans.iter_mut().flat_map(|plan| &mut plan.launches);
+        for span in launches.filter_map(|launch| launch.prefetch.as_mut()) {
+            span.len = 0;
+        }
+        entry
+    }
+
+    /// The launches of all its plans and commits.
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.plans.iter().flat_map(|plan| &plan.launches).chain(&self.commit)
+        self.plans.iter().flat_map(|plan| &plan.launches).chain(self.whole_commit())
+    }
+
+    pub fn whole_commit(&self) -> impl Iterator<Item = &Launch> {
+        self.commit.iter().chain(&self.deferred_commit)
     }
 }
 

@@ -22,6 +22,10 @@ pub use verify::VerifyError;
 pub const STEP: &str = "step";
 /// The entry point that runs the MTP layer. It takes `hidden` after `tokens` and returns as `step` does.
 pub const DRAFT: &str = "draft";
+/// The compiler cuts these two entry points from `draft`, and both are `(hidden) -> (top)`. The first ranks all
+/// tokens, and the second only the places of a shortlist, whose rows the runner copies from the LM head.
+pub const WHOLE_HEAD: &str = "whole-head";
+pub const SHORTLIST: &str = "shortlist";
 
 /// A list of functions, each after those it calls.
 #[derive(Clone, Debug, Default, PartialEq)]

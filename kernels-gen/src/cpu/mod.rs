@@ -113,6 +113,7 @@ impl Stage {
             let body = |k: Emitter| body(&Frame::enter(k, isa, &signature, grid));
             link::flatten(&isa.machine().compile("kernel", Frame::function_type, body)?)
         };
-        crate::Stage { name, schedule: Schedule::Cpu { grid, scratch_bytes }, generate: Box::new(generate) }
+        let schedule = Schedule::Cpu { grid, scratch_bytes };
+        crate::Stage { name, schedule, prefetch: None, generate: Box::new(generate) }
     }
 }

@@ -66,6 +66,10 @@ impl<'k> Emitter<'k> {
         self.wrap(self.int_type(bits, 1).into_int_type().const_int(value as u64, true))
     }
 
+    pub fn truth(self, holds: bool) -> Int<'k> {
+        self.int(1, holds.into())
+    }
+
     pub fn float(self, value: f32) -> Float<'k> {
         self.wrap(self.context.f32_type().const_float(value.into()))
     }

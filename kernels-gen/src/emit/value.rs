@@ -209,6 +209,16 @@ impl<'k> Int<'k> {
         index.truncate(self.k.index_bits())
     }
 
+    /// The index of the set bit that has `lower` set bits below it.
+    pub fn nth_bit(self, lower: Self) -> Self {
+        let k = self.k;
+        k.fold(k.index(0)..lower, 1, &[self], |_, rest| vec![rest[0] & (rest[0] - 1)])[0].lowest_bit()
+    }
+
+    pub fn count_ones(self) -> Self {
+        self.unary("llvm.ctpop")
+    }
+
     pub fn div_ceil(self, divisor: impl Operand<'k, Integer>) -> Self {
         (self + divisor - 1) / divisor
     }

@@ -11,6 +11,7 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Format, Type};
 
 use super::Bucket;
+use super::frame::Frame;
 use super::ptx::{self, Half};
 use super::target::storage;
 use crate::Checked;
@@ -22,7 +23,9 @@ use crate::rounding::{
 };
 
 /// Two tiles of sums and their block scales fill tensor memory.
-const PREFILL_TILE_ROWS: usize = 192;
+const PREFILL_TILE_ROWS: usize = 224;
+/// The rows of a product on tcgen05 come in multiples of this.
+pub const ROW_STEP: usize = 16;
 const HEADER_BYTES: usize = 128;
 
 fn lies_in_slabs(ty: &Type) -> bool {
@@ -60,6 +63,37 @@ pub(crate) fn buffer_bytes(ty: &Type, gpu: &'static GpuSpec, max_rows: usize) ->
     if lies_in_slabs(ty) { slabs(ty, Bucket { gpu, max_rows }).bytes(rows) } else { rows * row_bytes(ty) }
 }
 
+/// The tiles of one step's activations. In prefill, those that only tcgen05 reads share the rows equally, so that
+/// no tile is mostly padding.
+#[derive(Clone, Copy)]
+pub struct Tiles<'k> {
+    /// It describes the largest tiles.
+    pub slabs: Slabs,
+    pub rows: Int<'k>,
+}
+
+impl<'k> Tiles<'k> {
+    pub fn new(slabs: Slabs, step_rows: Int<'k>) -> Self {
+        let is_balanced = slabs.tile_rows == PREFILL_TILE_ROWS && slabs.format != Format::Bf16;
+        let balanced = step_rows.div_ceil(step_rows.div_ceil(slabs.tile_rows)).div_ceil(ROW_STEP) * ROW_STEP;
+        Self { slabs, rows: if is_balanced { balanced } else { step_rows.k.index(slabs.tile_rows) } }
+    }
+
+    pub fn half_bytes(self) -> Int<'k> {
+        self.rows * CHUNK
+    }
+
+    pub fn slab_bytes(self) -> Int<'k> {
+        self.half_bytes() * 2 + self.slabs.sheets() * SHEET_BYTES
+    }
+
+    /// Where a tile's `index`-th slab lies in a matrix.
+    pub fn slab(self, matrix: Ptr<'k>, tile: Int<'k>, index: Int<'k>) -> Ptr<'k> {
+        let offset = (tile * self.slabs.count() + index).zero_extend(64) * self.slab_bytes().zero_extend(64);
+        matrix + self.slabs.header_bytes + offset
+    }
+}
+
 /// Rows of f32 in any memory.
 #[derive(Clone, Copy)]
 pub struct Floats<'k> {
@@ -87,7 +121,7 @@ impl<'k> Floats<'k> {
 pub struct Rows<'k> {
     /// The numbers lie here, unless they are held in slabs.
     pub floats: Floats<'k>,
-    slabs: Option<Slabs>,
+    tiles: Option<Tiles<'k>>,
     format: Format,
     gpu: &'static GpuSpec,
     tensor_scale: Ptr<'k>,
@@ -95,10 +129,10 @@ pub struct Rows<'k> {
 
 impl<'k> Rows<'k> {
     /// `tensor_scale` is read only if the format has one.
-    pub fn new(base: Ptr<'k>, ty: &Type, bucket: Bucket, tensor_scale: Ptr<'k>) -> Self {
+    pub fn new(f: &Frame<'k>, base: Ptr<'k>, ty: &Type, tensor_scale: Ptr<'k>) -> Self {
         let floats = Floats { base, stride: row_bytes(ty) };
-        let slabs = lies_in_slabs(ty).then(|| slabs(ty, bucket));
-        Self { floats, slabs, format: ty.format(), gpu: bucket.gpu, tensor_scale }
+        let tiles = lies_in_slabs(ty).then(|| Tiles::new(slabs(ty, f.bucket), f.rows));
+        Self { floats, tiles, format: ty.format(), gpu: f.bucket.gpu, tensor_scale }
     }
 
     pub fn tensor_scale(self) -> Float<'k> {
@@ -116,31 +150,36 @@ impl<'k> Rows<'k> {
 
     /// Where the byte at `offset` in a row lies among slabs.
     pub fn byte(self, row: Int<'k>, offset: Int<'k>) -> Ptr<'k> {
-        let slabs = self.slabs.expect("the rows are rounded for a matmul");
-        let slab = slab(slabs, self.floats.base, row / slabs.tile_rows, offset / (2 * CHUNK));
-        slab + (offset / CHUNK % 2 * slabs.half_bytes() + row % slabs.tile_rows * CHUNK + offset % CHUNK)
+        let tiles = self.tiles();
+        let slab = tiles.slab(self.floats.base, row / tiles.rows, offset / (2 * CHUNK));
+        slab + (offset / CHUNK % 2 * tiles.half_bytes() + row % tiles.rows * CHUNK + offset % CHUNK)
+    }
+
+    pub fn tiles(self) -> Tiles<'k> {
+        self.tiles.expect("the rows are rounded for a matmul")
     }
 
     /// Where a block's codes lie, with the 32-bit words of each piece.
-    fn pieces(self, slabs: Slabs, row: Int<'k>, column: Int<'k>) -> (Vec<Ptr<'k>>, usize) {
-        let bytes = slabs.format.element_bytes(BLOCK);
+    fn pieces(self, row: Int<'k>, column: Int<'k>) -> (Vec<Ptr<'k>>, usize) {
+        let bytes = self.tiles().slabs.format.element_bytes(BLOCK);
         let first = self.byte(row, column / BLOCK * bytes);
-        let places = (0..bytes.div_ceil(CHUNK)).map(|half| first + half * slabs.half_bytes());
+        let places = (0..bytes.div_ceil(CHUNK)).map(|half| first + self.tiles().half_bytes() * half);
         (places.collect(), bytes.min(CHUNK) / size_of::<u32>())
     }
 
-    fn block_scale(self, slabs: Slabs, row: Int<'k>, column: Int<'k>) -> Ptr<'k> {
+    fn block_scale(self, row: Int<'k>, column: Int<'k>) -> Ptr<'k> {
         let block = column / BLOCK;
-        let within = row % slabs.tile_rows;
-        let sheets = slab(slabs, self.floats.base, row / slabs.tile_rows, block / SLAB_BLOCKS)
-            + 2 * slabs.half_bytes();
+        let tiles = self.tiles();
+        let within = row % tiles.rows;
+        let sheets =
+            tiles.slab(self.floats.base, row / tiles.rows, block / SLAB_BLOCKS) + tiles.half_bytes() * 2;
         let in_sheet = within % 32 * CHUNK + within % SHEET_ROWS / 32 * SLAB_BLOCKS + block % SLAB_BLOCKS;
         sheets + (within / SHEET_ROWS * SHEET_BYTES + in_sheet)
     }
 
     pub fn load(self, row: Int<'k>, column: Int<'k>) -> Float<'k> {
-        let Some(slabs) = self.slabs else { return self.floats.load(row, column) };
-        let (places, words) = self.pieces(slabs, row, column);
+        let Some(Tiles { slabs, .. }) = self.tiles else { return self.floats.load(row, column) };
+        let (places, words) = self.pieces(row, column);
         let codes = Int::of_lanes(places.iter().flat_map(|place| place.ints(32, words).each_lane()));
         let decode_e4m3 = |codes: Int<'k>| decode_e4m3_reduced(codes) * E4M3_OVER_F16;
         match slabs.format {
@@ -148,7 +187,7 @@ impl<'k> Rows<'k> {
                 let nibbles = codes.shuffle((0..BLOCK).map(|lane| lane / 8))
                     >> row.k.ints(32, (0..16).map(|lane| lane % 8 * 4));
                 decode_e2m1(nibbles)
-                    * (decode_e4m3(self.block_scale(slabs, row, column).ints(8, 1)) * self.tensor_scale())
+                    * (decode_e4m3(self.block_scale(row, column).ints(8, 1)) * self.tensor_scale())
             }
             Format::Fp8 => decode_e4m3(codes.as_ints(8)) * self.tensor_scale(),
             _ => decode_bf16(codes.as_ints(16)) * self.tensor_scale(),
@@ -157,7 +196,7 @@ impl<'k> Rows<'k> {
 
     /// Rounds a block to the rows' format and stores it.
     pub fn store(self, row: Int<'k>, column: Int<'k>, block: Float<'k>) {
-        let Some(slabs) = self.slabs else {
+        let Some(Tiles { slabs, .. }) = self.tiles else {
             return self.floats.at(row, column).store(match self.format {
                 Format::F16 => round_f16(block),
                 Format::E4m3 => round_e4m3(block),
@@ -168,7 +207,7 @@ impl<'k> Rows<'k> {
             (Format::Nvfp4, stored) => {
                 let (scaled, block_scale) = scale_nvfp4(block, self.tensor_scale());
                 if stored == Format::Nvfp4 {
-                    self.block_scale(slabs, row, column).store(encode_e4m3(block_scale));
+                    self.block_scale(row, column).store(encode_e4m3(block_scale));
                     ptx::pack_e2m1(scaled)
                 } else {
                     Half::Bf16.pack_all(round_e2m1(scaled) * block_scale)
@@ -178,14 +217,9 @@ impl<'k> Rows<'k> {
             (Format::Fp8, _) => Half::Bf16.pack_all(round_e4m3(divide(block, self.tensor_scale()))),
             _ => Half::Bf16.pack_all(block),
         };
-        let (places, words) = self.pieces(slabs, row, column);
+        let (places, words) = self.pieces(row, column);
         for (piece, place) in places.into_iter().enumerate() {
             place.store(codes.shuffle(piece * words..(piece + 1) * words));
         }
     }
-}
-
-/// Where a tile's `index`-th slab lies in a matrix.
-pub fn slab<'k>(slabs: Slabs, matrix: Ptr<'k>, tile: Int<'k>, index: Int<'k>) -> Ptr<'k> {
-    (matrix + slabs.header_bytes).nth(tile * slabs.count() + index, slabs.slab_bytes())
 }

@@ -1,5 +1,7 @@
 //! What a running thread can see: its arguments, its place in the grid, and the step.
 
+use std::ops::Range;
+
 use eitri_ir::artifact::StateLayout;
 use eitri_ir::{Extent, Signature};
 use inkwell::AddressSpace;
@@ -9,10 +11,34 @@ use inkwell::types::FunctionType;
 use super::Bucket;
 use super::activations::Rows;
 use super::ptx::{self, WARP};
+use crate::Prefetch;
 use crate::emit::{Emitter, Int, Integer, Operand, Ptr};
 use crate::step::{SegmentView, StepView};
 
 const GLOBAL_MEMORY: u16 = 1;
+
+/// A kernel takes the descriptor, then its op's arguments, and then the start and the end of any prefetch.
+#[derive(Clone, Copy)]
+pub struct Params {
+    before_prefetch: usize,
+    has_prefetch: bool,
+}
+
+impl Params {
+    pub fn of(signature: &Signature, has_temporary: bool, prefetch: Option<Prefetch>) -> Self {
+        let arguments = signature.inputs.len() + signature.activation_results() + usize::from(has_temporary);
+        Self { before_prefetch: 1 + arguments, has_prefetch: prefetch.is_some() }
+    }
+
+    pub fn count(self) -> usize {
+        self.before_prefetch + 2 * usize::from(self.has_prefetch)
+    }
+}
+
+pub fn function_type(context: &Context, params: usize) -> FunctionType<'_> {
+    let pointer = context.ptr_type(AddressSpace::from(GLOBAL_MEMORY));
+    context.void_type().fn_type(&vec![pointer.into(); params], false)
+}
 
 pub struct Frame<'k> {
     pub k: Emitter<'k>,
@@ -27,21 +53,19 @@ pub struct Frame<'k> {
     pub block: Int<'k>,
     pub blocks: Int<'k>,
     pub shared: Ptr<'k>,
+    /// The later weights that it may prefetch.
+    pub later_weights: Option<Range<Ptr<'k>>>,
     signature: Signature,
 }
 
 impl<'k> Frame<'k> {
-    /// A kernel takes the descriptor, and then its op's arguments.
-    pub fn params(signature: &Signature, has_temporary: bool) -> usize {
-        1 + signature.inputs.len() + signature.activation_results() + usize::from(has_temporary)
-    }
-
-    pub fn function_type(context: &Context, params: usize) -> FunctionType<'_> {
-        let pointer = context.ptr_type(AddressSpace::from(GLOBAL_MEMORY));
-        context.void_type().fn_type(&vec![pointer.into(); params], false)
-    }
-
-    pub fn enter(k: Emitter<'k>, signature: &Signature, bucket: Bucket, threads: usize) -> Self {
+    pub fn enter(
+        k: Emitter<'k>,
+        signature: &Signature,
+        params: Params,
+        bucket: Bucket,
+        threads: usize,
+    ) -> Self {
         let [thread, block, blocks] =
             ["tid.x", "ctaid.x", "nctaid.x"].map(|name| ptx::special_register(k, name));
         let step = StepView::read(k.param(0));
@@ -52,11 +76,16 @@ impl<'k> Frame<'k> {
             rows: step.count(Extent::Rows),
             threads,
             thread,
-            warp: thread / WARP,
+            // The shuffle shows ptxas that it is the same in all lanes.
+            warp: ptx::of_lane(thread / WARP, k.index(0)),
             lane: thread % WARP,
             block,
             blocks,
             shared: ptx::shared_memory(k),
+            later_weights: params.has_prefetch.then(|| {
+                let start = params.before_prefetch as u32;
+                k.param(start)..k.param(start + 1)
+            }),
             signature: signature.clone(),
         };
         for result in (0..signature.outputs.len())
@@ -81,6 +110,12 @@ impl<'k> Frame<'k> {
         self.k.each_by(self.block..count.like(self.block), self.blocks, body);
     }
 
+    /// Whether no later wave of blocks has any of the run of `neighbours` tasks that `task` is in. If those share
+    /// their inputs, the L2 cache can then let them go.
+    pub fn ends_its_run(&self, task: Int<'k>, neighbours: Int<'k>) -> Int<'k> {
+        (self.block + (neighbours - 1 - task % neighbours)).lt(self.blocks)
+    }
+
     /// Shares items among the grid's threads.
     pub fn each_item(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
         let first = self.block * self.threads + self.thread;
@@ -98,10 +133,8 @@ impl<'k> Frame<'k> {
     }
 
     /// Has one thread of a warp do the work of a role. It needs tcgen05.
-    pub fn in_one_thread_of(&self, warp: usize, body: impl FnOnce()) {
-        // The shuffle shows ptxas that the whole warp takes one way.
-        let own_warp = ptx::of_lane(self.warp, self.k.index(0));
-        self.k.when(own_warp.eq(warp), || self.k.when(ptx::tcgen05::is_elected(self.k), body));
+    pub fn in_one_thread_of(&self, warp: impl Operand<'k, Integer>, body: impl FnOnce()) {
+        self.k.when(self.warp.eq(warp), || self.k.when(ptx::tcgen05::is_elected(self.k), body));
     }
 
     pub fn sync(&self) {
@@ -115,16 +148,16 @@ impl<'k> Frame<'k> {
     pub fn input(&self, index: usize) -> Rows<'k> {
         let base = self.pointer(index);
         let ty = &self.signature.inputs[index];
-        Rows::new(base, ty, self.bucket, base)
+        Rows::new(self, base, ty, base)
     }
 
     /// Activations among the results come before states, so `index` counts both alike.
     pub fn output(&self, index: usize) -> Rows<'k> {
         let inputs = self.signature.inputs.len();
         Rows::new(
+            self,
             self.pointer(inputs + index),
             &self.signature.outputs[index],
-            self.bucket,
             self.pointer(inputs - 1),
         )
     }
@@ -133,7 +166,13 @@ impl<'k> Frame<'k> {
         self.pointer(self.signature.inputs.len() + self.signature.activation_results())
     }
 
-    /// One copy of a slotted state. The state's log lies at its argument.
+    /// One half of a slotted state's log.
+    pub fn log(&self, arg: usize, layout: StateLayout, half: Int<'k>) -> Ptr<'k> {
+        let StateLayout::Slotted { log_bytes, .. } = layout else { unreachable!("pages have no log") };
+        self.pointer(arg).nth(half, log_bytes / 2)
+    }
+
+    /// One copy of a slotted state, which lies after the log.
     pub fn slot(&self, arg: usize, layout: StateLayout, slot: Int<'k>) -> Ptr<'k> {
         let StateLayout::Slotted { log_bytes, slot_bytes } = layout else {
             unreachable!("pages have no slots")

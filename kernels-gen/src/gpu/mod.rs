@@ -16,6 +16,7 @@ mod handover;
 mod kv;
 mod matmul;
 mod pipeline;
+mod prefetch;
 pub(crate) mod probe;
 pub(crate) mod ptx;
 mod rope;
@@ -30,11 +31,11 @@ use eitri_ir::gpu::GpuSpec;
 use eitri_ir::operands::{self, commit, kv_append};
 use eitri_ir::step::{MAX_ROWS, MAX_SEGMENTS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
-use frame::Frame;
+use frame::{Frame, Params};
 
 use crate::emit::Int;
 use crate::step::SegmentView;
-use crate::{Checked, Code, KernelError, Lowering, not_lowerable, packing};
+use crate::{Checked, Code, KernelError, Lowering, Prefetch, not_lowerable, packing};
 
 /// The most rows of each plan: the usual tree, the largest, and prefill.
 pub(crate) const BUCKETS: [usize; 3] = [16, MAX_TREE_ROWS, MAX_ROWS];
@@ -68,6 +69,7 @@ struct Stage {
     threads: usize,
     shared_bytes: usize,
     tensor_teraflops: Option<u32>,
+    prefetch: Option<Prefetch>,
     body: Box<dyn Fn(&Frame) + Send + Sync>,
 }
 
@@ -82,6 +84,7 @@ impl Stage {
             threads,
             shared_bytes: 0,
             tensor_teraflops: None,
+            prefetch: None,
             body: Box::new(body),
         }
     }
@@ -122,12 +125,18 @@ impl Stage {
         Self { tensor_teraflops: Some(teraflops), ..self }
     }
 
+    /// Prefill's activations need the L2 cache themselves.
+    fn prefetching(self, prefetch: Prefetch, bucket: Bucket) -> Self {
+        let prefetches = bucket.gpu.prefetches && !bucket.is_prefill();
+        Self { prefetch: prefetches.then_some(prefetch), ..self }
+    }
+
     fn named(self, suffix: &'static str) -> Self {
         Self { suffix, ..self }
     }
 
     fn finish(self, signature: &Signature, bucket: Bucket, has_temporary: bool) -> Checked<crate::Stage> {
-        let Self { suffix, max_blocks, threads, shared_bytes, tensor_teraflops, body } = self;
+        let Self { suffix, max_blocks, threads, shared_bytes, tensor_teraflops, prefetch, body } = self;
         let limit = bucket.gpu.shared_bytes;
         if shared_bytes > limit {
             return Err(format!(
@@ -138,18 +147,18 @@ impl Stage {
         let signature = signature.clone();
         let symbol = eitri_ir::artifact::symbol(&name);
         let generate = move || {
-            let params = Frame::params(&signature, has_temporary);
+            let params = Params::of(&signature, has_temporary, prefetch);
             let bytes = target::compile(
                 bucket.gpu,
                 &symbol,
                 threads,
-                |context| Frame::function_type(context, params),
-                |k| body(&Frame::enter(k, &signature, bucket, threads)),
+                |context| frame::function_type(context, params.count()),
+                |k| body(&Frame::enter(k, &signature, params, bucket, threads)),
             )?;
             Ok::<_, KernelError>(Code { bytes, entry_offset: 0 })
         };
         let schedule = Schedule::Gpu { max_blocks, threads, shared_bytes, tensor_teraflops };
-        Ok(crate::Stage { name, schedule, generate: Box::new(generate) })
+        Ok(crate::Stage { name, schedule, prefetch, generate: Box::new(generate) })
     }
 }
 

@@ -5,7 +5,7 @@
 
 use eitri_ir::gpu::SM80;
 
-use super::frame::Frame;
+use super::frame::function_type;
 use super::ptx::{self, VECTOR_BYTES};
 use super::target;
 use crate::KernelError;
@@ -22,7 +22,7 @@ pub fn probe_ptx() -> Result<Vec<u8>, KernelError> {
         SM80,
         "probe",
         THREADS,
-        |context| Frame::function_type(context, 2),
+        |context| function_type(context, 2),
         |k| {
             let [thread, block, blocks] =
                 ["tid.x", "ctaid.x", "nctaid.x"].map(|name| ptx::special_register(k, name));

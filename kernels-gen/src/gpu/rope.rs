@@ -9,13 +9,14 @@ use eitri_ir::{Op, RmsNorm, Rope, RopeAppend, Signature};
 use super::frame::Frame;
 use super::kv::Pages;
 use super::team::{Member, Teams};
-use super::{Bucket, Stage};
+use super::{Bucket, Stage, prefetch};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::sin_cos;
 use crate::{Checked, even_part, shapes};
 
 const THREADS: usize = 256;
+const PREFETCH_BYTES: usize = 2 << 20;
 
 pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let rope = shapes::rotation(signature)?;
@@ -26,6 +27,7 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
         _ => None,
     };
     let stage = Stage::new(bucket.max_rows, THREADS, move |f| {
+        prefetch::all_stripes(f);
         f.each_task(f.rows, |row| {
             let turn = Turn::tabulate(f, rope, f.step.position(row));
             f.sync();
@@ -43,7 +45,9 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             f.sync();
         });
     });
-    Ok(stage.with_shared(2 * rope.dim * size_of::<f32>()))
+    Ok(stage
+        .with_shared(2 * rope.dim * size_of::<f32>())
+        .prefetching(prefetch::stripes(PREFETCH_BYTES), bucket))
 }
 
 fn append<'k>(

@@ -1,11 +1,12 @@
-//! Teams of threads that normalise a run of columns together, with one block in each thread.
+//! Teams of threads that normalise a run of columns together, with a few of them in each thread.
 
 use eitri_ir::number::BLOCK;
 use eitri_ir::{L2Norm, RmsNorm};
 
 use super::frame::Frame;
-use super::ptx::{self, WARP};
+use super::ptx::{self, VECTOR_FLOATS, WARP};
 use crate::emit::{Float, Int, Integer, Operand, Ptr};
+use crate::gpu_math::inverse_sqrt;
 use crate::{Checked, whole_blocks};
 
 const MAX_THREADS: usize = 1024;
@@ -15,26 +16,33 @@ const MAX_THREADS: usize = 1024;
 pub struct Teams {
     pub len: usize,
     pub size: usize,
+    /// Each member has this many columns.
+    span: usize,
 }
 
 impl Teams {
     pub fn of(len: usize) -> Checked<Self> {
-        Self::within(len, MAX_THREADS)
+        Self::within(len, BLOCK, MAX_THREADS)
     }
 
     /// Sizes the teams for one head each, so that several work side by side in a block.
     pub fn of_head(len: usize) -> Checked<Self> {
-        Self::within(len, WARP)
+        Self::within(len, BLOCK, WARP)
     }
 
-    fn within(len: usize, threads: usize) -> Checked<Self> {
+    /// The same with one vector in each thread, so that neighbouring lanes read neighbouring bytes.
+    pub fn of_head_in_vectors(len: usize) -> Checked<Self> {
+        Self::within(len, VECTOR_FLOATS, WARP)
+    }
+
+    fn within(len: usize, span: usize, threads: usize) -> Checked<Self> {
         whole_blocks("the length that is normalised", &[len])?;
-        match len / BLOCK {
-            blocks if blocks > threads => {
-                Err(format!("it takes at most {} columns together, not {len}", threads * BLOCK))
+        match len / span {
+            members if members > threads => {
+                Err(format!("it takes at most {} columns together, not {len}", threads * span))
             }
-            blocks @ ..=WARP => Ok(Self { len, size: blocks.next_power_of_two() }),
-            blocks => Ok(Self { len, size: blocks.next_multiple_of(WARP) }),
+            members @ ..=WARP => Ok(Self { len, size: members.next_power_of_two(), span }),
+            members => Ok(Self { len, size: members.next_multiple_of(WARP), span }),
         }
     }
 
@@ -59,8 +67,8 @@ impl Teams {
     }
 
     fn member<'f, 'k>(self, f: &'f Frame<'k>) -> Member<'f, 'k> {
-        let column = f.thread % self.size * BLOCK;
-        Member { f, teams: self, column: column.min(self.len - BLOCK), has_block: column.lt(self.len) }
+        let column = f.thread % self.size * self.span;
+        Member { f, teams: self, column: column.min(self.len - self.span), has_block: column.lt(self.len) }
     }
 }
 
@@ -97,15 +105,15 @@ impl<'k> Member<'_, 'k> {
 
     /// What `norm` multiplies the run by, before its weight.
     pub fn rms_factor(self, block: Float<'k>, norm: RmsNorm) -> Float<'k> {
-        block.k.float(1.0) / (self.sum_of_squares(block) / self.teams.len as f32 + norm.eps.0 as f32).sqrt()
+        inverse_sqrt(self.sum_of_squares(block).mul_add((self.teams.len as f32).recip(), norm.eps.0 as f32))
     }
 
     pub fn rms_norm(self, block: Float<'k>, weight: Ptr<'k>, norm: RmsNorm) -> Float<'k> {
-        let weight = weight.words(self.column).floats(BLOCK);
+        let weight = weight.words(self.column).floats(self.teams.span);
         block * self.rms_factor(block, norm) * (weight + norm.offset.0 as f32)
     }
 
     pub fn l2_norm(self, block: Float<'k>, norm: L2Norm) -> Float<'k> {
-        block * (block.k.float(1.0) / (self.sum_of_squares(block) + norm.eps.0 as f32).sqrt())
+        block * inverse_sqrt(self.sum_of_squares(block) + norm.eps.0 as f32)
     }
 }

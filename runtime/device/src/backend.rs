@@ -114,12 +114,12 @@ pub trait Executor: Send {
 
     /// Runs a plan between its transfers. `results` has the range of the arena for each wanted result.
     ///
-    /// It waits for the device unless a transfer goes out to the relay. After a wait, the descriptor has
-    /// the tokens that came from the relay.
+    /// It waits for the device unless there are none. After a wait, the descriptor has the tokens that came from
+    /// the relay.
     fn run(
         &mut self,
         plan: usize,
-        results: &[Range<usize>],
+        results: Option<&[Range<usize>]>,
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()>;
@@ -132,6 +132,12 @@ pub trait Executor: Send {
 
     /// Sets these words of the last step's descriptor, and runs `commit`.
     fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()>;
+
+    /// Runs the deferred part of the last `commit`.
+    fn finish_commit(&mut self) -> Result<()>;
+
+    /// Says which token's row goes to a place of a shortlist. Only a device that has no weights needs to know.
+    fn note_listed(&mut self, _place: usize, _token: u32) {}
 
     /// Appends a range of a state to `out`.
     fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()>;

@@ -6,12 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, Entry, Limits, Manifest, Span};
 
 use crate::backend::{Backend, WeightBytes, Weights};
 use crate::cuda::{Code, Probes};
 use crate::failure::Failure;
-use crate::program::{Capacity, Program};
+use crate::program::{Capacity, Cut, Program};
 use crate::random_weights::RandomFills;
 use crate::relay::Relay;
 use crate::{cpu, cuda};
@@ -23,6 +24,8 @@ const USUAL_DEADLINE: Duration = Duration::from_secs(600);
 pub struct Device {
     pub artifact: Arc<Artifact>,
     backend: Arc<dyn Backend>,
+    /// Whether the programs that are loaded from now on bring later weights into a GPU's L2 cache.
+    pub prefetches: bool,
     weights: OnceLock<Arc<Weights>>,
 }
 
@@ -57,7 +60,7 @@ impl Device {
     }
 
     pub fn with_backend(artifact: Arc<Artifact>, backend: Arc<dyn Backend>) -> Self {
-        Self { artifact, backend, weights: OnceLock::new() }
+        Self { artifact, backend, prefetches: true, weights: OnceLock::new() }
     }
 
     pub fn clock(&self) -> Clock {
@@ -121,8 +124,13 @@ impl Device {
                 self.weights.get_or_init(|| Arc::new(placed))
             }
         };
-        let executor = self.backend.clone().executor(entry, &sizes, weights.clone())?;
-        Ok(Program::new(executor, entry, capacity, manifest))
+        let mut loaded = if self.prefetches { entry.clone() } else { entry.without_prefetches() };
+        // Only the MTP layer often runs for less than all its results.
+        if name == DRAFT {
+            loaded.plans = Cut::all_of(&loaded.plans, &manifest.kernels)?;
+        }
+        let executor = self.backend.clone().executor(&loaded, &sizes, weights.clone())?;
+        Ok(Program::new(executor, entry, capacity, manifest, name == DRAFT))
     }
 
     /// Loads an entry point over weights of the caller's.
@@ -136,7 +144,7 @@ impl Device {
         self.backend.check_room(weights.bytes().len(), &sizes)?;
         let executor =
             self.backend.clone().executor(entry, &sizes, Arc::new(self.backend.place(weights)?))?;
-        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest))
+        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest, false))
     }
 }
 

@@ -14,12 +14,14 @@ mod host_memory;
 mod program;
 mod random_weights;
 mod relay;
+mod shortlist;
 pub mod verify;
 
 pub use cpu::check_host;
 pub use cuda::{Code, Probes};
 pub use device::{Clock, Device, weights_of};
 pub use failure::{FailedKernel, Failure};
-pub use program::{Capacity, Part, Place, Program, Sequence};
+pub use program::{Capacity, Cut, Part, Place, Program, Sequence};
 pub use random_weights::RandomFills;
 pub use relay::{Direction, KeptOutput, Links, Relay, RelayOffset, RowLink, Transfer};
+pub use shortlist::ShortHead;

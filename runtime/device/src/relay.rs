@@ -41,10 +41,18 @@ pub struct Links<'a> {
     pub relay: &'a mut Relay,
     /// These rows get their tokens from the relay, which must be ids that the device chose.
     pub tokens: &'a [RowLink],
-    /// Either all rows get their input from the relay, or none does.
+    /// These rows get their last input from the relay. The host's need reach only as far as the last other row.
     pub inputs: &'a [RowLink],
-    /// If any is kept, the host gets no results and does not wait.
     pub kept: &'a [KeptOutput],
+    /// Of the results that have every row, the host gets those from this row on.
+    pub first_fetched_row: usize,
+}
+
+impl<'a> Links<'a> {
+    /// There are no links yet.
+    pub fn to(relay: &'a mut Relay) -> Self {
+        Self { relay, tokens: &[], inputs: &[], kept: &[], first_fetched_row: 0 }
+    }
 }
 
 /// A copy between a relay and a program's own memory.
@@ -56,9 +64,21 @@ pub struct Transfer {
     pub len: usize,
 }
 
-/// These two serve a device whose memory is the host's.
 impl Transfer {
-    /// Does the copies that come before a step.
+    /// Adds it to a list, as part of the last one if it goes on from that on both sides.
+    pub(crate) fn join(self, transfers: &mut Vec<Self>) {
+        let goes_on = |last: &&mut Self| {
+            last.direction == self.direction
+                && last.relay_offset + last.len == self.relay_offset
+                && last.own_offset + last.len == self.own_offset
+        };
+        match transfers.last_mut().filter(goes_on) {
+            Some(last) => last.len += self.len,
+            None => transfers.push(self),
+        }
+    }
+
+    /// Does the copies that come before a step, on a device whose memory is the host's.
     pub fn copy_in(transfers: &[Self], relay: &[u8], descriptor: &mut [u8], arena: &mut [u8]) {
         for &Self { direction, relay_offset, own_offset, len } in transfers {
             let memory = match direction {
@@ -70,7 +90,7 @@ impl Transfer {
         }
     }
 
-    /// Does the copies that come after a step.
+    /// Does the copies that come after a step, likewise.
     pub fn copy_out(transfers: &[Self], arena: &[u8], relay: &mut [u8]) {
         for &Self { direction, relay_offset, own_offset, len } in transfers {
             if direction == Direction::OutOfArena {

@@ -9,7 +9,7 @@ use eitri_ir::step::{Output, Step};
 
 use crate::cache::{Cache, Lease, Restore};
 use crate::disk::Disk;
-use crate::draft::{Backlog, Drafter};
+use crate::draft::{Backlog, DraftCounts, Drafter};
 use crate::load::LoadOptions;
 use crate::model::Model;
 use crate::sizing::Sizing;
@@ -35,10 +35,11 @@ pub(crate) struct State {
 impl Engine {
     pub(crate) fn new(
         model: Arc<Model>,
-        device: Device,
+        mut device: Device,
         sizing: &Sizing,
         options: &LoadOptions,
     ) -> Result<Self> {
+        device.prefetches = !options.no_prefetch;
         let program = device.program(STEP, sizing.capacity)?;
         let drafter = Drafter::new(&device, sizing.capacity, sizing.strategy)?;
         // The MTP layer needs a hidden vector to go on from, which only a snapshot keeps.
@@ -50,6 +51,10 @@ impl Engine {
             engine.open_disk(options, sizing)?;
         }
         Ok(engine)
+    }
+
+    pub fn draft_counts(&self) -> DraftCounts {
+        self.drafter.counts
     }
 
     /// Forgets all that memory holds. After a panic, that makes the engine sound again.

@@ -28,6 +28,8 @@ pub struct LoadOptions {
     /// The bytes for KV pages and snapshots.
     pub cache_memory: Option<usize>,
     pub no_prefix_cache: bool,
+    /// Whether a GPU's kernels leave later weights out of its L2 cache.
+    pub no_prefetch: bool,
     /// Where the cache is also kept on disk.
     pub disk: Option<DiskOptions>,
     /// The most requests that run at once. It is lowered to what the cache's memory holds.

@@ -17,7 +17,7 @@ pub struct Reply {
     model: Arc<Model>,
     request: Request,
     /// The model's own stop tokens, unless they are ignored.
-    end_tokens: Vec<u32>,
+    pub end_tokens: Vec<u32>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     decoder: Decoder,
@@ -37,12 +37,13 @@ impl Reply {
         let prompt = &request.prompt.tokens;
         model.check_prompt(prompt)?;
         let ignores_eos = request.ignore_eos && request.constraint.is_none();
+        let own_stops = if ignores_eos { &[] } else { &model.info.stop_tokens[..] };
         let closing = match request.thinking_budget {
             Some(_) => model.tokenizer.encode(Thought::CLOSING, false)?,
             None => vec![],
         };
         Ok(Self {
-            end_tokens: if ignores_eos { vec![] } else { model.info.stop_tokens.clone() },
+            end_tokens: [own_stops, &request.stop_tokens].concat(),
             sampler: Sampler::new(request.sampling, prompt).with_bias(&request.logit_bias),
             constraint: request.constraint.clone(),
             decoder: Decoder::new(&model.tokenizer, prompt)?,
@@ -75,7 +76,7 @@ impl Reply {
         let log_probability = logits.get(id as usize).unwrap_or(&top.logits[0]) - top.log_sum_exp;
 
         self.wanted -= 1;
-        let is_eos = self.end_tokens.contains(&id) || self.request.stop_tokens.contains(&id);
+        let is_eos = self.end_tokens.contains(&id);
         let is_last = is_eos || self.wanted == 0;
         let (text, stop_string) = self.text_of(Some(id).filter(|_| !is_eos), is_last)?;
         let alternatives = likeliest(logits, self.request.alternatives)

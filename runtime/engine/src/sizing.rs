@@ -4,9 +4,9 @@ use std::num::NonZero;
 
 use anyhow::{Result, ensure};
 use eitri_device::Capacity;
-use eitri_ir::DRAFT;
-use eitri_ir::artifact::Manifest;
+use eitri_ir::artifact::{Entry, Manifest};
 use eitri_ir::step::PAGE_TOKENS;
+use eitri_ir::{DRAFT, SHORTLIST, WHOLE_HEAD};
 
 use crate::cache::StateSizes;
 use crate::draft::Strategy;
@@ -26,8 +26,13 @@ pub struct Sizing {
 
 impl Sizing {
     pub fn of(manifest: &Manifest, options: &LoadOptions) -> Result<Self> {
-        let strategy = options.drafts.strategy(manifest.entry(DRAFT).is_some())?;
-        let loaded = || manifest.entries.iter().filter(|entry| entry.name != DRAFT || strategy.uses_mtp);
+        let strategy = options.drafts.strategy(manifest)?;
+        let is_loaded = |entry: &&Entry| match entry.name.as_str() {
+            DRAFT => strategy.uses_mtp,
+            WHOLE_HEAD | SHORTLIST => strategy.defers_head,
+            _ => true,
+        };
+        let loaded = || manifest.entries.iter().filter(is_loaded);
         let sizes = StateSizes::of(loaded());
         let context = choose_context(manifest.model.max_context, sizes, options)?;
         let parallel = options.parallel.map_or(DEFAULT_PARALLEL, NonZero::get);

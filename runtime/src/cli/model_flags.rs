@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
-use eitri_engine::draft::{DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH};
+use eitri_engine::draft::{DraftHead, DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH};
 use eitri_engine::{LoadOptions, MAX_THREADS};
 use eitri_ir::step::{MAX_SEGMENTS, MAX_TREE_ROWS};
 
@@ -24,6 +24,9 @@ pub struct ModelFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_prefix_cache: bool,
+    /// On Thor, do not bring later weights into the L2 cache while small kernels run
+    #[arg(long)]
+    no_prefetch: bool,
     /// Whether the chat template asks the model to think first [default: the template's choice]
     #[arg(long, value_enum)]
     reasoning: Option<Switch>,
@@ -46,6 +49,17 @@ struct DraftFlags {
     /// The most rows that a step verifies for one request, the last token included [default: what pays on this device]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_TREE_ROWS as i64))]
     draft_nodes: Option<u8>,
+    /// When the MTP layer's guesses meet its whole LM head [default: deferred, unless the tree has a fixed shape]
+    #[arg(long, value_enum)]
+    draft_head: Option<HeadTiming>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum HeadTiming {
+    /// Guess from a shortlist of tokens, and then check all guesses at once
+    Deferred,
+    /// In every pass
+    Full,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -67,7 +81,11 @@ enum Switch {
 
 impl ModelFlags {
     pub fn options(&self) -> LoadOptions {
-        let DraftFlags { draft, draft_steps, draft_top_k, draft_nodes } = self.drafts;
+        let DraftFlags { draft, draft_steps, draft_top_k, draft_nodes, draft_head } = self.drafts;
+        let head = draft_head.map(|timing| match timing {
+            HeadTiming::Deferred => DraftHead::Deferred,
+            HeadTiming::Full => DraftHead::Full,
+        });
         let mode = draft.map(|drafters| match drafters {
             Drafters::Auto => DraftMode::Auto,
             Drafters::Off => DraftMode::Off,
@@ -77,9 +95,10 @@ impl ModelFlags {
         LoadOptions {
             context: self.context,
             threads: self.threads.and_then(|threads| NonZero::new(threads.into())),
-            drafts: DraftOptions { mode, steps: draft_steps, top_k: draft_top_k, nodes: draft_nodes },
+            drafts: DraftOptions { mode, steps: draft_steps, top_k: draft_top_k, nodes: draft_nodes, head },
             cache_memory: self.cache_memory,
             no_prefix_cache: self.no_prefix_cache,
+            no_prefetch: self.no_prefetch,
             reasoning: self.reasoning.map(|switch| switch == Switch::On),
             chat_template: self.chat_template.clone(),
             ..LoadOptions::default()

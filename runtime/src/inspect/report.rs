@@ -152,6 +152,7 @@ impl Costing<'_> {
                     kv_bytes_per_token += page_bytes / self.limits.page_tokens
                 }
                 StateLayout::Slotted { slot_bytes, .. } => recurrent_bytes += slot_bytes,
+                StateLayout::Shared { .. } => {}
             }
         }
         let plans = entry.plans.iter().map(|plan| self.plan(plan)).collect();

@@ -113,6 +113,10 @@ fn evaluate(
                 term(a[lane], x) + term(b[lane], y) + term(c[lane], z) + bit(p, lane) + bit(q, lane)
             }))
         }
+        AddWide => {
+            let terms = [0, 1, 2].map(|index| wide(registers, source(index)));
+            Value::Pair(each_lane(|lane| terms.iter().fold(0u64, |sum, term| sum.wrapping_add(term[lane]))))
+        }
         MultiplyAdd => Value::Word(each_lane(|lane| {
             a[lane].wrapping_mul(b[lane]).wrapping_add(c[lane]).wrapping_add(p >> lane & 1)
         })),
@@ -180,7 +184,10 @@ fn evaluate(
         CountBits => Value::Word(a.map(u32::count_ones)),
         ReverseBits => Value::Word(a.map(u32::reverse_bits)),
         HighestBit => Value::Word(a.map(|word| word.checked_ilog2().unwrap_or(u32::MAX))),
-        Ballot => Value::Flagged([p & active; WARP], if p & active != 0 { ALL_LANES } else { 0 }),
+        Ballot { needs_all } => {
+            let holds = if needs_all { p & active == active } else { p & active != 0 };
+            Value::Flagged([p & active; WARP], if holds { ALL_LANES } else { 0 })
+        }
         Elect => Value::Flagged([active.trailing_zeros(); WARP], 1 << active.trailing_zeros()),
         ToFloat => Value::Word(a.map(|word| rounded_up(word).to_bits())),
         Reciprocal => Value::Word(a.map(|word| f32::from_bits(word).recip().to_bits())),
@@ -188,6 +195,20 @@ fn evaluate(
         LoadConstant | SpreadToPredicates | GatherPredicates | Succeed => {
             unreachable!("`execute` does these itself")
         }
+    }
+}
+
+/// A register stands for the pair that it begins.
+fn wide(registers: &Registers, source: Source) -> Lanes<u64> {
+    let pairs = |low: usize| {
+        let [low, high] = [low, high_half(low)].map(|index| registers.get(Source::Register(index)));
+        each_lane(|lane| u64::from(high[lane]) << 32 | u64::from(low[lane]))
+    };
+    match source {
+        Source::Register(low) => pairs(low),
+        Source::Negated(low) => pairs(low).map(u64::wrapping_neg),
+        Source::Inverted(low) => pairs(low).map(|pair| !pair),
+        Source::Immediate(value) => [value as i32 as u64; WARP],
     }
 }
 

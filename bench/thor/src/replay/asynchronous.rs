@@ -50,6 +50,7 @@ impl Sm<'_> {
                 return Ok(Timing { stalls_until: done.unwrap_or(0), ..soon });
             }
             Async::BulkCopy => self.bulk_copy(issued, memory)?,
+            Async::BulkPrefetch => self.bulk_prefetch(issued, memory)?,
             Async::InitBarrier => {
                 let count = COUNT_BIAS - self.word(warp, instruction.sources[0], lane)? / 2;
                 let address = self.shared_address(warp, instruction.addresses[0], lane)?;
@@ -132,6 +133,20 @@ impl Sm<'_> {
         self.counts.loaded_bytes += bytes;
         let done = self.receive(bytes, cached_at, now, memory);
         self.signal(warp, barrier, 0, -(bytes as i64), done)
+    }
+
+    /// Its lines queue for memory like any others, and nothing waits for them.
+    fn bulk_prefetch(&mut self, issued: Issued, memory: &mut Memory) -> Result<()> {
+        let Issued { warp, instruction, now, .. } = issued;
+        let lane = issued.first_lane();
+        let half = |half: usize| self.word_after(warp, instruction.addresses[0], half, lane);
+        let from = u64::from(half(1)?) << 32 | u64::from(half(0)?);
+        let bytes = u64::from(self.word(warp, instruction.sources[0], lane)? as u16) * 16;
+        for line in from / LINE_BYTES..(from + bytes).div_ceil(LINE_BYTES) {
+            memory.read(line, now, Policy::Usual);
+        }
+        self.counts.prefetched_bytes += bytes;
+        Ok(())
     }
 
     fn mbarrier(&mut self, warp: usize, address: u32) -> Result<&mut Mbarrier> {

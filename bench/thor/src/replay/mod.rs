@@ -60,6 +60,7 @@ pub struct Counts {
     pub loaded_bytes: u64,
     pub stored_bytes: u64,
     pub unknown_bytes: u64,
+    pub prefetched_bytes: u64,
     /// What passed between the SMs and the L2 cache, and between that and memory.
     pub l2_bytes: u64,
     pub memory_bytes: u64,
@@ -73,6 +74,7 @@ impl AddAssign for Counts {
         self.loaded_bytes += other.loaded_bytes;
         self.stored_bytes += other.stored_bytes;
         self.unknown_bytes += other.unknown_bytes;
+        self.prefetched_bytes += other.prefetched_bytes;
         self.l2_bytes += other.l2_bytes;
         self.memory_bytes += other.memory_bytes;
     }
@@ -105,7 +107,7 @@ impl Kernel {
         start: Cycle,
         memory: &mut Memory,
     ) -> Result<(Cycle, Counts)> {
-        let arguments = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address_of).collect();
+        let arguments = launch.parameters().map(address_of).collect();
         let grid = Grid { kernel: self, arguments, descriptor };
         let earlier_bytes = memory.moved_bytes;
         let mut sms: Vec<Sm> =
@@ -130,8 +132,8 @@ impl Kernel {
     }
 }
 
-fn address_of(arg: &Arg) -> u64 {
-    let (region, offset) = match *arg {
+fn address_of(arg: Arg) -> u64 {
+    let (region, offset) = match arg {
         Arg::Descriptor => (DESCRIPTOR, 0),
         Arg::Weights(span) => (WEIGHTS, span.offset),
         Arg::Arena(offset) => (ARENA, offset),

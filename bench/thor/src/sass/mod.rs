@@ -103,6 +103,7 @@ pub enum Arithmetic {
     Special(Special),
     LoadConstant,
     Add,
+    AddWide,
     MultiplyAdd,
     MultiplyWide {
         is_signed: bool,
@@ -140,7 +141,9 @@ pub enum Arithmetic {
     HighestBit,
     SpreadToPredicates,
     GatherPredicates,
-    Ballot,
+    Ballot {
+        needs_all: bool,
+    },
     Elect,
     /// Tensor memory always has room, since a block has its SM to itself.
     Succeed,
@@ -206,6 +209,7 @@ pub enum Async {
     CommitCopies,
     WaitForCopies,
     BulkCopy,
+    BulkPrefetch,
     InitBarrier,
     Arrive { expects_bytes: bool },
     WaitForPhase,

@@ -1,6 +1,6 @@
 //! What each opcode does, and which pipe it takes. One that is not listed is an error, never free.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::{Arithmetic, Async, Flow, Memory, Op, Pipe, Special};
 
@@ -36,6 +36,7 @@ impl Opcode<'_> {
             "HMMA" => 4,
             "DFMA" | "DMUL" | "DADD" | "CS2R" => 2,
             "IMAD" | "UIMAD" if self.has("WIDE") => 2,
+            "UIADD3" if self.has("64") => 2,
             "ISETP" | "UISETP" | "FSETP" | "PLOP3" | "UPLOP3" | "FCHK" | "R2P" | "BRA" | "BREAK" | "EXIT"
             | "WARPSYNC" | "RET" => 0,
             _ => 1,
@@ -58,6 +59,10 @@ impl Opcode<'_> {
         {
             return Ok((op, Pipe::None));
         }
+        ensure!(
+            !self.has("64") || matches!(name, "UIADD3" | "LDC" | "LDCU"),
+            "the time model knows only the narrow form of this instruction; add it to bench/thor/src/sass/opcodes.rs"
+        );
         let pipe = match name {
             "FADD" | "FMUL" | "FFMA" | "S2R" | "S2UR" | "LDC" | "LDCU" | "R2UR" | "NOP" | "YIELD"
             | "FENCE" | "MEMBAR" | "BRA" | "MATCH" | "REDUX" | "ELECT" | "NANOSLEEP" | "ENDCOLLECTIVE"
@@ -87,6 +92,7 @@ impl Opcode<'_> {
             "MOV" | "R2UR" => Move,
             "S2R" | "S2UR" | "CS2R" => Arithmetic::Special(special(operands.rsplit(' ').next()?)?),
             "LDC" | "LDCU" => LoadConstant,
+            "IADD3" if self.has("64") => AddWide,
             "IADD3" => Add,
             "IMAD" if keeps_high || self.has("WIDE") => MultiplyWide { is_signed, keeps_high },
             "IMAD" => MultiplyAdd,
@@ -122,7 +128,7 @@ impl Opcode<'_> {
             "FLO" if !self.has("SH") => HighestBit,
             "R2P" => SpreadToPredicates,
             "P2R" if self.0 == "P2R" => GatherPredicates,
-            "VOTE" | "VOTEU" if self.has("ANY") => Ballot,
+            "VOTE" | "VOTEU" if self.has("ANY") || self.has("ALL") => Ballot { needs_all: self.has("ALL") },
             "ELECT" => Elect,
             "TCATOMSWS" if self.has("FIND_AND_SET") => Succeed,
             "I2F" if self.has("RP") => ToFloat,
@@ -167,6 +173,7 @@ impl Opcode<'_> {
             "LDGDEPBAR" => Async::CommitCopies,
             "DEPBAR" => Async::WaitForCopies,
             "UBLKCP" if self.0.starts_with("UBLKCP.S.G") => Async::BulkCopy,
+            "UBLKPF" => Async::BulkPrefetch,
             "SYNCS" if self.has("EXCH") => Async::InitBarrier,
             "SYNCS" if self.has("ARRIVE") => Async::Arrive { expects_bytes: !self.has("A1T0") },
             "SYNCS" if self.has("TRYWAIT") => Async::WaitForPhase,

@@ -1,8 +1,5 @@
 //! A device for the real engine that computes nothing. It answers each step from the script, and moves its clock on
 //! by the step's modelled time.
-//!
-//! A hidden vector carries what the head needs to know: how many guesses it lies beyond the model's last row, and
-//! whether all of those were right.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,18 +7,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use eitri_device::backend::{Backend, DescriptorWord, Executor, Sizes, WeightBytes, Weights};
-use eitri_device::{Direction, RandomFills, Relay, Transfer};
-use eitri_ir::DRAFT;
-use eitri_ir::artifact::{Entry, Launch, Plan, Port};
-use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, Output, Row, Segment, Snapshot, Step};
+use eitri_device::{Cut, RandomFills, Relay, Transfer};
+use eitri_ir::artifact::{Entry, Launch};
+use eitri_ir::step::{Descriptor, Row, Segment, Snapshot, Step};
+use eitri_ir::{DRAFT, SHORTLIST, WHOLE_HEAD};
 
+use super::answers::{Places, Script};
 use super::ledger::{Ledger, Phase};
 use super::table::Table;
 use super::{Head, Turn};
-use crate::constants::HOST_BYTES_PER_SECOND;
+use crate::constants::{Constants, HOST_BYTES_PER_SECOND};
+use crate::steps::Work;
 
 /// Besides the transfer itself, the host copies each byte of a step's hidden vectors about twice.
 const HOST_COPIES: f64 = 2.0;
+
+/// The time that bytes take between the host and the device.
+fn crossing(constants: Constants, bytes: usize) -> f64 {
+    constants.copying(bytes) + bytes as f64 * HOST_COPIES / HOST_BYTES_PER_SECOND
+}
 
 #[derive(Default)]
 pub struct Progress {
@@ -89,31 +93,26 @@ impl Backend for ScriptedDevice {
 
     fn executor(self: Arc<Self>, entry: &Entry, sizes: &Sizes, _: Arc<Weights>) -> Result<Box<dyn Executor>> {
         Ok(Box::new(ScriptedExecutor {
-            device: self,
-            is_draft: entry.name == DRAFT,
-            plans: entry.plans.clone(),
+            entry: entry.clone(),
+            places: Places::of(&self.table.machine.artifact.manifest),
             descriptor: vec![0; sizes.descriptor.div_ceil(size_of::<u64>())],
             arena: vec![0.0; sizes.arena / size_of::<f32>()],
             written_bytes: 0,
+            last_step: Step::default(),
+            device: self,
         }))
     }
 }
 
 struct ScriptedExecutor {
     device: Arc<ScriptedDevice>,
-    is_draft: bool,
-    plans: Vec<Plan>,
+    entry: Entry,
+    places: Places,
     descriptor: Vec<u64>,
     arena: Vec<f32>,
     /// The input that the host has sent for the next step.
     written_bytes: usize,
-}
-
-/// The first words of a hidden vector.
-#[derive(Clone, Copy)]
-struct Hidden {
-    depth: usize,
-    is_right: bool,
+    last_step: Step,
 }
 
 impl ScriptedExecutor {
@@ -138,62 +137,12 @@ impl ScriptedExecutor {
         })
     }
 
-    fn row(&mut self, port: Port, row: usize) -> &mut [f32] {
-        &mut self.arena[(port.offset + row * port.row_bytes) / size_of::<f32>()..][..port.words]
-    }
-
-    /// Writes each row's hidden vector, and the best tokens of those that ask. Results may lie where inputs did.
-    fn answer(&mut self, plan: usize, step: &Step, turn: &Turn) {
-        let input = self.plans[plan].inputs.first().copied();
-        let [hidden_port, top_port] =
-            [Output::Hidden, Output::Top].map(|output| self.plans[plan].outputs[output.index()]);
-        // The MTP layer's row for a token has the position before that token's.
-        let position = |row: usize| {
-            step.committed
-                + usize::from(input.is_some())
-                + if step.is_tree { step.lineage(row).count() - 1 } else { row }
-        };
-        // No script has the vocabulary's last tokens. One follows the stop, and the others are wrong guesses.
-        let spare_token = self.device.table.machine.artifact.manifest.model.vocabulary as u32 - 1;
-        let expected = |position: usize| turn.token(position).unwrap_or(spare_token);
-        let hidden_of = |row: usize| {
-            let Some(port) = input else { return Hidden { depth: 0, is_right: true } };
-            let words = self.row(port, row);
-            Hidden {
-                depth: words[0] as usize + 1,
-                is_right: words[1] == 1.0 && step.rows[row].token == expected(position(row)),
-            }
-        };
-        let hiddens: Vec<Hidden> = (0..step.rows.len()).map(hidden_of).collect();
-        for (row, hidden) in hiddens.iter().enumerate() {
-            self.row(hidden_port, row)[..2]
-                .copy_from_slice(&[hidden.depth as f32, f32::from(hidden.is_right)]);
-        }
-        let head = self.device.head;
-        for (index, row) in step.picked().enumerate() {
-            let Hidden { depth, is_right } = hiddens[row];
-            let next = position(row) + 1;
-            let guess = head.guess(turn, next.saturating_sub(turn.prompt.tokens.len()), depth);
-            let right_rank = if depth == 0 { Some(0) } else { guess.right_rank.filter(|_| is_right) };
-            let words = self.row(top_port, index);
-            let ranks = words.len() / 2;
-            for rank in 0..ranks {
-                let token =
-                    if right_rank == Some(rank) { expected(next) } else { spare_token - 1 - rank as u32 };
-                words[rank] = f32::from_bits(token);
-                words[ranks + rank] = guess.probability(rank).ln();
-            }
-            words[2 * ranks] = 0.0;
-        }
-    }
-
-    fn phase(&self, step: &Step, turn: &Turn) -> Phase {
-        let is_prompt = step.committed + usize::from(self.is_draft) < turn.prompt.tokens.len();
-        match (self.is_draft, is_prompt || step.rows.len() > MAX_TREE_ROWS) {
-            (false, false) => Phase::Verify,
-            (false, true) => Phase::Prefill,
-            (true, false) => Phase::Draft,
-            (true, true) => Phase::MtpPrefill,
+    fn work(&self, plan: usize) -> Work {
+        match self.entry.name.as_str() {
+            DRAFT => Work::Mtp(Cut::ALL[plan * Cut::ALL.len() / self.entry.plans.len()]),
+            WHOLE_HEAD => Work::WholeHead,
+            SHORTLIST => Work::Shortlist,
+            _ => Work::Model,
         }
     }
 
@@ -217,7 +166,7 @@ impl Executor for ScriptedExecutor {
     fn run(
         &mut self,
         plan: usize,
-        results: &[Range<usize>],
+        results: Option<&[Range<usize>]>,
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()> {
@@ -227,22 +176,30 @@ impl Executor for ScriptedExecutor {
         let relay = Relay::buffer::<Vec<u8>>(relay)?.unwrap_or(&mut no_relay);
         self.take_from_relay(relay, transfers);
         let step = self.step()?;
-        self.answer(plan, &step, &turn);
+        let work = self.work(plan);
+        let vocabulary = device.table.machine.artifact.manifest.model.vocabulary as u32;
+        let script = Script { turn: &turn, head: device.head, vocabulary, places: &self.places };
+        script.answer(work, &self.entry.plans[plan], &step, &mut self.arena);
         Transfer::copy_out(transfers, bytemuck::cast_slice(&self.arena), relay);
 
         let constants = device.table.constants;
-        let crossing =
-            std::mem::take(&mut self.written_bytes) + results.iter().map(Range::len).sum::<usize>();
-        let mut host = constants.copying(crossing) + crossing as f64 * HOST_COPIES / HOST_BYTES_PER_SECOND;
+        let fetched: usize = results.into_iter().flatten().map(Range::len).sum();
+        let mut host = crossing(constants, std::mem::take(&mut self.written_bytes) + fetched);
         host += transfers.iter().map(|transfer| constants.copying(transfer.len)).sum::<f64>();
-        if transfers.iter().all(|transfer| transfer.direction != Direction::OutOfArena) {
+        if results.is_some() {
             host += constants.host_wait;
         }
-        let phase = self.phase(&step, &turn);
-        let times = device.table.time(phase.entry(), &step)?;
+        let phase = match work {
+            Work::Model if step.committed < turn.prompt.tokens.len() => Phase::Prefill,
+            Work::Model => Phase::Verify,
+            Work::Mtp(Cut::AfterStates) => Phase::MtpPrefill,
+            _ => Phase::Draft,
+        };
+        let times = device.table.time(work, &step)?;
         let ledger = &mut device.progress().ledger;
-        ledger.book_step(phase, &step, times);
+        ledger.book_step(phase, work, &step, times);
         ledger.book_host(phase, host);
+        self.last_step = step;
         Ok(())
     }
 
@@ -255,12 +212,27 @@ impl Executor for ScriptedExecutor {
         Ok(())
     }
 
+    fn finish_commit(&mut self) -> Result<()> {
+        let times = self.device.table.time(Work::DeferredCommit, &self.last_step)?;
+        self.device.progress().ledger.book_kernels(Phase::Verify, times);
+        Ok(())
+    }
+
+    fn note_listed(&mut self, place: usize, token: u32) {
+        self.places.put(place, token);
+    }
+
     fn read_state(&mut self, _: usize, _: Range<usize>, _: &mut Vec<u8>) -> Result<()> {
         bail!("the model of Thor holds no state")
     }
 
-    fn write_state(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
-        bail!("the model of Thor holds no state")
+    /// Only a shortlist is written.
+    fn write_state(&mut self, _: usize, _: usize, bytes: &[u8]) -> Result<()> {
+        self.device
+            .progress()
+            .ledger
+            .book_host(Phase::Draft, crossing(self.device.table.constants, bytes.len()));
+        Ok(())
     }
 
     fn fill_state(&mut self, _: usize, range: Range<usize>, _: Option<usize>) -> Result<()> {

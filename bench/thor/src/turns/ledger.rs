@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 
 use eitri_ir::step::Step;
-use eitri_ir::{DRAFT, STEP};
 
-use crate::steps::{Kind, Times};
+use crate::steps::{Kind, Times, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Verify,
     Draft,
     Prefill,
-    /// The MTP layer's rows for a prompt, with the first guess of its reply.
+    /// The MTP layer's keys and values for a prompt, and for the end of a reply.
     MtpPrefill,
     /// The server's own work, and the copies that restore and keep state.
     Server,
@@ -30,11 +29,6 @@ impl Phase {
             Self::Server => "Server and cache",
         }
     }
-
-    /// The entry point that takes this phase's steps.
-    pub fn entry(self) -> &'static str {
-        if matches!(self, Self::Draft | Self::MtpPrefill) { DRAFT } else { STEP }
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,7 +43,7 @@ pub struct Account {
 /// A step that the engine took, with the time that was booked for it.
 #[derive(Clone)]
 pub struct Sample {
-    pub entry: &'static str,
+    pub work: Work,
     pub step: Step,
     pub seconds: f64,
 }
@@ -63,18 +57,23 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn book_step(&mut self, phase: Phase, step: &Step, times: Times) {
+    pub fn book_step(&mut self, phase: Phase, work: Work, step: &Step, times: Times) {
         /// It is a prime, so that the samples do not fall into step with the rounds.
         const SAMPLED_EVERY: usize = 251;
+        self.book_kernels(phase, times);
         let account = self.accounts.entry(phase).or_default();
-        account.kernels = account.kernels + times;
         account.steps += 1;
         account.rows += step.rows.len();
-        self.seconds += times.total();
         let period = if phase == Phase::Draft { 10 * SAMPLED_EVERY } else { SAMPLED_EVERY };
         if account.steps.is_multiple_of(period) {
-            self.samples.push(Sample { entry: phase.entry(), step: step.clone(), seconds: times.total() });
+            self.samples.push(Sample { work, step: step.clone(), seconds: times.total() });
         }
+    }
+
+    pub fn book_kernels(&mut self, phase: Phase, times: Times) {
+        let account = self.accounts.entry(phase).or_default();
+        account.kernels = account.kernels + times;
+        self.seconds += times.total();
     }
 
     pub fn book_host(&mut self, phase: Phase, seconds: f64) {

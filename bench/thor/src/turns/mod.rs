@@ -1,5 +1,6 @@
 //! Replays recorded turns through the real scheduler, cache and drafter, on a device that is only a model.
 
+mod answers;
 mod device;
 mod head;
 mod ledger;
@@ -13,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use device::ScriptedDevice;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::Device;
-use eitri_engine::draft::DraftOptions;
+use eitri_engine::draft::{DraftCounts, DraftOptions};
 use eitri_engine::{Engine, Listener, LoadOptions, Model, Request, Sampling, Token};
 use eitri_ir::artifact::{ChatInfo, ModelInfo, SamplingDefaults};
 pub use head::Head;
@@ -42,6 +43,7 @@ pub struct Outcome {
     pub ledger: Ledger,
     pub first_token_seconds: Vec<f64>,
     pub cached_tokens: usize,
+    pub drafts: DraftCounts,
 }
 
 impl Language {
@@ -118,6 +120,7 @@ impl Language {
             ledger: std::mem::take(&mut backend.progress().ledger),
             first_token_seconds,
             cached_tokens,
+            drafts: engine.draft_counts(),
         })
     }
 }

@@ -6,13 +6,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
+use eitri_device::Cut;
 use eitri_ir::step::{MAX_TREE_ROWS, Snapshot, Step};
-use eitri_ir::{DRAFT, STEP};
 use rayon::prelude::*;
 
 use crate::constants::Constants;
 use crate::profile::chain;
-use crate::steps::{Kind, Machine, StepReplay, Times};
+use crate::steps::{Kind, Machine, StepReplay, Times, Work};
 
 pub const CONTEXT: usize = 13_500;
 /// A prefill's time is interpolated between those of these chunks. They avoid whole tiles, which would flatter it.
@@ -23,12 +23,12 @@ const CLASS_ROWS: usize = 4;
 /// What sets a class of short steps apart.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Class {
-    entry: &'static str,
+    work: Work,
     is_tree: bool,
     size: usize,
 }
 
-/// The times of one chunk of a prompt.
+/// The times of one chunk of a prompt. The MTP layer only writes its keys and values.
 #[derive(Clone, Copy)]
 struct Chunk {
     model: Times,
@@ -52,10 +52,9 @@ impl Table {
         CHUNKS.iter().rev().par_bridge().try_for_each(|&rows| self.chunk(rows).map(drop))
     }
 
-    /// The model's tree includes its commit.
-    pub fn time(&self, entry: &'static str, step: &Step) -> Result<Times> {
+    pub fn time(&self, work: Work, step: &Step) -> Result<Times> {
         let rows = step.rows.len();
-        let mut times = if rows > MAX_TREE_ROWS { self.long(entry, rows)? } else { self.short(entry, step)? };
+        let mut times = if rows > MAX_TREE_ROWS { self.long(work, rows)? } else { self.short(work, step)? };
         times[Kind::Attention] *= (step.committed + rows / 2) as f64 / (CONTEXT + rows / 2) as f64;
         if step.picked().next().is_none() {
             times[Kind::Head] = 0.0;
@@ -63,11 +62,11 @@ impl Table {
         Ok(times)
     }
 
-    fn long(&self, entry: &str, rows: usize) -> Result<Times> {
+    fn long(&self, work: Work, rows: usize) -> Result<Times> {
         let above = CHUNKS.partition_point(|&chunk| chunk < rows).clamp(1, CHUNKS.len() - 1);
         let [low, high] = [CHUNKS[above - 1], CHUNKS[above]];
         let share = (rows - low) as f64 / (high - low) as f64;
-        let own = |chunk: Chunk| if entry == DRAFT { chunk.mtp } else { chunk.model };
+        let own = |chunk: Chunk| if work == Work::Model { chunk.model } else { chunk.mtp };
         Ok(own(self.chunk(low)?) * (1.0 - share) + own(self.chunk(high)?) * share)
     }
 
@@ -77,21 +76,21 @@ impl Table {
             let step =
                 Step { snapshots: vec![Snapshot { row: rows as u32 - 5, slot: 1 }], ..chain(rows, CONTEXT) };
             let mut replay = StepReplay::new(&self.machine, &step, 1, self.constants);
-            Ok(Chunk { model: replay.times(STEP)?, mtp: replay.times(DRAFT)? })
+            Ok(Chunk { model: replay.times(Work::Model)?, mtp: replay.times(Work::Mtp(Cut::AfterStates))? })
         })
     }
 
-    fn short(&self, entry: &'static str, step: &Step) -> Result<Times> {
+    fn short(&self, work: Work, step: &Step) -> Result<Times> {
         let rows = step.rows.len();
         let class = Class {
-            entry,
+            work,
             is_tree: step.is_tree,
             size: if rows == 1 { 0 } else { rows.div_ceil(CLASS_ROWS) },
         };
         remembered(&self.classes, class, || {
             let mut sample = Step { committed: CONTEXT, ..step.clone() };
-            sample.rows[rows - 1].wants_logits = true;
-            StepReplay::new(&self.machine, &sample, 1, self.constants).times(entry)
+            sample.rows[rows - 1].wants_logits |= work == Work::Model;
+            StepReplay::new(&self.machine, &sample, 1, self.constants).times(work)
         })
     }
 }

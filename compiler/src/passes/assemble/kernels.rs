@@ -25,7 +25,7 @@ pub struct Lowered {
 
 impl Lowered {
     pub fn launches(&self, args: Vec<Arg>) -> impl Iterator<Item = Launch> {
-        self.kernels.iter().map(move |&kernel| Launch { kernel, args: args.clone() })
+        self.kernels.iter().map(move |&kernel| Launch { kernel, args: args.clone(), prefetch: None })
     }
 }
 

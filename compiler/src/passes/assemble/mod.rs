@@ -1,20 +1,24 @@
 //! Writes an optimised module as an artifact: its plans, their kernels and their weights.
 
 mod checks;
+mod heads;
 mod kernels;
+mod link;
 mod memory;
+mod prefetch;
 pub mod ptxas;
 mod weights;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use eitri_ir::artifact::{Arg, ArtifactWriter, Check, Entry, Launch, Limits, Manifest, ModelInfo, Plan};
+use eitri_ir::artifact::{ArtifactWriter, Check, Limits, Manifest, ModelInfo};
 use eitri_ir::tensor::Weights;
-use eitri_ir::{DRAFT, Function, Module, Node, Op, Signature, Value};
-use eitri_kernels_gen::{Lowering, Target};
+use eitri_ir::{DRAFT, Function, Module, Node};
+use eitri_kernels_gen::Target;
+use heads::Heads;
 use kernels::Kernels;
-use memory::Memory;
+use link::{Linker, request};
 use weights::PackedWeights;
 
 use crate::passes::assemble::ptxas::Ptxas;
@@ -35,7 +39,9 @@ pub struct Contents<'a> {
 }
 
 pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<()> {
-    let entries = flat_entries(module)?;
+    let mut entries = flat_entries(module)?;
+    let heads = entries.iter().find(|entry| entry.name == DRAFT).and_then(Heads::of);
+    entries.extend(heads.iter().flat_map(|heads| [heads.whole.clone(), heads.shortlist.clone()]));
     let checks = if contents.has_checks { checks::checks(&entries) } else { vec![] };
 
     // All the quick checks come before the long work.
@@ -79,6 +85,7 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
         kernels: kernel_table,
         entries: entries.iter().map(|function| link(function, &packed)).collect::<Result<_>>()?,
         checks: checks.into_iter().zip(checks_packed).map(check).collect::<Result<_>>()?,
+        shortlist: heads.map(|heads| Linker { target, kernels: &kernels, packed: &packed }.shortlist(&heads)),
     };
     out.finish(&manifest).with_context(unwritable)
 }
@@ -102,81 +109,6 @@ fn flat_entries(module: &Module) -> Result<Vec<Function>> {
     module.entries().map(|entry| ordered(module.inline(entry))).collect()
 }
 
-/// Asks for the kernels of some functions, and lays out the weights that they share.
-fn request(functions: &[Function], target: Target, kernels: &mut Kernels) -> Result<PackedWeights> {
-    let mut packed = PackedWeights::default();
-    for function in functions {
-        for &max_rows in target.buckets() {
-            for node in launched(function) {
-                let lowering = kernels.request(Signature::of(function, node), max_rows)?;
-                for packing in lowering.packings.iter() {
-                    packed.request(function, node, packing)?;
-                }
-            }
-        }
-        for state in function.states(&function.params) {
-            kernels.request(commit(function, state), target.buckets()[0])?;
-        }
-    }
-    Ok(packed)
-}
-
 fn launched(function: &Function) -> impl Iterator<Item = &Node> {
     function.nodes.iter().filter(|node| !node.op.is_leaf())
-}
-
-fn commit(function: &Function, state: Value) -> Signature {
-    Signature { op: Op::Commit, inputs: function.types(&[state]), outputs: function.types(&[state]) }
-}
-
-/// Joins ops to the kernels and weights that were written for them.
-struct Linker<'a> {
-    target: Target,
-    kernels: &'a Kernels,
-    packed: &'a PackedWeights,
-}
-
-impl Linker<'_> {
-    fn entry(&self, function: &Function) -> Result<Entry> {
-        let states = || function.states(&function.params);
-        let commits = states().enumerate().flat_map(|(index, state)| {
-            self.kernels
-                .get(&commit(function, state), self.target.buckets()[0])
-                .launches(vec![Arg::State(index)])
-        });
-        Ok(Entry {
-            name: function.name.clone(),
-            first_kv_index: usize::from(function.name == DRAFT),
-            states: states().map(|state| self.target.state_layout(function.ty(state))).collect(),
-            plans: self
-                .target
-                .buckets()
-                .iter()
-                .map(|&max_rows| self.plan(function, max_rows))
-                .collect::<Result<_>>()?,
-            commit: commits.collect(),
-        })
-    }
-
-    fn plan(&self, function: &Function, max_rows: usize) -> Result<Plan> {
-        let lowered = |node| self.kernels.get(&Signature::of(function, node), max_rows);
-        let ops: Vec<(&Node, &Lowering)> =
-            launched(function).map(|node| (node, &lowered(node).lowering)).collect();
-        let memory = Memory::plan(function, &ops, self.target, max_rows);
-        let mut launches: Vec<Launch> = vec![];
-        for (index, &(node, lowering)) in ops.iter().enumerate() {
-            let input =
-                |(position, &value)| match lowering.packings.iter().find(|p| p.inputs.contains(&position)) {
-                    Some(packing) => Arg::Weights(self.packed.span(function, node, packing)),
-                    None => memory.arg(value),
-                };
-            let results = node.results.iter().filter(|&&result| !function.ty(result).is_state());
-            let args =
-                node.inputs.iter().enumerate().map(input).chain(results.map(|&result| memory.arg(result)));
-            launches.extend(lowered(node).launches(args.chain(memory.temporary(index)).collect()));
-        }
-        let inputs = memory.ports(&function.params)?;
-        let outputs = memory.ports(&function.results)?;
-        Ok(Plan { max_rows, arena_bytes: memory.arena_bytes, inputs, outputs, launches })
-    }
 }

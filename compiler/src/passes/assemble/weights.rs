@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use crate::progress;
 
 /// A GPU's memory moves whole lines of 128 bytes, two at a time.
-const ALIGNMENT: usize = 256;
+pub const ALIGNMENT: usize = 256;
 
 /// Returns `None` if one of the weights is a parameter rather than a leaf.
 fn packed(function: &Function, node: &Node, packing: &Packing) -> Option<Packed> {

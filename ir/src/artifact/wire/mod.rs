@@ -5,6 +5,7 @@
 //! runners keep opening what they are able to run.
 //!
 //! Version 2 has the manifest of version 1. Its kernels take forests, and so read a longer descriptor.
+//! Version 3 only adds to it: deferred commits, prefetches and the shortlist.
 
 mod convert;
 mod v1;
@@ -13,7 +14,7 @@ use convert::Convert;
 use serde::Deserialize;
 use serde_json::error::Category;
 
-use super::Manifest;
+use super::{Entry, Manifest};
 
 /// The features that an artifact may name in `requires`. No kernel needs one so far.
 ///
@@ -39,8 +40,21 @@ struct Preamble {
 /// The format version and the JSON of a manifest.
 pub(super) fn encode(manifest: &Manifest) -> serde_json::Result<(u32, Vec<u8>)> {
     let frozen: v1::Manifest = manifest.clone().convert();
-    let version = if manifest.limits.max_segments == 1 { 1 } else { 2 };
-    Ok((version, serde_json::to_vec(&frozen)?))
+    Ok((lowest_version(manifest), serde_json::to_vec(&frozen)?))
+}
+
+fn lowest_version(manifest: &Manifest) -> u32 {
+    let mut entries = manifest.entries.iter().chain(manifest.checks.iter().map(|check| &check.entry));
+    let is_of_version_3 = |entry: &Entry| {
+        !entry.deferred_commit.is_empty() || entry.launches().any(|launch| launch.prefetch.is_some())
+    };
+    if manifest.shortlist.is_some() || entries.any(is_of_version_3) {
+        3
+    } else if manifest.limits.max_segments > 1 {
+        2
+    } else {
+        1
+    }
 }
 
 pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable> {
@@ -49,7 +63,7 @@ pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable>
         return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
     }
     let decoded = match version {
-        1 | 2 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        1..=3 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
         _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
     };
     decoded.map_err(|error| match error.classify() {

@@ -1,4 +1,5 @@
-//! The manifest of format versions 1 and 2. Users have stored files of them, so these types must never change.
+//! The manifest of format versions 1 to 3. Users have stored files of them, so nothing here may change or go.
+//! What version 3 added is left out where it is empty, so a manifest without it is one of version 2.
 //! `docs/artifact.md` says what each field means.
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,14 @@ frozen! {
         kernels: Vec<Kernel>,
         entries: Vec<Entry>,
         checks: Vec<Check>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shortlist: Option<Shortlist>,
+    }
+
+    struct Shortlist {
+        head: Span,
+        layout: WeightLayout,
+        places: usize,
     }
 
     struct Limits {
@@ -147,11 +156,14 @@ frozen! {
         states: Vec<StateLayout>,
         plans: Vec<Plan>,
         commit: Vec<Launch>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        deferred_commit: Vec<Launch>,
     }
 
     enum StateLayout {
         Paged { page_bytes: usize },
         Slotted { log_bytes: usize, slot_bytes: usize },
+        Shared { bytes: usize },
     }
 
     struct Plan {
@@ -172,6 +184,8 @@ frozen! {
     struct Launch {
         kernel: usize,
         args: Vec<Arg>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        prefetch: Option<Span>,
     }
 
     enum Arg {
@@ -275,7 +289,9 @@ impl Convert<ChatInfo> for live::ChatInfo {
 
 twins!(struct Manifest {
     compiler, requires, limits, model, device, roofline, formats, ir, definition, weights, kernels, entries, checks,
+    shortlist,
 });
+twins!(struct Shortlist { head, layout, places });
 twins!(struct Limits { page_tokens, max_rows, max_tree_rows, max_picked, max_snapshots, max_segments });
 twins!(struct Span { offset, len });
 twins!(struct ModelInfo { name, revision, vocabulary, max_context, stop_tokens, sampling, tokenizer, chat });
@@ -295,11 +311,11 @@ twins!(
     }
 );
 twins!(struct Cubin { architecture, code, registers, spill_bytes });
-twins!(struct Entry { name, first_kv_index, states, plans, commit });
-twins!(enum StateLayout { Paged { page_bytes }, Slotted { log_bytes, slot_bytes } });
+twins!(struct Entry { name, first_kv_index, states, plans, commit, deferred_commit });
+twins!(enum StateLayout { Paged { page_bytes }, Slotted { log_bytes, slot_bytes }, Shared { bytes } });
 twins!(struct Plan { max_rows, arena_bytes, inputs, outputs, launches });
 twins!(struct Port { offset, row_bytes, words, extent });
-twins!(struct Launch { kernel, args });
+twins!(struct Launch { kernel, args, prefetch });
 twins!(
     enum Arg {
         Descriptor,

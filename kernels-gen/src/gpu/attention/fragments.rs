@@ -1,6 +1,5 @@
 //! Attention on `mma.sync`: a block gathers entries into a ring, and each warp takes 16 queries through them.
 
-use eitri_ir::number::BLOCK;
 use eitri_ir::operands::attention::CACHE;
 
 use super::shares::{Shares, Task, Tile};
@@ -9,7 +8,7 @@ use crate::Checked;
 use crate::emit::{Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::pipeline::Pipeline;
-use crate::gpu::ptx::{self, VECTOR_BYTES, WARP};
+use crate::gpu::ptx::WARP;
 use crate::gpu::{Bucket, Stage};
 
 const MAX_WARPS: usize = 8;
@@ -37,16 +36,6 @@ pub fn stage(shares: Shares, bucket: Bucket) -> Checked<Stage> {
         });
     });
     Ok(stage.with_shared(tiling.shared_bytes()).on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops))
-}
-
-/// A window has the queries of one row, so small blocks take them, many to an SM.
-pub fn windows_stage(shares: Shares, bucket: Bucket) -> Stage {
-    let tiling = Tiling::new(shares, shares.group.div_ceil(WARP_QUERIES), 0);
-    let heads = shares.pages.heads;
-    let stage = Stage::new(bucket.max_rows * heads, tiling.warps * WARP, move |f| {
-        f.each_task(f.rows * heads, |index| tiling.run(f, shares.window_task(f, tiling.tile(), index)));
-    });
-    stage.with_shared(tiling.shared_bytes()).named("windows")
 }
 
 /// Shared memory holds the task's queries, then the ring of keys and values.
@@ -79,14 +68,11 @@ impl Tiling {
         let shares = self.shares;
         let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
         let ends = own.map(|query| shares.visible_end(f, task, query));
-        let softmax = Softmax { f, shares, queries: f.shared, visible: (task.segment.first_kv_index, ends) };
+        let named = (f.warp * WARP_QUERIES + f.lane % WARP_QUERIES).min(task.queries - 1);
+        let query = f.shared + named * warp_softmax::query_stride(shares.pages);
+        let softmax = Softmax { f, shares, query, visible: (task.segment.first_kv_index, ends) };
 
-        let blocks = shares.pages.dim / BLOCK;
-        f.spread(task.queries.div_ceil(WARP_QUERIES) * (WARP_QUERIES * blocks), |item| {
-            let query = item / blocks;
-            let column = item % blocks * BLOCK;
-            softmax.stage_query(query, column, shares.query(f, task, query, column));
-        });
+        warp_softmax::stage_queries(f, shares, task, f.shared);
         let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);
         let state = self.pipeline.run(
             f,
@@ -94,10 +80,12 @@ impl Tiling {
             &softmax.start(),
             |block, stage| self.gather(f, task, task.block_start(block), stage),
             |block, stage, state| {
-                k.update_when(has_queries, state, || softmax.absorb(state, task.block_start(block), stage))
+                let entries = |key: Int<'k>| stage + key * warp_softmax::entry_stride(shares.pages);
+                k.update_when(has_queries, state, || softmax.absorb(state, task.block_start(block), &entries))
             },
         );
-        softmax.store(&state, own.map(|query| (query.lt(task.queries), shares.partial_of(f, task, query))));
+        let partial = |query: Int<'k>| shares.partial(f, task.share, task.head, task.first_query + query);
+        softmax.store(&state, own.map(|query| (query.lt(task.queries), partial(query))));
     }
 
     /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.
@@ -117,9 +105,7 @@ impl Tiling {
         let entry = pages.entry(f.pointer(CACHE), segment, task.head, kv_index);
         let staged = stage + f.lane * warp_softmax::entry_stride(pages);
         f.spread_warps(pages.chunks(), |chunk| {
-            ptx::copy_async(staged + chunk * VECTOR_BYTES, entry.key_chunk(chunk), Some(is_valid));
-            let staged_value = staged + (chunk + pages.chunks()) * VECTOR_BYTES;
-            ptx::copy_async(staged_value, entry.value_chunk(chunk), Some(is_valid));
+            warp_softmax::stage_chunk(pages, staged, entry, chunk, is_valid)
         });
     }
 }

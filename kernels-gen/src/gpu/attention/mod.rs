@@ -12,6 +12,7 @@ mod shares;
 mod tensor_memory;
 mod thread_softmax;
 mod warp_softmax;
+mod windows;
 
 use eitri_ir::Signature;
 use eitri_ir::gpu::MatmulKind;
@@ -27,7 +28,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         (true, true) => return Ok((vec![tensor_memory::stage(shares, bucket)], 0)),
         (true, false) => vec![
             tensor_memory::stage(shares, bucket),
-            fragments::windows_stage(shares, bucket),
+            windows::stage(shares, bucket),
             shares.merge_stage(bucket),
         ],
         (false, _) => vec![fragments::stage(shares, bucket)?, shares.merge_stage(bucket)],

@@ -9,20 +9,21 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Format, Signature, Slice};
 
 use crate::elementwise::source_column;
-use crate::emit::{Float, Int, Ptr};
+use crate::emit::{Float, Int, Integer, Operand, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::kv::Pages;
-use crate::gpu::ptx::{self, VECTOR_BYTES};
-use crate::gpu::{Bucket, Stage};
-use crate::gpu_math::exp2;
+use crate::gpu::ptx;
+use crate::gpu::{Bucket, Stage, prefetch};
+use crate::gpu_math::{exp2, reciprocal};
 use crate::math::sigmoid;
 use crate::step::SegmentView;
 use crate::{Checked, shapes};
 
-const WINDOW: usize = MAX_TREE_ROWS;
+pub const WINDOW: usize = MAX_TREE_ROWS;
 /// A larger head's sums would not fit a thread's registers, or tensor memory.
 const MAX_DIM: usize = 256;
 const MAX_GROUP: usize = 64;
+const MERGE_PREFETCH_BYTES: usize = 2 << 20;
 /// This is finite, so that a block with no visible key changes nothing.
 pub const NO_SCORE: f32 = -1e30;
 
@@ -34,7 +35,7 @@ pub struct Shares {
     pub splits: usize,
     /// Prefill has no trees, so its rows need no windows.
     pub has_windows: bool,
-    gate: Option<Slice>,
+    pub gate: Option<Slice>,
 }
 
 /// Some queries of one KV head, counted row by row, and the KV indices that they go through.
@@ -52,6 +53,30 @@ pub struct Task<'k> {
     pub end: Int<'k>,
     /// A query sees the entries up to this many before its own.
     pub lag: Int<'k>,
+}
+
+const MEANS_BYTES: usize = BLOCK * size_of::<u16>();
+const SUMMARY_BYTES: usize = 2 * size_of::<f32>();
+
+/// Where one query's result over one share lies.
+#[derive(Clone, Copy)]
+pub struct Partial<'k> {
+    means: Ptr<'k>,
+    table_bytes: usize,
+    /// It has the score whose weight is 1, and the sum of weights.
+    pub summary: Ptr<'k>,
+}
+
+impl<'k> Partial<'k> {
+    /// The weighted means of the block of values at `column`, in f16.
+    pub fn means(self, column: impl Operand<'k, Integer>) -> Ptr<'k> {
+        self.means + column.like(self.means.k.index(0)) / BLOCK * self.table_bytes
+    }
+}
+
+/// What turns weighted sums into means. They are zero where no key was seen.
+pub fn inverse_of_total(total: Float<'_>) -> Float<'_> {
+    total.gt(0.0).select(reciprocal(total), 0.0)
 }
 
 /// The queries that a skeleton takes at once, and the keys.
@@ -115,7 +140,7 @@ impl Shares {
     }
 
     /// A segment has the most rows if each of the others has one.
-    fn tiles<'k>(self, f: &Frame<'k>, tile: Tile) -> Int<'k> {
+    pub fn tiles<'k>(self, f: &Frame<'k>, tile: Tile) -> Int<'k> {
         ((f.rows + 1 - f.segment_count()) * self.group).div_ceil(tile.queries)
     }
 
@@ -179,23 +204,25 @@ impl Shares {
         task.segment.first_kv_index + f.step.position(row) + 1 - task.lag
     }
 
-    /// A partial result is the weighted sum of values, then the score of weight 1 and the sum of weights.
-    fn partial_bytes(self) -> usize {
-        self.pages.dim * size_of::<f32>() + VECTOR_BYTES
+    /// The temporary has a table for each block of a head's columns, and then one of summaries. Each has every
+    /// share, KV head and query, so that a warp's queries lie side by side.
+    fn table_items(self, bucket: Bucket) -> usize {
+        self.count() * self.heads() * bucket.max_rows
     }
 
     pub fn partials_bytes(self, bucket: Bucket) -> usize {
-        bucket.max_rows * self.heads() * self.count() * self.partial_bytes()
+        self.table_items(bucket) * (Format::F16.element_bytes(self.pages.dim) + SUMMARY_BYTES)
     }
 
-    fn partial<'k>(self, f: &Frame<'k>, row: Int<'k>, head: Int<'k>, share: Int<'k>) -> Ptr<'k> {
-        f.temporary().nth((row * self.heads() + head) * self.count() + share, self.partial_bytes())
-    }
-
-    /// Where the partial result of one of a task's queries goes.
-    pub fn partial_of<'k>(self, f: &Frame<'k>, task: Task<'k>, query: Int<'k>) -> Ptr<'k> {
-        let (row, head) = self.locate(task, query);
-        self.partial(f, row, head, task.share)
+    /// `query` counts row by row through the whole step.
+    pub fn partial<'k>(self, f: &Frame<'k>, share: Int<'k>, kv_head: Int<'k>, query: Int<'k>) -> Partial<'k> {
+        let item = (share * self.pages.heads + kv_head) * (f.bucket.max_rows * self.group) + query;
+        let table_bytes = self.table_items(f.bucket) * MEANS_BYTES;
+        Partial {
+            means: f.temporary() + item * MEANS_BYTES,
+            table_bytes,
+            summary: f.temporary() + (self.pages.dim / BLOCK * table_bytes) + item * SUMMARY_BYTES,
+        }
     }
 
     /// Which column of a block `mma.sync` sees as its `index`-th, and a partial result holds there. Widening a word
@@ -219,32 +246,43 @@ impl Shares {
     }
 
     pub fn merge_stage(self, bucket: Bucket) -> Stage {
-        let blocks = self.heads() * self.pages.dim / BLOCK;
-        let stage = Stage::of_items(bucket.max_rows * blocks, move |f| {
-            f.each_item(f.rows * blocks, |item| {
-                let row = item / blocks;
-                let column = item % blocks * BLOCK;
-                let mixed = self.merge(f, row, column / self.pages.dim, column % self.pages.dim);
-                f.output(0).store(row, column, Self::gated(mixed, self.gate(f, row, column)));
+        let dim = self.pages.dim;
+        let blocks = self.pages.heads * dim / BLOCK;
+        let stage = Stage::of_items(bucket.max_rows * self.group * blocks, move |f| {
+            prefetch::all_stripes(f);
+            let queries = f.rows * self.group;
+            f.each_item(queries * blocks, |item| {
+                let query = item % queries;
+                let kv_head = item / queries * BLOCK / dim;
+                let column = item / queries * BLOCK % dim;
+                let row = query / self.group;
+                let result_column = (kv_head * self.group + query % self.group) * dim + column;
+                let gate = self.gate(f, row, result_column);
+                let mixed = self.merge(f, |share| self.partial(f, share, kv_head, query), column);
+                f.output(0).store(row, result_column, Self::gated(mixed, gate));
             });
         });
-        stage.named("merge")
+        stage.named("merge").prefetching(prefetch::stripes(MERGE_PREFETCH_BYTES), bucket)
     }
 
-    /// The block at `column` of a head's result, from its partial results in order.
-    fn merge<'k>(self, f: &Frame<'k>, row: Int<'k>, head: Int<'k>, column: Int<'k>) -> Float<'k> {
+    /// The block at `column` of a query's result, from its partial results in order.
+    fn merge<'k>(
+        self,
+        f: &Frame<'k>,
+        partial: impl Fn(Int<'k>) -> Partial<'k>,
+        column: Int<'k>,
+    ) -> Float<'k> {
         let k = f.k;
-        let partial = |share| self.partial(f, row, head, share);
-        let summary = |share| partial(share).words(self.pages.dim).floats(2);
         let greatest = k.fold(0..self.count(), 1, &[k.float(NO_SCORE)], |share, max| {
-            vec![summary(share).lane(0).max(max[0])]
+            vec![partial(share).summary.floats(1).max(max[0])]
         })[0];
         let sums = k.fold(0..self.count(), 1, &[k.zeros(BLOCK), k.float(0.0)], |share, sums| {
-            let weight = exp2(summary(share).lane(0) - greatest);
-            let terms = [partial(share).words(column).floats(BLOCK), summary(share).lane(1)];
-            terms.into_iter().zip(sums).map(|(term, &sum)| term.mul_add(weight, sum)).collect()
+            let summary = partial(share).summary.floats(2);
+            let weight = exp2(summary.lane(0) - greatest) * summary.lane(1);
+            let means = partial(share).means(column).ints(32, BLOCK / 2).as_ints(16).as_floats().convert(32);
+            vec![means.mul_add(weight, sums[0]), sums[1] + weight]
         });
         let stored_at = |column| (0..BLOCK).find(|&index| self.column_of(index) == column);
-        (sums[0] * (k.float(self.reduction(f)) / sums[1])).shuffle((0..BLOCK).filter_map(stored_at))
+        (sums[0] * reciprocal(sums[1])).shuffle((0..BLOCK).filter_map(stored_at))
     }
 }

@@ -11,15 +11,16 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::operands::attention::CACHE;
 use eitri_ir::step::PAGE_TOKENS;
 
-use super::shares::{Shares, Task, Tile};
+use super::shares::{Shares, Task, Tile, inverse_of_total};
 use super::thread_softmax::{Softmax, encode, terms};
 use crate::emit::{Float, Int, Ptr};
+use crate::even_part;
 use crate::gpu::frame::Frame;
 use crate::gpu::handover::Handover;
 use crate::gpu::kv::Pages;
 use crate::gpu::ptx::tcgen05::{self, Element, MatrixDescriptor, Product, Source, Tmem};
-use crate::gpu::ptx::{self, CORE_BYTES, CORE_ROWS, VECTOR_BYTES, WARP};
-use crate::gpu::{Bucket, Stage};
+use crate::gpu::ptx::{self, CORE_BYTES, CORE_ROWS, Half, VECTOR_BYTES, WARP};
+use crate::gpu::{Bucket, Stage, prefetch};
 
 const QUERIES: usize = 128;
 const SOFTMAX_WARPS: usize = QUERIES / WARP;
@@ -45,6 +46,7 @@ const SUMS_COLUMN: usize = 256;
 
 /// A thread has this many loads of blocks in flight when it stages queries or gates its result.
 const BATCH_BLOCKS: usize = 8;
+const PREFETCH_BYTES: usize = 12 << 20;
 /// FlashAttention-4 keeps this up on Thor in f16, and two FP8 terms take as long.
 const TERAFLOPS: u32 = 146;
 
@@ -59,6 +61,7 @@ pub fn stage(shares: Shares, bucket: Bucket) -> Stage {
     })
     .with_shared(CONTROL_BYTES + sizes.query_bytes() + (KEY_BUFFERS + VALUE_BUFFERS) * sizes.buffer_bytes())
     .on_tensor_cores(TERAFLOPS)
+    .prefetching(prefetch::stripes(PREFETCH_BYTES), bucket)
 }
 
 #[derive(Clone, Copy)]
@@ -90,9 +93,10 @@ impl Sizes {
     }
 }
 
-/// How many tasks a block has taken so far, and how many blocks of keys.
+/// A task's number, and how many tasks and blocks of keys its thread block has taken before it.
 #[derive(Clone, Copy)]
 struct Turns<'k> {
+    index: Int<'k>,
     task: Int<'k>,
     block: Int<'k>,
 }
@@ -154,7 +158,7 @@ impl<'a, 'k> Block<'a, 'k> {
         f.k.fold(f.block..self.shares.split_tasks(f, tile), f.blocks, &[f.k.index(0); 2], |index, turns| {
             let task = self.shares.split_task(f, tile, index);
             f.k.update_when(task.queries.gt(0), turns, || {
-                body(task, Turns { task: turns[0], block: turns[1] });
+                body(task, Turns { index, task: turns[0], block: turns[1] });
                 vec![turns[0] + 1, turns[1] + blocks(task)]
             })
         });
@@ -184,6 +188,10 @@ impl<'a, 'k> Block<'a, 'k> {
         let f = self.f;
         let Sizes { pages, .. } = self.sizes;
         let last_page = task.segment.kv_index(task.segment.last_row()) / PAGE_TOKENS;
+        // One tile of queries keeps memory busy. Each further one reads the same keys, and leaves it time.
+        let tiles = self.shares.tiles(f, self.sizes.tile);
+        let stripes = tiles - 1;
+        let is_read_once = f.ends_its_run(turns.index, tiles) & f.k.truth(!f.bucket.is_prefill());
         f.k.each(f.k.index(0)..blocks(task), |block| {
             let turn = turns.block + block;
             let first_page = task.block_start(block) / PAGE_TOKENS;
@@ -197,11 +205,14 @@ impl<'a, 'k> Block<'a, 'k> {
                 filled.arrive_expecting(f.k.index(self.sizes.buffer_bytes()));
                 for (page, &panel) in key_panels.iter().enumerate() {
                     let bytes = pages.panel_bytes();
-                    filled.bulk_copy(staged + page * bytes, panel + offset, f.k.index(bytes), false);
+                    filled.bulk_copy(staged + page * bytes, panel + offset, f.k.index(bytes), is_read_once);
                 }
             };
             copy(self.keys, self.staged_keys(turn), 0);
             copy(self.values, self.staged_values(turn), pages.panel_bytes());
+            f.k.each(f.k.index(0)..stripes, |index| {
+                prefetch::stripe(f, (turn * stripes + index) * f.blocks + f.block)
+            });
         });
     }
 
@@ -320,31 +331,29 @@ impl<'a, 'k> Block<'a, 'k> {
         let pages = self.sizes.pages;
         let blocks = pages.dim / BLOCK;
         let items = task.queries.div_ceil(CORE_ROWS) * (CORE_ROWS * blocks);
-        f.k.each_by(f.thread..items, BATCH_BLOCKS * QUERIES, |first| {
+        let batch = even_part(blocks, BATCH_BLOCKS);
+        f.k.each_by(f.thread..items, batch * QUERIES, |first| {
             let load = |index: usize| {
                 let item = first + index * QUERIES;
                 let query = item / (CORE_ROWS * blocks) * CORE_ROWS + item % CORE_ROWS;
                 let column = item / CORE_ROWS % blocks * BLOCK;
                 (item, self.shares.query(f, task, query, column))
             };
-            for (item, block) in (0..BATCH_BLOCKS).map(load).collect::<Vec<_>>() {
+            for (item, block) in (0..batch).map(load).collect::<Vec<_>>() {
                 let core = item / CORE_ROWS * (pages.chunks() / blocks);
                 let place = self.staged_queries() + (core * CORE_BYTES + item % CORE_ROWS * VECTOR_BYTES);
                 let numbers: Vec<Float> = block.each_lane().collect();
-                f.k.when(item.lt(items), || {
-                    for (term, words) in encode(pages.format, &numbers).into_iter().enumerate() {
-                        for (index, chunk) in ptx::chunks_of(Int::of_lanes(words)).enumerate() {
-                            (place + (term * self.sizes.query_term_bytes() + index * CORE_BYTES))
-                                .store(chunk);
-                        }
+                for (term, words) in encode(pages.format, &numbers).into_iter().enumerate() {
+                    for (index, chunk) in ptx::chunks_of(Int::of_lanes(words)).enumerate() {
+                        (place + (term * self.sizes.query_term_bytes() + index * CORE_BYTES)).store(chunk);
                     }
-                });
+                }
             }
         });
     }
 
     fn fade(&self, sums: Tmem<'k>, fading: Float<'k>) {
-        let columns = crate::even_part(self.sizes.pages.dim, 64);
+        let columns = even_part(self.sizes.pages.dim, 64);
         self.f.k.each_by(0..self.sizes.pages.dim, columns, |first| {
             let faded: Vec<Float> =
                 sums.column(first).load(columns).into_iter().map(|sum| sum * fading).collect();
@@ -356,14 +365,18 @@ impl<'a, 'k> Block<'a, 'k> {
         let f = self.f;
         let dim = self.sizes.pages.dim;
         let exists = f.thread.lt(task.queries);
-        let partial = self.shares.partial_of(f, task, f.thread);
+        let partial = self.shares.partial(f, task.share, task.head, task.first_query + f.thread);
+        let factor = inverse_of_total(softmax.total);
         f.k.each_by(0..dim, BLOCK, |column| {
             let block = sums.column(column).load(BLOCK);
-            let block = Float::of_lanes((0..BLOCK).map(|index| block[self.shares.column_of(index)]));
-            f.k.when(exists, || partial.words(column).store(block));
+            let mean = |index: usize| block[self.shares.column_of(index)] * factor;
+            let means = Int::of_lanes(
+                (0..BLOCK).step_by(2).map(|index| Half::F16.pack(mean(index), mean(index + 1))),
+            );
+            f.k.when(exists, || partial.means(column).store(means));
             ptx::sync_warp(f.k);
         });
-        f.k.when(exists, || partial.words(dim).store(Float::of_lanes(softmax.state())));
+        f.k.when(exists, || partial.summary.store(Float::of_lanes(softmax.state())));
     }
 
     /// With one share there is nothing to merge.
@@ -371,8 +384,8 @@ impl<'a, 'k> Block<'a, 'k> {
         let f = self.f;
         let dim = self.sizes.pages.dim;
         let (row, head) = self.shares.locate(task, f.thread);
-        let share_of_weight = f.k.float(1.0) / softmax.total;
-        let batch = crate::even_part(dim / BLOCK, BATCH_BLOCKS);
+        let share_of_weight = inverse_of_total(softmax.total);
+        let batch = even_part(dim / BLOCK, BATCH_BLOCKS);
         f.k.each_by(0..dim, batch * BLOCK, |first| {
             let columns: Vec<Int> = (0..batch).map(|index| first + index * BLOCK).collect();
             let gates: Vec<_> =

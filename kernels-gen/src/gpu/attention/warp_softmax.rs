@@ -8,10 +8,10 @@ use std::f32::consts::LOG2_E;
 use eitri_ir::Format;
 use eitri_ir::number::BLOCK;
 
-use super::shares::{NO_SCORE, Shares};
+use super::shares::{NO_SCORE, Partial, Shares, Task, inverse_of_total};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
-use crate::gpu::kv::Pages;
+use crate::gpu::kv::{Entry, Pages};
 use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
 use crate::gpu_math::exp2;
 
@@ -30,28 +30,54 @@ pub fn entry_stride(pages: Pages) -> usize {
     pages.entry_bytes() + VECTOR_BYTES
 }
 
+/// Has the block stage a task's queries, from `queries` on.
+pub fn stage_queries<'k>(f: &Frame<'k>, shares: Shares, task: Task<'k>, queries: Ptr<'k>) {
+    let blocks = shares.pages.dim / BLOCK;
+    f.spread(task.queries * blocks, |item| {
+        let query = item / blocks;
+        let column = item % blocks * BLOCK;
+        let block =
+            shares.query(f, task, query, column).shuffle((0..BLOCK).map(|index| shares.column_of(index)));
+        (queries + (query * query_stride(shares.pages) + column * 2)).store(Half::F16.pack_all(block));
+    });
+}
+
+/// Starts to copy one chunk of a key and of its value to `staged`, or to write zeros there unless `is_valid`.
+pub fn stage_chunk<'k>(pages: Pages, staged: Ptr<'k>, entry: Entry<'k>, chunk: Int<'k>, is_valid: Int<'k>) {
+    ptx::copy_async(staged + chunk * VECTOR_BYTES, entry.key_chunk(chunk), Some(is_valid));
+    ptx::copy_async(
+        staged + (chunk + pages.chunks()) * VECTOR_BYTES,
+        entry.value_chunk(chunk),
+        Some(is_valid),
+    );
+}
+
+/// Says where each of a block's entries lies in shared memory: its key, and then its value.
+pub type Entries<'a, 'k> = &'a dyn Fn(Int<'k>) -> Ptr<'k>;
+
 /// A lane's state is the greatest scores of its two queries, its share of their sums of weights,
 /// and then its tiles of weighted values.
 pub struct Softmax<'f, 'k> {
     pub f: &'f Frame<'k>,
     pub shares: Shares,
-    pub queries: Ptr<'k>,
+    /// The staged query that this lane names to `ldmatrix`: that of its number modulo 16.
+    pub query: Ptr<'k>,
     /// This is the first visible KV index, and for each of the lane's queries the end of the visible ones.
     pub visible: (Int<'k>, [Int<'k>; 2]),
 }
 
 impl<'k> Softmax<'_, 'k> {
-    pub fn stage_query(&self, query: Int<'k>, column: Int<'k>, block: Float<'k>) {
-        let words = Half::F16.pack_all(block.shuffle((0..BLOCK).map(|index| self.shares.column_of(index))));
-        (self.queries + (query * query_stride(self.shares.pages) + column * 2)).store(words);
-    }
-
     pub fn start(&self) -> Vec<Float<'k>> {
         let k = self.f.k;
         [vec![k.float(NO_SCORE); 2], vec![k.float(0.0); 2 + self.shares.pages.dim / 2]].concat()
     }
 
-    pub fn absorb(&self, state: &[Float<'k>], block_start: Int<'k>, entries: Ptr<'k>) -> Vec<Float<'k>> {
+    pub fn absorb(
+        &self,
+        state: &[Float<'k>],
+        block_start: Int<'k>,
+        entries: Entries<'_, 'k>,
+    ) -> Vec<Float<'k>> {
         let maxima = &state[..2];
         let totals = &state[2..4];
         let mixed = &state[4..];
@@ -84,15 +110,15 @@ impl<'k> Softmax<'_, 'k> {
     }
 
     /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
-    fn scores(&self, block_start: Int<'k>, entries: Ptr<'k>) -> [Tile<'k>; KEY_TILES] {
+    fn scores(&self, block_start: Int<'k>, entries: Entries<'_, 'k>) -> [Tile<'k>; KEY_TILES] {
         let Self { f, shares, visible: (start, ends), .. } = *self;
         let pages = shares.pages;
-        let row = f.warp * WARP_QUERIES + f.lane % WARP_QUERIES;
-        let queries = self.queries + (row * query_stride(pages) + f.lane / WARP_QUERIES * VECTOR_BYTES);
+        let queries = self.query + f.lane / WARP_QUERIES * VECTOR_BYTES;
+        let key_rows = self.key_rows(entries);
         let products =
             (0..pages.dim).step_by(BLOCK).fold([[f.k.float(0.0); 4]; KEY_TILES], |tiles, column| {
                 let a = ptx::load_matrices(queries, column * 2, false);
-                let keys = self.keys(entries, column);
+                let keys = self.keys(&key_rows, column);
                 std::array::from_fn(|tile| ptx::mma(Half::F16, a, keys[tile], tiles[tile]))
             });
         let scale = LOG2_E * shares.reduction(f) / (pages.dim as f32).sqrt();
@@ -105,29 +131,35 @@ impl<'k> Softmax<'_, 'k> {
         })
     }
 
-    /// Loads the block at `column` of each group of eight keys.
-    fn keys(&self, entries: Ptr<'k>, column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
+    /// What the lane names to `ldmatrix` for the keys. A block of f16 takes two loads.
+    fn key_rows(&self, entries: Entries<'_, 'k>) -> Vec<Ptr<'k>> {
         let lane = self.f.lane;
-        let stride = entry_stride(self.shares.pages);
-        let offset = self.shares.pages.format.element_bytes(column);
         if self.shares.pages.format == Format::E4m3 {
-            return ptx::load_matrices(entries + lane * stride, offset, false)
-                .map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes));
+            return vec![entries(lane)];
         }
-        let row = entries + ((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * VECTOR_BYTES);
-        let words = [0, 16].map(|first| ptx::load_matrices(row, offset + first * stride, false));
+        [0, 16].map(|first| entries(lane / 16 * 8 + lane % 8 + first) + lane / 8 % 2 * VECTOR_BYTES).into()
+    }
+
+    /// Loads the block at `column` of each group of eight keys.
+    fn keys(&self, rows: &[Ptr<'k>], column: usize) -> [[Int<'k>; 2]; KEY_TILES] {
+        let format = self.shares.pages.format;
+        let words: Vec<[Int; 4]> =
+            rows.iter().map(|&row| ptx::load_matrices(row, format.element_bytes(column), false)).collect();
+        if format == Format::E4m3 {
+            return words[0].map(|codes| ptx::widen_e4m3(self.f.bucket.gpu, codes));
+        }
         std::array::from_fn(|tile| words.as_flattened().as_chunks().0[tile])
     }
 
     /// Loads the 16 values from `first`, eight columns at a time, as the iterator is advanced.
-    fn values(&self, entries: Ptr<'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
+    fn values(&self, entries: Entries<'_, 'k>, first: usize) -> impl Iterator<Item = [Int<'k>; 2]> {
         let lane = self.f.lane;
-        let stride = entry_stride(self.shares.pages);
+        let entry = entries(lane % STEP_KEYS + first);
         let bytes = self.shares.pages.entry_bytes() / 2;
         (0..bytes).step_by(2 * VECTOR_BYTES).flat_map(move |offset| {
             let vectors = (bytes - offset).min(2 * VECTOR_BYTES) / VECTOR_BYTES;
-            let row = entries + (lane % STEP_KEYS * stride + lane / STEP_KEYS % vectors * VECTOR_BYTES);
-            let words = ptx::load_matrices(row, first * stride + bytes + offset, true);
+            let row = entry + lane / STEP_KEYS % vectors * VECTOR_BYTES;
+            let words = ptx::load_matrices(row, bytes + offset, true);
             let pairs = words.as_chunks::<2>().0[..vectors].iter().copied();
             if self.shares.pages.format != Format::E4m3 {
                 return pairs.collect::<Vec<_>>();
@@ -138,19 +170,18 @@ impl<'k> Softmax<'_, 'k> {
     }
 
     /// `partials` says for each of the lane's queries whether it exists, and where its result goes.
-    pub fn store(&self, state: &[Float<'k>], partials: [(Int<'k>, Ptr<'k>); 2]) {
+    pub fn store(&self, state: &[Float<'k>], partials: [(Int<'k>, Partial<'k>); 2]) {
         let f = self.f;
         for (query, (exists, partial)) in partials.into_iter().enumerate() {
             let total = ptx::across_quad(state[2 + query], |a, b| a + b);
+            let factor = inverse_of_total(total) * self.shares.reduction(f);
             f.k.when(exists, || {
                 for (index, tile) in state[4..].chunks(4).enumerate() {
-                    partial
-                        .words(f.lane % 4 * 2)
-                        .words(8 * index)
-                        .store(Float::of_lanes([tile[2 * query], tile[2 * query + 1]]));
+                    let pair = Half::F16.pack(tile[2 * query] * factor, tile[2 * query + 1] * factor);
+                    (partial.means(8 * index) + index % 2 * VECTOR_BYTES).words(f.lane % 4).store(pair);
                 }
                 f.k.when((f.lane % 4).eq(0), || {
-                    partial.words(self.shares.pages.dim).store(Float::of_lanes([state[query], total]))
+                    partial.summary.store(Float::of_lanes([state[query], total]))
                 });
             });
         }

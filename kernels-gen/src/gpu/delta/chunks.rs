@@ -4,17 +4,16 @@
 //! result is already the next one's first operand: a lane has columns g and g + 8 of its panel, for
 //! rows 2t and 2t + 1 of each half of the chunk.
 
-use eitri_ir::number::BLOCK;
 use eitri_ir::operands::gated_delta::{STATE, Z};
 
 use super::mixer::Mixer;
 use super::prepare::{self, CHUNK, Halves, HeadPart, Record};
-use super::state::{Panel, tiles};
+use super::state::{Panel, swap_middle, tiles};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::activations::Floats;
 use crate::gpu::frame::Frame;
 use crate::gpu::pipeline::{Pipeline, copy_run};
-use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
+use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, VECTOR_FLOATS, WARP};
 use crate::gpu::{Bucket, Stage, Stages};
 use crate::math::exp;
 
@@ -34,8 +33,8 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
 
     let scan = Stage::new(shape.heads, shape.panels() * WARP, move |f| {
         let segment = f.segment(f.k.index(0));
-        f.each_item(mixer.window.channels / BLOCK, |block| {
-            mixer.window.of_op(f, segment).advance(block * BLOCK)
+        f.each_item(mixer.window.channels / VECTOR_FLOATS, |vector| {
+            mixer.window.of_op(f, segment).advance(vector * VECTOR_FLOATS)
         });
         ptx::sync_warp(f.k);
         f.each_task(shape.heads, |head| {
@@ -45,7 +44,7 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
             let state = pipeline.run(
                 f,
                 (f.shared + CHUNK * stride, f.rows.div_ceil(CHUNK)),
-                &panel.load(),
+                &tiles(&panel.load()).flat_map(swap_middle).collect::<Vec<_>>(),
                 |chunk, stage| fill(f, record, [chunk, head], stage, gates(stage)),
                 |chunk, stage, state| {
                     let state = Scan::new(panel, record, stage).run(chunk, state, out);
@@ -57,7 +56,7 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
                     state
                 },
             );
-            panel.store(segment.state_slot(), tiles(&state));
+            panel.store(segment.state_slot(), tiles(&state).map(swap_middle));
         });
     });
     let scan = scan
@@ -121,7 +120,7 @@ impl<'f, 'k> Scan<'f, 'k> {
         });
         self.panel.segment.each_snapshot(|row, slot| {
             k.when((row / CHUNK).eq(chunk), || {
-                self.panel.store(slot, self.state_after(row % CHUNK, state, corrections))
+                self.panel.store(slot, self.state_after(row % CHUNK, state, corrections).map(swap_middle))
             });
         });
         self.state_after(k.index(CHUNK - 1), state, corrections).flatten().collect()

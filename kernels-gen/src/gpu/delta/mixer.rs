@@ -1,17 +1,22 @@
 //! What `gated-delta` does before and after the delta rule, whichever way that runs.
 
-use eitri_ir::number::BLOCK;
+use std::ops::Range;
+
 use eitri_ir::operands::gated_delta::{A, A_LOG, B, BIAS, HISTORY, NORM_WEIGHT, STATE};
 use eitri_ir::{GatedDelta, Signature};
 
 use super::state::Matrices;
-use crate::emit::{Float, Int, Integer, Operand};
+use crate::emit::{Float, Int};
 use crate::gpu::conv::Window;
 use crate::gpu::frame::Frame;
+use crate::gpu::ptx::VECTOR_FLOATS;
 use crate::gpu::team::{Member, Teams};
 use crate::math::{log_decay, sigmoid, silu};
 use crate::step::SegmentView;
 use crate::{Checked, shapes};
+
+/// A thread convolves this many rows at once, so that it seldom waits for a load.
+const BATCH_ROWS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Mixer {
@@ -30,7 +35,7 @@ impl Mixer {
         let window = Window::of(&signature.inputs[HISTORY])?;
         let shape = Matrices::of(&signature.inputs[STATE])?;
         let key_heads = shapes::delta_key_heads(signature, op)?;
-        let key_teams = Teams::of_head(shape.key_dim)?;
+        let key_teams = Teams::of_head_in_vectors(shape.key_dim)?;
         let value_teams = Teams::of_head(shape.value_dim)?;
         Ok(Self { op, window, shape, key_heads, group: shape.heads / key_heads, key_teams, value_teams })
     }
@@ -48,31 +53,39 @@ impl Mixer {
         column.lt(2 * keys).select(of_key, key_head * values + column + 2 * (self.key_heads - 1) * keys)
     }
 
-    /// Has the block convolve and normalise a key head's columns for `count` rows, of which `row_of`
-    /// gives each one's place in the step. `put` gets the count, the own column and the block.
+    /// Has the block convolve and normalise a key head's columns for some rows. `put` gets the row, the own
+    /// column and a vector.
     pub fn convolve<'k>(
         self,
         f: &Frame<'k>,
         segment: SegmentView<'k>,
         key_head: Int<'k>,
-        (count, row_of): (impl Operand<'k, Integer>, impl Fn(Int<'k>) -> Int<'k>),
+        rows: Range<Int<'k>>,
         put: impl Fn(Int<'k>, Int<'k>, Float<'k>),
     ) {
-        let count = count.like(key_head);
         let keys = self.shape.key_dim;
         let convolution = self.window.of_op(f, segment);
-        let block = |index, column| silu(convolution.block(row_of(index), self.channel(key_head, column)));
-        self.key_teams.each(f, count * 2, |run, member| {
-            let index = run / 2;
+        let batches = (rows.end - rows.start).div_ceil(BATCH_ROWS);
+        let convolve = |batch: Int<'k>, column| {
+            let own: Vec<Int> =
+                (0..BATCH_ROWS).map(|index| rows.start + batch * BATCH_ROWS + index).collect();
+            let vectors = convolution.of_rows(&own, self.channel(key_head, column));
+            own.into_iter().zip(vectors.into_iter().map(silu))
+        };
+        self.key_teams.each(f, batches * 2, |run, member| {
             let column = run % 2 * keys + member.column;
-            let normed = member.l2_norm(block(index, column), self.op.l2);
-            member.write(|| put(index, column, normed));
+            let normed =
+                convolve(run / 2, column).map(|(row, vector)| (row, member.l2_norm(vector, self.op.l2)));
+            for (row, vector) in normed.collect::<Vec<_>>() {
+                member.write(|| f.k.when(row.lt(rows.end), || put(row, column, vector)));
+            }
         });
-        let value_blocks = self.group * self.shape.value_dim / BLOCK;
-        f.spread(count * value_blocks, |item| {
-            let index = item / value_blocks;
-            let column = item % value_blocks * BLOCK + 2 * keys;
-            put(index, column, block(index, column));
+        let vectors = self.group * self.shape.value_dim / VECTOR_FLOATS;
+        f.spread(batches * vectors, |item| {
+            let column = item % vectors * VECTOR_FLOATS + 2 * keys;
+            for (row, vector) in convolve(item / vectors, column).collect::<Vec<_>>() {
+                f.k.when(row.lt(rows.end), || put(row, column, vector));
+            }
         });
     }
 

@@ -4,14 +4,17 @@
 //! Prefill takes 16 rows at a time on tensor cores. Both keep a head's matrix in registers.
 
 mod chunks;
+mod log;
 mod mixer;
+mod plain;
 mod prepare;
 mod rows;
+mod rule;
 mod state;
 
 use eitri_ir::{GatedDelta, Signature};
 use mixer::Mixer;
-pub use rows::{commit_stage, stage};
+pub use plain::{commit_stage, stage};
 pub use state::Matrices;
 
 use super::{Bucket, Stages};
@@ -19,5 +22,5 @@ use crate::Checked;
 
 pub fn gated_stages(signature: &Signature, op: GatedDelta, bucket: Bucket) -> Checked<Stages> {
     let mixer = Mixer::of(signature, op)?;
-    Ok(if bucket.is_prefill() { chunks::stages(mixer, bucket) } else { rows::gated_stages(mixer, bucket) })
+    Ok(if bucket.is_prefill() { chunks::stages(mixer, bucket) } else { rows::stages(mixer, bucket) })
 }

@@ -6,6 +6,7 @@
 //! - `T[t, s] = γ[t] / γ[s] X[t, s] β[s]`, with X the inverse of `I + (β[t] k[t]·k[s] for s < t)`.
 
 use eitri_ir::Format;
+use eitri_ir::number::BLOCK;
 
 use super::mixer::Mixer;
 use crate::emit::{Float, Int, Ptr};
@@ -122,23 +123,36 @@ fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>)
     let [queries, keys] = record.key_part(f.shared);
 
     // Rows beyond the step's repeat its last, with gates that make them change nothing.
-    let row_of = |index: Int<'k>| (chunk * CHUNK + index).min(f.rows - 1);
-    mixer.convolve(f, f.segment(k.index(0)), key_head, (CHUNK, row_of), |index, column, block| {
-        let value_column = column - 2 * shape.key_dim;
-        let of_value = record
-            .head_part(f.shared, value_column / shape.value_dim)
-            .v
-            .at(index, value_column % shape.value_dim);
-        let of_key = queries.at(index + column / shape.key_dim * CHUNK, column % shape.key_dim);
-        value_column.lt(0).select(of_key, of_value).store(Half::F16.pack_all(block));
-    });
+    let first_row = chunk * CHUNK;
+    let row_of = |index: Int<'k>| (first_row + index).min(f.rows - 1);
+    mixer.convolve(
+        f,
+        f.segment(k.index(0)),
+        key_head,
+        first_row..first_row + CHUNK,
+        |row, column, vector| {
+            let index = row - first_row;
+            let value_column = column - 2 * shape.key_dim;
+            let of_value = record
+                .head_part(f.shared, value_column / shape.value_dim)
+                .v
+                .at(index, value_column % shape.value_dim);
+            // Keys and queries lie in the order in which the state's tiles have their dimensions.
+            let place = column % shape.key_dim / BLOCK * BLOCK + column % BLOCK / 2;
+            let of_key = queries.at(index + column / shape.key_dim * CHUNK, place);
+            let is_key = value_column.lt(0);
+            let pairs = Half::F16.pack_all(vector);
+            is_key.select(of_key, of_value).store(pairs.lane(0));
+            is_key.select(of_key + VECTOR_BYTES, of_value.words(1)).store(pairs.lane(1));
+        },
+    );
     f.spread(group * CHUNK, |item| {
         let member = item / CHUNK;
         let index = item % CHUNK;
         for (table, gate) in
             [log_decays, betas].into_iter().zip(Mixer::gates(f, row_of(index), key_head * group + member))
         {
-            table.at(member, index).store((chunk * CHUNK + index).lt(f.rows).select(gate, 0.0));
+            table.at(member, index).store((first_row + index).lt(f.rows).select(gate, 0.0));
         }
     });
     f.sync();

@@ -1,246 +1,278 @@
-//! The delta rule, row after row.
+//! The DeltaNet mixer for few rows, in one launch.
 //!
-//! A chain updates the state. A tree leaves it alone and logs each row's update; a branch, like
-//! `commit`, starts again from the committed state and replays the updates along its path.
+//! A block takes one sequence through one key head and the value heads that it serves, from convolution to gate.
+//! It stages their columns and gates in shared memory if they fit, or else in the temporary, where the rule's
+//! results wait too.
 
-use eitri_ir::number::BLOCK;
-use eitri_ir::operands::{commit, delta_rule, gated_delta};
-use eitri_ir::{Signature, Type};
+use eitri_ir::operands::gated_delta::{STATE, Z};
+use eitri_ir::step::MAX_PENDING_ROWS;
 
+use super::log::{Log, Updates};
 use super::mixer::Mixer;
-use super::state::{Matrices, Panel, TILE_KEYS, tiles};
-use crate::Checked;
-use crate::emit::{Float, Int, Ptr};
+use super::rule::{self, Pending, Streams};
+use crate::emit::{Int, Ptr};
 use crate::gpu::activations::Floats;
+use crate::gpu::conv::Convolution;
 use crate::gpu::frame::Frame;
-use crate::gpu::ptx::{self, WARP};
-use crate::gpu::{Bucket, Stage, Stages};
+use crate::gpu::ptx::{self, VECTOR_FLOATS, WARP};
+use crate::gpu::{Bucket, Stage, Stages, prefetch};
 use crate::math::exp;
 use crate::step::SegmentView;
 
-/// More warps would leave a thread too few registers for its share of a panel.
-const MAX_WARPS: usize = 12;
+/// More warps would leave a thread too few registers for two copies of its share of a panel.
+const MAX_WARPS: usize = 8;
+/// The L2 cache holds this much beside a layer's activations, state and log.
+const PREFETCH_BYTES: usize = 9 << 20;
 
-/// One head's columns of the rule's inputs and result.
-#[derive(Clone, Copy)]
-struct Streams<'k> {
-    q: Floats<'k>,
-    k: Floats<'k>,
-    v: Floats<'k>,
-    decay: Floats<'k>,
-    beta: Floats<'k>,
-    out: Floats<'k>,
-}
-
-impl<'k> Panel<'_, 'k> {
-    /// The lane's share of a key or a query: a pair for each tile.
-    fn share(self, vector: Ptr<'k>) -> Vec<Float<'k>> {
-        (0..self.shape.key_dim)
-            .step_by(TILE_KEYS)
-            .map(|first| vector.words(self.f.lane % 4 * 2 + first).floats(2))
-            .collect()
-    }
-
-    /// Computes `Sᵀ vector` for the lane's columns.
-    fn recall(self, state: &[Float<'k>], vector: &[Float<'k>]) -> [Float<'k>; 2] {
-        [0, 2].map(|column| {
-            let terms = tiles(state)
-                .zip(vector)
-                .map(|(tile, &pair)| (Float::of_lanes([tile[column], tile[column + 1]]), pair));
-            let own = terms.fold(self.f.k.zeros(2), |sum, (numbers, pair)| numbers.mul_add(pair, sum));
-            ptx::across_quad(own.sum(), |a, b| a + b)
-        })
-    }
-
-    /// Computes `decay S + key correctionsᵀ`.
-    fn update(
-        state: &[Float<'k>],
-        key: &[Float<'k>],
-        decay: Float<'k>,
-        corrections: [Float<'k>; 2],
-    ) -> Vec<Float<'k>> {
-        let one = |(index, &number): (usize, &Float<'k>)| {
-            key[index / 4].lane(index % 2).mul_add(corrections[index / 2 % 2], number * decay)
-        };
-        state.iter().enumerate().map(one).collect()
-    }
-
-    /// The committed state after some rows of a tree. `inputs` says where a row's key and decay lie.
-    fn replay(self, rows: Int<'k>, inputs: impl FnOnce(Int<'k>) -> [Ptr<'k>; 2]) -> Vec<Float<'k>> {
-        self.f.k.fold_bits(rows, &self.load(), |row, state| {
-            let [key, decay] = inputs(row);
-            let [_, corrections, _] = self.logged(row);
-            let corrections = self.columns().map(|column| corrections.words(column).floats(1));
-            Self::update(state, &self.share(key), decay.floats(1), corrections)
-        })
-    }
-
-    /// Each lane logs its own corrections, so it can read them back with no barrier.
-    fn log(self, row: Int<'k>, x: Streams<'k>, corrections: [Float<'k>; 2]) {
-        let f = self.f;
-        let [key, logged, decay] = self.logged(row);
-        for (column, value) in self.columns().into_iter().zip(corrections) {
-            logged.words(column).store(value);
-        }
-        f.k.when(self.first_column.eq(0) & f.lane.lt(self.shape.key_dim / 4), || {
-            key.words(f.lane * 4).store(x.k.at(row, f.lane * 4).floats(4));
-            decay.store(x.decay.at(row, 0).floats(1));
-        });
-    }
-
-    fn run(self, x: Streams<'k>) {
-        let f = self.f;
-        let k = self.f.k;
-        let step = self.f.step;
-        let segment = self.segment;
-        let last = k.fold(segment.rows(), 1, &self.load(), |row, state| {
-            let branches = row.ne(segment.first_row) & step.parent(row).ne(row - 1);
-            let state = k.update_when(branches, state, || {
-                self.replay(step.ancestors(row), |row| [x.k.at(row, 0), x.decay.at(row, 0)])
-            });
-            let key = self.share(x.k.at(row, 0));
-            let [decay, beta] = [x.decay, x.beta].map(|gate| gate.at(row, 0).floats(1));
-            let recalled = self.recall(&state, &key);
-            let columns = self.columns();
-            let corrections =
-                [0, 1].map(|half| (x.v.at(row, columns[half]).floats(1) - recalled[half] * decay) * beta);
-            k.when(segment.is_tree(), || self.log(row, x, corrections));
-
-            let state = Self::update(&state, &key, decay, corrections);
-            let out = self.recall(&state, &self.share(x.q.at(row, 0)));
-            // The result may replace the value, which the whole quad reads.
-            ptx::sync_warp(k);
-            k.when((f.lane % 4).eq(0), || {
-                for half in 0..2 {
-                    x.out
-                        .at(row, columns[half])
-                        .store(out[half] * (self.shape.key_dim as f32).sqrt().recip());
-                }
-            });
-            segment.each_snapshot(|after, slot| k.when(after.eq(row), || self.store(slot, tiles(&state))));
-            state
-        });
-        k.when(segment.is_chain(), || self.store(segment.state_slot(), tiles(&last)));
-    }
-}
-
-pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
-    use delta_rule::{BETA, DECAY, KEYS, QUERIES, STATE, VALUES};
-    let shape = Matrices::of(&signature.inputs[STATE])?;
-    let group = shape.heads / (signature.inputs[KEYS].width() / shape.key_dim);
-    Ok(Stage::by_segments(shape.threads(), bucket, move |f, segment, thread| {
-        let panel = shape.panel(f, STATE, segment, thread / WARP);
-        let head = panel.head;
-        let [q, k] =
-            [QUERIES, KEYS].map(|input| f.input(input).floats.starting_at(head / group * shape.key_dim));
-        let [v, out] = [f.input(VALUES), f.output(0)].map(|x| x.floats.starting_at(head * shape.value_dim));
-        let [decay, beta] = [DECAY, BETA].map(|input| f.input(input).floats.starting_at(head));
-        panel.run(Streams { q, k, v, decay, beta, out });
-    }))
-}
-
-pub fn commit_stage(state: &Type, bucket: Bucket) -> Checked<Stage> {
-    let shape = Matrices::of(state)?;
-    Ok(Stage::by_trees(shape.threads(), bucket, move |f, tree, thread| {
-        let panel = shape.panel(f, commit::STATE, tree, thread / WARP);
-        let state = panel.replay(f.step.lineage(tree.accepted()), |row| {
-            let [key, _, decay] = panel.logged(row);
-            [key, decay]
-        });
-        panel.store(tree.state_slot(), tiles(&state));
-    }))
-}
-
-/// A block takes one sequence through one key head and the value heads that it serves, from convolution
-/// to gate. It stages their columns, decays and betas in shared memory if they fit, or else in the temporary.
-pub fn gated_stages(mixer: Mixer, bucket: Bucket) -> Stages {
+pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let Mixer { shape, group, key_heads, .. } = mixer;
-    let stride = (mixer.width() + (2 * group).next_multiple_of(4)) * size_of::<f32>();
+    let stride = (mixer.width() + (2 * group + 1).next_multiple_of(VECTOR_FLOATS)) * size_of::<f32>();
     let staged_bytes = bucket.max_rows * stride;
-    let panels = group * shape.panels();
     let fits = staged_bytes <= bucket.gpu.shared_bytes;
+    let pending_bytes = MAX_PENDING_ROWS * Task::pending_stride(mixer);
+    let mut shared_bytes = if fits { staged_bytes } else { 0 };
+    let pending_offset = (shared_bytes + pending_bytes <= bucket.gpu.shared_bytes).then_some(shared_bytes);
+    shared_bytes += pending_offset.map_or(0, |_| pending_bytes);
+    let out_stride = shape.heads * shape.value_dim * size_of::<f32>();
+    let out_bytes = bucket.max_rows * out_stride;
+    let panels = group * shape.panels();
     let threads = panels.div_ceil(panels.div_ceil(MAX_WARPS)) * WARP;
 
     let stage = Stage::new(bucket.max_segments() * key_heads, threads, move |f| {
         f.each_task(f.segment_count() * key_heads, |task| {
             let key_head = task % key_heads;
-            let segment = || f.segment(task / key_heads);
-            let base = if fits { f.shared } else { f.temporary() + key_head * staged_bytes };
+            let base: Ptr = if fits { f.shared } else { f.temporary() + out_bytes + key_head * staged_bytes };
             let staged = Floats { base, stride };
+            let out = Floats { base: f.temporary(), stride: out_stride };
+            let pending = pending_offset
+                .map(|offset| Floats { base: f.shared + offset, stride: Task::pending_stride(mixer) });
             // Each phase reads the segment anew, since the rule has no register to spare for it.
-            stage_inputs(f, mixer, segment(), key_head, staged);
-            f.sync();
-            run_rule(f, mixer, segment(), key_head, staged);
-            f.sync();
-            finish(f, mixer, segment(), key_head, staged);
-            f.sync();
+            for phase in
+                [Task::catch_up, Task::stage_inputs, Task::stage_overlaps, Task::run_rule, Task::finish]
+            {
+                phase(Task {
+                    f,
+                    mixer,
+                    segment: f.segment(task / key_heads),
+                    key_head,
+                    staged,
+                    pending,
+                    out,
+                });
+                f.sync();
+            }
         });
     });
-    if fits { (vec![stage.with_shared(staged_bytes)], 0) } else { (vec![stage], key_heads * staged_bytes) }
+    let stage = stage.with_shared(shared_bytes).prefetching(prefetch::stripes(PREFETCH_BYTES), bucket);
+    (vec![stage], out_bytes + if fits { 0 } else { key_heads * staged_bytes })
 }
 
-impl<'k> Streams<'k> {
-    /// Where a key head's first value head has its columns among the staged ones. Its result replaces its value.
-    fn staged(mixer: Mixer, staged: Floats<'k>) -> Self {
-        let keys = mixer.shape.key_dim;
-        let starts = [0, keys, 2 * keys, mixer.width(), mixer.width() + mixer.group];
-        let [q, k, v, decay, beta] = starts.map(|column| staged.starting_at(column));
-        Self { q, k, v, decay, beta, out: v }
+#[derive(Clone, Copy)]
+struct Task<'f, 'k> {
+    f: &'f Frame<'k>,
+    mixer: Mixer,
+    segment: SegmentView<'k>,
+    key_head: Int<'k>,
+    /// A row has the key head's own columns, then its group's decays and betas, and then `q·k`.
+    staged: Floats<'k>,
+    /// The pending updates, side by side, if they fit: the key, the group's corrections and then its decays.
+    pending: Option<Floats<'k>>,
+    out: Floats<'k>,
+}
+
+impl<'f, 'k> Task<'f, 'k> {
+    fn pending_stride(Mixer { shape, group, .. }: Mixer) -> usize {
+        (shape.key_dim + group * shape.value_dim + group.next_multiple_of(VECTOR_FLOATS)) * size_of::<f32>()
     }
-}
 
-fn stage_inputs<'k>(
-    f: &Frame<'k>,
-    mixer: Mixer,
-    segment: SegmentView<'k>,
-    key_head: Int<'k>,
-    staged: Floats<'k>,
-) {
-    let group = mixer.group;
-    let x = Streams::staged(mixer, staged);
-    let row_of = |index: Int<'k>| segment.first_row + index;
-    mixer.convolve(f, segment, key_head, (segment.row_count, row_of), |index, column, block| {
-        staged.at(row_of(index), column).store(block);
-        mixer.window.of_op(f, segment).log(row_of(index), mixer.channel(key_head, column));
-    });
-    f.spread(segment.row_count * group, |item| {
-        let row = row_of(item / group);
-        let member = item % group;
-        let [log_decay, beta] = Mixer::gates(f, row, key_head * group + member);
-        x.decay.at(row, member).store(exp(log_decay));
-        x.beta.at(row, member).store(beta);
-    });
-}
+    fn logged_before(self, member: Int<'k>) -> Updates<'k> {
+        Log::of_step_before(self.f, STATE, self.mixer.shape).updates(self.head(member), self.key_owner())
+    }
 
-fn run_rule<'k>(
-    f: &Frame<'k>,
-    mixer: Mixer,
-    segment: SegmentView<'k>,
-    key_head: Int<'k>,
-    staged: Floats<'k>,
-) {
-    let Mixer { shape, group, .. } = mixer;
-    let x = Streams::staged(mixer, staged);
-    let convolution = mixer.window.of_op(f, segment);
-    f.spread(mixer.width() / BLOCK, |block| convolution.advance(mixer.channel(key_head, block * BLOCK)));
-    ptx::sync_warp(f.k);
-    f.spread_warps(group * shape.panels(), |panel| {
-        let member = panel / shape.panels();
-        let v = x.v.starting_at(member * shape.value_dim);
-        let [decay, beta] = [x.decay, x.beta].map(|gates| gates.starting_at(member));
-        let panel = shape.panel(f, gated_delta::STATE, segment, key_head * (group * shape.panels()) + panel);
-        panel.run(Streams { v, decay, beta, out: v, ..x });
-    });
-}
+    fn pending(self, member: Int<'k>) -> Pending<'k> {
+        let Mixer { shape, group, .. } = self.mixer;
+        let rows = self.segment.pending();
+        let Some(staged) = self.pending else { return Pending { rows, updates: self.logged_before(member) } };
+        let updates = Updates {
+            keys: staged,
+            corrections: staged.starting_at(member * shape.value_dim + shape.key_dim),
+            decays: staged.starting_at(member + (shape.key_dim + group * shape.value_dim)),
+        };
+        Pending { rows: (self.f.k.int(64, 1) << rows.count_ones()) - 1, updates }
+    }
 
-fn finish<'k>(f: &Frame<'k>, mixer: Mixer, segment: SegmentView<'k>, key_head: Int<'k>, staged: Floats<'k>) {
-    let Mixer { shape, group, .. } = mixer;
-    let results = Streams::staged(mixer, staged).out;
-    mixer.value_teams.each(f, segment.row_count * group, |run, member| {
-        let row = segment.first_row + run / group;
-        let head = key_head * group + run % group;
-        let out = results.load(row, run % group * shape.value_dim + member.column);
-        let z = f.input(gated_delta::Z).load(row, head * shape.value_dim + member.column);
-        mixer.finish(f, member, [row, head], [out, z]);
-    });
+    /// All of it is in flight at once, so the rule waits for memory only once.
+    fn fetch_pending(self) {
+        let Self { f, segment, pending: Some(staged), .. } = self else { return };
+        let Mixer { shape, group, .. } = self.mixer;
+        f.spread((shape.key_dim + group * shape.value_dim) / VECTOR_FLOATS, |vector| {
+            let column = vector * VECTOR_FLOATS;
+            let correction = (column - shape.key_dim).max(0);
+            let logged = self.logged_before(correction / shape.value_dim);
+            f.k.fold_bits(segment.pending(), &[f.k.index(0)], |row, place| {
+                let [key, correction] =
+                    [logged.keys.at(row, column), logged.corrections.at(row, correction % shape.value_dim)];
+                ptx::copy_async(
+                    staged.at(place[0], column),
+                    column.lt(shape.key_dim).select(key, correction),
+                    None,
+                );
+                vec![place[0] + 1]
+            });
+        });
+        ptx::commit_copies(f.k);
+        f.spread(segment.pending().count_ones().truncate(32) * group, |item| {
+            let member = item % group;
+            let row = segment.pending().nth_bit(item / group);
+            let decay = self.logged_before(member).decays.at(row, 0).floats(1);
+            self.pending(member).updates.decays.at(item / group, 0).store(decay);
+        });
+    }
+
+    fn head(self, member: Int<'k>) -> Int<'k> {
+        self.key_head * self.mixer.group + member
+    }
+
+    /// The group's first head logs the key.
+    fn key_owner(self) -> Int<'k> {
+        self.key_head * self.mixer.group
+    }
+
+    fn convolution(self) -> Convolution<'f, 'k> {
+        self.mixer.window.of_op(self.f, self.segment)
+    }
+
+    fn overlaps(self) -> Floats<'k> {
+        self.staged.starting_at(self.mixer.width() + 2 * self.mixer.group)
+    }
+
+    fn streams(self, member: Int<'k>) -> Streams<'k> {
+        let Mixer { shape, group, .. } = self.mixer;
+        let values = self.staged.starting_at(member * shape.value_dim + 2 * shape.key_dim);
+        let decays = self.staged.starting_at(member + self.mixer.width());
+        Streams {
+            queries: self.staged,
+            values,
+            betas: decays.starting_at(group),
+            overlaps: Some(self.overlaps()),
+            updates: Updates { keys: self.staged.starting_at(shape.key_dim), decays, corrections: values },
+            out: self.out.starting_at(self.head(member) * shape.value_dim),
+        }
+    }
+
+    /// Shares the key head's channels among the threads, a vector at a time.
+    fn each_channel(self, body: impl FnOnce(Int<'k>)) {
+        let vectors = self.mixer.width() / VECTOR_FLOATS;
+        self.f.spread(vectors, |vector| body(self.mixer.channel(self.key_head, vector * VECTOR_FLOATS)));
+    }
+
+    /// Has the block copy some columns of each of the segment's rows, given where a row's column lies.
+    fn copy_rows(self, columns: usize, places: impl Fn(Int<'k>, Int<'k>) -> [Ptr<'k>; 2]) {
+        const BATCH: usize = 8;
+        let f = self.f;
+        let vectors = columns / VECTOR_FLOATS;
+        let items = self.segment.row_count * vectors;
+        f.k.each_by(f.thread..items, BATCH * f.threads, |first| {
+            let load = |index: usize| {
+                let item = (first + index * f.threads).min(items - 1);
+                let [from, to] =
+                    places(self.segment.first_row + item / vectors, item % vectors * VECTOR_FLOATS);
+                (index, to, from.floats(VECTOR_FLOATS))
+            };
+            for (index, to, vector) in (0..BATCH).map(load).collect::<Vec<_>>() {
+                f.k.when((first + index * f.threads).lt(items), || to.store(vector));
+            }
+        });
+    }
+
+    fn catch_up(self) {
+        self.each_channel(|channel| self.convolution().catch_up(channel));
+        self.fetch_pending();
+    }
+
+    fn stage_inputs(self) {
+        let Self { f, mixer, segment, key_head, staged, .. } = self;
+        let panels = mixer.group * mixer.shape.panels();
+        prefetch::in_one_thread(f, 0, || {
+            mixer.shape.panel(f, STATE, segment, key_head * panels).prefetch(panels)
+        });
+        mixer.convolve(f, segment, key_head, segment.rows(), |row, column, vector| {
+            staged.at(row, column).store(vector)
+        });
+        f.spread(segment.row_count * mixer.group, |item| {
+            let row = segment.first_row + item / mixer.group;
+            let member = item % mixer.group;
+            let [log_decay, beta] = Mixer::gates(f, row, self.head(member));
+            let x = self.streams(member);
+            x.updates.decays.at(row, 0).store(exp(log_decay));
+            x.betas.at(row, 0).store(beta);
+        });
+    }
+
+    fn stage_overlaps(self) {
+        let Self { f, segment, .. } = self;
+        let x = self.streams(f.k.index(0));
+        ptx::wait_for_copies(f.k, 0);
+        f.spread((segment.row_count * 4).div_ceil(WARP) * WARP, |item| {
+            let wanted = segment.first_row + item / 4;
+            let row = wanted.min(segment.last_row());
+            let overlap =
+                rule::overlap(f, x.queries.at(row, 0), x.updates.keys.at(row, 0), self.mixer.shape.key_dim);
+            f.k.when(row.eq(wanted) & (item % 4).eq(0), || self.overlaps().at(row, 0).store(overlap));
+        });
+    }
+
+    fn run_rule(self) {
+        let Self { f, mixer, segment, key_head, .. } = self;
+        let shape = mixer.shape;
+        let panels = mixer.group * shape.panels();
+        let warps = f.threads / WARP;
+        self.each_channel(|channel| self.convolution().advance(channel));
+        ptx::sync_warp(f.k);
+        f.spread_warps(panels, |index| {
+            let panel = shape.panel(f, STATE, segment, key_head * panels + index);
+            let member = index / shape.panels();
+            let earlier_rows = segment.first_row * panels.div_ceil(warps) + index / warps * segment.row_count;
+            panel.run(self.streams(member), self.pending(member), |rows| {
+                let turn = (earlier_rows + rows) * mixer.key_heads + key_head;
+                // The warps take turns, so that none falls behind.
+                prefetch::in_one_thread(f, rows % warps, || prefetch::stripe(f, turn))
+            });
+        });
+    }
+
+    fn finish(self) {
+        let Self { f, mixer, segment, .. } = self;
+        f.k.when(segment.is_tree(), || self.log());
+        mixer.value_teams.each(f, segment.row_count * mixer.group, |run, member| {
+            let row = segment.first_row + run / mixer.group;
+            let head = self.head(run % mixer.group);
+            let column = head * mixer.shape.value_dim + member.column;
+            mixer.finish(f, member, [row, head], [self.out.load(row, column), f.input(Z).load(row, column)]);
+        });
+    }
+
+    fn log(self) {
+        let Self { f, mixer, segment, .. } = self;
+        let shape = mixer.shape;
+        let log = Log::of_step(f, STATE, shape);
+        let logged = |member| log.updates(self.head(member), self.key_owner());
+        let staged = |member| self.streams(member).updates;
+        let first = f.k.index(0);
+        self.copy_rows(shape.key_dim, |row, column| {
+            [staged(first), logged(first)].map(|x| x.keys.at(row, column))
+        });
+        self.copy_rows(mixer.group * shape.value_dim, |row, column| {
+            let member = column / shape.value_dim;
+            [staged(member), logged(member)].map(|x| x.corrections.at(row, column % shape.value_dim))
+        });
+        self.copy_rows(mixer.width(), |row, column| {
+            self.convolution().input_and_log(row, mixer.channel(self.key_head, column))
+        });
+        f.spread(segment.row_count * mixer.group, |item| {
+            let row = segment.first_row + item % segment.row_count;
+            let member = item / segment.row_count;
+            log.note(self.head(member), row, staged(member).decays.at(row, 0).floats(1), self.key_owner());
+        });
+    }
 }

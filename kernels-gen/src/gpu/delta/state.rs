@@ -1,22 +1,25 @@
 //! The recurrent state, in memory and in registers.
 //!
 //! A matrix's columns evolve on their own, so a warp holds a panel of 16 of them. It holds the
-//! transpose, as tiles of an `mma`'s sums: lane `4g + t` has columns g and g + 8, and of each eight
-//! keys' dimensions 2t and 2t + 1. Memory holds the tiles as the lanes do.
+//! transpose in tiles: lane `4g + t` has columns g and g + 8 for one key dimension, and then both for the next. That
+//! is a first operand of an `mma` in f32. Two tiles have dimensions 4t to 4t + 3 of a block, and memory holds the
+//! tiles as the lanes do.
 
 use eitri_ir::Type;
 use eitri_ir::artifact::StateLayout;
-use eitri_ir::step::MAX_TREE_ROWS;
 
+use super::log;
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
+use crate::gpu::prefetch;
 use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
 use crate::step::SegmentView;
 use crate::{Checked, not_lowerable, whole_blocks};
 
 pub const PANEL: usize = 16;
 /// One tile covers this many key dimensions.
-pub const TILE_KEYS: usize = 8;
+const TILE_KEYS: usize = 8;
+const TILE_BYTES: usize = WARP * VECTOR_BYTES;
 /// A larger head would not fit the registers.
 const MAX_DIM: usize = 128;
 
@@ -40,9 +43,8 @@ impl Matrices {
     }
 
     pub fn layout(self) -> StateLayout {
-        let log_bytes = self.heads * MAX_TREE_ROWS * self.update_bytes();
         StateLayout::Slotted {
-            log_bytes,
+            log_bytes: 2 * log::half_bytes(self),
             slot_bytes: self.heads * self.key_dim * self.value_dim * size_of::<f32>(),
         }
     }
@@ -55,11 +57,6 @@ impl Matrices {
     /// A warp takes a panel, so all heads' panels take this many threads.
     pub fn threads(self) -> usize {
         self.heads * self.panels() * WARP
-    }
-
-    /// A tree logs each row's update: the key, the correction, and the decay.
-    fn update_bytes(self) -> usize {
-        (self.key_dim + self.value_dim) * size_of::<f32>() + VECTOR_BYTES
     }
 
     /// The `index`-th panel of all heads, in a sequence's state at argument `arg`.
@@ -99,12 +96,22 @@ impl<'k> Panel<'_, 'k> {
         [0, 8].map(|half| self.first_column + self.f.lane / 4 + half)
     }
 
+    fn bytes(self) -> usize {
+        self.shape.key_dim / TILE_KEYS * TILE_BYTES
+    }
+
+    fn start(self, slot: Int<'k>) -> Ptr<'k> {
+        self.f.slot(self.arg, self.shape.layout(), slot) + self.index * self.bytes()
+    }
+
     fn places(self, slot: Int<'k>) -> impl Iterator<Item = Ptr<'k>> {
-        let tiles = self.shape.key_dim / TILE_KEYS;
-        let tile_bytes = WARP * VECTOR_BYTES;
-        let first = self.f.slot(self.arg, self.shape.layout(), slot)
-            + (self.index * (tiles * tile_bytes) + self.f.lane * VECTOR_BYTES);
-        (0..tiles).map(move |tile| first + tile * tile_bytes)
+        let first = self.start(slot) + self.f.lane * VECTOR_BYTES;
+        (0..self.bytes()).step_by(TILE_BYTES).map(move |offset| first + offset)
+    }
+
+    /// Asks for so many committed panels, from this one on.
+    pub fn prefetch(self, panels: usize) {
+        prefetch::own(self.f, self.start(self.segment.state_slot()), panels * self.bytes());
     }
 
     /// The lane's numbers of the committed state, tile after tile.
@@ -117,12 +124,11 @@ impl<'k> Panel<'_, 'k> {
             place.store(Float::of_lanes(tile));
         }
     }
+}
 
-    /// Where a row's key, corrections and decay are logged.
-    pub fn logged(self, row: Int<'k>) -> [Ptr<'k>; 3] {
-        let key = self.f.pointer(self.arg) + (self.head * MAX_TREE_ROWS + row) * self.shape.update_bytes();
-        [key, key.words(self.shape.key_dim), key.words(self.shape.key_dim + self.shape.value_dim)]
-    }
+/// Turns a tile into the order of an `mma`'s sums, or back.
+pub fn swap_middle(tile: Tile<'_>) -> Tile<'_> {
+    [tile[0], tile[2], tile[1], tile[3]]
 }
 
 pub fn tiles<'a, 'k>(numbers: &'a [Float<'k>]) -> impl Iterator<Item = Tile<'k>> + 'a {

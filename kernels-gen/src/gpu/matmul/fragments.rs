@@ -193,9 +193,11 @@ impl Tiling {
             let strip = place.first_strip + within;
             f.k.when(row.lt(place.rows) & strip.lt(self.finish.strips.count()), || {
                 let part = |part: usize, half: usize| of_warp(within * self.parts + part).load(row, half);
-                let sums = [0, BLOCK]
-                    .map(|half| (1..self.parts).fold(part(0, half), |sum, next| sum + part(next, half)));
-                self.finish.run(f, strip, place.first_row + row, factor, sums);
+                let sums = [0, BLOCK].map(|half| {
+                    let sum = (1..self.parts).fold(part(0, half), |sum, next| sum + part(next, half));
+                    sum * (Finish::weight_scale(f, strip, half).floats(BLOCK) * factor)
+                });
+                self.finish.run(f, strip, place.first_row + row, sums);
             });
         });
     }

@@ -5,10 +5,10 @@
 
 mod fragments;
 mod slabs;
+mod sums;
 
 use eitri_ir::gpu::{GpuSpec, MatmulKind};
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
-use eitri_ir::number::BLOCK;
 use eitri_ir::operands::matmul::{WEIGHTS, X};
 use eitri_ir::{Epilogue, Format, Signature};
 
@@ -16,7 +16,7 @@ use super::activations::Floats;
 use super::frame::Frame;
 use super::top_k::Summaries;
 use super::{Bucket, Stages, target};
-use crate::emit::{Float, Int, Ptr};
+use crate::emit::{Float, Int, Integer, Operand, Ptr};
 use crate::{Checked, epilogue, not_lowerable};
 
 /// A strip's sums are transposed in shared memory, in rows that start in different banks.
@@ -44,7 +44,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
         _ => None,
     };
-    let finish = Finish { strips: strips.clone(), summaries: top.map(|(summaries, _)| summaries) };
+    let finish = Finish { strips: strips.clone(), to: op.to, summaries: top.map(|(summaries, _)| summaries) };
     let product = match weight_layout(signature, bucket.gpu, strips)? {
         WeightLayout::Slabs(_) => slabs::stage(finish, &signature.inputs[X], bucket),
         _ => fragments::stage(finish, &signature.inputs[X], bucket),
@@ -60,16 +60,23 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
 /// The epilogue: tensor scales, then SwiGLU, rounding and the first stage of top-k as the op asks.
 struct Finish {
     strips: Strips,
+    to: Format,
     summaries: Option<Summaries>,
 }
 
 impl Finish {
-    /// One thread finishes one row of one strip.
-    fn run<'k>(&self, f: &Frame<'k>, strip: Int<'k>, row: Int<'k>, factor: Float<'k>, sums: [Float<'k>; 2]) {
-        let sums = [0, 1].map(|half| {
-            let weight_scales = f.pointer(WEIGHTS).words(strip * STRIP + half * BLOCK).floats(BLOCK);
-            sums[half] * (weight_scales * factor)
-        });
+    /// Whether the results are the scaled sums themselves.
+    fn is_plain(&self) -> bool {
+        self.to == Format::F32 && !self.strips.swiglu && self.summaries.is_none()
+    }
+
+    /// Where the tensor scale of one of the merged weights' rows lies.
+    fn weight_scale<'k>(f: &Frame<'k>, strip: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
+        f.pointer(WEIGHTS).words(strip * STRIP + column)
+    }
+
+    /// One thread finishes the scaled sums of one row of one strip.
+    fn run<'k>(&self, f: &Frame<'k>, strip: Int<'k>, row: Int<'k>, sums: [Float<'k>; 2]) {
         epilogue::finish(&self.strips, strip, sums, |result, column, block| {
             f.output(result).store(row, column, block)
         });

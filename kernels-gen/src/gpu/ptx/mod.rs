@@ -10,6 +10,7 @@ use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
 pub const WARP: usize = 32;
 /// The widest access of one thread, and a row of the matrices that `ldmatrix` loads.
 pub const VECTOR_BYTES: usize = 16;
+pub const VECTOR_FLOATS: usize = VECTOR_BYTES / size_of::<f32>();
 /// Tensor cores read shared memory in core matrices, which have a chunk of 16 bytes from each of eight rows.
 pub const CORE_ROWS: usize = 8;
 pub const CORE_BYTES: usize = CORE_ROWS * VECTOR_BYTES;
@@ -115,8 +116,7 @@ pub fn settled(x: Float<'_>) -> Float<'_> {
 
 /// Cuts a vector of words into those that one access moves.
 pub fn chunks_of(words: Int<'_>) -> impl Iterator<Item = Int<'_>> {
-    const WORDS: usize = VECTOR_BYTES / size_of::<u32>();
-    (0..words.lanes()).step_by(WORDS).map(move |first| words.shuffle(first..first + WORDS))
+    (0..words.lanes()).step_by(VECTOR_FLOATS).map(move |first| words.shuffle(first..first + VECTOR_FLOATS))
 }
 
 /// Starts to copy 16 bytes to shared memory, or to write zeros there unless `is_valid`.
@@ -156,11 +156,20 @@ pub type Tile<'k> = [Float<'k>; 4];
 /// g + 8 and then the latter; `b` has both for row g.
 pub fn mma<'k>(ty: Half, a: [Int<'k>; 4], b: [Int<'k>; 2], sums: Tile<'k>) -> Tile<'k> {
     let ty = ty.name();
-    let text = format!(
-        "mma.sync.aligned.m16n8k16.row.col.f32.{ty}.{ty}.f32 {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"
-    );
     let inputs: Vec<Input> = a.into_iter().chain(b).map(word).chain(sums.map(word)).collect();
-    let words = compute(a[0].k, &text, 4, &inputs);
+    multiply(&format!("m16n8k16.row.col.f32.{ty}.{ty}.f32"), a[0].k, &inputs)
+}
+
+/// The same for 8 numbers of f32, of which tensor cores read as many bits as f16 has. `a` has input t for rows g
+/// and g + 8, and then input t + 4 for both; `b` has both for row g.
+pub fn mma_tf32<'k>(a: [Float<'k>; 4], b: [Float<'k>; 2], sums: Tile<'k>) -> Tile<'k> {
+    let inputs: Vec<Input> = a.into_iter().chain(b).chain(sums).map(word).collect();
+    multiply("m16n8k8.row.col.f32.tf32.tf32.f32", a[0].k, &inputs)
+}
+
+fn multiply<'k>(form: &str, k: Emitter<'k>, inputs: &[Input<'k>]) -> Tile<'k> {
+    let operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}";
+    let words = compute(k, &format!("mma.sync.aligned.{form} {operands};"), 4, inputs);
     std::array::from_fn(|index| words[index].as_floats())
 }
 

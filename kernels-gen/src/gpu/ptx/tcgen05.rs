@@ -31,6 +31,11 @@ pub fn greatest_of_three<'k>(numbers: [Float<'k>; 3]) -> Float<'k> {
     compute(numbers[0].k, "max.f32 $0, $1, $2, $3;", 1, &numbers.map(word))[0].as_floats()
 }
 
+/// Asks for a run of global memory to be brought into the L2 cache. Nothing waits for it.
+pub fn prefetch<'k>(from: Ptr<'k>, bytes: Int<'k>) {
+    run(from.k, "cp.async.bulk.prefetch.L2.global [$0], $1;", &[global(from), word(bytes)]);
+}
+
 /// An mbarrier, whose phase ends after all its arrivals and expected bytes.
 #[derive(Clone, Copy)]
 pub struct Barrier<'k>(pub Ptr<'k>);
@@ -64,17 +69,16 @@ impl<'k> Barrier<'k> {
 
     /// Starts a copy from global to shared memory whose bytes count towards this barrier. Data that
     /// `is_read_once` is evicted from the L2 cache first, which keeps the activations there.
-    pub fn bulk_copy(self, to: Ptr<'k>, from: Ptr<'k>, bytes: Int<'k>, is_read_once: bool) {
+    pub fn bulk_copy(self, to: Ptr<'k>, from: Ptr<'k>, bytes: Int<'k>, is_read_once: Int<'k>) {
         const COPY: &str = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes";
-        let text = if is_read_once {
-            format!(
-                "{{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; \
-                {COPY}.L2::cache_hint [$0], [$1], $2, [$3], once; }}"
-            )
-        } else {
-            format!("{COPY} [$0], [$1], $2, [$3];")
-        };
-        run(self.0.k, &text, &[shared(to), global(from), word(bytes), shared(self.0)]);
+        let k = self.0.k;
+        let inputs = [shared(to), global(from), word(bytes), shared(self.0)];
+        let streaming = format!(
+            "{{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; \
+            {COPY}.L2::cache_hint [$0], [$1], $2, [$3], once; }}"
+        );
+        k.when(is_read_once, || run(k, &streaming, &inputs));
+        k.when(is_read_once.eq(0), || run(k, &format!("{COPY} [$0], [$1], $2, [$3];"), &inputs));
     }
 
     /// Waits for the end of phase number `phase`. Phase -1 has ended from the start.
@@ -95,15 +99,16 @@ pub struct MatrixDescriptor<'k> {
 
 impl<'k> MatrixDescriptor<'k> {
     /// Core matrices lie `depth_stride` apart along K, and `row_stride` apart along M or N.
-    pub fn new(start: Ptr<'k>, depth_stride: usize, row_stride: usize) -> Self {
+    pub fn new(start: Ptr<'k>, depth_stride: impl Operand<'k, Integer>, row_stride: usize) -> Self {
         const VERSION: usize = 1 << 14;
-        let low_word = ((start.address().truncate(32) & 0x3ffff) >> 4) + (depth_stride >> 4 << 16);
+        let start = (start.address().truncate(32) & 0x3ffff) >> 4;
+        let low_word = start + (depth_stride.like(start) >> 4 << 16);
         Self { low_word, high_word: row_stride >> 4 | VERSION }
     }
 
     /// The same shape, a whole number of chunks further on.
-    pub fn after(self, bytes: usize) -> Self {
-        Self { low_word: self.low_word + (bytes >> 4), ..self }
+    pub fn after(self, bytes: impl Operand<'k, Integer>) -> Self {
+        Self { low_word: self.low_word + (bytes.like(self.low_word) >> 4), ..self }
     }
 
     fn input(self) -> Input<'k> {

@@ -29,6 +29,7 @@ pub struct CpuExecutor {
     states: Vec<Memory>,
     plans: Vec<Vec<Bound>>,
     commit: Vec<Bound>,
+    deferred_commit: Vec<Bound>,
 }
 
 impl CpuExecutor {
@@ -44,10 +45,12 @@ impl CpuExecutor {
             states: sizes.states.iter().map(allocate).collect::<Result<_>>()?,
             plans: vec![],
             commit: vec![],
+            deferred_commit: vec![],
         };
         executor.plans =
             entry.plans.iter().map(|plan| executor.bind(&plan.launches)).collect::<Result<_>>()?;
         executor.commit = executor.bind(&entry.commit)?;
+        executor.deferred_commit = executor.bind(&entry.deferred_commit)?;
         Ok(executor)
     }
 
@@ -58,7 +61,8 @@ impl CpuExecutor {
             Arg::Arena(offset) => self.arena.address(offset),
             Arg::State(index) => self.states[index].address(0),
         };
-        let bind = |&Launch { kernel, ref args }: &Launch| match self.cpu.artifact.manifest.kernels[kernel]
+        let bind = |&Launch { kernel, ref args, .. }: &Launch| match self.cpu.artifact.manifest.kernels
+            [kernel]
             .schedule
         {
             Schedule::Cpu { grid, .. } => {
@@ -103,7 +107,7 @@ impl Executor for CpuExecutor {
     fn run(
         &mut self,
         plan: usize,
-        _: &[Range<usize>],
+        _: Option<&[Range<usize>]>,
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()> {
@@ -126,6 +130,11 @@ impl Executor for CpuExecutor {
             self.descriptor.bytes_mut()[offset..][..size_of::<u32>()].copy_from_slice(&value.to_le_bytes());
         }
         self.launch(&self.commit);
+        Ok(())
+    }
+
+    fn finish_commit(&mut self) -> Result<()> {
+        self.launch(&self.deferred_commit);
         Ok(())
     }
 

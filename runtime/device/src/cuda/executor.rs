@@ -1,7 +1,7 @@
-//! One entry point on a GPU: a graph for each plan and one for `commit`, over fixed addresses.
+//! One entry point on a GPU: a graph for each plan and for each part of `commit`, over fixed addresses.
 //!
-//! A step starts its graph and the copies of its results, and then waits once, unless its results go
-//! to a relay. Besides that, only reading a state waits.
+//! A step starts its graph and the copies of its results, and then waits once, unless the host wants
+//! none of them. Besides that, only reading a state waits.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,6 +27,7 @@ pub struct CudaExecutor {
     // The graphs come first, so that they are dropped before the memory that they use.
     plans: Vec<Work>,
     commit: Option<Work>,
+    deferred_commit: Option<Work>,
     host_descriptor: Pinned,
     /// How many of the descriptor's bytes the step uses.
     described_bytes: usize,
@@ -54,6 +55,7 @@ impl CudaExecutor {
         let mut executor = Self {
             plans: vec![],
             commit: None,
+            deferred_commit: None,
             host_descriptor: pinned(sizes.descriptor)?,
             described_bytes: 0,
             is_watched: false,
@@ -66,9 +68,10 @@ impl CudaExecutor {
         };
         executor.plans =
             entry.plans.iter().map(|plan| executor.capture(&plan.launches)).collect::<Result<_>>()?;
-        if !entry.commit.is_empty() {
-            executor.commit = Some(executor.capture(&entry.commit)?);
-        }
+        let capture =
+            |launches: &[Launch]| (!launches.is_empty()).then(|| executor.capture(launches)).transpose();
+        (executor.commit, executor.deferred_commit) =
+            (capture(&entry.commit)?, capture(&entry.deferred_commit)?);
         Ok(executor)
     }
 
@@ -90,7 +93,7 @@ impl CudaExecutor {
             Arg::State(index) => self.states[index].address(0, 0),
         };
         let kernel = self.cuda.kernels.get(launch.kernel)?;
-        let args = [&Arg::Descriptor].into_iter().chain(&launch.args).map(address).collect();
+        let args = launch.parameters().map(|arg| address(&arg)).collect();
         // SAFETY: these are the launch's arguments, in memory that we own and sized as the entry asks.
         // The program checks each step before its work is started.
         unsafe { kernel.function.start(kernel.blocks, args) }
@@ -164,15 +167,16 @@ impl Executor for CudaExecutor {
     fn run(
         &mut self,
         plan: usize,
-        results: &[Range<usize>],
+        results: Option<&[Range<usize>]>,
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()> {
         let relay = Relay::buffer::<Buffer>(relay)?.map(|buffer| &*buffer);
-        let has = |direction| transfers.iter().any(|transfer| transfer.direction == direction);
         self.send_descriptor()?;
         self.start(plan, relay, transfers)?;
-        if has(Direction::OutOfArena) { Ok(()) } else { self.fetch(results, has(Direction::IntoDescriptor)) }
+        let has_relayed_tokens =
+            transfers.iter().any(|transfer| transfer.direction == Direction::IntoDescriptor);
+        results.map_or(Ok(()), |results| self.fetch(results, has_relayed_tokens))
     }
 
     fn watch(&mut self, is_watched: bool) {
@@ -184,11 +188,14 @@ impl Executor for CudaExecutor {
     }
 
     fn commit(&mut self, accepted: &[DescriptorWord]) -> Result<()> {
-        let Some(work) = &self.commit else { return Ok(()) };
         for &DescriptorWord { offset, value } in accepted {
             self.descriptor.set_word(offset, value)?;
         }
-        self.start_work(work)
+        self.commit.as_ref().map_or(Ok(()), |work| self.start_work(work))
+    }
+
+    fn finish_commit(&mut self) -> Result<()> {
+        self.deferred_commit.as_ref().map_or(Ok(()), |work| self.start_work(work))
     }
 
     fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {

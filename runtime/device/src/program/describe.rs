@@ -1,7 +1,5 @@
 //! Checks that a step stays within the states, and writes the descriptor that kernels read.
 
-use std::mem::offset_of;
-
 use anyhow::{Context, Result, anyhow, ensure};
 use eitri_ir::Extent;
 use eitri_ir::artifact::StateLayout;
@@ -19,7 +17,7 @@ pub(super) fn descriptor_bytes(segments: usize, pages: usize) -> usize {
 impl Program {
     /// It also chooses the plan.
     pub(super) fn describe(&mut self, parts: &[Part]) -> Result<()> {
-        self.pending.clear();
+        self.commits.forget_step();
         self.results.fill(0..0);
         self.check_forest(parts)?;
         let mut all_pages = 0;
@@ -31,14 +29,20 @@ impl Program {
         let plan = self.entry.plans.iter().position(|plan| rows <= plan.max_rows);
         self.last_plan = plan.context("the artifact has no plan for this many rows")?;
 
+        if !self.commits.can_fold_into(parts, self.plan().max_rows) {
+            self.settle()?;
+        }
+
         self.executor.resize_descriptor(descriptor_bytes(parts.len(), all_pages));
         self.header().clear();
+        self.header().log_half = self.commits.next_log_half();
         let mut page_table = descriptor_bytes(parts.len(), 0);
         for (index, &part) in parts.iter().enumerate() {
             let first_kv_index = self.entry.first_kv_index;
             let segment = Segment {
                 state_slot: part.sequence.slot as u32,
                 page_table: page_table as u64,
+                pending: self.commits.pending_rows(part.sequence.slot),
                 ..self.header().push(part.step, first_kv_index)
             };
             let pages: &[u8] = bytemuck::cast_slice(self.pages_of(part)?);
@@ -53,14 +57,6 @@ impl Program {
 
     pub(super) fn header(&mut self) -> &mut Descriptor {
         bytemuck::from_bytes_mut(&mut self.executor.descriptor()[..size_of::<Descriptor>()])
-    }
-
-    /// Where in the descriptor the kernels of `commit` look for a segment's accepted row.
-    pub(super) fn accepted_offset(&self, segment: usize) -> usize {
-        match self.kernel_segments {
-            1 => offset_of!(Descriptor, accepted),
-            _ => descriptor_bytes(segment, 0) + offset_of!(Segment, accepted),
-        }
     }
 
     fn check_forest(&self, parts: &[Part]) -> Result<()> {

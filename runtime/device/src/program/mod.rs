@@ -1,5 +1,7 @@
 //! One entry point, loaded on any device. It checks each step before a kernel can see it.
 
+mod commit;
+mod cut;
 mod describe;
 mod states;
 
@@ -8,13 +10,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use commit::Commits;
+pub use cut::Cut;
 use describe::descriptor_bytes;
 use eitri_ir::Extent;
 use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, StateLayout};
 use eitri_ir::step::{Descriptor, Output, Step};
 pub use states::Place;
 
-use crate::backend::{DescriptorWord, Executor, Sizes};
+use crate::backend::{Executor, Sizes};
 use crate::relay::{Direction, KeptOutput, Links, RelayOffset, RowLink, Transfer};
 
 /// How much state a program can hold.
@@ -27,6 +31,9 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// It suits an entry point whose rows depend on no sequence.
+    pub const STATELESS: Self = Self { pages: 0, slots: 1, sequences: 1 };
+
     /// The device's memory that an entry point's activations and states take.
     pub fn bytes(self, entry: &Entry) -> usize {
         let Sizes { descriptor, arena, states } = self.sizes(entry);
@@ -37,6 +44,7 @@ impl Capacity {
         let state_bytes = |layout: &StateLayout| match *layout {
             StateLayout::Paged { page_bytes } => page_bytes.saturating_mul(self.pages),
             StateLayout::Slotted { log_bytes, slot_bytes } => log_bytes + self.slots * slot_bytes,
+            StateLayout::Shared { bytes } => bytes,
         };
         Sizes {
             descriptor: descriptor_bytes(self.sequences, self.sequences * self.pages),
@@ -60,12 +68,6 @@ pub struct Part<'a> {
     pub step: &'a Step,
 }
 
-/// One sequence's rows in the last step.
-struct Pending {
-    rows: Range<usize>,
-    is_tree: bool,
-}
-
 pub struct Program {
     executor: Box<dyn Executor>,
     entry: Entry,
@@ -78,9 +80,11 @@ pub struct Program {
     last_plan: usize,
     /// Where the last step's results lie in the arena. Those not wanted are empty.
     results: Vec<Range<usize>>,
-    /// The parts of the last step, until it is committed.
-    pending: Vec<Pending>,
-    accepted: Vec<DescriptorWord>,
+    /// Those that have every row start at this one.
+    first_fetched_row: usize,
+    /// Whether the executor also has each [`Cut`] of the plans.
+    has_cuts: bool,
+    commits: Commits,
     /// An input on its way to the arena.
     staged: Vec<u8>,
     transfers: Vec<Transfer>,
@@ -92,6 +96,7 @@ impl Program {
         entry: &Entry,
         capacity: Capacity,
         manifest: &Manifest,
+        has_cuts: bool,
     ) -> Self {
         let results = entry.plans.first().map_or(0, |plan| plan.outputs.len());
         Self {
@@ -103,8 +108,9 @@ impl Program {
             wanted: vec![true; results],
             last_plan: 0,
             results: vec![0..0; results],
-            pending: vec![],
-            accepted: vec![],
+            first_fetched_row: 0,
+            has_cuts,
+            commits: Commits::default(),
             staged: vec![],
             transfers: vec![],
         }
@@ -123,7 +129,7 @@ impl Program {
         self.results.len()
     }
 
-    /// Later steps bring back only these results. At first they bring all.
+    /// Later steps bring back only these results. At first they bring all. With none, they do not wait.
     pub fn want(&mut self, outputs: &[Output]) {
         self.wanted.fill(false);
         for output in outputs {
@@ -140,33 +146,42 @@ impl Program {
     /// Inputs, results and links count the rows of all parts in order.
     pub fn run(&mut self, parts: &[Part], inputs: &[&[f32]], links: Option<Links>) -> Result<()> {
         self.describe(parts)?;
-        let has_relayed_input = links.as_ref().is_some_and(|links| !links.inputs.is_empty());
-        self.write_inputs(parts, inputs, has_relayed_input)?;
+        self.write_inputs(parts, inputs, links.as_ref().map_or(&[], |links| links.inputs))?;
         self.transfers.clear();
         if let Some(links) = &links {
             self.plan_transfers(links);
         }
-        if links.as_ref().is_none_or(|links| links.kept.is_empty()) {
-            self.locate_results(parts);
-        }
-        self.executor.run(self.last_plan, &self.results, links.map(|links| links.relay), &self.transfers)?;
-        for Part { step, .. } in parts {
-            let first = self.pending.last().map_or(0, |earlier| earlier.rows.end);
-            self.pending.push(Pending { rows: first..first + step.rows.len(), is_tree: step.is_tree });
-        }
+        self.first_fetched_row = links.as_ref().map_or(0, |links| links.first_fetched_row);
+        self.locate_results(parts);
+
+        let waits = self.wanted.contains(&true) || self.wanted.is_empty();
+        let keeps = links.as_ref().is_some_and(|links| !links.kept.is_empty());
+        let cut = match count_rows(parts, Extent::Picked) {
+            0 if self.has_cuts && (waits || keeps) => Cut::BeforeHead,
+            0 if self.has_cuts => Cut::AfterStates,
+            _ => Cut::Whole,
+        };
+        let plan = cut.index(self.last_plan, self.entry.plans.len());
+        let results = waits.then_some(&self.results[..]);
+        self.executor.run(plan, results, links.map(|links| links.relay), &self.transfers)?;
+        self.commits.begin(parts);
         Ok(())
     }
 
-    fn write_inputs(&mut self, parts: &[Part], inputs: &[&[f32]], has_relayed_input: bool) -> Result<()> {
+    /// The last input may stop short, or be left out, where the relay has the remaining rows.
+    fn write_inputs(&mut self, parts: &[Part], inputs: &[&[f32]], relayed: &[RowLink]) -> Result<()> {
         let ports = &self.entry.plans[self.last_plan].inputs;
-        let fits =
-            |(port, input): (&Port, &&[f32])| input.len() == count_rows(parts, port.extent) * port.words;
+        let fits = |(index, port): (usize, &Port)| {
+            let words = inputs.get(index).map_or(0, |input| input.len());
+            let is_further = |link: &&RowLink| index + 1 == ports.len() && link.row * port.words >= words;
+            words + relayed.iter().filter(is_further).count() * port.words
+                == count_rows(parts, port.extent) * port.words
+        };
         ensure!(
-            ports.len() == inputs.len() + usize::from(has_relayed_input)
-                && ports.iter().zip(inputs).all(fits),
+            inputs.len() <= ports.len() && ports.iter().enumerate().all(fits),
             "the inputs do not fit the entry point"
         );
-        for (port, input) in ports.iter().zip(inputs) {
+        for (port, input) in ports.iter().zip(inputs).filter(|(_, input)| !input.is_empty()) {
             self.staged.clear();
             for values in input.chunks(port.words) {
                 self.staged.extend(bytemuck::cast_slice::<f32, u8>(values));
@@ -197,44 +212,30 @@ impl Program {
             });
         }
         if let Some(port) = plan.inputs.last() {
-            self.transfers
-                .extend(links.inputs.iter().map(|&link| whole_row(Direction::IntoArena, port, link)));
+            for &link in links.inputs {
+                whole_row(Direction::IntoArena, port, link).join(&mut self.transfers);
+            }
         }
         for &KeptOutput { output, link } in links.kept {
-            self.transfers.push(whole_row(Direction::OutOfArena, &plan.outputs[output.index()], link));
+            whole_row(Direction::OutOfArena, &plan.outputs[output.index()], link).join(&mut self.transfers);
         }
     }
 
     fn locate_results(&mut self, parts: &[Part]) {
         for (index, port) in self.entry.plans[self.last_plan].outputs.iter().enumerate() {
             if self.wanted[index] {
-                self.results[index] =
-                    port.offset..port.offset + count_rows(parts, port.extent) * port.row_bytes;
+                let rows = [self.first_row_of(port), count_rows(parts, port.extent)];
+                let [start, end] = rows.map(|row| port.offset + row * port.row_bytes);
+                self.results[index] = start..end;
             }
         }
     }
 
-    /// Commits a path of each tree in the last step. For each part, `accepted` has the row of its own at which
-    /// the path ends. Chains have committed themselves, so their rows are ignored.
-    pub fn commit(&mut self, accepted: &[usize]) -> Result<()> {
-        ensure!(
-            accepted.len() == self.pending.len(),
-            "no step of {} parts awaits its commit",
-            accepted.len()
-        );
-        self.accepted.clear();
-        for (index, (Pending { rows, is_tree }, &row)) in self.pending.iter().zip(accepted).enumerate() {
-            if *is_tree {
-                ensure!(row < rows.len(), "row {row} is not in the tree that awaits its commit");
-                let offset = self.accepted_offset(index);
-                self.accepted.push(DescriptorWord { offset, value: (rows.start + row) as u32 });
-            }
-        }
-        self.pending.clear();
-        if self.accepted.is_empty() { Ok(()) } else { self.executor.commit(&self.accepted) }
+    fn first_row_of(&self, port: &Port) -> usize {
+        if port.extent == Extent::Rows { self.first_fetched_row } else { 0 }
     }
 
-    /// The rows of one of the last step's results.
+    /// The fetched rows of one of the last step's results.
     pub fn output(&self, index: usize) -> impl Iterator<Item = &[f32]> {
         let port = &self.plan().outputs[index];
         let rows = self.executor.result(index, self.results[index].clone()).chunks(port.row_bytes);
@@ -243,7 +244,8 @@ impl Program {
 
     /// One row of one of a model's outputs. It is empty if the output was not wanted.
     pub fn row(&self, output: Output, row: usize) -> &[f32] {
-        self.output(output.index()).nth(row).unwrap_or(&[])
+        let fetched = row.checked_sub(self.first_row_of(&self.plan().outputs[output.index()]));
+        fetched.and_then(|row| self.output(output.index()).nth(row)).unwrap_or(&[])
     }
 
     /// The 32-bit words in a row of one of a model's outputs.
@@ -267,6 +269,7 @@ impl Program {
     pub(crate) fn time(&mut self, sequence: Sequence, step: &Step, launch: &Launch) -> Result<Duration> {
         const BUDGET: Duration = Duration::from_millis(100);
         const MAX_REPEATS: u128 = 2000;
+        self.settle()?;
         self.describe(&[Part { sequence, step }])?;
         let once = self.executor.time(launch, 1)?;
         match (BUDGET.as_nanos() / once.as_nanos().max(1)).min(MAX_REPEATS) as u32 {
@@ -287,8 +290,9 @@ impl Program {
         inputs: &[&[f32]],
         is_end: impl Fn(&Launch) -> bool,
     ) -> Result<()> {
+        self.settle()?;
         self.describe(&[part])?;
-        self.write_inputs(&[part], inputs, false)?;
+        self.write_inputs(&[part], inputs, &[])?;
         for launch in self.entry.plans[self.last_plan].launches.iter().take_while(|launch| !is_end(launch)) {
             self.executor.time(launch, 1)?;
         }
@@ -297,6 +301,7 @@ impl Program {
 
     /// Runs a step launch by launch, and gives each one's time. On a GPU that includes a wait for it.
     pub fn time_launches(&mut self, parts: &[Part]) -> Result<Vec<Duration>> {
+        self.settle()?;
         self.describe(parts)?;
         self.entry.plans[self.last_plan].launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
     }

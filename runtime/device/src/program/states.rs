@@ -40,6 +40,7 @@ impl Program {
         if source == Some(slot) {
             return Ok(());
         }
+        self.settle()?;
         self.fill(Place::Slot(slot as u32), source.map(|source| Place::Slot(source as u32)))
     }
 
@@ -50,7 +51,7 @@ impl Program {
 
     /// Appends the bytes of a page or a slot to `out`. On a GPU it waits for them.
     pub fn read(&mut self, place: Place, out: &mut Vec<u8>) -> Result<()> {
-        self.check_place(place)?;
+        self.prepare(place)?;
         for (state, &layout) in self.entry.states.iter().enumerate() {
             if let Some(range) = place.within(layout) {
                 self.executor.read_state(state, range, out)?;
@@ -61,7 +62,7 @@ impl Program {
 
     /// Fills a page or a slot with what [`Program::read`] gave, which it takes from the front of `bytes`.
     pub fn write(&mut self, place: Place, bytes: &mut &[u8]) -> Result<()> {
-        self.check_place(place)?;
+        self.prepare(place)?;
         for (state, &layout) in self.entry.states.iter().enumerate() {
             let Some(range) = place.within(layout) else { continue };
             ensure!(range.len() <= bytes.len(), "there are too few bytes for {place:?}");
@@ -81,9 +82,26 @@ impl Program {
         Ok(())
     }
 
+    /// Writes part of a state that all sequences share.
+    pub(crate) fn write_shared(&mut self, state: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        let fits = matches!(self.entry.states.get(state), Some(&StateLayout::Shared { bytes: len }) if offset + bytes.len() <= len);
+        ensure!(fits, "the artifact's state {state} cannot take {} bytes at {offset}", bytes.len());
+        self.executor.write_state(state, offset, bytes)
+    }
+
+    pub(crate) fn note_listed(&mut self, place: usize, token: u32) {
+        self.executor.note_listed(place, token);
+    }
+
     pub(super) fn check_slot(&self, slot: usize) -> Result<()> {
         ensure!(slot < self.capacity.slots, "there is no state slot {slot}");
         Ok(())
+    }
+
+    /// Checks a place, and brings it up to date.
+    fn prepare(&mut self, place: Place) -> Result<()> {
+        self.check_place(place)?;
+        if let Place::Slot(_) = place { self.settle() } else { Ok(()) }
     }
 
     fn check_place(&self, place: Place) -> Result<()> {

@@ -10,12 +10,13 @@ use eitri_ir::{Format, Function, Op, Type};
 
 /// Tensor cores cut their sums short rather than round them.
 const F32_TOLERANCE: f32 = 2e-3;
-/// This holds for kernels that give tensor cores f16 where the interpreter has f32.
+/// This holds for kernels that give tensor cores about 16 bits where the interpreter has f32.
 const F16_TOLERANCE: f32 = 2e-2;
 const MAX_FLIPPED_SHARE: f32 = 0.02;
 
 pub fn tolerance(function: &Function) -> f32 {
-    let uses_f16 = |op: &Op| matches!(op, Op::Attention | Op::FusedAttention(_) | Op::GatedDelta(_));
+    let uses_f16 =
+        |op: &Op| matches!(op, Op::Attention | Op::FusedAttention(_) | Op::DeltaRule | Op::GatedDelta(_));
     if function.nodes.iter().any(|node| uses_f16(&node.op)) { F16_TOLERANCE } else { F32_TOLERANCE }
 }
 

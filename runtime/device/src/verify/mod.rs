@@ -18,7 +18,7 @@ use eitri_ir::{Function, Module, Op, Type};
 use player::{Player, Results, have_same_bits};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use script::{Action, Outline, SEQUENCES};
+use script::{Action, Outline, SEQUENCES, Share};
 
 use crate::device::Device;
 
@@ -131,7 +131,7 @@ fn compare_with_interpreter<'a>(
     let mut interpreters = vec![interpreter; SEQUENCES];
     let mut records = vec![];
     // A commit shows in the step after it.
-    let mut unproven_commit: Option<&Step> = None;
+    let mut unproven_commit: Option<&Share> = None;
     player.program.watch(true);
     for action in script {
         let results = player.play(action)?;
@@ -157,9 +157,11 @@ fn compare_with_interpreter<'a>(
         let mut launches: Vec<_> =
             player.program.plan().launches.iter().map(|launch| (step, launch.clone())).collect();
         if let Some(tree) = unproven_commit {
-            launches.extend(check.entry.commit.iter().map(|launch| (tree, launch.clone())));
+            let deferred = check.entry.deferred_commit.iter().filter(|_| tree.settles);
+            launches
+                .extend(check.entry.commit.iter().chain(deferred).map(|launch| (&tree.step, launch.clone())));
         }
-        unproven_commit = step.is_tree.then_some(step);
+        unproven_commit = step.is_tree.then_some(&shares[0]);
         records.push(Record {
             difference: difference(function, &results, &expected),
             results,

@@ -68,6 +68,9 @@ impl Player {
         let rows_of = |index| self.program.output(index).map(<[f32]>::to_vec).collect();
         let results = (0..self.program.result_count()).map(rows_of).collect();
         self.program.commit(&shares.iter().map(|share| share.step.rows.len() - 1).collect::<Vec<_>>())?;
+        if shares[0].settles {
+            self.program.settle()?;
+        }
         Ok(results)
     }
 

@@ -18,6 +18,8 @@ pub struct Share {
     pub sequence: usize,
     pub step: Step,
     pub inputs: Vec<Rows>,
+    /// Whether a commit is finished by its own kernels, rather than by those of the next step.
+    pub settles: bool,
 }
 
 pub enum Action {
@@ -53,7 +55,7 @@ pub fn write(function: &Function, outline: Outline, random: &mut StdRng) -> Vec<
         None => writer.tree(MAIN, chunk),
     }]];
     for index in (0..prefill).rev() {
-        steps.push(vec![writer.tree(MAIN, tree_rows(index))]);
+        steps.push(vec![Share { settles: index > 0, ..writer.tree(MAIN, tree_rows(index)) }]);
     }
     for _ in 0..2 {
         steps.push(vec![writer.chain(MAIN, 1)]);
@@ -96,6 +98,7 @@ impl Share {
             sequence: self.sequence,
             step: Step::chain(position, &[self.step.rows[row].token], true),
             inputs: self.inputs.iter().map(|rows| vec![rows[row].clone()]).collect(),
+            settles: false,
         }
     }
 }
@@ -128,7 +131,7 @@ impl Writer<'_> {
         let committed = self.committed[sequence];
         let step = Step { rows: (0..rows).map(row).collect(), committed, is_tree, snapshots: vec![] };
         self.committed[sequence] += step.lineage(rows - 1).count();
-        Share { sequence, inputs: inputs(self.function, &step, random), step }
+        Share { sequence, inputs: inputs(self.function, &step, random), step, settles: false }
     }
 }
 

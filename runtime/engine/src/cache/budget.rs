@@ -34,6 +34,7 @@ impl StateSizes {
             match *state {
                 StateLayout::Paged { page_bytes } => sizes.page += page_bytes,
                 StateLayout::Slotted { slot_bytes, .. } => sizes.slot += slot_bytes,
+                StateLayout::Shared { .. } => {}
             }
         }
         sizes

@@ -24,8 +24,10 @@ fn level(probability: f32) -> usize {
 }
 
 impl Guess {
-    pub fn by_mtp(rank: usize, probability: f32) -> Self {
-        Self { estimate: probability, buckets: [0, rank, level(probability)] }
+    pub fn by_mtp(parent_depth: usize, rank: usize, probability: f32) -> Self {
+        // A head may grow less sure of itself than it says, the further it runs on its own hidden vectors.
+        let depth_level = (parent_depth + 1).ilog2() as usize;
+        Self { estimate: probability, buckets: [depth_level, rank, level(probability)] }
     }
 
     pub fn by_lookup(Continuation { token, longest_match, age, share }: Continuation) -> Self {
@@ -49,6 +51,10 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    pub fn is_guessed(self) -> bool {
+        self.guesses().next().is_some()
+    }
+
     fn guesses(self) -> impl Iterator<Item = Guess> {
         self.mtp.into_iter().chain(self.lookup)
     }

@@ -53,6 +53,7 @@ impl Chains {
     /// Starts the passes that guess down to each round's depth, and waits for none.
     pub fn start(&mut self, mtp: &mut Mtp, rounds: &mut [Round], depths: &[usize]) -> Result<()> {
         mtp.shorten_backlogs(rounds, |index| depths[index] > 0)?;
+        mtp.program.want(&[]);
         for depth in 1..=depths.iter().copied().max().unwrap_or(0) {
             mtp.pass.clear(rounds.len());
             self.tokens.clear();
@@ -78,13 +79,12 @@ impl Chains {
                 self.kept.push(KeptOutput { output: Output::Top, link: top });
             }
             let links = Links {
-                relay: &mut self.relay,
                 tokens: &self.tokens,
                 inputs: &self.inputs,
                 kept: &self.kept,
+                ..Links::to(&mut self.relay)
             };
-            let from_host: &[&[f32]] = if depth == 1 { &[&mtp.pass.inputs] } else { &[] };
-            mtp.program.run(&mtp.pass.parts(rounds), from_host, Some(links))?;
+            mtp.program.run(&mtp.pass.parts(rounds), &[&mtp.pass.inputs], Some(links))?;
         }
         Ok(())
     }

@@ -2,9 +2,9 @@
 
 use eitri_ir::step::MAX_TREE_ROWS;
 
-use super::acceptance::{AcceptanceModel, Guess};
+use super::acceptance::AcceptanceModel;
 use super::lookup::{Continuation, Cursor, Lookup};
-use super::tree::{ROOT, Source, Tree};
+use super::tree::{ROOT, Tree};
 
 /// What a choice of rows is expected to bring.
 #[derive(Clone, Copy)]
@@ -64,8 +64,7 @@ impl Chooser {
             self.recent.clear();
             self.recent.extend(tree.recent_tokens(node));
             lookup.continuations(&self.recent, &mut self.found);
-            let guesses = self.found.iter().map(|&one| (one.token, Guess::by_lookup(one)));
-            tree.add(node, Source::Lookup, guesses, &self.acceptance);
+            tree.add_lookups(node, &self.found, &self.acceptance);
         }
         tree.choose(node);
     }
@@ -101,7 +100,7 @@ mod tests {
         chooser.add_prompt(&text);
         let mut trees = [&[7, 8, 150][..], &text[..40], &[9]].map(|tokens| {
             let mut tree = Tree::default();
-            tree.reset(tokens, Limits { nodes: MAX_TREE_ROWS, depth: 100, branches: 2 });
+            tree.reset(tokens, &[], Limits { nodes: MAX_TREE_ROWS, depth: 100, branches: 2 });
             tree
         });
         chooser.choose(&mut trees, 0.0, 0.0);

@@ -80,7 +80,7 @@ impl FixedTree {
             return Ok(None);
         }
         self.chains.start(mtp, rounds, &self.depths)?;
-        Ok(Some(Links { relay: &mut self.chains.relay, tokens: &self.token_links, inputs: &[], kept: &[] }))
+        Ok(Some(Links { tokens: &self.token_links, ..Links::to(&mut self.chains.relay) }))
     }
 }
 

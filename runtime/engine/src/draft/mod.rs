@@ -8,11 +8,13 @@ mod acceptance;
 mod chains;
 pub mod chooser;
 mod fixed;
+mod heads;
 mod lookup;
 mod mtp;
 mod options;
 mod pass;
 mod round;
+mod shortlist;
 mod timer;
 pub mod tree;
 
@@ -21,18 +23,19 @@ use std::time::Duration;
 use anyhow::Result;
 use chooser::Chooser;
 use eitri_device::{Capacity, Clock, Device, Links};
-use eitri_ir::DRAFT;
 use eitri_ir::step::Step;
 use fixed::FixedTree;
 pub use lookup::Cursor;
 use mtp::Mtp;
-pub use options::{DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH, Strategy};
+pub use options::{DraftHead, DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH, Strategy};
 pub use round::{Backlog, Round};
 use timer::{Costs, StepTimer};
 use tree::{Limits, ROOT, Tree};
 
 /// The most nodes of one tree that an MTP pass guesses children for.
-const FRONTIER: usize = 4;
+const FRONTIER: usize = 16;
+/// Growing a tree again after its check brings about this many passes, which share the cost of the next check.
+const PASSES_A_CHECK: f32 = 4.0;
 /// An MTP layer that has not been worth running is tried again after this many rounds.
 const RETRY_ROUNDS: usize = 32;
 
@@ -43,9 +46,19 @@ pub enum Proposal<'a> {
     OnDevice(Links<'a>),
 }
 
+/// What the drafter has done since it was loaded. Trees of a fixed shape are not counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DraftCounts {
+    pub rounds: usize,
+    pub passes: usize,
+    /// How often the MTP layer's whole LM head has run.
+    pub whole_heads: usize,
+}
+
 pub struct Drafter {
     pub mtp: Option<Mtp>,
-    pub chooser: Chooser,
+    pub counts: DraftCounts,
+    chooser: Chooser,
     limits: Limits,
     fixed: Option<FixedTree>,
     /// Each round of the last proposal has one.
@@ -60,13 +73,14 @@ pub struct Drafter {
 
 impl Drafter {
     pub fn new(device: &Device, capacity: Capacity, strategy: Strategy) -> Result<Self> {
-        let mtp = if strategy.uses_mtp { Some(Mtp::new(device.program(DRAFT, capacity)?)) } else { None };
+        let mtp = strategy.uses_mtp.then(|| Mtp::load(device, capacity, strategy.defers_head)).transpose()?;
         let fixed = match &mtp {
             Some(mtp) if strategy.is_fixed => Some(FixedTree::new(device, mtp, strategy.limits)?),
             _ => None,
         };
         Ok(Self {
             mtp,
+            counts: DraftCounts::default(),
             chooser: Chooser::new(strategy.uses_lookup),
             limits: strategy.limits,
             fixed,
@@ -88,7 +102,7 @@ impl Drafter {
                 depth: self.limits.depth.min(round.wanted - 1),
                 ..self.limits
             };
-            tree.reset(round.tokens, limits);
+            tree.reset(round.tokens, round.stop_tokens, limits);
             let committed = round.tokens.len() - 1;
             step.set_chain(committed, &round.tokens[committed..], true);
         }
@@ -112,42 +126,71 @@ impl Drafter {
     /// Learns from the tokens that one of the last proposal's rounds gave.
     pub fn learn(&mut self, round: usize, cursor: &mut Cursor, tokens: &[u32]) {
         self.chooser.learn(&self.trees[round], tokens);
+        self.add_reply(cursor, tokens);
+    }
+
+    /// Lets later guesses draw on a prompt, and returns where its reply goes on.
+    pub fn add_prompt(&mut self, prompt: &[u32]) -> Cursor {
+        if let Some(mtp) = &mut self.mtp {
+            mtp.list(prompt);
+        }
+        self.chooser.add_prompt(prompt)
+    }
+
+    pub fn add_reply(&mut self, cursor: &mut Cursor, tokens: &[u32]) {
+        if let Some(mtp) = &mut self.mtp {
+            mtp.list(tokens);
+        }
         self.chooser.add_reply(cursor, tokens);
     }
 
     /// Runs the MTP layer for as long as a pass is expected to bring more tokens than its time would
-    /// bring otherwise, and chooses the nodes to verify.
+    /// bring otherwise, and chooses the nodes to verify. A deferred head checks the guesses whenever that ends.
+    /// Where it finds a likely token that the shortlist lacked, growth may then go on from there.
     fn grow(&mut self, rounds: &mut [Round]) -> Result<()> {
-        let Costs { row, pass } = self.timer.costs().min(self.max_costs);
-        let mut choice = self.chooser.choose(&mut self.trees, 0.0, row);
+        let costs = self.timer.costs().min(self.max_costs);
+        let mut choice = self.chooser.choose(&mut self.trees, 0.0, costs.row);
+        self.counts.rounds += 1;
         let Some(mtp) = &mut self.mtp else { return Ok(()) };
         mtp.forget_guesses();
         self.rounds_without_mtp += 1;
-        for passes in 1.. {
+        let mut spent = 0.0;
+        loop {
             let gains =
                 self.trees.iter_mut().map(|tree| find_frontier(tree, self.mtp_chance, choice.least_reach));
             let gain: f32 = gains.sum();
+            let check = if mtp.defers_head() && !mtp.owes_a_check() { costs.check } else { 0.0 };
+            let mut is_worth_a_pass =
+                gain > choice.rate * (costs.pass + check / PASSES_A_CHECK) && mtp.has_room();
             if self.rounds_without_mtp > RETRY_ROUNDS {
-                for tree in &mut self.trees {
-                    tree.frontier = vec![ROOT];
-                }
-            } else if gain <= choice.rate * pass {
-                break;
+                self.trees.iter_mut().for_each(|tree| tree.frontier = vec![ROOT]);
+                is_worth_a_pass = true;
             }
-            // A pass that also catches up on a prompt says nothing about the usual one.
-            let is_usual = rounds.iter().all(|round| round.backlog_rows() <= self.limits.depth + 1);
+
             let started = self.clock.now();
-            mtp.guess(rounds, &mut self.trees, &self.chooser.acceptance)?;
-            if is_usual {
-                self.timer.record_pass(self.clock.since(started));
+            if is_worth_a_pass {
+                // A pass that also catches up on a prompt says nothing about the usual one.
+                let is_usual = rounds.iter().all(|round| round.backlog_rows() <= self.limits.depth + 1);
+                mtp.guess(rounds, &mut self.trees, &self.chooser.acceptance)?;
+                if is_usual {
+                    self.timer.passes.record(self.clock.since(started));
+                }
+                self.rounds_without_mtp = 0;
+                self.counts.passes += 1;
+                self.counts.whole_heads += usize::from(!mtp.defers_head());
+                for tree in self.trees.iter().filter(|tree| tree.frontier == [ROOT]) {
+                    self.mtp_chance += (tree.best_chance(ROOT) - self.mtp_chance) / 4.0;
+                }
+                spent += costs.pass + check;
+            } else if mtp.owes_a_check() {
+                mtp.check(&mut self.trees, &self.chooser.acceptance)?;
+                self.timer.checks.record(self.clock.since(started));
+                self.counts.whole_heads += 1;
+            } else {
+                return Ok(());
             }
-            self.rounds_without_mtp = 0;
-            for tree in self.trees.iter().filter(|tree| tree.frontier == [ROOT]) {
-                self.mtp_chance += (tree.best_chance(ROOT) - self.mtp_chance) / 4.0;
-            }
-            choice = self.chooser.choose(&mut self.trees, passes as f32 * pass, row);
+            choice = self.chooser.choose(&mut self.trees, spent, costs.row);
         }
-        Ok(())
     }
 }
 

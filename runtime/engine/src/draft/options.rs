@@ -2,6 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use eitri_ir::DRAFT;
+use eitri_ir::artifact::Manifest;
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::timer::Costs;
@@ -14,10 +16,10 @@ const FIXED_STEPS: u8 = 8;
 const FIXED_TOP_K: u8 = 2;
 
 /// Rows that the user has allowed count as cheap, as on a GPU, so confidence alone sizes the tree.
-const ALLOWED_COSTS: Costs = Costs { row: 0.01, pass: 0.05 };
+const ALLOWED_COSTS: Costs = Costs { row: 0.01, pass: 0.02, check: 0.05 };
 /// A drafter that was asked for by name is never priced out.
-const NAMED_COSTS: Costs = Costs { row: 0.2, pass: 0.2 };
-const ANY_COSTS: Costs = Costs { row: f32::INFINITY, pass: f32::INFINITY };
+const NAMED_COSTS: Costs = Costs { row: 0.2, pass: 0.2, check: 0.2 };
+const ANY_COSTS: Costs = Costs { row: f32::INFINITY, pass: f32::INFINITY, check: f32::INFINITY };
 
 #[derive(Clone, Debug, Default)]
 pub struct DraftOptions {
@@ -27,6 +29,16 @@ pub struct DraftOptions {
     pub top_k: Option<u8>,
     /// The most rows that a step verifies for one request, the root included.
     pub nodes: Option<u8>,
+    pub head: Option<DraftHead>,
+}
+
+/// When the MTP layer's guesses meet its whole LM head.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DraftHead {
+    /// They all do at once, after a shortlist has made them.
+    Deferred,
+    /// They do in each pass.
+    Full,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +52,7 @@ pub enum DraftMode {
 #[derive(Clone, Copy)]
 pub struct Strategy {
     pub uses_mtp: bool,
+    pub defers_head: bool,
     pub uses_lookup: bool,
     /// Whether the tree fills its limits in every round.
     pub is_fixed: bool,
@@ -49,7 +62,8 @@ pub struct Strategy {
 }
 
 impl DraftOptions {
-    pub fn strategy(&self, has_mtp: bool) -> Result<Strategy> {
+    pub fn strategy(&self, manifest: &Manifest) -> Result<Strategy> {
+        let has_mtp = manifest.entry(DRAFT).is_some();
         let names_a_shape = self.steps.or(self.top_k).is_some();
         let mode =
             self.mode.unwrap_or(if names_a_shape && has_mtp { DraftMode::Mtp } else { DraftMode::Auto });
@@ -60,8 +74,21 @@ impl DraftOptions {
             [self.steps.unwrap_or(depth), self.top_k.unwrap_or(branches)].map(usize::from);
         let nodes =
             self.nodes.map_or(if is_fixed { 1 + depth * branches } else { MAX_TREE_ROWS }, usize::from);
+        let uses_mtp = has_mtp && matches!(mode, DraftMode::Auto | DraftMode::Mtp);
+        let has_shortlist = manifest.shortlist.is_some();
+        if uses_mtp && self.head == Some(DraftHead::Deferred) {
+            ensure!(
+                !is_fixed,
+                "a tree of fixed shape runs the whole head in each pass; pass --draft-head full"
+            );
+            ensure!(
+                has_shortlist,
+                "the artifact has no shortlist; compile it again, or pass --draft-head full"
+            );
+        }
         Ok(Strategy {
-            uses_mtp: has_mtp && matches!(mode, DraftMode::Auto | DraftMode::Mtp),
+            uses_mtp,
+            defers_head: uses_mtp && has_shortlist && !is_fixed && self.head != Some(DraftHead::Full),
             uses_lookup: matches!(mode, DraftMode::Auto | DraftMode::Lookup),
             is_fixed,
             limits: Limits { nodes: nodes.min(MAX_TREE_ROWS), depth, branches },

@@ -11,6 +11,7 @@ pub struct Round<'a> {
     pub room: usize,
     /// The most tokens that the reply may still get.
     pub wanted: usize,
+    pub stop_tokens: &'a [u32],
     pub backlog: &'a mut Backlog,
 }
 

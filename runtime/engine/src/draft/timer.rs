@@ -9,16 +9,22 @@ const PRIOR_VARIANCE: f32 = 8.0;
 /// A slower step than this many times the usual was interrupted.
 const MAX_SURPRISE: f32 = 2.0;
 
-/// Both costs are shares of the time of a step of one row.
+/// All costs are shares of the time of a step of one row.
 #[derive(Clone, Copy)]
 pub struct Costs {
     pub row: f32,
     pub pass: f32,
+    /// A deferred head's pass over all guesses.
+    pub check: f32,
 }
 
 impl Costs {
     pub fn min(self, other: Self) -> Self {
-        Self { row: self.row.min(other.row), pass: self.pass.min(other.pass) }
+        Self {
+            row: self.row.min(other.row),
+            pass: self.pass.min(other.pass),
+            check: self.check.min(other.check),
+        }
     }
 }
 
@@ -42,12 +48,18 @@ struct Line {
 pub struct StepTimer {
     row_cost_prior: f32,
     sums: Sums,
-    pass_seconds: Option<f32>,
+    pub passes: UsualTime,
+    pub checks: UsualTime,
 }
 
 impl StepTimer {
     pub fn new(row_cost_prior: f32) -> Self {
-        Self { row_cost_prior, sums: Sums::default(), pass_seconds: None }
+        Self {
+            row_cost_prior,
+            sums: Sums::default(),
+            passes: UsualTime::default(),
+            checks: UsualTime::default(),
+        }
     }
 
     fn line(&self) -> Option<Line> {
@@ -67,8 +79,12 @@ impl StepTimer {
 
     pub fn costs(&self) -> Costs {
         match self.line() {
-            Some(line) => Costs { row: line.row_cost, pass: self.pass_seconds.unwrap_or(0.0) / line.seconds },
-            None => Costs { row: self.row_cost_prior, pass: 0.0 },
+            Some(Line { seconds, row_cost }) => Costs {
+                row: row_cost,
+                pass: self.passes.seconds() / seconds,
+                check: self.checks.seconds() / seconds,
+            },
+            None => Costs { row: self.row_cost_prior, pass: 0.0, check: 0.0 },
         }
     }
 
@@ -86,11 +102,21 @@ impl StepTimer {
             xy: old.xy * MEMORY + x * y,
         };
     }
+}
 
-    pub fn record_pass(&mut self, time: Duration) {
+/// A running mean of some job's time.
+#[derive(Default)]
+pub struct UsualTime(Option<f32>);
+
+impl UsualTime {
+    fn seconds(&self) -> f32 {
+        self.0.unwrap_or(0.0)
+    }
+
+    pub fn record(&mut self, time: Duration) {
         let seconds = time.as_secs_f32();
-        let usual = self.pass_seconds.unwrap_or(seconds);
-        self.pass_seconds = Some(usual + (seconds.min(MAX_SURPRISE * usual) - usual) / 4.0);
+        let usual = self.0.unwrap_or(seconds);
+        self.0 = Some(usual + (seconds.min(MAX_SURPRISE * usual) - usual) / 4.0);
     }
 }
 
@@ -104,7 +130,7 @@ mod tests {
             let mut timer = StepTimer::new(first);
             for rows in [1, 9, 4, 16, 2].into_iter().cycle().take(200) {
                 timer.record_step(rows, Duration::from_secs_f32(0.05 * (1.0 + row * (rows - 1) as f32)));
-                timer.record_pass(Duration::from_millis(5));
+                timer.passes.record(Duration::from_millis(5));
             }
             let costs = timer.costs();
             assert!((costs.row - row).abs() < 0.01 && (costs.pass - 0.1).abs() < 0.01);

@@ -1,30 +1,30 @@
 //! The tokens that the drafters have guessed for one request in one round.
 
+use std::collections::BinaryHeap;
+
 use eitri_ir::step::{Row, Step};
 
 use super::acceptance::{AcceptanceModel, Evidence, Guess};
-use super::lookup::MAX_MATCH;
+use super::heads::Ranked;
+use super::lookup::{Continuation, MAX_MATCH};
 
 pub const ROOT: usize = 0;
-
-#[derive(Clone, Copy)]
-pub enum Source {
-    Mtp,
-    Lookup,
-}
 
 #[derive(Clone, Copy, Default)]
 pub struct Node {
     pub token: u32,
     pub parent: Option<usize>,
     pub depth: usize,
+    /// A node's children are a list, from the newest.
+    newest_child: Option<usize>,
+    older_sibling: Option<usize>,
     evidence: Evidence,
     /// The probability that it comes next, given that its parent does.
     chance: f32,
     /// The probability of the whole path to it. It is set when the node is offered for choice.
     pub reach: f32,
     pub is_looked_up: bool,
-    /// Where the MTP layer's hidden vector for it is kept, once that layer has guessed its children.
+    /// Which of the relay's vectors is the MTP layer's for it, once that layer has guessed its children.
     pub hidden: Option<usize>,
 }
 
@@ -36,6 +36,13 @@ pub struct Limits {
     pub branches: usize,
 }
 
+/// The likeliest comes first. A probability's bits have its order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Offer {
+    reach_bits: u32,
+    node: usize,
+}
+
 #[derive(Default)]
 pub struct Tree {
     pub nodes: Vec<Node>,
@@ -45,24 +52,27 @@ pub struct Tree {
     /// The nodes that the MTP layer's next pass should guess children for.
     pub frontier: Vec<usize>,
     /// The children of chosen nodes that are not chosen themselves.
-    offered: Vec<usize>,
+    offered: BinaryHeap<Offer>,
+    /// A reply ends at these, so they need neither a row nor children.
+    stop_tokens: Vec<u32>,
     /// The tokens before the root, newest first, as far back as a lookup compares.
     history: Vec<u32>,
 }
 
 impl Tree {
     /// `tokens` end with the root.
-    pub fn reset(&mut self, tokens: &[u32], limits: Limits) {
+    pub fn reset(&mut self, tokens: &[u32], stop_tokens: &[u32], limits: Limits) {
         let (&root, history) = tokens.split_last().expect("a tree has a root");
         self.nodes.clear();
         self.nodes.push(Node { token: root, chance: 1.0, reach: 1.0, ..Node::default() });
         self.limits = limits;
+        stop_tokens.clone_into(&mut self.stop_tokens);
         self.history.clear();
         self.history.extend(history.iter().rev().take(MAX_MATCH));
     }
 
     fn children(&self, parent: usize) -> impl Iterator<Item = usize> {
-        (parent..self.nodes.len()).filter(move |&index| self.nodes[index].parent == Some(parent))
+        std::iter::successors(self.nodes[parent].newest_child, |&child| self.nodes[child].older_sibling)
     }
 
     /// `node` and its ancestors, nearest first.
@@ -81,36 +91,62 @@ impl Tree {
         self.nodes[node].hidden.is_some()
     }
 
-    /// Gives a node all the children that one drafter guesses for it.
-    pub(super) fn add(
+    /// Replaces all that the MTP layer has said of a node's children.
+    pub(super) fn set_mtp_guesses(
         &mut self,
         parent: usize,
-        source: Source,
-        guesses: impl Iterator<Item = (u32, Guess)>,
+        ranking: impl Iterator<Item = Ranked>,
         acceptance: &AcceptanceModel,
     ) {
-        for (token, guess) in guesses.take(self.limits.branches) {
-            let known = self.children(parent).find(|&child| self.nodes[child].token == token);
-            let child = known.unwrap_or_else(|| {
-                self.nodes.push(Node {
-                    token,
-                    parent: Some(parent),
-                    depth: self.nodes[parent].depth + 1,
-                    ..Node::default()
-                });
-                self.nodes.len() - 1
-            });
-            let evidence = &mut self.nodes[child].evidence;
-            match source {
-                Source::Mtp => evidence.mtp = Some(guess),
-                Source::Lookup => evidence.lookup = Some(guess),
-            }
+        self.change_children(parent, |child| child.evidence.mtp = None);
+        let depth = self.nodes[parent].depth;
+        for (rank, Ranked { token, probability }) in ranking.take(self.limits.branches).enumerate() {
+            self.child_with(parent, token).evidence.mtp = Some(Guess::by_mtp(depth, rank, probability));
         }
+        self.weigh_children(parent, acceptance);
+    }
+
+    pub(super) fn add_lookups(
+        &mut self,
+        parent: usize,
+        found: &[Continuation],
+        acceptance: &AcceptanceModel,
+    ) {
+        for &continuation in found.iter().take(self.limits.branches) {
+            self.child_with(parent, continuation.token).evidence.lookup =
+                Some(Guess::by_lookup(continuation));
+        }
+        self.weigh_children(parent, acceptance);
+    }
+
+    /// The child is added if it is new.
+    fn child_with(&mut self, parent: usize, token: u32) -> &mut Node {
+        let known = self.children(parent).find(|&child| self.nodes[child].token == token);
+        let child = known.unwrap_or_else(|| {
+            let child = self.nodes.len();
+            let older_sibling = self.nodes[parent].newest_child.replace(child);
+            let depth = self.nodes[parent].depth + 1;
+            self.nodes.push(Node { token, parent: Some(parent), depth, older_sibling, ..Node::default() });
+            child
+        });
+        &mut self.nodes[child]
+    }
+
+    fn change_children(&mut self, parent: usize, mut change: impl FnMut(&mut Node)) {
+        let mut next = self.nodes[parent].newest_child;
+        while let Some(child) = next {
+            change(&mut self.nodes[child]);
+            next = self.nodes[child].older_sibling;
+        }
+    }
+
+    /// A child that no drafter guesses any longer has no chance.
+    fn weigh_children(&mut self, parent: usize, acceptance: &AcceptanceModel) {
         let mtp_has_run = self.has_run(parent);
-        for child in self.nodes[parent..].iter_mut().filter(|node| node.parent == Some(parent)) {
+        self.change_children(parent, |child| {
             child.evidence.mtp_has_run = mtp_has_run;
-            child.chance = acceptance.chance(child.evidence);
-        }
+            child.chance = if child.evidence.is_guessed() { acceptance.chance(child.evidence) } else { 0.0 };
+        });
     }
 
     /// The chance of a node's likeliest child.
@@ -127,20 +163,24 @@ impl Tree {
         self.offered.clear();
     }
 
-    /// Adds the root or an offered node to the chosen ones, and offers its children.
+    /// Adds the root or the best offer to the chosen ones, and offers its children.
     pub(super) fn choose(&mut self, parent: usize) {
         self.chosen.push(parent);
-        self.offered.retain(|&node| node != parent);
+        self.offered.pop();
         if self.nodes[parent].depth >= self.limits.depth {
             return;
         }
         let total: f32 = self.children(parent).map(|child| self.nodes[child].chance).sum();
         let scale = self.nodes[parent].reach / total.max(1.0);
-        for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.parent == Some(parent))
-        {
-            node.reach = node.chance * scale;
-            self.offered.push(index);
-        }
+        self.change_children(parent, |child| child.reach = child.chance * scale);
+        let mut offered = std::mem::take(&mut self.offered);
+        let offer = |node: usize| {
+            let Node { token, reach, .. } = self.nodes[node];
+            (reach > 0.0 && !self.stop_tokens.contains(&token))
+                .then_some(Offer { reach_bits: reach.to_bits(), node })
+        };
+        offered.extend(self.children(parent).filter_map(offer));
+        self.offered = offered;
     }
 
     /// The likeliest node that could be chosen next, with its reach.
@@ -148,7 +188,7 @@ impl Tree {
         if self.is_full() {
             return None;
         }
-        self.offered.iter().map(|&node| (node, self.nodes[node].reach)).max_by(|a, b| a.1.total_cmp(&b.1))
+        self.offered.peek().map(|offer| (offer.node, self.nodes[offer.node].reach))
     }
 
     /// Makes `nodes` the rows of a step. A node whose parent is not among them follows the sequence.
@@ -164,7 +204,11 @@ impl Tree {
     pub(super) fn teach(&self, tokens: &[u32], acceptance: &mut AcceptanceModel) {
         let mut parent = ROOT;
         for &token in tokens {
-            for node in self.nodes.iter().filter(|node| node.parent == Some(parent)) {
+            for node in self
+                .children(parent)
+                .map(|child| &self.nodes[child])
+                .filter(|node| node.evidence.is_guessed())
+            {
                 acceptance.record(node.evidence, node.token == token);
             }
             let Some(child) = self.children(parent).find(|&child| self.nodes[child].token == token) else {

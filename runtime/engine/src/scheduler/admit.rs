@@ -132,7 +132,7 @@ impl<L: Listener> Running<L> {
         if self.load.is_none() && !task.has_started {
             task.has_started = true;
             task.outcome.cached_tokens = self.state.lease.len;
-            task.cursor = engine.drafter.chooser.add_prompt(&task.tokens);
+            task.cursor = engine.drafter.add_prompt(&task.tokens);
             task.listener.started(self.state.lease.len);
         }
     }

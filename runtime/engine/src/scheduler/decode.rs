@@ -114,6 +114,7 @@ impl<L: Listener> Running<L> {
             tokens: &self.task.tokens,
             room: context + 1 - self.task.tokens.len(),
             wanted: self.task.reply.wanted,
+            stop_tokens: &self.task.reply.end_tokens,
             backlog: &mut self.state.backlog,
         }
     }

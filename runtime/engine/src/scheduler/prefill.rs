@@ -1,6 +1,7 @@
 //! One tick of one request's prefill: a chunk of its prompt, or a part of what the disk has of it.
 
 use anyhow::Result;
+use eitri_device::Part;
 use eitri_ir::step::{MAX_TREE_ROWS, Output, Snapshot};
 
 use super::Scheduler;
@@ -58,7 +59,7 @@ impl<L: Listener> Running<L> {
         if draws {
             task.enter(Phase::Decode);
             task.draw(&engine.program, 0);
-            engine.drafter.chooser.add_reply(&mut task.cursor, &task.tokens[state.lease.len..]);
+            engine.drafter.add_reply(&mut task.cursor, &task.tokens[state.lease.len..]);
         } else if task.phase == Phase::Prefill {
             task.listener.prefilled(state.lease.len);
         }
@@ -69,7 +70,7 @@ impl<L: Listener> Running<L> {
 impl Engine {
     /// Runs a sequence's next `rows` tokens. The kernels take the snapshots that fall among them, so a snapshot
     /// costs no step of its own.
-    fn run_chain(
+    pub(crate) fn run_chain(
         &mut self,
         state: &mut State,
         tokens: &[u32],
@@ -89,7 +90,17 @@ impl Engine {
                 step.snapshots.push(Snapshot { row: row as u32, slot: snapshot.slot });
             }
         }
-        self.program.step(lease.sequence(), step, &[])?;
+        // The host needs the hidden vectors of the snapshots and of the last row. Those before stay on the device.
+        let first_needed =
+            step.snapshots.iter().map(|snapshot| snapshot.row as usize).min().unwrap_or(rows - 1);
+        let mtp = self.drafter.mtp.as_mut().filter(|_| first_needed >= MAX_TREE_ROWS);
+        let part = Part { sequence: lease.sequence(), step };
+        if let Some(mtp) = mtp {
+            self.program.run(&[part], &[], Some(mtp.take_over(first_needed)))?;
+            mtp.catch_up(part.sequence, &tokens[..=start + first_needed], backlog)?;
+        } else {
+            self.program.run(&[part], &[], None)?;
+        }
         lease.len += rows;
 
         for (len, snapshot) in &mut lease.snapshots {
