@@ -3,7 +3,9 @@
 
 mod client;
 mod dataset;
+mod draft_pass;
 mod plot;
+pub mod ranks;
 pub mod replay;
 mod step_report;
 pub mod steps;

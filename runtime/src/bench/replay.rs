@@ -74,6 +74,22 @@ pub fn run(
     Report { clients, first_error, ..Report::of(model.clone(), replay.turns, per_turn, seconds) }
 }
 
+/// The request that sends the first `len` messages of a conversation.
+pub fn request(model: &str, conversation: &Conversation, len: usize, max_tokens: usize) -> Value {
+    let mut request = json!({
+        "model": model,
+        "messages": conversation.messages[..len],
+        "temperature": 0,
+        "max_completion_tokens": max_tokens,
+        "stream": true,
+        "stream_options": { "include_usage": true },
+    });
+    if let Some(tools) = &conversation.tools {
+        request["tools"] = tools.clone();
+    }
+    request
+}
+
 /// What the clients share.
 struct Replay<'a> {
     client: &'a Client,
@@ -93,7 +109,9 @@ impl Replay<'_> {
             let index = self.taken_conversations.fetch_add(1, Relaxed);
             let Some(conversation) = self.conversations.get(index) else { return sent };
             for (turn, &len) in (1..).zip(&conversation.turns) {
-                let outcome = self.client.chat(&conversation.id, &self.request(conversation, len));
+                let outcome = self
+                    .client
+                    .chat(&conversation.id, &request(self.model, conversation, len, self.max_tokens));
                 let is_gone = outcome.is_err();
                 let outcome = outcome.flatten().map(|timing| Turn {
                     conversation: conversation.id.clone(),
@@ -107,21 +125,6 @@ impl Replay<'_> {
                 }
             }
         }
-    }
-
-    fn request(&self, Conversation { tools, messages, .. }: &Conversation, len: usize) -> Value {
-        let mut request = json!({
-            "model": self.model,
-            "messages": messages[..len],
-            "temperature": 0,
-            "max_completion_tokens": self.max_tokens,
-            "stream": true,
-            "stream_options": { "include_usage": true },
-        });
-        for tools in tools.iter() {
-            request["tools"] = tools.clone();
-        }
-        request
     }
 
     fn log(&self, id: &str, turn: usize, outcome: &Result<Turn>) {

@@ -30,8 +30,10 @@ pub struct AtDepth {
     pub decode_gb_per_s: f64,
     /// This is for all clients together, each with a row in every step.
     pub clients_tokens_per_s: f64,
-    /// One row through the MTP layer and its head, if the model has one.
+    /// One row through the MTP layer and its shortlist, or its whole head if the artifact has no shortlist.
     pub draft_pass_ms: Option<f64>,
+    /// The same with the whole head, as with `--draft-head full`.
+    pub full_draft_pass_ms: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -107,9 +109,10 @@ impl fmt::Display for Report {
             }
         }
         if self.depths.iter().any(|at| at.draft_pass_ms.is_some()) {
-            writeln!(f, "\n  depth  ms of an MTP pass")?;
-            for AtDepth { depth, draft_pass_ms, .. } in &self.depths {
-                writeln!(f, "{depth:>7} {:>18.2}", draft_pass_ms.unwrap_or_default())?;
+            writeln!(f, "\n  depth  ms of an MTP pass  with the whole head")?;
+            for AtDepth { depth, draft_pass_ms, full_draft_pass_ms, .. } in &self.depths {
+                let [usual, full] = [draft_pass_ms, full_draft_pass_ms].map(|ms| ms.unwrap_or_default());
+                writeln!(f, "{depth:>7} {usual:>18.2} {full:>20.2}")?;
             }
         }
         write!(f, "\n   rows         ms  of one row")?;

@@ -11,6 +11,7 @@ use eitri_ir::{DRAFT, STEP};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::draft_pass::DraftPass;
 use super::step_report::{AtDepth, KernelTime, Profile, Report, Verification};
 
 /// A measurement is repeated until it has taken this long, or this often.
@@ -59,13 +60,15 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
         let decoding = bench.chain(depth, 1);
         let [decode] = medians(|_| bench.step(&decoding))?;
         let [together] = if *clients == 1 { [decode] } else { medians(|_| bench.forest(&decoding))? };
+        let passes = bench.mtp.as_mut().map(|mtp| mtp.time_passes(&bench.pages[0], &decoding)).transpose()?;
         report.depths.push(AtDepth {
             depth,
             prefill_tokens_per_s: *prefill_tokens as f64 / prefill,
             decode_tokens_per_s: decode.recip(),
             decode_gb_per_s: bench.bytes_of(&decoding) as f64 / decode / 1e9,
             clients_tokens_per_s: *clients as f64 / together,
-            draft_pass_ms: bench.draft_pass(depth)?.map(|seconds| 1e3 * seconds),
+            draft_pass_ms: passes.map(|seconds| 1e3 * seconds.usual),
+            full_draft_pass_ms: passes.map(|seconds| 1e3 * seconds.with_whole_head),
         });
         if report.rows.is_empty() {
             report.rows = bench.verifications(depth)?;
@@ -84,7 +87,7 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
 }
 
 /// The seconds that each of `N` jobs takes. They take turns, so that a busy moment hits them alike.
-fn medians<const N: usize>(mut job: impl FnMut(usize) -> Result<()>) -> Result<[f64; N]> {
+pub(super) fn medians<const N: usize>(mut job: impl FnMut(usize) -> Result<()>) -> Result<[f64; N]> {
     let started = Instant::now();
     let mut samples = [const { Vec::new() }; N];
     while samples[0].len() < MAX_REPEATS && started.elapsed() < BUDGET * N as u32 {
@@ -106,7 +109,7 @@ fn median(mut times: Vec<Duration>) -> f64 {
 /// Sequences of random tokens. A step may run again at its position, since no result is used.
 struct Bench<'a> {
     program: Program,
-    mtp: Option<Program>,
+    mtp: Option<DraftPass>,
     kernels: Vec<KernelOp<'a>>,
     /// Each client has pages of its own. A lone step uses the first one's.
     pages: Vec<Vec<u32>>,
@@ -120,11 +123,7 @@ impl<'a> Bench<'a> {
         let mut program =
             device.program(STEP, Capacity { pages: clients * pages, slots: clients, sequences: clients })?;
         program.want(&[Output::Top]);
-        let mut mtp = None;
-        if manifest.entry(DRAFT).is_some() {
-            let program = mtp.insert(device.program(DRAFT, Capacity { pages, slots: 1, sequences: 1 })?);
-            program.want(&[Output::Hidden, Output::Top]);
-        }
+        let mtp = manifest.entry(DRAFT).map(|_| DraftPass::load(device, pages)).transpose()?;
         let mut random = StdRng::seed_from_u64(0);
         Ok(Self {
             program,
@@ -155,16 +154,6 @@ impl<'a> Bench<'a> {
     fn step(&mut self, step: &Step) -> Result<()> {
         self.program.step(Sequence { pages: &self.pages[0], slot: 0 }, step, &[])?;
         self.program.commit(&[step.rows.len() - 1])
-    }
-
-    /// The seconds that the MTP layer takes over one row. Its earlier keys and values are zeros.
-    fn draft_pass(&mut self, depth: usize) -> Result<Option<f64>> {
-        let step = self.chain(depth, 1);
-        let Some(mtp) = &mut self.mtp else { return Ok(None) };
-        let hidden = vec![1.0; mtp.width(Output::Hidden)];
-        let [seconds] =
-            medians(|_| mtp.step(Sequence { pages: &self.pages[0], slot: 0 }, &step, &[&hidden]))?;
-        Ok(Some(seconds))
     }
 
     /// Each client takes the same step.

@@ -1,25 +1,28 @@
 //! `bench`: the device's steps, or a replay of recorded conversations.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use eitri_engine::LoadOptions;
+use eitri_engine::draft::DraftMode;
+use eitri_ir::DRAFT;
 use eitri_ir::artifact::Artifact;
 use eitri_ir::step::MAX_TREE_ROWS;
 use serde::Serialize;
 
 use super::model_flags::{ModelFlags, parse_requests};
-use crate::bench::{Chart, Client, Conversation, draw, replay, steps};
+use crate::bench::{Chart, Client, Conversation, draw, ranks, replay, steps};
 use crate::http;
 use eitri_device::Device;
 
-/// These flags only shape the server which a replay starts for an artifact.
-const SERVING_FLAGS: [&str; 5] =
-    ["DraftFlags", "cache_memory", "no_prefix_cache", "reasoning", "chat_template"];
+/// These flags shape how an artifact is loaded, so they mean nothing for another server.
+const SERVING_FLAGS: [&str; 6] =
+    ["DraftFlags", "cache_memory", "no_prefix_cache", "no_prefetch", "reasoning", "chat_template"];
 const USUAL_DEPTHS: [usize; 3] = [0, 1024, 4096];
 
 #[derive(Args)]
@@ -60,6 +63,9 @@ pub struct Bench {
     /// The most tokens in a replayed turn's reply
     #[arg(long, value_name = "N", default_value = "1024", requires = "replay")]
     max_tokens: NonZero<usize>,
+    /// Instead of timing the replay, write the MTP head's rank and confidence for each guess, at each depth
+    #[arg(long, value_name = "FILE.jsonl", requires = "replay", conflicts_with_all = ["url", "clients"])]
+    head_ranks: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -109,8 +115,9 @@ impl Bench {
         );
         depths.sort();
         depths.dedup();
-        let device = Device::open(artifact, options.threads)
+        let mut device = Device::open(artifact, options.threads)
             .with_context(|| format!("cannot run {}", path.display()))?;
+        device.prefetches = !options.no_prefetch;
         let options =
             steps::Options { depths, prefill_tokens, clients: self.clients.get(), profiles: self.profile };
         let report = steps::run(&device, &options)?;
@@ -122,6 +129,9 @@ impl Bench {
         conversations.truncate(self.conversations.map_or(usize::MAX, NonZero::get));
         for one in conversations.iter_mut() {
             one.turns.truncate(self.turns.map_or(usize::MAX, NonZero::get));
+        }
+        if let (Some(out), Some(artifact)) = (&self.head_ranks, artifact) {
+            return self.rank_guesses(&conversations, artifact, out);
         }
         let client = match artifact {
             Some(artifact) => {
@@ -144,6 +154,26 @@ impl Bench {
             }
             None => Ok(()),
         }
+    }
+
+    fn rank_guesses(&self, conversations: &[Conversation], artifact: &Path, out: &Path) -> Result<()> {
+        let mut options = self.serving.options();
+        ensure!(
+            !matches!(options.drafts.mode, Some(DraftMode::Off | DraftMode::Lookup)),
+            "--head-ranks runs the MTP layer; leave --draft out"
+        );
+        options.drafts.mode = Some(DraftMode::Mtp);
+        let has_mtp = Artifact::open(artifact)?.manifest.entry(DRAFT).is_some();
+        ensure!(has_mtp, "--head-ranks needs a model with an MTP layer, and {} has none", artifact.display());
+        let (model, mut engine) = eitri_engine::load(artifact, &options)?;
+        model.prompter()?;
+        // An existing file may be the dataset, or the result of hours.
+        let file = File::create_new(out).with_context(|| {
+            format!("cannot create {}; name a new file in a folder that exists", out.display())
+        })?;
+        let report =
+            ranks::run(&model, &mut engine, conversations, self.max_tokens.get(), &mut BufWriter::new(file))?;
+        self.show(&report, &report.charts())
     }
 
     fn show(&self, report: &(impl Display + Serialize), charts: &[Chart]) -> Result<()> {

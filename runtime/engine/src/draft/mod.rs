@@ -15,6 +15,7 @@ mod options;
 mod pass;
 mod round;
 mod shortlist;
+mod survey;
 mod timer;
 pub mod tree;
 
@@ -29,6 +30,7 @@ pub use lookup::Cursor;
 use mtp::Mtp;
 pub use options::{DraftHead, DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH, Strategy};
 pub use round::{Backlog, Round};
+pub use survey::Opinion;
 use timer::{Costs, StepTimer};
 use tree::{Limits, ROOT, Tree};
 
