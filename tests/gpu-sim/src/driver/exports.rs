@@ -229,7 +229,7 @@ export! {
     fn cuEventDestroy_v2(event: Handle) { Driver::in_context(|d| d.streams.destroy_event(event)) }
     fn cuEventRecord(event: Handle, stream: Handle) { Driver::in_context(|d| d.streams.record(event, stream)) }
     fn cuEventSynchronize(event: Handle) { wait_for(event) }
-    fn cuEventQuery(event: Handle) { wait_for(event) }
+    fn cuEventQuery(event: Handle) { Driver::in_context(|d| d.query_event(event)) }
     fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) { elapsed(milliseconds, [start, end]) }
     fn cuEventElapsedTime_v2(milliseconds: Out<f32>, start: Handle, end: Handle) { elapsed(milliseconds, [start, end]) }
 

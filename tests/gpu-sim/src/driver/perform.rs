@@ -40,6 +40,13 @@ impl Driver {
         ensure(!self.hangs, CUDA_ERROR_NOT_READY)
     }
 
+    pub fn query_event(&mut self, event: Handle) -> Status {
+        if let Some((mark, _)) = self.streams.recorded(event)? {
+            self.approach(mark)?;
+        }
+        ensure(!self.hangs, CUDA_ERROR_NOT_READY)
+    }
+
     pub fn synchronise(&mut self, stream: Handle) -> Status {
         for mark in self.streams.marks_to_wait_for(stream)? {
             self.reach(mark)?;

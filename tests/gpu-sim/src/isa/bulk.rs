@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::decoder::{Address, DATACENTER_BLACKWELL};
 use super::mbarrier::signal_later;
 use super::types::Type;
-use super::{Decoded, Decoder, action, no_effect};
+use super::{Decoded, Decoder, action};
 use crate::fault::{Checked, require};
 use crate::memory::check_alignment;
 use crate::order::Agent;
@@ -51,8 +51,9 @@ pub fn decode(d: &mut Decoder) -> Decoded {
     let decoded = match spaces {
         [Some(Space::Global), None] if is_prefetch => {
             d.expect(&["L2"])?;
-            Region::decode(d, rank)?;
-            size(d).and_then(|_| no_effect())
+            let region = Region::decode(d, rank)?;
+            let size = size(d)?;
+            action(move |c| c.each_lane(|c, lane| region.plan(c, lane, size)?.prefetch(c)))
         }
         [Some(Space::Shared), Some(Space::Global)] if !is_prefetch => {
             d.expect(&["mbarrier::complete_tx::bytes"])?;
@@ -189,6 +190,11 @@ impl Plan {
             shared.write(&access, address, piece)?;
         }
         signal_later(c, lane, barrier, [0, self.dense.len() as i64], c.block.order.completion(stamp))
+    }
+
+    /// It changes nothing, but its bytes must exist.
+    fn prefetch(self, c: &mut Context) -> Checked<()> {
+        self.runs.into_iter().try_for_each(|(address, within)| c.grid.global.check(address, within.len()))
     }
 
     fn store(mut self, c: &mut Context, lane: usize, from: u64) -> Checked<()> {

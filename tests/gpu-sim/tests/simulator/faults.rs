@@ -78,6 +78,7 @@ fn misaligned() {
         "atom.global.add.u32 %r0, [%out+1], 1;",
         "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%s+8];",
         "cp.async.cg.shared.global [%s], [%in+4], 16;",
+        "cp.async.bulk.prefetch.L2.global [%in+8], 16;",
         "mov.u32 %r0, 24; cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%s], [%in], %r0, [barrier];",
     ] {
         check(32, &format!("{access} // HERE"), Misaligned);
