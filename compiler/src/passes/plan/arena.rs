@@ -1,7 +1,7 @@
 //! Places buffers in one arena, sharing memory between those that are never live together.
 
 use std::cmp::Reverse;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use eitri_ir::artifact::ALIGNMENT;
 
@@ -18,26 +18,32 @@ impl Buffer {
     }
 }
 
-/// Returns each buffer's offset, and the arena's size. The largest buffers go first, each into the lowest
-/// gap.
+/// Buffers that are never live together, and all start at one offset. The first is the largest.
+struct Shelf {
+    offset: usize,
+    buffers: Vec<usize>,
+}
+
+/// Returns each buffer's offset, and the arena's size. The largest buffers go first, each onto the first shelf that
+/// is free. A step of few rows uses only the start of each buffer, so with few starts it stays within a cache.
 pub fn place(buffers: &[Buffer]) -> (Vec<usize>, usize) {
     let mut by_size: Vec<usize> = (0..buffers.len()).collect();
     by_size.sort_by_key(|&index| Reverse(buffers[index].bytes));
-    let mut places: Vec<Range<usize>> = vec![0..0; buffers.len()];
-    for (rank, &index) in by_size.iter().enumerate() {
-        let neighbours = by_size[..rank].iter().filter(|&&other| buffers[other].meets(&buffers[index]));
-        let mut taken: Vec<Range<usize>> = neighbours.map(|&other| places[other].clone()).collect();
-        taken.sort_by_key(|range| range.start);
-        let bytes = buffers[index].bytes.next_multiple_of(ALIGNMENT);
-        let start = taken
-            .iter()
-            .fold(0, |start, range| if start + bytes <= range.start { start } else { start.max(range.end) });
-        places[index] = start..start + bytes;
+    let mut shelves: Vec<Shelf> = vec![];
+    let mut offsets = vec![0; buffers.len()];
+    let mut size = 0;
+    for index in by_size {
+        let buffer = &buffers[index];
+        let is_free = |shelf: &Shelf| shelf.buffers.iter().all(|&other| !buffers[other].meets(buffer));
+        let shelf = shelves.iter().position(is_free).unwrap_or_else(|| {
+            shelves.push(Shelf { offset: size, buffers: vec![] });
+            size += buffer.bytes.next_multiple_of(ALIGNMENT);
+            shelves.len() - 1
+        });
+        shelves[shelf].buffers.push(index);
+        offsets[index] = shelves[shelf].offset;
     }
-    (
-        places.iter().map(|place| place.start).collect(),
-        places.iter().map(|place| place.end).max().unwrap_or(0),
-    )
+    (offsets, size)
 }
 
 #[cfg(test)]
