@@ -78,26 +78,25 @@ impl Decoder {
         b.op(Op::Embed, &[tokens, table])
     }
 
-    /// One pre-norm layer. `stream` holds the terms of the residual stream: a layer leaves its last
-    /// addition to the next one, so that each addition and its norm lie in the same function.
+    /// One pre-norm layer.
     pub fn layer(
         &self,
         b: &mut Builder,
         kind: &str,
         scope: &str,
-        stream: &[Value],
+        x: Value,
         mixer: impl FnOnce(&mut Builder, Value) -> Value,
-    ) -> Vec<Value> {
-        let name = if stream.len() == 1 { format!("first_{kind}") } else { kind.into() };
-        let terms = b.call(&name, scope, stream, |b, stream| {
-            let x = sum(b, stream);
+    ) -> Value {
+        let [x] = b.call(kind, scope, &[x], |b, inputs| {
+            let x = inputs[0];
             let y = b.rms_norm("input_layernorm", x, self.hidden, self.norm);
             let mixed = mixer(b, y);
             let x = b.add(x, mixed);
             let y = b.rms_norm("post_attention_layernorm", x, self.hidden, self.norm);
-            [x, b.scope("mlp", |b| self.mlp(b, y))]
+            let y = b.scope("mlp", |b| self.mlp(b, y));
+            [b.add(x, y)]
         });
-        terms.to_vec()
+        x
     }
 
     fn mlp(&self, b: &mut Builder, x: Value) -> Value {
@@ -118,11 +117,9 @@ impl Decoder {
     }
 
     /// Applies the final norm, named `{scope}norm`, and the LM head. It returns `(hidden, logits, top)`.
-    pub fn head(&self, b: &mut Builder, scope: &str, weight: &str, stream: &[Value]) -> Vec<Value> {
-        let [hidden] = b.call("final_norm", scope, stream, |b, stream| {
-            let x = sum(b, stream);
-            [b.rms_norm("norm", x, self.hidden, self.norm)]
-        });
+    pub fn head(&self, b: &mut Builder, scope: &str, weight: &str, x: Value) -> Vec<Value> {
+        let [hidden] =
+            b.call("final_norm", scope, &[x], |b, x| [b.rms_norm("norm", x[0], self.hidden, self.norm)]);
         let [logits, top] =
             b.call(if weight == self.head { "head" } else { "draft_head" }, "", &[hidden], |b, hidden| {
                 let picked = b.op(Op::Pick, hidden);
@@ -132,10 +129,6 @@ impl Decoder {
             });
         vec![hidden, logits, top]
     }
-}
-
-fn sum(b: &mut Builder, terms: &[Value]) -> Value {
-    terms[1..].iter().fold(terms[0], |sum, &term| b.add(sum, term))
 }
 
 fn rope_scaling(config: &Config) -> Result<Option<RopeScaling>, ModelError> {

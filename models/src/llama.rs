@@ -34,13 +34,12 @@ impl Llama {
     fn step(&self, b: &mut Builder) -> Vec<Value> {
         let decoder = &self.decoder;
         let tokens = b.param(Type::Tokens);
-        let mut stream = vec![decoder.embed(b, tokens)];
+        let mut x = decoder.embed(b, tokens);
         for index in 0..decoder.layers {
             let scope = format!("model.layers.{index}.");
-            stream = decoder
-                .layer(b, "layer", &scope, &stream, |b, x| b.scope("self_attn", |b| self.attention(b, x)));
+            x = decoder.layer(b, "layer", &scope, x, |b, x| b.scope("self_attn", |b| self.attention(b, x)));
         }
-        decoder.head(b, decoder.prefix, &decoder.head, &stream)
+        decoder.head(b, decoder.prefix, &decoder.head, x)
     }
 
     fn attention(&self, b: &mut Builder, x: Value) -> Value {

@@ -78,11 +78,11 @@ impl Hybrid {
     fn step(&self, b: &mut Builder) -> Vec<Value> {
         let prefix = self.decoder.prefix;
         let tokens = b.param(Type::Tokens);
-        let mut stream = vec![self.decoder.embed(b, tokens)];
+        let mut x = self.decoder.embed(b, tokens);
         for (index, &mixer) in self.mixers.iter().enumerate() {
-            stream = self.layer(b, mixer, &format!("{prefix}layers.{index}."), &stream);
+            x = self.layer(b, mixer, &format!("{prefix}layers.{index}."), x);
         }
-        self.decoder.head(b, prefix, &self.decoder.head, &stream)
+        self.decoder.head(b, prefix, &self.decoder.head, x)
     }
 
     /// Row i takes token i + 1 and the hidden vector at position i, and predicts token i + 2.
@@ -95,16 +95,16 @@ impl Hybrid {
         let hidden = b.rms_norm("mtp.pre_fc_norm_hidden", hidden, width, norm);
         let both = b.op(Op::Concat, &[embedded, hidden]);
         let x = b.linear("mtp.fc", both, width);
-        let stream = self.layer(b, Mixer::FullAttention, "mtp.layers.0.", &[x]);
-        self.decoder.head(b, "mtp.", &self.decoder.draft_head, &stream)
+        let x = self.layer(b, Mixer::FullAttention, "mtp.layers.0.", x);
+        self.decoder.head(b, "mtp.", &self.decoder.draft_head, x)
     }
 
-    fn layer(&self, b: &mut Builder, mixer: Mixer, scope: &str, stream: &[Value]) -> Vec<Value> {
+    fn layer(&self, b: &mut Builder, mixer: Mixer, scope: &str, x: Value) -> Value {
         match mixer {
-            Mixer::LinearAttention => self.decoder.layer(b, "delta_layer", scope, stream, |b, x| {
-                b.scope("linear_attn", |b| self.delta_net(b, x))
-            }),
-            Mixer::FullAttention => self.decoder.layer(b, "attention_layer", scope, stream, |b, x| {
+            Mixer::LinearAttention => self
+                .decoder
+                .layer(b, "delta_layer", scope, x, |b, x| b.scope("linear_attn", |b| self.delta_net(b, x))),
+            Mixer::FullAttention => self.decoder.layer(b, "attention_layer", scope, x, |b, x| {
                 b.scope("self_attn", |b| self.gated_attention(b, x))
             }),
         }

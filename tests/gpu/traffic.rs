@@ -60,12 +60,11 @@ pub fn a_verify_step_of_the_27b_is_near_the_floor(bench: Bench) {
     let module = eitri::optimise(&define(&config), options).unwrap();
     let calls = |name: &str| {
         let nodes = module.function("step").unwrap().nodes.iter();
-        nodes.filter(|node| matches!(&node.op, Op::Call { function, .. } if function.ends_with(name))).count()
+        nodes.filter(|node| matches!(&node.op, Op::Call { function, .. } if function == name)).count()
     };
     let mut all = Traffic::default();
     let mut launches = 0;
     let mut seen = 0;
-    // The first layer has one addition fewer than it is charged for, which covers the embedding.
     for name in ["delta_layer", "attention_layer", "final_norm", "head"] {
         let function = module.function(name).unwrap().clone();
         let artifact = NamedTempFile::new().unwrap().into_temp_path();
