@@ -11,6 +11,11 @@ pub fn exp2(x: Float<'_>) -> Float<'_> {
     apply("ex2.approx.ftz.f32", x)
 }
 
+/// It too is exactly 1 at 0.
+pub fn exp(x: Float<'_>) -> Float<'_> {
+    x.map(|x| exp2(x * std::f32::consts::LOG2_E))
+}
+
 /// The result is within two units in the last place.
 pub fn inverse_sqrt(x: Float<'_>) -> Float<'_> {
     apply("rsqrt.approx.ftz.f32", x)

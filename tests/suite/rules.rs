@@ -3,7 +3,7 @@
 
 use eitri::passes::fuse::{Rule, fuse, rules};
 use eitri::passes::quantize::quantize;
-use eitri_ir::{Builder, Module, Op, Value, gpu};
+use eitri_ir::{Builder, Format, Module, Op, Rope, Type, Value, gpu};
 use eitri_kernels_gen::Target;
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{DEFAULT, W4A4, options};
@@ -80,6 +80,12 @@ fn two_inputs(b: &mut Builder, fits: bool) -> [Value; 2] {
     [x, if fits { x } else { input(b, 64) }]
 }
 
+/// `x` with only the bits that f16 has.
+fn halved(b: &mut Builder, x: Value) -> Value {
+    let rounded = b.op(Op::Quantize { to: Format::F16 }, &[x]);
+    b.op(Op::Widen, &[rounded])
+}
+
 fn qwen() -> Attention {
     Attention::qwen(4, 2, 32)
 }
@@ -98,6 +104,16 @@ rule_tests! {
     merge_linears: |b, fits| {
         let [x, y] = two_inputs(b, fits);
         vec![b.linear("a", x, 32), b.linear("b", y, 6)]
+    };
+    matmul_halves: |b, fits| {
+        let x = input(b, 64);
+        let [first, second] = ["a", "b"].map(|name| b.linear(name, x, 32));
+        vec![halved(b, first), if fits { halved(b, second) } else { second }]
+    };
+    matmul_add: |b, fits| {
+        let [x, residual] = two_inputs(b, false);
+        let y = b.linear("a", x, 64);
+        vec![b.op(if fits { Op::Add } else { Op::Mul }, &[residual, y])]
     };
     swiglu: |b, fits| {
         let inputs = two_inputs(b, fits);
@@ -128,7 +144,17 @@ rule_tests! {
     delta_quantize: |b, fits| {
         // A GPU rounds only rows whose width is a multiple of 64.
 let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
-then_round(b, y, fits)
+        then_round(b, y, fits)
+    };
+    read_halves: |b, fits| {
+        let [q, k, v] = [(); 3].map(|()| input(b, 64));
+        let [q, k] = [q, k].map(|x| b.rope(x, Rope { dim: 32, rotary: 32, theta: 1e4.into(), scaling: None }));
+        let v = halved(b, v);
+        let v = if fits { v } else { b.sigmoid(v) };
+        let cache = b.param(Type::Kv { format: Format::F32, heads: 2, dim: 32 });
+        let cache = b.op(Op::KvAppend, &[cache, k, v]);
+        b.keep(cache);
+        vec![b.op(Op::Attention, &[q, cache])]
     };
 }
 

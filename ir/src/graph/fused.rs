@@ -20,6 +20,7 @@ impl Op {
         let mut module = Module::default();
         let mut b = Builder::new(&mut module, self.name());
         let params: Vec<Value> = inputs.iter().map(|ty| b.param(ty.clone())).collect();
+        let params = if matches!(self, Op::Matmul(_)) { params } else { widen_halves(&mut b, params) };
         let (operands, scale) =
             params.split_at(params.len().saturating_sub(usize::from(to.has_tensor_scale())));
         let Some(mut results) = expand(&mut b, operands) else {
@@ -30,6 +31,14 @@ impl Op {
         }
         Some(b.finish(results).map_err(|error| error.cause))
     }
+}
+
+fn widen_halves(b: &mut Builder, values: Vec<Value>) -> Vec<Value> {
+    let widen = |x: Value| match b.ty(x) {
+        Type::Rows { format: Format::F16, .. } => b.op(Op::Widen, &[x]),
+        _ => x,
+    };
+    values.into_iter().map(widen).collect()
 }
 
 fn round(b: &mut Builder, x: Value, to: Format, scale: &[Value]) -> Value {
@@ -51,10 +60,17 @@ fn norm(b: &mut Builder, op: &FusedNorm, inputs: &[Value]) -> Option<Vec<Value>>
 }
 
 fn matmul(b: &mut Builder, op: &Matmul, inputs: &[Value]) -> Option<Vec<Value>> {
+    if let (Epilogue::Add, &[x, w, residual]) = (op.epilogue, inputs) {
+        let product = b.op(Op::Linear, &[x, w]);
+        return Some(vec![b.add(residual, product)]);
+    }
     let (&x, weights) = inputs.split_first()?;
     let products: Vec<Value> = weights.iter().map(|&w| b.op(Op::Linear, &[x, w])).collect();
     match (op.epilogue, &products[..]) {
         (Epilogue::Split, [_, ..]) => Some(products),
+        (Epilogue::Halves, [_, ..]) => {
+            Some(products.into_iter().map(|x| round(b, x, Format::F16, &[])).collect())
+        }
         (Epilogue::Swiglu, &[gate, up]) => {
             let gate = b.silu(gate);
             Some(vec![b.mul(gate, up)])

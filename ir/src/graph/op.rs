@@ -63,6 +63,7 @@ attributes! {
 
         // Fused ops come only from the compiler's rules. `fused.rs` defines each in plain ops.
         // Those with a `to` round their last activation result, as `quantize` does.
+        // All but `matmul` also take rows of f16 in place of f32, as if after a `widen`.
         /// `([residual,] x, w) -> ([sum,] y)`.
         FusedNorm(FusedNorm),
         /// `(x, weights..)`: linears that share an input, then an epilogue.
@@ -134,6 +135,10 @@ attributes! {
     pub enum Epilogue {
         /// There is one result for each weight.
         Split,
+        /// The same, with each result rounded to f16.
+        Halves,
+        /// There is one weight, and the input after it is added to the result.
+        Add,
         /// The two weights are the gate and the up projection, and there is one result.
         Swiglu,
         /// There is one weight. The results are the logits and their top k.

@@ -7,6 +7,8 @@ pub mod matmul {
     pub const X: usize = 0;
     /// The first of the weights, which are packed as one.
     pub const WEIGHTS: usize = 1;
+    /// Only the epilogue `add` has it.
+    pub const RESIDUAL: usize = 2;
 }
 
 pub mod kv_append {

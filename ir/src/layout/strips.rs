@@ -30,7 +30,8 @@ impl Strips {
             Op::Matmul(op) => op,
             _ => return None,
         };
-        let weights = &signature.inputs[1..signature.inputs.len() - usize::from(op.to.has_tensor_scale())];
+        let later_inputs = usize::from(op.epilogue == Epilogue::Add) + usize::from(op.to.has_tensor_scale());
+        let weights = &signature.inputs[1..signature.inputs.len() - later_inputs];
         let widths = weights.iter().map(|weight| weight.shape()[0]).collect();
         let swiglu = op.epilogue == Epilogue::Swiglu;
         Some((op, Self { widths, swiglu, depth: weights[0].width(), format: weights[0].format() }))

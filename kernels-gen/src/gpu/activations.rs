@@ -1,6 +1,6 @@
 //! How activations lie in memory, and rounding on the way there. A thread moves a block at a time.
 //!
-//! What a matmul reads lies in slabs. Everything else is f32, in rows padded to whole strips.
+//! What a matmul reads lies in slabs. Everything else is f16 or f32, in rows padded to whole strips.
 
 use eitri_ir::gpu::GpuSpec;
 use eitri_ir::layout::STRIP;
@@ -19,7 +19,7 @@ use crate::emit::{Float, Int, Integer, Operand, Ptr};
 use crate::math::divide;
 use crate::rounding::{
     E4M3_OVER_F16, decode_bf16, decode_e2m1, decode_e4m3_reduced, encode_e4m3, round_e2m1, round_e4m3,
-    round_f16, scale_nvfp4,
+    scale_nvfp4,
 };
 
 /// Two tiles of sums and their block scales fill tensor memory.
@@ -52,10 +52,15 @@ pub fn slabs(ty: &Type, bucket: Bucket) -> Slabs {
     }
 }
 
-/// The distance between rows of f32, or of a `top` value.
+/// The bytes of a number in rows that do not lie in slabs.
+fn number_bytes(format: Format) -> usize {
+    if format == Format::F16 { size_of::<u16>() } else { size_of::<f32>() }
+}
+
+/// The distance between such rows, or those of a `top` value.
 pub(crate) fn row_bytes(ty: &Type) -> usize {
     let words = if let Type::Top { k } = ty { 2 * k + 1 } else { ty.width() };
-    words.next_multiple_of(STRIP) * size_of::<f32>()
+    words.next_multiple_of(STRIP) * number_bytes(ty.format())
 }
 
 pub(crate) fn buffer_bytes(ty: &Type, gpu: &'static GpuSpec, max_rows: usize) -> usize {
@@ -119,10 +124,10 @@ impl<'k> Floats<'k> {
 /// One of an op's activations.
 #[derive(Clone, Copy)]
 pub struct Rows<'k> {
-    /// The numbers lie here, unless they are held in slabs.
-    pub floats: Floats<'k>,
+    base: Ptr<'k>,
+    pub stride: usize,
     tiles: Option<Tiles<'k>>,
-    format: Format,
+    pub format: Format,
     gpu: &'static GpuSpec,
     tensor_scale: Ptr<'k>,
 }
@@ -130,9 +135,47 @@ pub struct Rows<'k> {
 impl<'k> Rows<'k> {
     /// `tensor_scale` is read only if the format has one.
     pub fn new(f: &Frame<'k>, base: Ptr<'k>, ty: &Type, tensor_scale: Ptr<'k>) -> Self {
-        let floats = Floats { base, stride: row_bytes(ty) };
         let tiles = lies_in_slabs(ty).then(|| Tiles::new(slabs(ty, f.bucket), f.rows));
-        Self { floats, tiles, format: ty.format(), gpu: f.bucket.gpu, tensor_scale }
+        Self { base, stride: row_bytes(ty), tiles, format: ty.format(), gpu: f.bucket.gpu, tensor_scale }
+    }
+
+    /// The rows must be of f32.
+    pub fn floats(self) -> Floats<'k> {
+        assert_eq!(self.format, Format::F32);
+        Floats { base: self.base, stride: self.stride }
+    }
+
+    /// The same rows, as copied to other memory. They must not lie in slabs.
+    pub fn copied_to(self, base: Ptr<'k>, stride: usize) -> Self {
+        Self { base, stride, ..self }
+    }
+
+    pub fn number_bytes(self) -> usize {
+        number_bytes(self.format)
+    }
+
+    /// Where a number lies, in rows that do not lie in slabs.
+    pub fn at(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
+        self.base + (row * self.stride + column.like(row) * self.number_bytes())
+    }
+
+    /// Loads so many numbers of such rows.
+    pub fn numbers(self, row: Int<'k>, column: impl Operand<'k, Integer>, count: usize) -> Float<'k> {
+        let place = self.at(row, column);
+        match (self.format, count) {
+            (Format::F16, 1) => place.ints(16, 1).as_floats().convert(32),
+            (Format::F16, _) => place.ints(32, count / 2).as_ints(16).as_floats().convert(32),
+            _ => place.floats(count),
+        }
+    }
+
+    /// Rounds one number of such rows, and stores it at a place in them.
+    pub fn store_number(self, place: Ptr<'k>, number: Float<'k>) {
+        if self.format == Format::F16 {
+            place.store(Half::F16.pack_finite(number, number).truncate(16))
+        } else {
+            place.store(number)
+        }
     }
 
     pub fn tensor_scale(self) -> Float<'k> {
@@ -145,13 +188,13 @@ impl<'k> Rows<'k> {
 
     /// Leaves the tensor scale where the rows' readers find it.
     pub fn write_header(self) {
-        self.floats.base.store(self.tensor_scale());
+        self.base.store(self.tensor_scale());
     }
 
     /// Where the byte at `offset` in a row lies among slabs.
     pub fn byte(self, row: Int<'k>, offset: Int<'k>) -> Ptr<'k> {
         let tiles = self.tiles();
-        let slab = tiles.slab(self.floats.base, row / tiles.rows, offset / (2 * CHUNK));
+        let slab = tiles.slab(self.base, row / tiles.rows, offset / (2 * CHUNK));
         slab + (offset / CHUNK % 2 * tiles.half_bytes() + row % tiles.rows * CHUNK + offset % CHUNK)
     }
 
@@ -171,14 +214,13 @@ impl<'k> Rows<'k> {
         let block = column / BLOCK;
         let tiles = self.tiles();
         let within = row % tiles.rows;
-        let sheets =
-            tiles.slab(self.floats.base, row / tiles.rows, block / SLAB_BLOCKS) + tiles.half_bytes() * 2;
+        let sheets = tiles.slab(self.base, row / tiles.rows, block / SLAB_BLOCKS) + tiles.half_bytes() * 2;
         let in_sheet = within % 32 * CHUNK + within % SHEET_ROWS / 32 * SLAB_BLOCKS + block % SLAB_BLOCKS;
         sheets + (within / SHEET_ROWS * SHEET_BYTES + in_sheet)
     }
 
     pub fn load(self, row: Int<'k>, column: Int<'k>) -> Float<'k> {
-        let Some(Tiles { slabs, .. }) = self.tiles else { return self.floats.load(row, column) };
+        let Some(Tiles { slabs, .. }) = self.tiles else { return self.numbers(row, column, BLOCK) };
         let (places, words) = self.pieces(row, column);
         let codes = Int::of_lanes(places.iter().flat_map(|place| place.ints(32, words).each_lane()));
         let decode_e4m3 = |codes: Int<'k>| decode_e4m3_reduced(codes) * E4M3_OVER_F16;
@@ -197,11 +239,12 @@ impl<'k> Rows<'k> {
     /// Rounds a block to the rows' format and stores it.
     pub fn store(self, row: Int<'k>, column: Int<'k>, block: Float<'k>) {
         let Some(Tiles { slabs, .. }) = self.tiles else {
-            return self.floats.at(row, column).store(match self.format {
-                Format::F16 => round_f16(block),
-                Format::E4m3 => round_e4m3(block),
-                _ => block,
-            });
+            let place = self.at(row, column);
+            return match self.format {
+                Format::F16 => place.store(Half::F16.pack_all(block)),
+                Format::E4m3 => place.store(round_e4m3(block)),
+                _ => place.store(block),
+            };
         };
         let codes = match (self.format, slabs.format) {
             (Format::Nvfp4, stored) => {

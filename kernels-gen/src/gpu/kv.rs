@@ -7,15 +7,15 @@ use eitri_ir::artifact::StateLayout;
 use eitri_ir::number::{BLOCK, e4m3};
 use eitri_ir::operands::commit;
 use eitri_ir::operands::kv_append::{CACHE, KEYS, VALUES};
-use eitri_ir::step::PAGE_TOKENS;
+use eitri_ir::step::{MAX_TREE_ROWS, PAGE_TOKENS};
 use eitri_ir::{Format, Type};
 
 use super::frame::Frame;
-use super::ptx::{self, CORE_BYTES, CORE_ROWS, Half, VECTOR_BYTES};
+use super::ptx::{self, CORE_BYTES, CORE_ROWS, Half, VECTOR_BYTES, VECTOR_FLOATS};
 use super::{Bucket, Stage};
 use crate::emit::{Float, Int, Ptr};
 use crate::step::SegmentView;
-use crate::{Checked, shapes};
+use crate::{Checked, even_part, shapes};
 
 #[derive(Clone, Copy)]
 pub struct Pages {
@@ -128,22 +128,33 @@ pub fn append_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     }))
 }
 
-/// Entries only move towards the front, in order, so none is overwritten before it is read.
+/// A block takes a few chunks of one head, with a thread for each of them in each row. Entries move onto each
+/// other's places, so all are read before any is written.
 pub fn commit_stage(cache: &Type, bucket: Bucket) -> Checked<Stage> {
     let pages = Pages::of(cache)?;
-    let chunks = pages.chunks();
-    Ok(Stage::by_trees(pages.heads * chunks, bucket, move |f, tree, item| {
-        let entry = |kv_index| pages.entry(f.pointer(commit::STATE), tree, item / chunks, kv_index);
-        let chunk = item % chunks;
-        f.k.each_bit(f.step.lineage(tree.accepted()), |row| {
+    let block_chunks = even_part(pages.chunks(), 4);
+    let head_tasks = pages.chunks() / block_chunks;
+    let tasks = pages.heads * head_tasks;
+    Ok(Stage::new(bucket.max_segments() * tasks, MAX_TREE_ROWS * block_chunks, move |f| {
+        f.each_task(f.segment_count() * tasks, |task| {
+            let tree = f.segment(task / tasks);
+            let head = task % tasks / head_tasks;
+            let chunk = task % head_tasks * block_chunks + f.thread / MAX_TREE_ROWS;
+            let row = f.thread % MAX_TREE_ROWS;
+            let path = tree.is_tree().select(f.step.lineage(tree.accepted()), 0);
             let from = tree.kv_index(row);
             let to = tree.first_kv_index + f.step.position(row);
-            f.k.when(from.ne(to), || {
-                let [from, to] = [from, to].map(entry);
-                let [key, value] =
-                    [from.key_chunk(chunk), from.value_chunk(chunk)].map(|place| place.ints(32, 4));
-                to.key_chunk(chunk).store(key);
-                to.value_chunk(chunk).store(value);
+            let moves = (path >> row.zero_extend(64) & 1).ne(0) & from.ne(to);
+            let places = |kv_index| {
+                let entry = pages.entry(f.pointer(commit::STATE), tree, head, kv_index);
+                [entry.key_chunk(chunk), entry.value_chunk(chunk)]
+            };
+            let chunks = f.k.update_when(moves, &[f.k.zeros(VECTOR_FLOATS); 2], || {
+                places(from).map(|place| place.floats(VECTOR_FLOATS)).into()
+            });
+            f.sync();
+            f.k.when(moves, || {
+                places(to).into_iter().zip(chunks).for_each(|(place, chunk)| place.store(chunk))
             });
         });
     }))

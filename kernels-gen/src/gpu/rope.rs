@@ -6,17 +6,17 @@ use eitri_ir::number::BLOCK;
 use eitri_ir::operands::rope_append::{CACHE, KEY_NORM, KEYS, QUERIES, QUERY_NORM, VALUES};
 use eitri_ir::{Op, RmsNorm, Rope, RopeAppend, Signature};
 
+use super::activations::Rows;
 use super::frame::Frame;
 use super::kv::Pages;
 use super::team::{Member, Teams};
-use super::{Bucket, Stage, prefetch};
+use super::{Bucket, Stage};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::sin_cos;
 use crate::{Checked, even_part, shapes};
 
 const THREADS: usize = 256;
-const PREFETCH_BYTES: usize = 2 << 20;
 
 pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let rope = shapes::rotation(signature)?;
@@ -27,7 +27,6 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
         _ => None,
     };
     let stage = Stage::new(bucket.max_rows, THREADS, move |f| {
-        prefetch::all_stripes(f);
         f.each_task(f.rows, |row| {
             let turn = Turn::tabulate(f, rope, f.step.position(row));
             f.sync();
@@ -36,7 +35,7 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
                 let op = fused.map(|(op, _)| op);
                 let source = op.and_then(|op| op.query).map_or(start, |slice| source_column(slice, start));
                 let norm = op.and_then(|op| op.norm).map(|norm| (norm, f.pointer(QUERY_NORM)));
-                let query = turn.apply(member, f.input(QUERIES).floats.at(row, source), norm);
+                let query = turn.apply(member, head_of(f.input(QUERIES), row, source), norm);
                 member.write(|| f.output(0).store(row, start + member.column, query));
             });
             if let Some((op, pages)) = fused {
@@ -45,9 +44,7 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             f.sync();
         });
     });
-    Ok(stage
-        .with_shared(2 * rope.dim * size_of::<f32>())
-        .prefetching(prefetch::stripes(PREFETCH_BYTES), bucket))
+    Ok(stage.with_shared(2 * rope.dim * size_of::<f32>()))
 }
 
 fn append<'k>(
@@ -60,11 +57,20 @@ fn append<'k>(
     let value = f.input(VALUES).load(row, head * pages.dim + member.column);
     let key = turn.apply(
         member,
-        f.input(KEYS).floats.at(row, head * pages.dim),
+        head_of(f.input(KEYS), row, head * pages.dim),
         op.norm.map(|norm| (norm, f.pointer(KEY_NORM))),
     );
     let entry = pages.entry_of_row(f, CACHE, head, row);
     member.write(|| entry.write(f, member.column, key, value));
+}
+
+/// Loads so many of a head's numbers from a column on.
+trait Numbers<'k>: Fn(Int<'k>, usize) -> Float<'k> {}
+
+impl<'k, T: Fn(Int<'k>, usize) -> Float<'k>> Numbers<'k> for T {}
+
+fn head_of<'k>(rows: Rows<'k>, row: Int<'k>, start: Int<'k>) -> impl Numbers<'k> {
+    move |column, count| rows.numbers(row, start + column, count)
 }
 
 /// For each column of a head, what it and its partner are multiplied by.
@@ -93,23 +99,32 @@ impl<'k> Turn<'k> {
     }
 
     /// A member's block of `head`, normalised if there is a norm, and turned.
-    fn apply(self, member: Member<'_, 'k>, head: Ptr<'k>, norm: Option<(RmsNorm, Ptr<'k>)>) -> Float<'k> {
+    fn apply(
+        self,
+        member: Member<'_, 'k>,
+        head: impl Numbers<'k>,
+        norm: Option<(RmsNorm, Ptr<'k>)>,
+    ) -> Float<'k> {
         let half = self.rope.rotary / 2;
         let lanes = even_part(self.rope.rotary / 2, BLOCK);
-        let own = |values: Ptr<'k>| values.words(member.column).floats(BLOCK);
-        let partners = |values: Ptr<'k>| {
+        let own = |numbers: &dyn Numbers<'k>| numbers(member.column, BLOCK);
+        let partners = |numbers: &dyn Numbers<'k>| {
             Float::of_lanes((0..BLOCK).step_by(lanes).flat_map(|offset| {
                 let column = member.column + offset;
-                values.words(column.lt(half).select(column + half, column - half)).floats(lanes).each_lane()
+                let partners = numbers(column.lt(half).select(column + half, column - half), lanes);
+                (0..lanes).map(move |lane| if lanes == 1 { partners } else { partners.lane(lane) })
             }))
         };
-        let [mut x, mut partner] = [own(head), partners(head)];
+        let table = |floats: Ptr<'k>| move |column: Int<'k>, count: usize| floats.words(column).floats(count);
+        let [mut x, mut partner] = [own(&head), partners(&head)];
         if let Some((norm, weight)) = norm {
             let factor = member.rms_factor(x, norm);
             let offset = norm.offset.0 as f32;
-            [x, partner] =
-                [x * factor * (own(weight) + offset), partner * factor * (partners(weight) + offset)];
+            [x, partner] = [
+                x * factor * (own(&table(weight)) + offset),
+                partner * factor * (partners(&table(weight)) + offset),
+            ];
         }
-        x.mul_add(own(self.cosines), partner * own(self.sines))
+        x.mul_add(own(&table(self.cosines)), partner * own(&table(self.sines)))
     }
 }

@@ -66,7 +66,8 @@ impl Teams {
         f.spread(runs.like(f.thread) * self.size, |item| body(item / self.size, self.member(f)));
     }
 
-    fn member<'f, 'k>(self, f: &'f Frame<'k>) -> Member<'f, 'k> {
+    /// A thread is the same member in all its runs.
+    pub fn member<'f, 'k>(self, f: &'f Frame<'k>) -> Member<'f, 'k> {
         let column = f.thread % self.size * self.span;
         Member { f, teams: self, column: column.min(self.len - self.span), has_block: column.lt(self.len) }
     }
@@ -108,9 +109,13 @@ impl<'k> Member<'_, 'k> {
         inverse_sqrt(self.sum_of_squares(block).mul_add((self.teams.len as f32).recip(), norm.eps.0 as f32))
     }
 
-    pub fn rms_norm(self, block: Float<'k>, weight: Ptr<'k>, norm: RmsNorm) -> Float<'k> {
-        let weight = weight.words(self.column).floats(self.teams.span);
-        block * self.rms_factor(block, norm) * (weight + norm.offset.0 as f32)
+    /// The member's share of a norm's weight, with the offset.
+    pub fn gain(self, weight: Ptr<'k>, norm: RmsNorm) -> Float<'k> {
+        weight.words(self.column).floats(self.teams.span) + norm.offset.0 as f32
+    }
+
+    pub fn rms_norm(self, block: Float<'k>, gain: Float<'k>, norm: RmsNorm) -> Float<'k> {
+        block * self.rms_factor(block, norm) * gain
     }
 
     pub fn l2_norm(self, block: Float<'k>, norm: L2Norm) -> Float<'k> {

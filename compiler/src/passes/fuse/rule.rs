@@ -23,9 +23,14 @@ impl Rule {
     /// Notes that the proposed op comes of this rule, and of those that made what it grew from.
     fn record(&self, graph: &mut Graph, proposal: Proposal) {
         let fusions = &mut graph.analysis.fusions;
+        let keeps_its_op = proposal.grown_from.as_ref() == Some(&proposal.fused.op);
         let mut names = proposal.grown_from.and_then(|op| fusions.get(&op).cloned()).unwrap_or_default();
-        names.push(self.name);
-        fusions.entry(proposal.fused.op).or_insert(names);
+        if !names.contains(&self.name) {
+            names.push(self.name);
+        }
+        if keeps_its_op || !fusions.contains_key(&proposal.fused.op) {
+            fusions.insert(proposal.fused.op, names);
+        }
     }
     /// Each of `patterns` is one way to write the region. `propose` declines by giving nothing.
     pub(super) fn new<P: Into<String>>(

@@ -10,6 +10,8 @@ pub fn rules() -> Vec<Rule> {
         add_norm(),
         norm_quantize(),
         merge_linears(),
+        matmul_halves(),
+        matmul_add(),
         swiglu(),
         matmul_quantize(),
         head_top_k(),
@@ -20,6 +22,7 @@ pub fn rules() -> Vec<Rule> {
         attention_quantize(),
         gated_delta(),
         delta_quantize(),
+        read_halves(),
     ]
 }
 
@@ -59,6 +62,58 @@ fn merge_linears() -> Rule {
             results: linears.iter().map(|linear| linear.results[0]).collect(),
         };
         vec![Proposal { fused, grown_from: None }]
+    })
+}
+
+/// Merged linears round their results themselves, if all are rounded to f16.
+fn matmul_halves() -> Rule {
+    Rule::new("matmul-halves", ["?y = (quantize ?to (linear ?x ?w))"], |m| {
+        let all = m.all_ops();
+        let halved = |result| {
+            let rounding =
+                all.iter().find(|a| a.op == Op::Quantize { to: Format::F16 } && a.inputs == [result]);
+            rounding.map(|rounding| rounding.results[0])
+        };
+        let absorb = |merged: &Application| {
+            let Op::Matmul(op @ Matmul { epilogue: Epilogue::Split, to: Format::F32 }) = merged.op else {
+                return None;
+            };
+            let fused = Application {
+                op: Op::Matmul(Matmul { epilogue: Epilogue::Halves, ..op }),
+                inputs: merged.inputs.clone(),
+                results: merged.results.iter().copied().map(halved).collect::<Option<_>>()?,
+            };
+            Some(Proposal { fused, grown_from: Some(merged.op.clone()) })
+        };
+        all.iter().filter_map(absorb).collect()
+    })
+}
+
+/// A mixer widens f16 as it reads it.
+fn read_halves() -> Rule {
+    Rule::new("read-halves", ["?y = (widen ?x)"], |m| {
+        let all = m.all_ops();
+        let narrow = |&input: &_| {
+            let widening = all.iter().find(|a| a.op == Op::Widen && a.results == [input]);
+            widening
+                .map(|widening| widening.inputs[0])
+                .filter(|&x| m.ty(x).format() == Format::F16)
+                .unwrap_or(input)
+        };
+        let absorb = |mixer: &Application| {
+            let is_mixer = matches!(mixer.op, Op::RopeAppend(_) | Op::FusedAttention(_) | Op::GatedDelta(_));
+            let fused = Application { inputs: mixer.inputs.iter().map(narrow).collect(), ..mixer.clone() };
+            (is_mixer && fused.inputs != mixer.inputs)
+                .then(|| Proposal { fused, grown_from: Some(mixer.op.clone()) })
+        };
+        all.iter().filter_map(absorb).collect()
+    })
+}
+
+/// The product joins the residual stream before it leaves the tile.
+fn matmul_add() -> Rule {
+    Rule::new("matmul-add", ["?sum = (add ?residual (linear ?x ?w))"], |m| {
+        m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::Add, to: Format::F32 }), "x w residual", "sum")
     })
 }
 

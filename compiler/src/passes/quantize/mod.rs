@@ -96,11 +96,32 @@ impl Pass<'_> {
                 *function = versions.name_of(function, &format!("{}{scope}", self.prefix))?;
             }
             let types = node.results.iter().map(|&result| self.retyped(result)).collect();
-            let results = self.new.push(op, inputs, types);
+            let halves = self.is_projection(node) && self.new.ty(inputs[0]).format() == Format::Nvfp4;
+            let mut results = self.new.push(op, inputs, types);
+            if halves {
+                let rounded = self.round(results[0], Format::F16, None);
+                results = self.new.push(Op::Widen, vec![rounded], self.new.types(&results));
+            }
             self.copies.extend(node.results.iter().copied().zip(results));
         }
         self.new.results = self.old.results.iter().map(|result| self.copies[result]).collect();
         Ok(self.new)
+    }
+
+    /// Whether a node is one of the linears that share an input to feed a mixer, which is an op with a state. Their
+    /// results are a layer's largest, and after four-bit inputs f16 loses nothing that counts.
+    fn is_projection(&self, node: &Node) -> bool {
+        let is_linear = |node: &&Node| node.op == Op::Linear;
+        let siblings = || self.old.readers(node.inputs[0]).filter(is_linear);
+        is_linear(&node) && siblings().any(|sibling| self.feeds_a_mixer(sibling.results[0]))
+    }
+
+    fn feeds_a_mixer(&self, value: Value) -> bool {
+        self.old.readers(value).any(|reader| match reader.op {
+            Op::Conv | Op::DeltaRule | Op::KvAppend => true,
+            Op::RmsNorm(_) | Op::Rope(_) | Op::Bias => self.feeds_a_mixer(reader.results[0]),
+            _ => false,
+        })
     }
 
     fn retyped(&self, value: Value) -> Type {

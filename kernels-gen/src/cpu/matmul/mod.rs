@@ -12,7 +12,7 @@ use eitri_ir::artifact::Grid;
 use eitri_ir::layout::lanes::{INT8_OFFSET, strip_bytes};
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
-use eitri_ir::operands::matmul::{WEIGHTS, X};
+use eitri_ir::operands::matmul::{RESIDUAL, WEIGHTS, X};
 use eitri_ir::{Epilogue, Format, Signature};
 use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
@@ -60,6 +60,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     let product = Stage::new(grid, move |f| {
         let first = f.part * strips_per_task;
         let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
+        let residual = (op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL));
         f.k.each(first..(first + strips_per_task).min(strips.count()), |strip| {
             let weights = Strip::new(f.isa, strips.format, f.pointer(WEIGHTS) + strip * strip_bytes(&strips));
             multiply_strip(f, &strips, weights, accumulate);
@@ -68,6 +69,8 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
                 staged_sums(f, row).store(staged_sums(f, row).floats(STRIP) * factors);
                 let sums = [0, BLOCK].map(|column| staged_sums(f, row).words(column).floats(BLOCK));
                 epilogue::finish(&strips, strip, sums, |result, column, block| {
+                    let block =
+                        residual.as_ref().map_or(block, |residual| residual.load(row, column) + block);
                     outputs[result].store(row, column, block)
                 });
                 if let Some((summaries, _)) = top {

@@ -9,10 +9,10 @@ mod sums;
 
 use eitri_ir::gpu::{GpuSpec, MatmulKind};
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
-use eitri_ir::operands::matmul::{WEIGHTS, X};
-use eitri_ir::{Epilogue, Format, Signature};
+use eitri_ir::operands::matmul::{RESIDUAL, WEIGHTS, X};
+use eitri_ir::{Epilogue, Format, Matmul, Signature};
 
-use super::activations::Floats;
+use super::activations::{Floats, Rows};
 use super::frame::Frame;
 use super::top_k::Summaries;
 use super::{Bucket, Stages, target};
@@ -44,7 +44,7 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
         _ => None,
     };
-    let finish = Finish { strips: strips.clone(), to: op.to, summaries: top.map(|(summaries, _)| summaries) };
+    let finish = Finish { strips: strips.clone(), op, summaries: top.map(|(summaries, _)| summaries) };
     let product = match weight_layout(signature, bucket.gpu, strips)? {
         WeightLayout::Slabs(_) => slabs::stage(finish, &signature.inputs[X], bucket),
         _ => fragments::stage(finish, &signature.inputs[X], bucket),
@@ -57,17 +57,21 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     })
 }
 
-/// The epilogue: tensor scales, then SwiGLU, rounding and the first stage of top-k as the op asks.
+/// The epilogue: tensor scales, then the residual, SwiGLU, rounding and the first stage of top-k as the op asks.
 struct Finish {
     strips: Strips,
-    to: Format,
+    op: Matmul,
     summaries: Option<Summaries>,
 }
 
 impl Finish {
-    /// Whether the results are the scaled sums themselves.
+    /// Whether each result is one of the scaled sums, with no regard to the others.
     fn is_plain(&self) -> bool {
-        self.to == Format::F32 && !self.strips.swiglu && self.summaries.is_none()
+        self.op.to == Format::F32 && !self.strips.swiglu && self.summaries.is_none()
+    }
+
+    fn residual<'k>(&self, f: &Frame<'k>) -> Option<Rows<'k>> {
+        (self.op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL))
     }
 
     /// Where the tensor scale of one of the merged weights' rows lies.
@@ -78,6 +82,7 @@ impl Finish {
     /// One thread finishes the scaled sums of one row of one strip.
     fn run<'k>(&self, f: &Frame<'k>, strip: Int<'k>, row: Int<'k>, sums: [Float<'k>; 2]) {
         epilogue::finish(&self.strips, strip, sums, |result, column, block| {
+            let block = self.residual(f).map_or(block, |residual| residual.load(row, column) + block);
             f.output(result).store(row, column, block)
         });
         if let Some(summaries) = self.summaries {

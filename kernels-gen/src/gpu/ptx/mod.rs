@@ -5,6 +5,8 @@ pub mod tcgen05;
 
 pub use convert::*;
 
+use eitri_ir::gpu::GpuSpec;
+
 use crate::emit::{Emitter, Float, Int, Integer, Ptr, Raw, Value};
 
 pub const WARP: usize = 32;
@@ -117,6 +119,27 @@ pub fn settled(x: Float<'_>) -> Float<'_> {
 /// Cuts a vector of words into those that one access moves.
 pub fn chunks_of(words: Int<'_>) -> impl Iterator<Item = Int<'_>> {
     (0..words.lanes()).step_by(VECTOR_FLOATS).map(move |first| words.shuffle(first..first + VECTOR_FLOATS))
+}
+
+/// Declares the cache policy `once`, under which the L2 cache lets a line go before all others.
+const ONCE: &str = ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;";
+
+/// Loads a vector of global memory that will not be needed again soon. That leaves room for prefetches.
+pub fn load_once<'k>(gpu: &GpuSpec, from: Ptr<'k>) -> Float<'k> {
+    if !gpu.prefetches {
+        return from.floats(VECTOR_FLOATS);
+    }
+    let text = format!("{{ {ONCE} ld.global.L2::cache_hint.v4.b32 {{$0, $1, $2, $3}}, [$4], once; }}");
+    Int::of_lanes(access(from.k, &text, VECTOR_FLOATS, &[global(from)])).as_floats()
+}
+
+/// Stores such a vector.
+pub fn store_once<'k>(gpu: &GpuSpec, to: Ptr<'k>, vector: Float<'k>) {
+    if !gpu.prefetches {
+        return to.store(vector);
+    }
+    let text = format!("{{ {ONCE} st.global.L2::cache_hint.v4.b32 [$4], {{$0, $1, $2, $3}}, once; }}");
+    run(to.k, &text, &vector.each_lane().map(word).chain([global(to)]).collect::<Vec<_>>());
 }
 
 /// Starts to copy 16 bytes to shared memory, or to write zeros there unless `is_valid`.

@@ -2,7 +2,7 @@
 
 use eitri_ir::Format;
 
-use super::{Input, access, compute, global, run, shared, word};
+use super::{Input, ONCE, access, compute, global, run, shared, word};
 use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr, Value};
 
 /// Waits for the whole block, and orders tensor-core work around the wait.
@@ -13,6 +13,16 @@ pub fn sync_block(k: Emitter<'_>) {
 /// Makes earlier writes to shared memory visible to bulk copies and tensor cores.
 pub fn fence_async(k: Emitter<'_>) {
     run(k, "fence.proxy.async;", &[]);
+}
+
+/// Leaves each thread of a group of four warps so many registers, and gives the rest to the block's pool.
+pub fn release_registers(k: Emitter<'_>, kept: usize) {
+    run(k, &format!("setmaxnreg.dec.sync.aligned.u32 {kept};"), &[]);
+}
+
+/// Waits until that pool can bring each thread of such a group to so many.
+pub fn claim_registers(k: Emitter<'_>, total: usize) {
+    run(k, &format!("setmaxnreg.inc.sync.aligned.u32 {total};"), &[]);
 }
 
 /// Waits until the warp's stores to tensor memory are done.
@@ -73,10 +83,7 @@ impl<'k> Barrier<'k> {
         const COPY: &str = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes";
         let k = self.0.k;
         let inputs = [shared(to), global(from), word(bytes), shared(self.0)];
-        let streaming = format!(
-            "{{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; \
-            {COPY}.L2::cache_hint [$0], [$1], $2, [$3], once; }}"
-        );
+        let streaming = format!("{{ {ONCE} {COPY}.L2::cache_hint [$0], [$1], $2, [$3], once; }}");
         k.when(is_read_once, || run(k, &streaming, &inputs));
         k.when(is_read_once.eq(0), || run(k, &format!("{COPY} [$0], [$1], $2, [$3];"), &inputs));
     }
