@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::visits::{self, Visit};
+use crate::visits::{self, MAX_VISITS, Visit};
 
 /// The most rows in one step. An artifact's plans may take fewer.
 pub const MAX_ROWS: usize = 2048;
@@ -13,7 +13,7 @@ pub const MAX_PICKED: usize = 64;
 /// The most sequences in a forest: a step that several share. A forest has no more rows than a tree.
 pub const MAX_SEGMENTS: usize = MAX_TREE_ROWS;
 /// The longest accepted path that a step applies for the step before it.
-pub const MAX_PENDING_ROWS: usize = 28;
+pub const MAX_PENDING_ROWS: usize = 32;
 pub const MAX_SNAPSHOTS: usize = 4;
 /// One page of a KV cache holds this many positions.
 pub const PAGE_TOKENS: usize = 64;
@@ -146,9 +146,12 @@ pub struct Descriptor {
     pub segment_stride: u32,
     /// A GPU's log has two halves. This step writes this one, and reads pending rows from the other.
     pub log_half: u32,
-    /// In place of each segment's rows, the order in which a GPU's recurrent kernels take them.
-    pub visits: [Visit; MAX_TREE_ROWS],
+    /// The order in which a GPU's recurrent kernels take the rows of a step that is no larger than a tree.
+    pub visits: [Visit; MAX_VISITS],
 }
+
+// A kernel loads a visit as one vector.
+const _: () = assert!(std::mem::offset_of!(Descriptor, visits).is_multiple_of(size_of::<Visit>()));
 
 /// The rows of one sequence. Rows are numbered within the whole step, here and in the descriptor.
 #[repr(C)]
@@ -171,6 +174,11 @@ pub struct Segment {
     pub snapshots: [Snapshot; MAX_SNAPSHOTS],
     /// The rows of the step before that were accepted, and that its slot still lacks.
     pub pending: u64,
+    pub first_visit: u32,
+    pub visit_count: u32,
+    /// A GPU reads the recurrent state from this slot. Only for a chain may it differ from `state_slot`.
+    pub source_slot: u32,
+    pub reserved: u32,
 }
 
 impl Descriptor {
@@ -203,9 +211,10 @@ impl Descriptor {
                 self.picked_count += 1;
             }
         }
-        if let Some(visits) = self.visits.get_mut(first_row..first_row + step.rows.len()) {
-            visits::plan(step, first_row, visits);
-        }
+        let first_visit = first_row + self.segment_count as usize;
+        let has_visits = first_row + step.rows.len() <= MAX_TREE_ROWS;
+        let visit_count =
+            if has_visits { visits::plan(step, first_row, &mut self.visits[first_visit..]) } else { 0 };
         self.row_count += step.rows.len() as u32;
         self.segment_count += 1;
         self.accepted = self.row_count - 1;
@@ -218,6 +227,8 @@ impl Descriptor {
             next_kv_index: (first_kv_index + step.committed) as u32,
             snapshot_count: step.snapshots.len() as u32,
             accepted: self.accepted,
+            first_visit: first_visit as u32,
+            visit_count: visit_count as u32,
             ..Segment::zeroed()
         };
         for (described, snapshot) in segment.snapshots.iter_mut().zip(&step.snapshots) {

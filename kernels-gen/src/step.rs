@@ -20,6 +20,10 @@ impl<'k> StepView<'k> {
         Self { descriptor }
     }
 
+    pub fn start(self) -> Ptr<'k> {
+        self.descriptor
+    }
+
     pub fn count(self, extent: Extent) -> Int<'k> {
         let field = match extent {
             Extent::Rows => offset_of!(Descriptor, row_count),
@@ -80,46 +84,48 @@ impl<'k> StepView<'k> {
         (self.descriptor + offset_of!(Descriptor, log_half)).index()
     }
 
-    /// What a recurrent kernel does in the place of row `index`, in a step of no more rows than a tree has.
-    pub fn visit(self, index: Int<'k>) -> VisitView<'k> {
-        VisitView { word: (self.visit_at(index) + offset_of!(Visit, row)).ints(32, 1) }
-    }
-
-    /// The rows that such a visit replays.
-    pub fn replayed(self, index: Int<'k>) -> Int<'k> {
-        (self.visit_at(index.min(MAX_TREE_ROWS - 1)) + offset_of!(Visit, replayed)).ints(64, 1)
-    }
-
-    fn visit_at(self, index: Int<'k>) -> Ptr<'k> {
-        self.descriptor + offset_of!(Descriptor, visits) + index * size_of::<Visit>()
-    }
-
     /// The row at `depth` on the path to `row` of a tree.
     pub fn ancestor(self, row: Int<'k>, depth: Int<'k>) -> Int<'k> {
         self.lineage(row).nth_bit(depth)
     }
 }
 
-/// A visit's row, with its flags in the high half.
+/// One stop of a recurrent kernel.
 #[derive(Clone, Copy)]
 pub struct VisitView<'k> {
-    pub word: Int<'k>,
+    pub applied: Int<'k>,
+    pub replayed: Int<'k>,
+    flags: Int<'k>,
+    taken: Taken<'k>,
+}
+
+#[derive(Clone, Copy)]
+enum Taken<'k> {
+    OneRow(Int<'k>),
+    InBytes(Int<'k>),
 }
 
 impl<'k> VisitView<'k> {
-    const FLAGS_SHIFT: usize = 16;
-
-    /// A long chain has no visits in the descriptor, and takes its rows in order.
-    pub fn of_chain(row: Int<'k>) -> Self {
-        Self { word: row | usize::from(Visit::UPDATES) << Self::FLAGS_SHIFT }
-    }
-
-    pub fn row(self) -> Int<'k> {
-        self.word & usize::from(u16::MAX)
+    pub fn of_record(words: Int<'k>) -> Self {
+        let half_word = |offset: usize| words.as_ints(16).lane(offset / size_of::<u16>()).zero_extend(32);
+        Self {
+            applied: half_word(offset_of!(Visit, applied)),
+            replayed: words.as_ints(64).lane(offset_of!(Visit, replayed) / size_of::<u64>()),
+            flags: half_word(offset_of!(Visit, flags)),
+            taken: Taken::InBytes(words.lane(offset_of!(Visit, taken) / size_of::<u32>())),
+        }
     }
 
     pub fn has(self, flag: u16) -> Int<'k> {
-        (self.word & usize::from(flag) << Self::FLAGS_SHIFT).ne(0)
+        (self.flags & usize::from(flag)).ne(0)
+    }
+
+    /// The `index`-th of the rows that it takes.
+    pub fn taken(self, index: Int<'k>) -> Int<'k> {
+        match self.taken {
+            Taken::OneRow(row) => row,
+            Taken::InBytes(rows) => rows >> (index * 8) & 0xff,
+        }
     }
 }
 
@@ -174,6 +180,11 @@ impl<'k> SegmentView<'k> {
         (self.segment + offset_of!(Segment, state_slot)).index()
     }
 
+    /// The slot that has the state before the step.
+    pub fn source_slot(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, source_slot)).index()
+    }
+
     /// The last row of the path that `commit` applies.
     pub fn accepted(self) -> Int<'k> {
         (self.segment + offset_of!(Segment, accepted)).index()
@@ -182,6 +193,30 @@ impl<'k> SegmentView<'k> {
     /// A bit for each row of the step before that the state still lacks.
     pub fn pending(self) -> Int<'k> {
         (self.segment + offset_of!(Segment, pending)).ints(64, 1)
+    }
+
+    /// Its own among the descriptor's visits.
+    pub fn visits(self) -> Range<Int<'k>> {
+        let first = (self.segment + offset_of!(Segment, first_visit)).index();
+        first..first + (self.segment + offset_of!(Segment, visit_count)).index()
+    }
+
+    /// The words of a visit's record. One beyond the last repeats that.
+    pub fn visit_record(self, index: Int<'k>) -> Int<'k> {
+        let index = index.min(self.visits().end - 1);
+        let visit = self.descriptor + offset_of!(Descriptor, visits) + index * size_of::<Visit>();
+        visit.ints(32, size_of::<Visit>() / size_of::<u32>())
+    }
+
+    /// A long chain has no visits in the descriptor. Each applies one row, and takes the next.
+    pub fn visit_of_chain(self, index: Int<'k>) -> VisitView<'k> {
+        let flag = |holds: Int<'k>, flag: u16| holds.select(index.k.index(flag.into()), 0);
+        VisitView {
+            applied: self.first_row + index - 1,
+            replayed: index.k.int(64, 0),
+            flags: flag(index.gt(0), Visit::APPLIES) | flag(index.lt(self.row_count), Visit::TAKES),
+            taken: Taken::OneRow(self.first_row + index),
+        }
     }
 
     /// Where the step writes the key and the value of `row`.

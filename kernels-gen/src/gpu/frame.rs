@@ -40,6 +40,7 @@ pub fn function_type(context: &Context, params: usize) -> FunctionType<'_> {
     context.void_type().fn_type(&vec![pointer.into(); params], false)
 }
 
+#[derive(Clone)]
 pub struct Frame<'k> {
     pub k: Emitter<'k>,
     pub bucket: Bucket,
@@ -130,6 +131,13 @@ impl<'k> Frame<'k> {
     /// Shares items among the block's warps.
     pub fn spread_warps(&self, count: impl Operand<'k, Integer>, body: impl FnOnce(Int<'k>)) {
         self.k.each_by(self.warp..count.like(self.warp), self.threads / WARP, body);
+    }
+
+    /// Has the warps from `first` on do the work of a role. They see themselves as a block, but cannot `sync`.
+    pub fn in_warps_from(&self, first: usize, body: impl FnOnce(&Self)) {
+        let [thread, warp] = [self.thread - first * WARP, self.warp - first];
+        let role = Self { thread, warp, threads: self.threads - first * WARP, ..self.clone() };
+        self.k.when(self.warp.ge(first), || body(&role));
     }
 
     /// Has one thread of a warp do the work of a role. It needs tcgen05.

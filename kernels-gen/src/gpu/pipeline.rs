@@ -49,7 +49,11 @@ impl Pipeline {
 
 /// Has the block start to copy a run of bytes into a stage.
 pub fn copy_run<'k>(f: &Frame<'k>, to: Ptr<'k>, from: Ptr<'k>, bytes: usize) {
-    f.spread(bytes / VECTOR_BYTES, |vector| {
-        ptx::copy_async(to + vector * VECTOR_BYTES, from + vector * VECTOR_BYTES, None)
-    });
+    let own = f.thread * VECTOR_BYTES;
+    for first in (0..bytes).step_by(f.threads * VECTOR_BYTES) {
+        let is_whole = first + f.threads * VECTOR_BYTES <= bytes;
+        f.k.when(f.k.truth(is_whole) | own.lt(bytes - first), || {
+            ptx::copy_async(to + own + first, from + own + first, None)
+        });
+    }
 }

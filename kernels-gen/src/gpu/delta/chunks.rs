@@ -3,6 +3,8 @@
 //! The state is summed in f32 and read as f16. Everything is transposed, so that each product's
 //! result is already the next one's first operand: a lane has columns g and g + 8 of its panel, for
 //! rows 2t and 2t + 1 of each half of the chunk.
+//!
+//! Each panel has a warp. Further warps normalise and gate one chunk's results while those make the next one's.
 
 use eitri_ir::operands::gated_delta::{STATE, Z};
 
@@ -10,15 +12,18 @@ use super::mixer::Mixer;
 use super::prepare::{self, CHUNK, Halves, HeadPart, Record};
 use super::state::{Panel, swap_middle, tiles};
 use crate::emit::{Float, Int, Ptr};
-use crate::gpu::activations::Floats;
+use crate::gpu::activations::{Floats, Rows};
 use crate::gpu::frame::Frame;
 use crate::gpu::pipeline::{Pipeline, copy_run};
 use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, VECTOR_FLOATS, WARP};
-use crate::gpu::{Bucket, Stage, Stages};
-use crate::math::exp;
+use crate::gpu::{Bucket, Stage, Stages, prefetch};
+use crate::gpu_math::exp;
 
-/// This leaves room for a second block where an SM has 164 KiB or more, so not on sm_86, sm_89 or sm_120.
 const PIPELINE_BYTES: usize = 72 << 10;
+const FINISHING_WARPS: usize = 4;
+const PREFETCH_BYTES: usize = 16 << 20;
+/// Memory reads about this many stripes for each SM in the time of a chunk.
+const STRIPES_A_CHUNK: usize = 3;
 
 /// A lane's share of a panel's columns for a chunk's rows.
 type Chunk<'k> = [Tile<'k>; 2];
@@ -26,41 +31,57 @@ type Chunk<'k> = [Tile<'k>; 2];
 pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let record = Record(mixer);
     let Mixer { shape, .. } = mixer;
-    // A stage holds the head's share of a record, then its gates. The results wait before the ring.
+    // A stage holds the head's share of a record, then the gates of the chunk before. Two chunks' results take
+    // turns before the ring.
     let stride = shape.value_dim * size_of::<f32>() + VECTOR_BYTES;
+    let results_bytes = CHUNK * stride;
     let record_bytes = record.key_part_bytes() + record.head_part_bytes();
     let pipeline = Pipeline::within(PIPELINE_BYTES, record_bytes + CHUNK * stride);
+    let panels = shape.panels();
 
-    let scan = Stage::new(shape.heads, shape.panels() * WARP, move |f| {
-        let segment = f.segment(f.k.index(0));
-        f.each_item(mixer.window.channels / VECTOR_FLOATS, |vector| {
-            mixer.window.of_op(f, segment).advance(vector * VECTOR_FLOATS)
+    let scan = Stage::new(shape.heads, (panels + FINISHING_WARPS) * WARP, move |f| {
+        let k = f.k;
+        let segment = f.segment(k.index(0));
+        let chunks = f.rows.div_ceil(CHUNK);
+        let is_scanning = f.warp.lt(panels);
+        let results = |chunk| Floats { base: f.shared + chunk % 2 * results_bytes, stride };
+        let gates = |stage| f.input(Z).copied_to(stage + record_bytes, stride);
+        f.in_warps_from(panels, |f| {
+            f.each_item(mixer.window.channels / VECTOR_FLOATS, |vector| {
+                mixer.window.of_op(f, segment).advance(vector * VECTOR_FLOATS)
+            });
         });
-        ptx::sync_warp(f.k);
+        ptx::sync_warp(k);
         f.each_task(shape.heads, |head| {
-            let panel = shape.panel(f, STATE, segment, head * shape.panels() + f.warp);
-            let out = Floats { base: f.shared, stride };
-            let gates = |stage| Floats { base: stage + record_bytes, stride };
-            let state = pipeline.run(
-                f,
-                (f.shared + CHUNK * stride, f.rows.div_ceil(CHUNK)),
-                &tiles(&panel.load()).flat_map(swap_middle).collect::<Vec<_>>(),
-                |chunk, stage| fill(f, record, [chunk, head], stage, gates(stage)),
-                |chunk, stage, state| {
-                    let state = Scan::new(panel, record, stage).run(chunk, state, out);
-                    f.sync();
-                    mixer.value_teams.each(f, (f.rows - chunk * CHUNK).min(CHUNK), |index, member| {
-                        let blocks = [out, gates(stage)].map(|x| x.load(index, member.column));
-                        mixer.finish(f, member, [chunk * CHUNK + index, head], blocks);
+            let panel = shape.panel(f, STATE, segment, head * panels + f.warp.min(panels - 1));
+            let fill = |chunk, stage| {
+                k.when(chunks.gt(chunk), || fetch_record(f, record, [chunk, head], stage));
+                k.when(k.index(0).lt(chunk), || fetch_gates(f, mixer, [chunk - 1, head], gates(stage)));
+            };
+            let state: Vec<Float> = tiles(&panel.load()).flat_map(swap_middle).collect();
+            let ring = f.shared + 2 * results_bytes;
+            let state = pipeline.run(f, (ring, chunks + 1), &state, fill, |chunk, stage, state| {
+                f.in_warps_from(panels, |f| {
+                    // The last heads ask, so that nothing has to stay in the cache for long.
+                    let turn = (k.index(shape.heads - 1) - head) * (chunks + 1) + chunk;
+                    prefetch::in_one_thread(f, 0, || {
+                        (0..STRIPES_A_CHUNK)
+                            .for_each(|stripe| prefetch::stripe(f, turn * STRIPES_A_CHUNK + stripe))
                     });
-                    state
-                },
-            );
-            panel.store(segment.state_slot(), tiles(&state).map(swap_middle));
+                    k.when(chunk.gt(0), || {
+                        finish(f, mixer, [chunk - 1, head], results(chunk - 1), gates(stage))
+                    })
+                });
+                k.update_when(is_scanning & chunk.lt(chunks), state, || {
+                    Scan::new(panel, record, stage).run(chunk, state, results(chunk))
+                })
+            });
+            k.when(is_scanning, || panel.store(segment.state_slot(), tiles(&state).map(swap_middle)));
         });
     });
     let scan = scan
-        .with_shared(CHUNK * stride + pipeline.bytes())
+        .with_shared(2 * results_bytes + pipeline.bytes())
+        .prefetching(prefetch::stripes(PREFETCH_BYTES), bucket)
         .on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops);
     (
         vec![prepare::stage(record, bucket), scan],
@@ -68,19 +89,36 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     )
 }
 
-fn fill<'k>(f: &Frame<'k>, record: Record, [chunk, head]: [Int<'k>; 2], stage: Ptr<'k>, gates: Floats<'k>) {
-    let Mixer { shape, group, .. } = record.0;
+fn fetch_record<'k>(f: &Frame<'k>, record: Record, [chunk, head]: [Int<'k>; 2], stage: Ptr<'k>) {
+    let group = record.0.group;
     let keys = record.key_part_bytes();
     let own = record.head_part_bytes();
     let from = record.place(f, chunk, head / group);
     copy_run(f, stage, from, keys);
     copy_run(f, stage + keys, from + keys + head % group * own, own);
-    let vectors = shape.value_dim / 4;
+}
+
+fn fetch_gates<'k>(f: &Frame<'k>, Mixer { shape, .. }: Mixer, [chunk, head]: [Int<'k>; 2], gates: Rows<'k>) {
+    let vector_numbers = VECTOR_BYTES / gates.number_bytes();
+    let vectors = shape.value_dim / vector_numbers;
     f.spread((f.rows - chunk * CHUNK).min(CHUNK) * vectors, |item| {
         let index = item / vectors;
-        let column = item % vectors * 4;
-        let from = f.input(Z).floats.at(chunk * CHUNK + index, head * shape.value_dim + column);
+        let column = item % vectors * vector_numbers;
+        let from = f.input(Z).at(chunk * CHUNK + index, head * shape.value_dim + column);
         ptx::copy_async(gates.at(index, column), from, None);
+    });
+}
+
+fn finish<'k>(
+    f: &Frame<'k>,
+    mixer: Mixer,
+    [chunk, head]: [Int<'k>; 2],
+    results: Floats<'k>,
+    gates: Rows<'k>,
+) {
+    mixer.value_teams.each(f, (f.rows - chunk * CHUNK).min(CHUNK), |index, member| {
+        let blocks = [results.load(index, member.column), gates.load(index, member.column)];
+        mixer.finish(f, member, [chunk * CHUNK + index, head], blocks);
     });
 }
 

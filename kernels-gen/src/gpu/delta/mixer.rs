@@ -91,7 +91,7 @@ impl Mixer {
 
     /// The logarithm of a head's decay, and its beta.
     pub fn gates<'k>(f: &Frame<'k>, row: Int<'k>, head: Int<'k>) -> [Float<'k>; 2] {
-        let [a, b] = [A, B].map(|input| f.input(input).floats.at(row, head).floats(1));
+        let [a, b] = [A, B].map(|input| f.input(input).numbers(row, head, 1));
         let [a_log, bias] = [A_LOG, BIAS].map(|weight| f.pointer(weight).words(head).floats(1));
         [log_decay(a, a_log, bias), sigmoid(b)]
     }
@@ -104,7 +104,8 @@ impl Mixer {
         [row, head]: [Int<'k>; 2],
         [out, z]: [Float<'k>; 2],
     ) {
-        let gated = member.rms_norm(out, f.pointer(NORM_WEIGHT), self.op.norm) * silu(z);
+        let gain = member.gain(f.pointer(NORM_WEIGHT), self.op.norm);
+        let gated = member.rms_norm(out, gain, self.op.norm) * silu(z);
         member.write(|| f.output(0).store(row, head * self.shape.value_dim + member.column, gated));
     }
 }

@@ -18,10 +18,10 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
         let panel = shape.panel(f, STATE, segment, thread / WARP);
         let head = panel.head;
         let [queries, keys] =
-            [QUERIES, KEYS].map(|input| f.input(input).floats.starting_at(head / group * shape.key_dim));
+            [QUERIES, KEYS].map(|input| f.input(input).floats().starting_at(head / group * shape.key_dim));
         let [values, out] =
-            [f.input(VALUES), f.output(0)].map(|x| x.floats.starting_at(head * shape.value_dim));
-        let [decays, betas] = [DECAY, BETA].map(|input| f.input(input).floats.starting_at(head));
+            [f.input(VALUES), f.output(0)].map(|x| x.floats().starting_at(head * shape.value_dim));
+        let [decays, betas] = [DECAY, BETA].map(|input| f.input(input).floats().starting_at(head));
         let log = Log::of_step(f, STATE, shape);
         let logged = log.updates(head, head);
         let updates = Updates { keys, decays, corrections: logged.corrections };

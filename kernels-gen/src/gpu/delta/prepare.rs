@@ -14,7 +14,7 @@ use crate::gpu::activations::Floats;
 use crate::gpu::frame::Frame;
 use crate::gpu::ptx::{self, Half, VECTOR_BYTES};
 use crate::gpu::{Bucket, Stage};
-use crate::math::exp;
+use crate::gpu_math::exp;
 
 pub const CHUNK: usize = 16;
 const THREADS: usize = 256;
@@ -111,7 +111,10 @@ pub fn stage(record: Record, bucket: Bucket) -> Stage {
             prepare(f, record, task / key_heads, task % key_heads);
         });
     });
-    stage.with_shared(record.bytes() + 2 * (CHUNK + group) * ROW_BYTES).named("prepare")
+    stage
+        .with_shared(record.bytes() + 2 * (CHUNK + group) * ROW_BYTES)
+        .with_resident_blocks(2)
+        .named("prepare")
 }
 
 fn prepare<'k>(f: &Frame<'k>, record: Record, chunk: Int<'k>, key_head: Int<'k>) {

@@ -10,7 +10,7 @@ use eitri_ir::step::MAX_PENDING_ROWS;
 use super::log::{Log, Updates};
 use super::mixer::Mixer;
 use super::rule::{self, Pending, Streams};
-use crate::emit::{Int, Ptr};
+use crate::emit::{Float, Int, Ptr};
 use crate::gpu::activations::Floats;
 use crate::gpu::conv::Convolution;
 use crate::gpu::frame::Frame;
@@ -22,7 +22,10 @@ use crate::step::SegmentView;
 /// More warps would leave a thread too few registers for two copies of its share of a panel.
 const MAX_WARPS: usize = 8;
 /// The L2 cache holds this much beside a layer's activations, state and log.
-const PREFETCH_BYTES: usize = 9 << 20;
+const PREFETCH_BYTES: usize = 16 << 20;
+
+/// Memory reads about this much for each key head in the time of a long visit.
+const VISIT_BYTES: usize = 16 << 10;
 
 pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
     let Mixer { shape, group, key_heads, .. } = mixer;
@@ -166,8 +169,8 @@ impl<'f, 'k> Task<'f, 'k> {
         self.f.spread(vectors, |vector| body(self.mixer.channel(self.key_head, vector * VECTOR_FLOATS)));
     }
 
-    /// Has the block copy some columns of each of the segment's rows, given where a row's column lies.
-    fn copy_rows(self, columns: usize, places: impl Fn(Int<'k>, Int<'k>) -> [Ptr<'k>; 2]) {
+    /// Has the block log some columns of each of the segment's rows. `load` gives a vector, and where it goes.
+    fn log_rows(self, columns: usize, load: impl Fn(Int<'k>, Int<'k>) -> (Float<'k>, Ptr<'k>)) {
         const BATCH: usize = 8;
         let f = self.f;
         let vectors = columns / VECTOR_FLOATS;
@@ -175,12 +178,12 @@ impl<'f, 'k> Task<'f, 'k> {
         f.k.each_by(f.thread..items, BATCH * f.threads, |first| {
             let load = |index: usize| {
                 let item = (first + index * f.threads).min(items - 1);
-                let [from, to] =
-                    places(self.segment.first_row + item / vectors, item % vectors * VECTOR_FLOATS);
-                (index, to, from.floats(VECTOR_FLOATS))
+                load(self.segment.first_row + item / vectors, item % vectors * VECTOR_FLOATS)
             };
-            for (index, to, vector) in (0..BATCH).map(load).collect::<Vec<_>>() {
-                f.k.when((first + index * f.threads).lt(items), || to.store(vector));
+            for (index, (vector, place)) in (0..BATCH).map(load).collect::<Vec<_>>().into_iter().enumerate() {
+                f.k.when((first + index * f.threads).lt(items), || {
+                    ptx::store_once(f.bucket.gpu, place, vector)
+                });
             }
         });
     }
@@ -213,12 +216,11 @@ impl<'f, 'k> Task<'f, 'k> {
         let Self { f, segment, .. } = self;
         let x = self.streams(f.k.index(0));
         ptx::wait_for_copies(f.k, 0);
-        f.spread((segment.row_count * 4).div_ceil(WARP) * WARP, |item| {
-            let wanted = segment.first_row + item / 4;
-            let row = wanted.min(segment.last_row());
+        f.spread(segment.row_count, |index| {
+            let row = segment.first_row + index;
             let overlap =
-                rule::overlap(f, x.queries.at(row, 0), x.updates.keys.at(row, 0), self.mixer.shape.key_dim);
-            f.k.when(row.eq(wanted) & (item % 4).eq(0), || self.overlaps().at(row, 0).store(overlap));
+                rule::overlap(x.queries.at(row, 0), x.updates.keys.at(row, 0), self.mixer.shape.key_dim);
+            self.overlaps().at(row, 0).store(overlap);
         });
     }
 
@@ -232,11 +234,17 @@ impl<'f, 'k> Task<'f, 'k> {
         f.spread_warps(panels, |index| {
             let panel = shape.panel(f, STATE, segment, key_head * panels + index);
             let member = index / shape.panels();
-            let earlier_rows = segment.first_row * panels.div_ceil(warps) + index / warps * segment.row_count;
-            panel.run(self.streams(member), self.pending(member), |rows| {
-                let turn = (earlier_rows + rows) * mixer.key_heads + key_head;
-                // The warps take turns, so that none falls behind.
-                prefetch::in_one_thread(f, rows % warps, || prefetch::stripe(f, turn))
+            let visits = segment.visits();
+            let visit_count = visits.end - visits.start;
+            panel.run(self.streams(member), self.pending(member), |visit| {
+                // The first sequence asks, and its warps take turns, so that none falls behind.
+                let turn = index / warps * visit_count + visit;
+                let stripes = visit_count * (panels.div_ceil(warps) * mixer.key_heads);
+                f.k.when(visits.start.eq(0), || {
+                    prefetch::in_one_thread(f, visit % warps, || {
+                        prefetch::paced(f, turn * mixer.key_heads + key_head, stripes, VISIT_BYTES)
+                    });
+                });
             });
         });
     }
@@ -259,15 +267,23 @@ impl<'f, 'k> Task<'f, 'k> {
         let logged = |member| log.updates(self.head(member), self.key_owner());
         let staged = |member| self.streams(member).updates;
         let first = f.k.index(0);
-        self.copy_rows(shape.key_dim, |row, column| {
-            [staged(first), logged(first)].map(|x| x.keys.at(row, column))
+        self.log_rows(shape.key_dim, |row, column| {
+            let [from, to] = [staged(first), logged(first)].map(|x| x.keys.at(row, column));
+            (from.floats(VECTOR_FLOATS), to)
         });
-        self.copy_rows(mixer.group * shape.value_dim, |row, column| {
+        self.log_rows(mixer.group * shape.value_dim, |row, column| {
             let member = column / shape.value_dim;
-            [staged(member), logged(member)].map(|x| x.corrections.at(row, column % shape.value_dim))
+            let [from, to] =
+                [staged(member), logged(member)].map(|x| x.corrections.at(row, column % shape.value_dim));
+            (from.floats(VECTOR_FLOATS), to)
         });
-        self.copy_rows(mixer.width(), |row, column| {
-            self.convolution().input_and_log(row, mixer.channel(self.key_head, column))
+        let convolution = self.convolution();
+        let channels_a_word = convolution.logged_channels() / VECTOR_FLOATS;
+        self.log_rows(mixer.width() / channels_a_word, |row, word| {
+            convolution.input_to_log(row, mixer.channel(self.key_head, word * channels_a_word))
+        });
+        f.k.when(self.key_head.eq(0), || {
+            f.spread(segment.row_count, |index| convolution.note_format(segment.first_row + index))
         });
         f.spread(segment.row_count * mixer.group, |item| {
             let row = segment.first_row + item % segment.row_count;

@@ -1,9 +1,10 @@
-//! The delta rule on one panel, row after row.
+//! The delta rule on one panel, row after row, in the order of `eitri_ir::visits`.
 //!
-//! A chain updates the state. A tree leaves it alone, and goes through its rows in the order of `eitri_ir::visits`.
-//! Either first applies the pending rows of the step before, so a round reads the state once and writes it once.
+//! A chain updates the committed state, and a tree leaves it alone. Either first applies the pending rows of the
+//! step before, so a round reads the state once and writes it once.
 
 use eitri_ir::number::BLOCK;
+use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::visits::Visit;
 
 use super::log::Updates;
@@ -13,6 +14,9 @@ use crate::gpu::activations::Floats;
 use crate::gpu::frame::Frame;
 use crate::gpu::ptx::{self, VECTOR_FLOATS};
 use crate::step::VisitView;
+
+/// Products take the tiles in this many chains, so that one need not wait for the last.
+const CHAINS: usize = 4;
 
 /// One head's columns of the rule's inputs and results.
 #[derive(Clone, Copy)]
@@ -34,66 +38,30 @@ pub struct Pending<'k> {
     pub updates: Updates<'k>,
 }
 
+/// One thread computes `q·k`.
+pub fn overlap<'k>(query: Ptr<'k>, key: Ptr<'k>, key_dim: usize) -> Float<'k> {
+    let sums = query.k.fold(0..key_dim, BLOCK, &[query.k.zeros(BLOCK)], |first, sums| {
+        vec![query.words(first).floats(BLOCK).mul_add(key.words(first).floats(BLOCK), sums[0])]
+    });
+    sums[0].sum()
+}
+
 /// A lane's share of a key or a query: a pair for each tile. Each quad of lanes has all of it.
 fn share<'k>(f: &Frame<'k>, vector: Ptr<'k>, key_dim: usize) -> Vec<[Float<'k>; 2]> {
     let own = vector.words(f.lane % 4 * VECTOR_FLOATS);
-    let numbers: Vec<Float> = (0..key_dim)
-        .step_by(BLOCK)
-        .flat_map(|first| own.words(first).floats(VECTOR_FLOATS).each_lane())
-        .collect();
+    let vectors = (0..key_dim).step_by(BLOCK).map(|first| own.words(first).floats(VECTOR_FLOATS));
+    let numbers: Vec<Float> = vectors.flat_map(Float::each_lane).collect();
     numbers.as_chunks().0.into()
-}
-
-/// Each quad of a whole warp computes one `q·k`.
-pub fn overlap<'k>(f: &Frame<'k>, query: Ptr<'k>, key: Ptr<'k>, key_dim: usize) -> Float<'k> {
-    let [query, key] = [query, key].map(|vector| share(f, vector, key_dim).into_iter().map(Float::of_lanes));
-    let own = query.zip(key).fold(f.k.zeros(2), |sum, (query, key)| query.mul_add(key, sum));
-    ptx::across_quad(own.sum(), |a, b| a + b)
-}
-
-/// Computes `Sᵀ key` and `Sᵀ query` for the lane's columns, on tensor cores. The two vectors take turns as the rows
-/// of the second operand, so every lane gets both.
-fn recall<'k>(
-    f: &Frame<'k>,
-    state: &[Float<'k>],
-    [key, query]: [Ptr<'k>; 2],
-    key_dim: usize,
-) -> [[Float<'k>; 2]; 2] {
-    let vector = share(f, (f.lane / 4 % 2).eq(0).select(key, query), key_dim);
-    // Several sums take the tiles by turns, so that one product need not wait for the last.
-    let mut sums = [[f.k.float(0.0); 4]; 4];
-    for (index, (tile, pair)) in tiles(state).zip(vector).enumerate() {
-        let sum = &mut sums[index % 4];
-        *sum = ptx::mma_tf32(tile, pair, *sum);
-    }
-    [0, 1].map(|vector| [0, 2].map(|column| Float::of_lanes(sums.map(|sum| sum[column + vector])).sum()))
-}
-
-/// Computes `decay S + key correctionsᵀ`.
-fn update<'k>(
-    state: &[Float<'k>],
-    key: &[[Float<'k>; 2]],
-    decay: Float<'k>,
-    corrections: [Float<'k>; 2],
-) -> Vec<Float<'k>> {
-    let one = |(index, &number): (usize, &Float<'k>)| {
-        key[index / 4][index / 2 % 2].mul_add(corrections[index % 2], number * decay)
-    };
-    state.iter().enumerate().map(one).collect()
 }
 
 impl<'k> Panel<'_, 'k> {
     /// The state after the updates of some rows.
     pub fn replay(self, state: &[Float<'k>], rows: Int<'k>, updates: Updates<'k>) -> Vec<Float<'k>> {
-        self.f.k.fold_bits(rows, state, |row, state| {
-            let key = share(self.f, updates.keys.at(row, 0), self.shape.key_dim);
-            let corrections = self.columns().map(|column| updates.corrections.at(row, column).floats(1));
-            update(state, &key, updates.decays.at(row, 0).floats(1), corrections)
-        })
+        self.f.k.fold_bits(rows, state, |row, state| self.apply(state, row, updates))
     }
 
-    /// `before_row` gets the count of rows so far.
-    pub fn run(self, x: Streams<'k>, pending: Pending<'k>, before_row: impl FnOnce(Int<'k>)) {
+    /// `before_visit` gets each visit's number.
+    pub fn run(self, x: Streams<'k>, pending: Pending<'k>, before_visit: impl FnOnce(Int<'k>)) {
         let Self { f, segment, .. } = self;
         let k = f.k;
         let mut committed = self.load();
@@ -105,62 +73,84 @@ impl<'k> Panel<'_, 'k> {
         }
         let is_chain = segment.is_chain();
         let len = committed.len();
-        // Each visit is loaded a row ahead, and travels with the copies as their last number.
-        let visit_at = |index: Int<'k>| {
-            if f.bucket.is_prefill() {
-                VisitView::of_chain(index)
-            } else {
-                f.step.visit(index.min(segment.last_row()))
-            }
-        };
-        let first = [committed.repeat(2), vec![visit_at(segment.first_row).word.as_floats()]].concat();
-        let last = k.fold(segment.rows(), 1, &first, |index, copies| {
-            let next_visit = visit_at(index + 1).word.as_floats();
-            before_row(index - segment.first_row);
-            let (state, spare) = copies[..2 * len].split_at(len);
-            let visit = VisitView { word: copies[2 * len].as_ints(32) };
+        let visits = if f.bucket.is_prefill() { k.index(0)..segment.row_count + 1 } else { segment.visits() };
+        // Each visit loads the next one's record, and hands it on after the two copies.
+        let record = |index: Int<'k>| segment.visit_record(index).as_floats();
+        let start = [&committed[..], &committed, &[record(visits.start)]].concat();
+        let last = k.fold(visits, 1, &start, |index, carried| {
+            let (state, spare) = carried[..2 * len].split_at(len);
+            let planned = VisitView::of_record(carried[2 * len].as_ints(32));
+            let visit = if f.bucket.is_prefill() { segment.visit_of_chain(index) } else { planned };
+            let next = record(index + 1);
+            before_visit(index);
             let state = k.update_when(visit.has(Visit::RESTORES), state, || {
-                self.replay(spare, f.step.replayed(index), x.updates)
+                self.replay(spare, visit.replayed, x.updates)
             });
-            let state = self.take_row(&state, x, visit);
-            k.when(is_chain, || {
-                segment
-                    .each_snapshot(|after, slot| k.when(after.eq(index), || self.store(slot, tiles(&state))))
+            let state = k.update_when(visit.has(Visit::APPLIES), &state, || {
+                let state = self.apply(&state, visit.applied, x.updates);
+                k.when(is_chain, || self.take_snapshots(&state, visit.applied));
+                state
             });
             let spare = k.update_when(visit.has(Visit::SAVES), spare, || {
                 state.iter().map(|&x| ptx::settled(x)).collect()
             });
-            [state, spare, vec![next_visit]].concat()
+            k.when(visit.has(Visit::TAKES), || self.take(&state, x, visit));
+            [state, spare, vec![next]].concat()
         });
         k.when(is_chain, || self.store(segment.state_slot(), tiles(&last[..len])));
     }
 
-    /// The result is `Sᵀ q` for the updated state, but is computed from the state before.
-    fn take_row(self, state: &[Float<'k>], x: Streams<'k>, visit: VisitView<'k>) -> Vec<Float<'k>> {
+    /// Where one of a row's corrections lies. A long chain needs only its latest, and goes round in the table.
+    fn correction(self, updates: Updates<'k>, row: Int<'k>, column: Int<'k>) -> Ptr<'k> {
+        updates.corrections.at(if self.f.bucket.is_prefill() { row % MAX_TREE_ROWS } else { row }, column)
+    }
+
+    /// Computes `decay S + key correctionsᵀ`.
+    fn apply(self, state: &[Float<'k>], row: Int<'k>, updates: Updates<'k>) -> Vec<Float<'k>> {
+        let key = share(self.f, updates.keys.at(row, 0), self.shape.key_dim);
+        let decay = updates.decays.at(row, 0).floats(1);
+        let corrections = self.columns().map(|column| self.correction(updates, row, column).floats(1));
+        let one = |(index, &number): (usize, &Float<'k>)| {
+            key[index / 4][index / 2 % 2].mul_add(corrections[index % 2], number * decay)
+        };
+        state.iter().enumerate().map(one).collect()
+    }
+
+    fn take_snapshots(self, state: &[Float<'k>], row: Int<'k>) {
+        self.segment
+            .each_snapshot(|after, slot| self.f.k.when(after.eq(row), || self.store(slot, tiles(state))));
+    }
+
+    /// Tensor cores compute `Sᵀ key` and `Sᵀ query` for all the rows, and lane `4g + t` gets those of the t-th.
+    /// The result is `Sᵀ query` for the state after the row, but is made from the state before.
+    fn take(self, state: &[Float<'k>], x: Streams<'k>, visit: VisitView<'k>) {
         let f = self.f;
-        let row = visit.row();
         let key_dim = self.shape.key_dim;
+        let [key, query] = [x.updates.keys, x.queries].map(|vectors| vectors.at(visit.taken(f.lane / 8), 0));
+        let vector = share(f, (f.lane / 4 % 2).eq(0).select(key, query), key_dim);
+        let mut sums = [[f.k.float(0.0); 4]; CHAINS];
+        for (index, (tile, pair)) in tiles(state).zip(vector).enumerate() {
+            sums[index % CHAINS] = ptx::mma_tf32(tile, pair, sums[index % CHAINS]);
+        }
+        let total = |index: usize| Float::of_lanes(sums.map(|sums| sums[index])).sum();
+
+        let row = visit.taken(f.lane % 4);
         let columns = self.columns();
-        let [query_at, key_at] = [x.queries, x.updates.keys].map(|vectors| vectors.at(row, 0));
         let [decay, beta] = [x.updates.decays, x.betas].map(|gates| gates.at(row, 0).floats(1));
         let values = columns.map(|column| x.values.at(row, column).floats(1));
         let overlap = match x.overlaps {
             Some(overlaps) => overlaps.at(row, 0).floats(1),
-            None => overlap(f, query_at, key_at, key_dim),
+            None => overlap(x.queries.at(row, 0), x.updates.keys.at(row, 0), key_dim),
         };
-        let key = share(f, key_at, key_dim);
-        let [recalled, read] = recall(f, state, [key_at, query_at], key_dim);
-        let corrections = [0, 1].map(|half| (values[half] - recalled[half] * decay) * beta);
-
-        // A correction may replace the value, which the whole quad reads. Each lane of the quad then stores the same.
+        // A correction may replace a value that other lanes read. Lanes that have the same row store the same.
         ptx::sync_warp(f.k);
         for half in 0..2 {
-            let out = corrections[half].mul_add(overlap, read[half] * decay);
-            x.out.at(row, columns[half]).store(out * (key_dim as f32).sqrt().recip());
-            if !f.bucket.is_prefill() {
-                x.updates.corrections.at(row, columns[half]).store(corrections[half]);
-            }
+            let [recalled, read] = [0, 1].map(|vector| total(2 * half + vector));
+            let correction = (values[half] - recalled * decay) * beta;
+            let out = correction.mul_add(overlap, read * decay) * (key_dim as f32).sqrt().recip();
+            x.out.at(row, columns[half]).store(out);
+            self.correction(x.updates, row, columns[half]).store(correction);
         }
-        f.k.update_when(visit.has(Visit::UPDATES), state, || update(state, &key, decay, corrections))
+        ptx::sync_warp(f.k);
     }
 }

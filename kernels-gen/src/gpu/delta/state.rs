@@ -12,7 +12,7 @@ use super::log;
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::prefetch;
-use crate::gpu::ptx::{Tile, VECTOR_BYTES, WARP};
+use crate::gpu::ptx::{self, Tile, VECTOR_BYTES, WARP};
 use crate::step::SegmentView;
 use crate::{Checked, not_lowerable, whole_blocks};
 
@@ -111,17 +111,19 @@ impl<'k> Panel<'_, 'k> {
 
     /// Asks for so many committed panels, from this one on.
     pub fn prefetch(self, panels: usize) {
-        prefetch::own(self.f, self.start(self.segment.state_slot()), panels * self.bytes());
+        prefetch::own(self.f, self.start(self.segment.source_slot()), panels * self.bytes());
     }
 
     /// The lane's numbers of the committed state, tile after tile.
     pub fn load(self) -> Vec<Float<'k>> {
-        self.places(self.segment.state_slot()).flat_map(|place| place.floats(4).each_lane()).collect()
+        self.places(self.segment.source_slot())
+            .flat_map(|place| ptx::load_once(self.f.bucket.gpu, place).each_lane())
+            .collect()
     }
 
     pub fn store(self, slot: Int<'k>, tiles: impl IntoIterator<Item = Tile<'k>>) {
         for (place, tile) in self.places(slot).zip(tiles) {
-            place.store(Float::of_lanes(tile));
+            ptx::store_once(self.f.bucket.gpu, place, Float::of_lanes(tile));
         }
     }
 }
