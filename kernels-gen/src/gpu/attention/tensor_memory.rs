@@ -1,8 +1,9 @@
 //! Attention on tcgen05, for prefill and for the splits of trees and forests.
 //!
-//! A block stays on its SM and takes tiles of 128 queries in turn, with three roles running apart. One thread
+//! A block stays on its SM and takes tiles of 128 queries in turn, with four roles running apart. One thread
 //! feeds keys and values by bulk copies. One thread multiplies: a block's scores, and then the values by the weights
-//! of the block before. Four warps turn scores into weights meanwhile, one query to a thread.
+//! of the block before. Four warps turn scores into weights meanwhile, one query to a thread. Four more fade the sums
+//! between two products, when a query's origin has moved.
 //!
 //! Tensor cores read FP8 keys and values as they are stored. Queries and weights meet them as sums of two FP8
 //! terms, which keeps the precision of bf16.
@@ -12,7 +13,7 @@ use eitri_ir::operands::attention::CACHE;
 use eitri_ir::step::PAGE_TOKENS;
 
 use super::shares::{Shares, Task, Tile, inverse_of_total};
-use super::thread_softmax::{Softmax, encode, terms};
+use super::thread_softmax::{Softmax, encode, masked, terms};
 use crate::emit::{Float, Int, Ptr};
 use crate::even_part;
 use crate::gpu::frame::Frame;
@@ -24,9 +25,13 @@ use crate::gpu::{Bucket, Stage, prefetch};
 
 const QUERIES: usize = 128;
 const SOFTMAX_WARPS: usize = QUERIES / WARP;
-const FEEDER: usize = SOFTMAX_WARPS;
+/// The softmax warps come first, and then as many that fade.
+const FEEDER: usize = 2 * SOFTMAX_WARPS;
 const MULTIPLIER: usize = FEEDER + 1;
-const THREADS: usize = (MULTIPLIER + 1) * WARP;
+/// Registers change hands between groups of four warps. Each thread starts with a third of what these come to.
+const THREADS: usize = 3 * QUERIES;
+const SOFTMAX_REGISTERS: usize = 216;
+const OTHER_REGISTERS: usize = 144;
 
 /// One product takes this many bytes of each row of its operands.
 const SLICE_BYTES: usize = 32;
@@ -35,7 +40,9 @@ const WEIGHT_BYTES: usize = 128;
 const KEY_BUFFERS: usize = 2;
 const VALUE_BUFFERS: usize = 3;
 const WEIGHT_BUFFERS: usize = 2;
-const CONTROL_BYTES: usize = 1024;
+/// Shared memory starts with the barriers, and then has each query's fading for each buffer of weights.
+const FADINGS_OFFSET: usize = 512;
+const CONTROL_BYTES: usize = FADINGS_OFFSET + WEIGHT_BUFFERS * QUERIES * size_of::<f32>();
 
 /// Tensor memory holds the scores, two buffers of weights, and the sums.
 const TMEM_COLUMNS: usize = 512;
@@ -46,7 +53,7 @@ const SUMS_COLUMN: usize = 256;
 
 /// A thread has this many loads of blocks in flight when it stages queries or gates its result.
 const BATCH_BLOCKS: usize = 8;
-const PREFETCH_BYTES: usize = 12 << 20;
+const PREFETCH_BYTES: usize = 13 << 20;
 /// FlashAttention-4 keeps this up on Thor in f16, and two FP8 terms take as long.
 const TERAFLOPS: u32 = 146;
 
@@ -109,6 +116,8 @@ struct Block<'a, 'k> {
     keys: Handover<'k>,
     values: Handover<'k>,
     scores: Handover<'k>,
+    /// A buffer of these is free when that of the weights is.
+    fadings: Handover<'k>,
     weights: Handover<'k>,
 }
 
@@ -118,7 +127,9 @@ impl<'a, 'k> Block<'a, 'k> {
         let keys = queries.followed_by(KEY_BUFFERS);
         let values = keys.followed_by(VALUE_BUFFERS);
         let scores = values.followed_by(1);
-        Self { f, shares, sizes, queries, keys, values, scores, weights: scores.followed_by(WEIGHT_BUFFERS) }
+        let fadings = scores.followed_by(WEIGHT_BUFFERS);
+        let weights = fadings.followed_by(WEIGHT_BUFFERS);
+        Self { f, shares, sizes, queries, keys, values, scores, fadings, weights }
     }
 
     fn run(&self) {
@@ -131,7 +142,8 @@ impl<'a, 'k> Block<'a, 'k> {
             self.keys.init(1, 1);
             self.values.init(1, 1);
             self.scores.init(1, QUERIES);
-            self.weights.init(QUERIES, 1);
+            self.fadings.init(QUERIES, 1);
+            self.weights.init(2 * QUERIES, 1);
         });
         // A short tile leaves its spare queries as they are.
         f.spread(self.sizes.query_bytes() / VECTOR_BYTES, |chunk| {
@@ -141,10 +153,18 @@ impl<'a, 'k> Block<'a, 'k> {
         tcgen05::sync_block(k);
         let tmem = Tmem::received(mailbox);
 
-        f.in_one_thread_of(FEEDER, || self.each_task(|task, turns| self.feed(task, turns)));
-        f.in_one_thread_of(MULTIPLIER, || self.each_task(|task, turns| self.multiply(task, turns, tmem)));
+        let own_lanes = tmem.lane(f.warp % SOFTMAX_WARPS * WARP);
+        k.when(f.warp.ge(SOFTMAX_WARPS), || {
+            tcgen05::release_registers(k, OTHER_REGISTERS);
+            f.in_one_thread_of(FEEDER, || self.each_task(|task, turns| self.feed(task, turns)));
+            f.in_one_thread_of(MULTIPLIER, || self.each_task(|task, turns| self.multiply(task, turns, tmem)));
+            k.when(f.warp.lt(FEEDER), || {
+                self.each_task(|task, turns| self.keep_sums_faded(task, turns, own_lanes.column(SUMS_COLUMN)))
+            });
+        });
         k.when(f.warp.lt(SOFTMAX_WARPS), || {
-            self.each_task(|task, turns| self.attend(task, turns, tmem.lane(f.warp * WARP)))
+            tcgen05::claim_registers(k, SOFTMAX_REGISTERS);
+            self.each_task(|task, turns| self.attend(task, turns, own_lanes));
         });
 
         ptx::sync_warp(k);
@@ -183,6 +203,11 @@ impl<'a, 'k> Block<'a, 'k> {
         )
     }
 
+    /// Where the thread's own query has its fading.
+    fn staged_fading(&self, turn: Int<'k>) -> Ptr<'k> {
+        (self.f.shared + FADINGS_OFFSET).words(self.fadings.buffer(turn) * QUERIES + self.f.thread % QUERIES)
+    }
+
     /// Pages beyond the sequence's last repeat that, and no query sees them.
     fn feed(&self, task: Task<'k>, turns: Turns<'k>) {
         let f = self.f;
@@ -192,6 +217,9 @@ impl<'a, 'k> Block<'a, 'k> {
         let tiles = self.shares.tiles(f, self.sizes.tile);
         let stripes = tiles - 1;
         let is_read_once = f.ends_its_run(turns.index, tiles) & f.k.truth(!f.bucket.is_prefill());
+        if self.shares.has_windows {
+            f.k.when((turns.index % (tiles * self.shares.splits)).eq(0), || self.prefetch_windows(task));
+        }
         f.k.each(f.k.index(0)..blocks(task), |block| {
             let turn = turns.block + block;
             let first_page = task.block_start(block) / PAGE_TOKENS;
@@ -205,14 +233,39 @@ impl<'a, 'k> Block<'a, 'k> {
                 filled.arrive_expecting(f.k.index(self.sizes.buffer_bytes()));
                 for (page, &panel) in key_panels.iter().enumerate() {
                     let bytes = pages.panel_bytes();
-                    filled.bulk_copy(staged + page * bytes, panel + offset, f.k.index(bytes), is_read_once);
+                    filled.bulk_copy(
+                        staged + page * bytes,
+                        panel + offset,
+                        f.k.index(bytes),
+                        is_read_once & (block + 1).lt(blocks(task)),
+                    );
                 }
             };
             copy(self.keys, self.staged_keys(turn), 0);
             copy(self.values, self.staged_values(turn), pages.panel_bytes());
-            f.k.each(f.k.index(0)..stripes, |index| {
-                prefetch::stripe(f, (turn * stripes + index) * f.blocks + f.block)
-            });
+            if f.bucket.is_prefill() {
+                // The last tasks ask, so that nothing has to stay in the cache for long.
+                let later_tasks = self.shares.split_tasks(f, self.sizes.tile) - 1 - turns.index;
+                prefetch::stripe(f, later_tasks * blocks(task) + block);
+            } else {
+                f.k.each(f.k.index(0)..stripes, |index| {
+                    prefetch::stripe(f, (turn * stripes + index) * f.blocks + f.block)
+                });
+            }
+        });
+    }
+
+    /// The next launch would otherwise wait for the last committed entries.
+    fn prefetch_windows(&self, task: Task<'k>) {
+        let f = self.f;
+        let pages = self.sizes.pages;
+        let last_page = task.segment.next_kv_index / PAGE_TOKENS;
+        f.k.each((last_page - 1).max(0)..last_page + 1, |page| {
+            prefetch::own(
+                f,
+                pages.key_panel(f.pointer(CACHE), task.segment, task.head, page),
+                2 * pages.panel_bytes(),
+            )
         });
     }
 
@@ -291,28 +344,22 @@ impl<'a, 'k> Block<'a, 'k> {
         let visible = task.segment.first_kv_index..self.shares.visible_end(f, task, f.thread);
         let state = k.fold(k.index(0)..blocks(task), 1, &Softmax::new(k, pages).state(), |block, state| {
             let turn = turns.block + block;
+            self.weights.wait_until_free(turn);
             self.scores.wait_until_filled(turn);
             ptx::sync_warp(k);
-            let scores = tmem.load(tile.keys);
+            let scores = masked(&tmem.load(tile.keys), task.block_start(block), visible.clone());
             self.scores.drained(turn).arrive();
 
-            let before = Softmax::with_state(pages, state);
-            let (after, weights) = before.absorb(&scores, task.block_start(block), visible.clone());
-            let terms = encode(pages.format, &weights);
-            self.weights.wait_until_free(turn);
-            ptx::sync_warp(k);
-            for (term, words) in terms.iter().enumerate() {
+            let (mut softmax, fading) = Softmax::with_state(pages, state).make_room_for(&scores);
+            self.staged_fading(turn).store(fading);
+            self.fadings.filled(turn).arrive();
+
+            for (term, words) in encode(pages.format, &softmax.absorb(&scores)).iter().enumerate() {
                 self.staged_weights(tmem, turn, term).store(words);
             }
-            let fading = before.fading(after);
-            k.when(block.gt(0) & ptx::in_any_lane(fading.lt(1.0)), || {
-                self.weights.wait_until_drained(turn - 1);
-                ptx::sync_warp(k);
-                self.fade(sums, fading);
-            });
             tcgen05::wait_for_stores(k);
             self.weights.filled(turn).arrive();
-            after.state().into()
+            softmax.state().into()
         });
 
         self.weights.wait_until_drained(turns.block + blocks(task) - 1);
@@ -349,6 +396,23 @@ impl<'a, 'k> Block<'a, 'k> {
                     }
                 }
             }
+        });
+    }
+
+    fn keep_sums_faded(&self, task: Task<'k>, turns: Turns<'k>, sums: Tmem<'k>) {
+        let k = self.f.k;
+        k.each(k.index(0)..blocks(task), |block| {
+            let turn = turns.block + block;
+            self.fadings.wait_until_filled(turn);
+            let fading = self.staged_fading(turn).floats(1);
+            ptx::sync_warp(k);
+            k.when(block.gt(0) & ptx::in_any_lane(fading.lt(1.0)), || {
+                self.weights.wait_until_drained(turn - 1);
+                ptx::sync_warp(k);
+                self.fade(sums, fading);
+                tcgen05::wait_for_stores(k);
+            });
+            self.weights.filled(turn).arrive();
         });
     }
 

@@ -56,35 +56,35 @@ impl<'k> Softmax<'k> {
         [self.origin, self.total]
     }
 
-    /// Takes the products of the keys from the KV index `first` on, and gives their weights.
-    pub fn absorb(
-        self,
-        products: &[Float<'k>],
-        first: Int<'k>,
-        visible: Range<Int<'k>>,
-    ) -> (Self, Vec<Float<'k>>) {
-        let [start, end] = [visible.start - first, visible.end - first];
-        let products = first.k.update_when(start.gt(0) | end.lt(products.len()), products, || {
-            let mask = |(key, &product): (usize, &Float<'k>)| {
-                (start.lt(key + 1) & end.gt(key)).select(product, f32::NEG_INFINITY)
-            };
-            products.iter().enumerate().map(mask).collect()
-        });
-
-        let greatest = greatest(&products) * self.scale;
+    /// Moves the origin if some of the products need that. It also returns what earlier sums must then be multiplied
+    /// by, which is exactly 1 if the origin stays.
+    pub fn make_room_for(self, products: &[Float<'k>]) -> (Self, Float<'k>) {
+        let greatest = greatest(products) * self.scale;
         let origin = greatest.gt(self.origin + HIGHEST_POWER).select(greatest - FRESH_POWER, self.origin);
-        let offset = -origin;
+        let fading = exp2(self.origin - origin);
+        (Self { origin, total: self.total * fading, ..self }, fading)
+    }
+
+    /// Takes products that it has room for, and gives their weights.
+    pub fn absorb(&mut self, products: &[Float<'k>]) -> Vec<Float<'k>> {
+        let offset = -self.origin;
         let weights: Vec<Float> =
             products.iter().map(|product| exp2(product.mul_add(self.scale, offset))).collect();
         let added = Float::of_lanes(weights.iter().copied()).fold_to(CHAINS, |a, b| a + b).sum();
-        let moved = Self { origin, ..self };
-        (Self { total: ptx::settled(self.total.mul_add(self.fading(moved), added)), ..moved }, weights)
+        self.total = ptx::settled(self.total + added);
+        weights
     }
+}
 
-    /// What sums must be multiplied by to go with a later origin. It is exactly 1 if that is the same.
-    pub fn fading(self, later: Self) -> Float<'k> {
-        exp2(self.origin - later.origin)
-    }
+/// Of the products of the keys from the KV index `first` on, those that are not visible become -∞.
+pub fn masked<'k>(products: &[Float<'k>], first: Int<'k>, visible: Range<Int<'k>>) -> Vec<Float<'k>> {
+    let [start, end] = [visible.start - first, visible.end - first];
+    first.k.update_when(start.gt(0) | end.lt(products.len()), products, || {
+        let mask = |(key, &product): (usize, &Float<'k>)| {
+            (start.lt(key + 1) & end.gt(key)).select(product, f32::NEG_INFINITY)
+        };
+        products.iter().enumerate().map(mask).collect()
+    })
 }
 
 fn greatest<'k>(numbers: &[Float<'k>]) -> Float<'k> {
