@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ALIGNMENT;
 use crate::Extent;
 use crate::layout::{Packed, WeightLayout};
 use crate::step::{MAX_PICKED, MAX_ROWS, MAX_SEGMENTS, MAX_SNAPSHOTS, MAX_TREE_ROWS, PAGE_TOKENS};
@@ -269,6 +270,10 @@ impl Grid {
 }
 
 impl Launch {
+    pub fn weights(&self) -> impl Iterator<Item = Span> {
+        self.args.iter().filter_map(|arg| if let Arg::Weights(span) = *arg { Some(span) } else { None })
+    }
+
     /// All that a GPU's kernel takes, in order.
     pub fn parameters(&self) -> impl Iterator<Item = Arg> {
         let ends = self.prefetch.into_iter().flat_map(|span| [span.offset, span.offset + span.len]);
@@ -286,6 +291,19 @@ impl Entry {
             span.len = 0;
         }
         entry
+    }
+
+    /// The weights to have in a GPU's L2 cache before a step starts, if the entry point prefetches at all. They are
+    /// the end of its first matrix, so that memory has the start to read meanwhile.
+    pub fn first_weights(&self, kernels: &[Kernel]) -> Option<Span> {
+        /// Thor's cache holds this much beside the activations.
+        const MOST_BYTES: usize = 24 << 20;
+        let is_matmul = |launch: &&Launch| kernels[launch.kernel].schedule.tensor_teraflops().is_some();
+        let matmul = self.plans.first()?.launches.iter().find(is_matmul)?;
+        matmul.prefetch.filter(|span| span.len > 0)?;
+        let matrix = matmul.weights().max_by_key(|span| span.len)?;
+        let skipped = matrix.len.saturating_sub(MOST_BYTES) / ALIGNMENT * ALIGNMENT;
+        Some(Span { offset: matrix.offset + skipped, len: matrix.len - skipped })
     }
 
     /// The launches of all its plans and commits.

@@ -67,6 +67,8 @@ struct Stage {
     /// The most blocks that can have work.
     max_blocks: usize,
     threads: usize,
+    /// ptxas keeps to so few registers that an SM holds this many blocks.
+    resident_blocks: usize,
     shared_bytes: usize,
     tensor_teraflops: Option<u32>,
     prefetch: Option<Prefetch>,
@@ -82,6 +84,7 @@ impl Stage {
             suffix: "",
             max_blocks,
             threads,
+            resident_blocks: 1,
             shared_bytes: 0,
             tensor_teraflops: None,
             prefetch: None,
@@ -121,14 +124,16 @@ impl Stage {
         Self { shared_bytes, ..self }
     }
 
+    fn with_resident_blocks(self, resident_blocks: usize) -> Self {
+        Self { resident_blocks, ..self }
+    }
+
     fn on_tensor_cores(self, teraflops: u32) -> Self {
         Self { tensor_teraflops: Some(teraflops), ..self }
     }
 
-    /// Prefill's activations need the L2 cache themselves.
     fn prefetching(self, prefetch: Prefetch, bucket: Bucket) -> Self {
-        let prefetches = bucket.gpu.prefetches && !bucket.is_prefill();
-        Self { prefetch: prefetches.then_some(prefetch), ..self }
+        Self { prefetch: bucket.gpu.prefetches.then_some(prefetch), ..self }
     }
 
     fn named(self, suffix: &'static str) -> Self {
@@ -136,7 +141,16 @@ impl Stage {
     }
 
     fn finish(self, signature: &Signature, bucket: Bucket, has_temporary: bool) -> Checked<crate::Stage> {
-        let Self { suffix, max_blocks, threads, shared_bytes, tensor_teraflops, prefetch, body } = self;
+        let Self {
+            suffix,
+            max_blocks,
+            threads,
+            resident_blocks,
+            shared_bytes,
+            tensor_teraflops,
+            prefetch,
+            body,
+        } = self;
         let limit = bucket.gpu.shared_bytes;
         if shared_bytes > limit {
             return Err(format!(
@@ -151,7 +165,7 @@ impl Stage {
             let bytes = target::compile(
                 bucket.gpu,
                 &symbol,
-                threads,
+                [threads, resident_blocks],
                 |context| frame::function_type(context, params.count()),
                 |k| body(&Frame::enter(k, &signature, params, bucket, threads)),
             )?;

@@ -3,16 +3,19 @@
 //! Requests are paced by the kernel's own work, so that few are outstanding when it ends. One thread makes them.
 //! A prefetch changes no result, and a runner turns it off by passing an empty span.
 
+use eitri_ir::step::{Descriptor, Segment};
+
 use super::frame::Frame;
 use super::ptx::tcgen05;
 use crate::Prefetch;
 use crate::emit::{Int, Integer, Operand, Ptr};
 
 /// Memory reads this much while one matmul ends, a norm runs and the next matmul starts.
-const NEXT_BYTES: usize = 3 << 20;
+const NEXT_BYTES: usize = 5 << 20;
+const LINE_BYTES: usize = 128;
 const PIECE_BYTES: usize = 6 << 10;
-/// Every other piece is a stripe.
-const STRIPE_PERIOD: usize = 2 * PIECE_BYTES;
+/// Stripes cover three quarters of a span. Memory brings the rest while the matmul takes those from the cache.
+const STRIPE_PERIOD: usize = PIECE_BYTES / 3 * 4;
 
 pub const NEXT: Prefetch = Prefetch::Next(NEXT_BYTES);
 
@@ -21,9 +24,11 @@ pub const fn stripes(bytes: usize) -> Prefetch {
     Prefetch::Stripes(bytes / PIECE_BYTES * STRIPE_PERIOD)
 }
 
-/// Asks for one of `shares` equal shares of the span.
+/// Asks for one of `shares` equal shares of the span. The first share also keeps the descriptor in the cache, since
+/// the next kernel would otherwise wait for it behind the span.
 pub fn share<'k>(f: &Frame<'k>, share: Int<'k>, shares: Int<'k>) {
     let Some((start, len)) = span(f) else { return };
+    f.k.when(share.eq(0), || own(f, f.step.start(), size_of::<Descriptor>() + size_of::<Segment>()));
     f.k.each_by(share * PIECE_BYTES..len, shares * PIECE_BYTES, |offset| {
         tcgen05::prefetch(start + offset, (len - offset).min(PIECE_BYTES))
     });
@@ -42,6 +47,14 @@ pub fn stripe<'k>(f: &Frame<'k>, index: Int<'k>) {
     f.k.when(index.lt(len / STRIPE_PERIOD), || {
         tcgen05::prefetch(start + index * STRIPE_PERIOD, f.k.index(PIECE_BYTES))
     });
+}
+
+/// Asks for one of `count` stripes that cover the span, or as much of it as stripes of `most_bytes` do.
+pub fn paced<'k>(f: &Frame<'k>, index: Int<'k>, count: Int<'k>, most_bytes: usize) {
+    let Some((start, len)) = span(f) else { return };
+    let quarter =
+        (len / (count * (4 * LINE_BYTES)) * LINE_BYTES).min(most_bytes / 3 / LINE_BYTES * LINE_BYTES);
+    f.k.when(quarter.gt(0), || tcgen05::prefetch(start + index * quarter * 4, quarter * 3));
 }
 
 /// Has each block of a short kernel ask for its share of all stripes at once.

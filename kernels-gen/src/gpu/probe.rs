@@ -21,7 +21,7 @@ pub fn probe_ptx() -> Result<Vec<u8>, KernelError> {
     target::compile(
         SM80,
         "probe",
-        THREADS,
+        [THREADS, 1],
         |context| function_type(context, 2),
         |k| {
             let [thread, block, blocks] =

@@ -4,10 +4,15 @@ use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
 
 use super::team::Teams;
-use super::{Bucket, Stage};
+use super::{Bucket, Stage, prefetch};
 use crate::Checked;
 use crate::elementwise::{Elementwise, Operands};
 use crate::norm::Norm;
+
+/// Memory reads this much while a norm runs and the next matmul starts.
+/// More rows than this do not fit in the L2 cache, so a norm keeps memory busy by itself.
+const MAX_PREFETCHING_ROWS: usize = 448;
+const PREFETCH_BYTES: usize = 5 << 19;
 
 pub fn elementwise_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let op = Elementwise::of(signature)?;
@@ -37,21 +42,27 @@ pub fn norm_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let (threads, shared_bytes) = teams.block();
 
     let stage = Stage::new((bucket.rows(extent) * runs * teams.size).div_ceil(threads), threads, move |f| {
+        let gain = match norm {
+            Norm::L2(_) => f.k.float(1.0),
+            Norm::Rms(norm) => teams.member(f).gain(f.pointer(Norm::RMS_WEIGHT), norm),
+            Norm::AddRms(norm) => teams.member(f).gain(f.pointer(Norm::ADD_RMS_WEIGHT), norm),
+        };
+        f.k.when(f.rows.lt(MAX_PREFETCHING_ROWS + 1), || prefetch::all_stripes(f));
         teams.each_in_grid(f, f.step.count(extent) * runs, |run, member| {
             let row = run / runs;
             let column = run % runs * teams.len + member.column;
             let x = f.input(0).load(row, column);
             let (result, normed) = match norm {
                 Norm::L2(norm) => (0, member.l2_norm(x, norm)),
-                Norm::Rms(norm) => (0, member.rms_norm(x, f.pointer(Norm::RMS_WEIGHT), norm)),
+                Norm::Rms(norm) => (0, member.rms_norm(x, gain, norm)),
                 Norm::AddRms(norm) => {
                     let sum = x + f.input(1).load(row, column);
                     member.write(|| f.output(0).store(row, column, sum));
-                    (1, member.rms_norm(sum, f.pointer(Norm::ADD_RMS_WEIGHT), norm))
+                    (1, member.rms_norm(sum, gain, norm))
                 }
             };
             member.write(|| f.output(result).store(row, column, normed));
         });
     });
-    Ok(stage.with_shared(shared_bytes))
+    Ok(stage.with_shared(shared_bytes).prefetching(prefetch::stripes(PREFETCH_BYTES), bucket))
 }

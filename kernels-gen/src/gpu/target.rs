@@ -20,20 +20,20 @@ pub fn storage(gpu: &GpuSpec, format: Format) -> Format {
     }
 }
 
-/// The PTX of the kernel that `body` writes, for blocks of `threads` threads.
+/// The PTX of the kernel that `body` writes, for blocks of `threads` threads. An SM has registers for `blocks`.
 pub fn compile(
     gpu: &GpuSpec,
     symbol: &str,
-    threads: usize,
+    [threads, blocks]: [usize; 2],
     ty: impl FnOnce(&Context) -> FunctionType<'_>,
     body: impl for<'k> FnOnce(Emitter<'k>),
 ) -> Result<Vec<u8>, KernelError> {
-    let threads = threads.to_string();
+    let [threads, blocks] = [threads, blocks].map(|count| count.to_string());
     let machine = Machine {
         triple: "nvptx64-nvidia-cuda",
         cpu: gpu.architecture,
         features: &format!("+ptx{}", gpu.ptx_version),
-        attributes: &[("nvvm.reqntid", &threads), ("nvvm.minctasm", "1")],
+        attributes: &[("nvvm.reqntid", &threads), ("nvvm.minctasm", &blocks)],
         calling_convention: KERNEL_CALLING_CONVENTION,
         output: FileType::Assembly,
         dialect: Dialect::Gpu,

@@ -70,8 +70,8 @@ impl Summaries {
         let best_strips = count.min(self.strips());
         let select = Stage::new(bucket.rows(Extent::Picked), THREADS, move |f| {
             let [logits, top] = if is_fused { [f.output(0), f.output(1)] } else { [f.input(0), f.output(0)] };
-            let logits = logits.floats;
-            let top = top.floats;
+            let logits = logits.floats();
+            let top = top.floats();
             let winners = f.shared + EXCHANGE_BYTES;
             f.each_task(f.step.count(Extent::Picked), |row| {
                 let of_strip = |strip| Rank::of(self.at(f, row, strip).floats(1), strip);
@@ -91,7 +91,7 @@ impl Summaries {
                     },
                     |place, best| {
                         top.at(row, place).store(best.id());
-                        top.at(row, place + count).store(logits.at(row, best.id()).floats(1));
+                        top.at(row, place + count).store(best.logit());
                     },
                 );
                 let log_sum_exp = self.log_sum_exp(f, row, self.at(f, row, winners.index()).floats(1));
@@ -121,9 +121,16 @@ struct Rank<'k>(Int<'k>);
 
 impl<'k> Rank<'k> {
     fn of(logit: Float<'k>, id: Int<'k>) -> Self {
-        let bits = logit.as_ints(32);
-        let ordered = bits.lt(0).select(bits ^ i32::MAX as usize, bits);
-        Self(Int::of_lanes([id ^ u32::MAX as usize, ordered]).as_ints(64))
+        Self(Int::of_lanes([id ^ u32::MAX as usize, Self::reordered(logit.as_ints(32))]).as_ints(64))
+    }
+
+    /// Turns a float's bits into an integer of the same order, and back.
+    fn reordered(bits: Int<'k>) -> Int<'k> {
+        bits.lt(0).select(bits ^ i32::MAX as usize, bits)
+    }
+
+    fn logit(self) -> Float<'k> {
+        Self::reordered(self.0.as_ints(32).lane(1)).as_floats()
     }
 
     fn lowest(f: &Frame<'k>) -> Self {
@@ -149,23 +156,26 @@ impl<'k> Rank<'k> {
     }
 }
 
-/// Has one thread `put` the best `count` of some candidates, from the best down.
+/// Has one thread `put` the best `count` of some candidates, from the best down. Each thread keeps its share of
+/// them in registers.
 fn rank<'k>(
     f: &Frame<'k>,
     count: usize,
     candidates: usize,
-    rank_of: impl FnOnce(Int<'k>) -> Rank<'k>,
+    rank_of: impl Fn(Int<'k>) -> Rank<'k>,
     put: impl FnOnce(Int<'k>, Rank<'k>),
 ) {
     let k = f.k;
-    k.fold(0..count, 1, &[k.int(64, i64::MAX)], |place, previous| {
-        let own = k.fold(f.thread..k.index(candidates), THREADS, &[Rank::lowest(f).0], |candidate, best| {
-            let rank = rank_of(candidate).0;
-            vec![(place.eq(0) | rank.lt(previous[0])).select(rank.max(best[0]), best[0])]
-        });
-        let best = Rank(own[0]).greatest(f);
+    let lowest = Rank::lowest(f).0;
+    let load = |first: usize| {
+        let candidate = f.thread + first;
+        candidate.lt(candidates).select(rank_of(candidate.min(candidates - 1)).0, lowest)
+    };
+    let own: Vec<Int> = (0..candidates).step_by(THREADS).map(load).collect();
+    k.fold(0..count, 1, &own, |place, own| {
+        let best = Rank(own.iter().copied().fold(lowest, Int::max)).greatest(f);
         k.when(f.thread.eq(0), || put(place, best));
-        vec![best.0]
+        own.iter().map(|&rank| rank.eq(best.0).select(lowest, rank)).collect()
     });
     f.sync();
 }

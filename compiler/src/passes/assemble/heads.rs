@@ -9,7 +9,7 @@ use eitri_ir::step::Output;
 use eitri_ir::{Function, Node, Op, SHORTLIST, Signature, Type, Value, WHOLE_HEAD};
 
 /// An agent's context has a few thousand distinct tokens, and the rest of the places go to the commonest ones.
-const MAX_PLACES: usize = 10_240;
+const MAX_PLACES: usize = 8192;
 
 /// The two entry points, each of which has one matmul.
 pub struct Heads {

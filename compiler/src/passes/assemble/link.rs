@@ -120,7 +120,7 @@ impl Linker<'_> {
         let stages = ops.iter().flat_map(|(_, lowering)| &lowering.stages);
         // A dry run has no kernels, and so no launches.
         let wishes: Vec<_> = stages.map(|stage| stage.prefetch).take(launches.len()).collect();
-        prefetch::assign(&mut launches, &wishes);
+        prefetch::assign(&mut launches, &wishes, max_rows > eitri_ir::step::MAX_TREE_ROWS);
         let inputs = memory.ports(&function.params)?;
         let outputs = memory.ports(&function.results)?;
         Ok(Plan { max_rows, arena_bytes: memory.arena_bytes, inputs, outputs, launches })

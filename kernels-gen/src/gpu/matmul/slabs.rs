@@ -26,6 +26,8 @@ const BAND_WARPS: usize = WEIGHT_TILE_ROWS / STRIP;
 /// A stage has this many slabs of weights.
 const STAGE_SLABS: usize = 4;
 const MAX_STAGES: usize = 8;
+/// More row tiles than this drift apart, so that none can tell that it is the last to read its weights.
+const MAX_TILES_IN_STEP: usize = 2;
 const ACCUMULATORS: usize = 2;
 /// Tensor memory holds the block scales of this many stages.
 const SCALE_SETS: usize = 2;
@@ -170,11 +172,11 @@ impl<'a, 'k> Block<'a, 'k> {
         tcgen05::sync_block(k);
         let tmem = Tmem::received(mailbox);
 
-        f.in_one_thread_of(t.feeder(), || {
-            self.each_tile(|tile| self.feed(tile));
+        f.in_one_thread_of(t.feeder(), || self.each_tile(|tile| self.feed(tile)));
+        f.in_one_thread_of(t.multiplier(), || {
+            self.each_tile(|tile| self.multiply(tile, tmem));
             prefetch::share(f, f.block, f.blocks);
         });
-        f.in_one_thread_of(t.multiplier(), || self.each_tile(|tile| self.multiply(tile, tmem)));
         k.when(f.warp.lt(t.feeder()), || self.each_tile(|tile| self.finish(tile, tmem)));
 
         ptx::sync_warp(k);
@@ -197,7 +199,7 @@ impl<'a, 'k> Block<'a, 'k> {
                 is_last_use_of_weights: if t.bands == 1 {
                     f.k.truth(true)
                 } else {
-                    f.ends_its_run(task, row_tiles)
+                    f.ends_its_run(task, row_tiles) & row_tiles.lt(MAX_TILES_IN_STEP + 1)
                 },
             });
         });
@@ -301,14 +303,15 @@ impl<'a, 'k> Block<'a, 'k> {
     fn finish(&self, tile: Tile<'k>, tmem: Tmem<'k>) {
         let f = self.f;
         let t = self.tiling;
-        let sums = Sums::new(f, &t.finish, tile.first_band * BAND_WARPS + f.warp);
-        let accumulator = self.accumulator(tile, f.warp / BAND_WARPS, tmem).lane(f.warp % BAND_WARPS * WARP);
         let first_row = tile.row_tile * self.x.rows;
+        let sums =
+            Sums::new(f, &t.finish, tile.first_band * BAND_WARPS + f.warp, first_row..first_row + tile.rows);
+        let accumulator = self.accumulator(tile, f.warp / BAND_WARPS, tmem).lane(f.warp % BAND_WARPS * WARP);
         let staging = f.shared + CONTROL_BYTES + f.warp * sums::staging_bytes(&t.finish);
 
         self.accumulators.wait_until_filled(tile.turn);
         ptx::sync_warp(f.k);
-        sums.finish(accumulator, first_row..first_row + tile.rows, staging);
+        sums.finish(accumulator, staging);
         ptx::sync_warp(f.k);
         f.k.when(f.lane.eq(0), || self.accumulators.drained(tile.turn).arrive());
     }
