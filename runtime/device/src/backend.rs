@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use eitri_ir::artifact::{Entry, Launch};
+use eitri_ir::artifact::{Entry, Launch, Span};
 use memmap2::MmapMut;
 
 use crate::cuda::{Code, Probes};
@@ -123,6 +123,11 @@ pub trait Executor: Send {
         relay: Option<&mut Relay>,
         transfers: &[Transfer],
     ) -> Result<()>;
+
+    /// Has a GPU read some weights into its cache whenever it would idle while the host takes a step's results.
+    fn read_during_waits(&mut self, _weights: Span) -> Result<()> {
+        Ok(())
+    }
 
     /// While it is watched, an executor waits for each launch, so that a failure names its kernel.
     fn watch(&mut self, _is_watched: bool) {}

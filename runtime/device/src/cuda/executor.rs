@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use eitri_ir::artifact::{Arg, Entry, Launch, Plan};
+use eitri_ir::artifact::{Arg, Entry, Launch, Plan, Span};
 use eitri_ir::step::Descriptor;
 
 use super::Cuda;
 use super::driver::{Buffer, Graph, Pinned};
+use super::reader::Reader;
 use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
 use crate::failure::FailedKernel;
 use crate::relay::{Direction, Relay, Transfer};
@@ -28,6 +29,8 @@ pub struct CudaExecutor {
     plans: Vec<Work>,
     commit: Option<Work>,
     deferred_commit: Option<Work>,
+    /// What reads weights during a wait, and their address.
+    reader: Option<(Reader, u64)>,
     host_descriptor: Pinned,
     /// How many of the descriptor's bytes the step uses.
     described_bytes: usize,
@@ -56,6 +59,7 @@ impl CudaExecutor {
             plans: vec![],
             commit: None,
             deferred_commit: None,
+            reader: None,
             host_descriptor: pinned(sizes.descriptor)?,
             described_bytes: 0,
             is_watched: false,
@@ -147,7 +151,11 @@ impl CudaExecutor {
                 unsafe { self.arena.download(range.start, &mut host.bytes_mut()[..range.len()]) }?;
             }
         }
-        self.cuda.gpu.wait()
+        match &self.reader {
+            // SAFETY: the reader has the size of the weights there, and is dropped before them.
+            Some((reader, address)) => self.cuda.gpu.wait_during(|| unsafe { reader.start(*address) }),
+            None => self.cuda.gpu.wait(),
+        }
     }
 }
 
@@ -177,6 +185,13 @@ impl Executor for CudaExecutor {
         let has_relayed_tokens =
             transfers.iter().any(|transfer| transfer.direction == Direction::IntoDescriptor);
         results.map_or(Ok(()), |results| self.fetch(results, has_relayed_tokens))
+    }
+
+    fn read_during_waits(&mut self, weights: Span) -> Result<()> {
+        let mut reader = Reader::load(&self.cuda)?;
+        reader.set_sizes(weights.len, weights.len)?;
+        self.reader = Some((reader, self.weights.address + weights.offset as u64));
+        Ok(())
     }
 
     fn watch(&mut self, is_watched: bool) {

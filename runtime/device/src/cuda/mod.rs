@@ -4,6 +4,7 @@ mod driver;
 mod executor;
 mod kernels;
 mod probes;
+mod reader;
 mod room;
 mod staging;
 

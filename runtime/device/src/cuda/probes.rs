@@ -9,13 +9,8 @@ use cudarc::driver::sys::CUdevice_attribute_enum::CU_DEVICE_ATTRIBUTE_L2_CACHE_S
 use serde::{Deserialize, Serialize};
 
 use super::Cuda;
-use super::driver::{self, Function};
-
-/// `eitri_kernels_gen::probe_ptx` makes it, and says what it takes.
-const PTX: &[u8] = include_bytes!("probe.ptx");
-const THREADS: usize = 256;
-const SHARED_BYTES: usize = 32 << 10;
-const VECTOR_BYTES: usize = 16;
+use super::driver;
+use super::reader::{Reader, VECTOR_BYTES};
 
 const LONG_ENOUGH: Duration = Duration::from_millis(20);
 const TRIES: usize = 3;
@@ -38,28 +33,26 @@ pub struct Probes {
 
 impl Probes {
     pub(super) fn take(cuda: &Cuda) -> Result<Self> {
-        let reader = Reader::load(cuda)?;
+        let mut timer = Timer::load(cuda)?;
         // Some GPUs keep a copy of each line in both halves of the cache, so the buffer is a quarter of it.
         let quarter = cuda.gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? / 4;
         let cached_bytes = 1 << quarter.max(VECTOR_BYTES).ilog2();
-        let launch = |count| reader.time(VECTOR_BYTES, 0, count);
         Ok(Self {
             driver: driver::version_name(driver::version()?),
-            memory_gb_per_s: reader.memory_bandwidth()? / 1e9,
-            l2_gb_per_s: rate(FEWEST_BYTES, MOST_L2_BYTES, |bytes| reader.time(cached_bytes, bytes, 1))?
-                / 1e9,
-            launch_gap_us: 1e6 / rate(1, MOST_LAUNCHES, launch)?,
-            wait_us: launch(1)?.as_secs_f64() * 1e6,
+            memory_gb_per_s: timer.memory_bandwidth()? / 1e9,
+            l2_gb_per_s: rate(FEWEST_BYTES, MOST_L2_BYTES, |bytes| timer.time(cached_bytes, bytes, 1))? / 1e9,
+            launch_gap_us: 1e6 / rate(1, MOST_LAUNCHES, |count| timer.time(VECTOR_BYTES, 0, count))?,
+            wait_us: timer.time(VECTOR_BYTES, 0, 1)?.as_secs_f64() * 1e6,
         })
     }
 }
 
 pub(super) fn memory_bandwidth(cuda: &Cuda) -> Result<f64> {
-    Reader::load(cuda)?.memory_bandwidth()
+    Timer::load(cuda)?.memory_bandwidth()
 }
 
 /// The units a second of the largest job that was tried.
-fn rate(fewest: usize, most: usize, time: impl Fn(usize) -> Result<Duration>) -> Result<f64> {
+fn rate(fewest: usize, most: usize, mut time: impl FnMut(usize) -> Result<Duration>) -> Result<f64> {
     let mut units = fewest;
     loop {
         let taken = time(units)?;
@@ -70,35 +63,30 @@ fn rate(fewest: usize, most: usize, time: impl Fn(usize) -> Result<Duration>) ->
     }
 }
 
-struct Reader<'a> {
+struct Timer<'a> {
     cuda: &'a Cuda,
-    function: Function,
+    reader: Reader,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Timer<'a> {
     fn load(cuda: &'a Cuda) -> Result<Self> {
-        Ok(Self { cuda, function: Function::load(&cuda.gpu, PTX, "probe", THREADS, SHARED_BYTES)? })
+        Ok(Self { cuda, reader: Reader::load(cuda)? })
     }
 
-    fn memory_bandwidth(&self) -> Result<f64> {
+    fn memory_bandwidth(&mut self) -> Result<f64> {
         // A GPU that has little free gets a smaller buffer.
         let most = MOST_MEMORY_BYTES.min(self.cuda.gpu.free_bytes()? / 2).max(MOST_MEMORY_BYTES / 4);
         rate(FEWEST_BYTES, most, |bytes| self.time(bytes, bytes, 1))
     }
 
     /// The least time of a graph of launches, each of which reads `bytes` round and round a buffer.
-    fn time(&self, buffer_bytes: usize, bytes: usize, launches: usize) -> Result<Duration> {
+    fn time(&mut self, buffer_bytes: usize, bytes: usize, launches: usize) -> Result<Duration> {
         let cuda = self.cuda;
         let buffer = cuda.allocate(buffer_bytes)?;
         buffer.zero(0, buffer_bytes)?;
-        let sizes = cuda.allocate(2 * size_of::<u32>())?;
-        sizes.set_word(0, (buffer_bytes / VECTOR_BYTES) as u32)?;
-        sizes.set_word(size_of::<u32>(), (bytes / VECTOR_BYTES) as u32)?;
-        let blocks =
-            if bytes == 0 { cuda.sm_count } else { cuda.sm_count * self.function.blocks_per_sm()? };
-        // SAFETY: these are the kernel's arguments, and both outlive the graph. It stays within the buffer.
-        let launch =
-            |_| unsafe { self.function.start(blocks, vec![buffer.address(0, 0), sizes.address(0, 0)]) };
+        self.reader.set_sizes(buffer_bytes, bytes)?;
+        // SAFETY: the buffer has that size, and outlives the graph.
+        let launch = |_| unsafe { self.reader.start(buffer.address(0, 0)) };
         let graph = cuda.gpu.capture(|| (0..launches).try_for_each(launch))?;
         let mut least = Duration::MAX;
         for _ in 0..TRIES {

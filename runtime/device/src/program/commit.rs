@@ -44,8 +44,9 @@ impl Commits {
     pub fn can_fold_into(&self, parts: &[Part], plan_rows: usize) -> bool {
         let takes_part = |pending: &Pending| parts.iter().any(|part| part.sequence.slot == pending.slot);
         let is_short = |pending: &Pending| pending.rows.count_ones() as usize <= MAX_PENDING_ROWS;
-        plan_rows <= MAX_TREE_ROWS
-            && self.pending.iter().all(|pending| takes_part(pending) && is_short(pending))
+        let can_apply =
+            |pending: &Pending| plan_rows <= MAX_TREE_ROWS && takes_part(pending) && is_short(pending);
+        self.pending.iter().all(can_apply)
     }
 
     pub fn pending_rows(&self, slot: usize) -> u64 {
@@ -99,7 +100,7 @@ impl Program {
     }
 
     /// Applies any pending rows now, while the device still has their step's descriptor.
-    pub(crate) fn settle(&mut self) -> Result<()> {
+    pub(super) fn finish_commit(&mut self) -> Result<()> {
         if self.commits.pending.is_empty() {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! A plan that ends early, for a step that needs less than all of its results.
 
 use anyhow::Result;
-use eitri_ir::artifact::{Kernel, Plan};
+use eitri_ir::artifact::{Kernel, Launch, Plan, Span};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::{Extent, Type};
 
@@ -39,6 +39,18 @@ impl Cut {
             .launches
             .iter()
             .rposition(|launch| kernels[launch.kernel].signature.outputs.iter().any(is_needed));
-        Plan { launches: plan.launches[..=last.unwrap_or(0)].into(), ..plan.clone() }
+        let mut launches = plan.launches[..=last.unwrap_or(0)].to_vec();
+        drop_needless_prefetches(&mut launches);
+        Plan { launches, ..plan.clone() }
+    }
+}
+
+/// Empties each prefetch that asks for the weights of a launch that was cut.
+fn drop_needless_prefetches(launches: &mut [Launch]) {
+    let read: Vec<Span> = launches.iter().flat_map(Launch::weights).collect();
+    for asked in launches.iter_mut().filter_map(|launch| launch.prefetch.as_mut()) {
+        if !read.iter().any(|span| (span.offset..span.offset + span.len).contains(&asked.offset)) {
+            asked.len = 0;
+        }
     }
 }

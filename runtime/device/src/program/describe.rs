@@ -29,7 +29,8 @@ impl Program {
         let plan = self.entry.plans.iter().position(|plan| rows <= plan.max_rows);
         self.last_plan = plan.context("the artifact has no plan for this many rows")?;
 
-        if !self.commits.can_fold_into(parts, self.plan().max_rows) {
+        let can_restore = self.restore.is_none_or(|restore| restore.can_fold_into(parts));
+        if !can_restore || !self.commits.can_fold_into(parts, self.plan().max_rows) {
             self.settle()?;
         }
 
@@ -39,10 +40,13 @@ impl Program {
         let mut page_table = descriptor_bytes(parts.len(), 0);
         for (index, &part) in parts.iter().enumerate() {
             let first_kv_index = self.entry.first_kv_index;
+            let slot = part.sequence.slot;
+            let restore = self.restore.filter(|restore| restore.slot == slot);
             let segment = Segment {
-                state_slot: part.sequence.slot as u32,
+                state_slot: slot as u32,
+                source_slot: restore.map_or(slot, |restore| restore.source) as u32,
                 page_table: page_table as u64,
-                pending: self.commits.pending_rows(part.sequence.slot),
+                pending: self.commits.pending_rows(slot),
                 ..self.header().push(part.step, first_kv_index)
             };
             let pages: &[u8] = bytemuck::cast_slice(self.pages_of(part)?);

@@ -14,9 +14,10 @@ use commit::Commits;
 pub use cut::Cut;
 use describe::descriptor_bytes;
 use eitri_ir::Extent;
-use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, StateLayout};
+use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, Span, StateLayout};
 use eitri_ir::step::{Descriptor, Output, Step};
 pub use states::Place;
+use states::Restore;
 
 use crate::backend::{Executor, Sizes};
 use crate::relay::{Direction, KeptOutput, Links, RelayOffset, RowLink, Transfer};
@@ -84,7 +85,9 @@ pub struct Program {
     first_fetched_row: usize,
     /// Whether the executor also has each [`Cut`] of the plans.
     has_cuts: bool,
+    first_weights: Option<Span>,
     commits: Commits,
+    restore: Option<Restore>,
     /// An input on its way to the arena.
     staged: Vec<u8>,
     transfers: Vec<Transfer>,
@@ -110,7 +113,9 @@ impl Program {
             results: vec![0..0; results],
             first_fetched_row: 0,
             has_cuts,
+            first_weights: entry.first_weights(&manifest.kernels),
             commits: Commits::default(),
+            restore: None,
             staged: vec![],
             transfers: vec![],
         }
@@ -135,6 +140,16 @@ impl Program {
         for output in outputs {
             self.wanted[output.index()] = true;
         }
+    }
+
+    /// What [`Program::read_during_waits`] should get from a program whose steps come before this one's.
+    pub fn first_weights(&self) -> Option<Span> {
+        self.first_weights
+    }
+
+    /// Has a GPU read some weights into its cache whenever it would idle while the host takes a step's results.
+    pub fn read_during_waits(&mut self, weights: Option<Span>) -> Result<()> {
+        weights.map_or(Ok(()), |weights| self.executor.read_during_waits(weights))
     }
 
     /// Runs a step of one sequence. Each of `inputs` is an activation parameter, row after row.
@@ -165,6 +180,7 @@ impl Program {
         let results = waits.then_some(&self.results[..]);
         self.executor.run(plan, results, links.map(|links| links.relay), &self.transfers)?;
         self.commits.begin(parts);
+        self.restore = None;
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use eitri_ir::artifact::StateLayout;
 
-use super::Program;
+use super::{Part, Program};
 
 /// A page or a slot, each of which has a part in every state of its kind.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,25 @@ impl Place {
     }
 }
 
+/// A copy between slots that has been put off. A chain that starts from the source makes it needless.
+#[derive(Clone, Copy)]
+pub(super) struct Restore {
+    pub slot: usize,
+    pub source: usize,
+}
+
+impl Restore {
+    /// Whether a step fills the slot, and leaves the source alone.
+    pub fn can_fold_into(self, parts: &[Part]) -> bool {
+        let writes_source = |Part { sequence, step }: &Part| {
+            sequence.slot == self.source
+                || step.snapshots.iter().any(|snapshot| snapshot.slot as usize == self.source)
+        };
+        let fills_slot = |Part { sequence, step }: &Part| sequence.slot == self.slot && !step.is_tree;
+        parts.iter().any(fills_slot) && !parts.iter().any(writes_source)
+    }
+}
+
 impl Program {
     /// Whether there is state that, unlike a KV cache, cannot be cut back to an earlier position.
     pub fn has_slots(&self) -> bool {
@@ -41,7 +60,22 @@ impl Program {
             return Ok(());
         }
         self.settle()?;
-        self.fill(Place::Slot(slot as u32), source.map(|source| Place::Slot(source as u32)))
+        match source {
+            // Kernels that defer commits also read a segment's source slot.
+            Some(source) if !self.entry.deferred_commit.is_empty() => {
+                self.restore = Some(Restore { slot, source });
+                Ok(())
+            }
+            _ => self.fill(Place::Slot(slot as u32), source.map(|source| Place::Slot(source as u32))),
+        }
+    }
+
+    /// Starts all that has been put off, so that each slot holds its state.
+    pub fn settle(&mut self) -> Result<()> {
+        if let Some(Restore { slot, source }) = self.restore.take() {
+            self.fill(Place::Slot(slot as u32), Some(Place::Slot(source as u32)))?;
+        }
+        self.finish_commit()
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {

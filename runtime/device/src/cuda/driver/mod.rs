@@ -71,6 +71,7 @@ pub struct Gpu {
     device: sys::CUdevice,
     context: Handle,
     stream: Handle,
+    event: Handle,
     waits: AtomicU64,
     /// Work that takes longer than this counts as hung.
     deadline: Duration,
@@ -98,10 +99,12 @@ impl Gpu {
             let context = unsafe { result::primary_ctx::retain(device) }?;
             unsafe { result::ctx::set_current(context) }?;
             let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+            let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
             Ok(Arc::new(Self {
                 device,
                 context: Handle::of(context),
                 stream: Handle::of(stream),
+                event: Handle::of(event),
                 waits: AtomicU64::new(0),
                 deadline,
                 failure: OnceLock::new(),
@@ -150,8 +153,27 @@ impl Gpu {
     }
 
     pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.poll(|stream| unsafe { sys::cuStreamQuery(stream) })
+    }
+
+    /// Starts some more work, and waits only for that which came before.
+    pub fn wait_during(&self, start: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the event and the stream are ours.
+        self.work(|stream| unsafe { result::event::record(self.event.get(), stream) })?;
+        start()?;
+        // SAFETY: as above.
+        self.poll(|_| unsafe { sys::cuEventQuery(self.event.get()) })
+    }
+
+    /// The driver's own waits have no deadline.
+    fn poll(&self, query: impl Fn(sys::CUstream) -> CUresult) -> Result<()> {
+        let is_done = |stream| match query(stream) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => code.result().map(|()| true),
+        };
         let started = Instant::now();
-        while !self.is_idle()? {
+        while !self.work(is_done)? {
             match started.elapsed() {
                 waited if waited > self.deadline => return Err(self.fail(Failure::Hang(self.deadline))),
                 waited if waited > SPIN => thread::sleep(NAP),
@@ -160,15 +182,6 @@ impl Gpu {
         }
         self.waits.fetch_add(1, Ordering::Relaxed);
         Ok(())
-    }
-
-    /// The driver's own wait has no deadline, so we poll.
-    fn is_idle(&self) -> Result<bool> {
-        // SAFETY: the stream is ours.
-        self.work(|stream| match unsafe { sys::cuStreamQuery(stream) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => code.result().map(|()| true),
-        })
     }
 
     pub fn waits(&self) -> u64 {
@@ -196,7 +209,9 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: all else that used them held us, and is gone.
         _ = self.call(|stream| unsafe {
-            result::stream::destroy(stream).and(result::primary_ctx::release(self.device))
+            result::event::destroy(self.event.get())
+                .and(result::stream::destroy(stream))
+                .and(result::primary_ctx::release(self.device))
         });
     }
 }
