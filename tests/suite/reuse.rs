@@ -58,7 +58,7 @@ fn a_hybrid_answers_any_history_as_a_cold_run_does() {
         &tight,
         "--draft mtp --cache-memory 2.4M",
         "--draft lookup",
-        "--draft-steps 24 --draft-top-k 3",
+        "--draft-steps 31 --draft-top-k 3",
     ];
     for seed in 0..2 {
         compare_with_cold_runs(&hybrid(), seed, &all_flags);
@@ -164,6 +164,6 @@ fn a_budget_that_is_too_small_or_misspelt_is_refused() {
     refused("--cache-memory 1M --context 4096", &["4096 tokens needs", "1.0 MiB", "lower --context"]);
     refused("--cache-memory 10K", &["raise it"]);
     refused("--cache-memory lots", &["such as 512M"]);
-    refused("--draft-steps 25", &["1..=24"]);
+    refused("--draft-steps 32", &["1..=31"]);
     assert_eq!(Served::load(&artifact, "--cache-memory 1000KiB").model.context, CONTEXT);
 }

@@ -40,8 +40,9 @@ impl Engine {
         options: &LoadOptions,
     ) -> Result<Self> {
         device.prefetches = !options.no_prefetch;
-        let program = device.program(STEP, sizing.capacity)?;
+        let mut program = device.program(STEP, sizing.capacity)?;
         let drafter = Drafter::new(&device, sizing.capacity, sizing.strategy)?;
+        program.read_during_waits(drafter.mtp.as_ref().and_then(|mtp| mtp.program.first_weights()))?;
         // The MTP layer needs a hidden vector to go on from, which only a snapshot keeps.
         let cache = Cache::new(sizing.capacity, program.has_slots() || drafter.mtp.is_some());
         let steps = vec![Step::default(); program.max_sequences()];
@@ -136,7 +137,9 @@ impl Engine {
         if self.keeps_prefixes {
             kept = self.catch_up(&mut state, tokens).and_then(|()| {
                 self.cache.close(&mut state.lease, state.backlog.hidden.clone());
-                self.publish(&mut state, tokens)
+                self.publish(&mut state, tokens)?;
+                // A GPU can then finish the snapshot while the host reads the next request.
+                self.program.settle()
             });
         }
         self.cache.release(state.lease);

@@ -33,7 +33,7 @@ pub enum Scope {
 
 pub struct Heads {
     whole: Program,
-    short: ShortHead,
+    pub short: ShortHead,
     places: Places,
     step: Step,
     /// The last pass's best tokens, row after row.

@@ -36,6 +36,8 @@ use tree::{Limits, ROOT, Tree};
 
 /// The most nodes of one tree that an MTP pass guesses children for.
 const FRONTIER: usize = 16;
+/// A node that should add fewer tokens than this is not worth its ancestors' rows in a pass.
+const LEAST_GAIN: f32 = 0.005;
 /// Growing a tree again after its check brings about this many passes, which share the cost of the next check.
 const PASSES_A_CHECK: f32 = 4.0;
 /// An MTP layer that has not been worth running is tried again after this many rounds.
@@ -211,7 +213,7 @@ fn find_frontier(tree: &mut Tree, mtp_chance: f32, least_reach: f32) -> f32 {
     let floor = if tree.is_full() { tree.nodes[tree.chosen[limits.nodes - 1]].reach } else { least_reach };
     let gain = |&node: &usize| tree.nodes[node].reach * mtp_chance * (1.0 - tree.best_chance(node)) - floor;
     frontier.clear();
-    frontier.extend(tree.chosen.iter().copied().filter(|node| is_ready(node) && gain(node) > 0.0));
+    frontier.extend(tree.chosen.iter().copied().filter(|node| is_ready(node) && gain(node) > LEAST_GAIN));
     frontier.sort_unstable_by(|a, b| gain(b).total_cmp(&gain(a)));
     frontier.truncate(FRONTIER);
     let total = frontier.iter().map(gain).sum();

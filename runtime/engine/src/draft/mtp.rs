@@ -33,12 +33,19 @@ pub struct Mtp {
 
 impl Mtp {
     pub fn load(device: &Device, capacity: Capacity, defers_head: bool) -> Result<Self> {
-        let program = device.program(DRAFT, capacity)?;
+        let mut program = device.program(DRAFT, capacity)?;
         let width = program.width(Output::Hidden);
         let shortlist = device.artifact.manifest.shortlist.as_ref().filter(|_| defers_head);
+        let mut heads = shortlist.map(|shortlist| Heads::load(device, shortlist)).transpose()?;
+        // Most waits for guesses are followed by another pass.
+        let first_weights = program.first_weights();
+        heads
+            .as_mut()
+            .map_or(&mut program, |heads| &mut heads.short.program)
+            .read_during_waits(first_weights)?;
         Ok(Self {
             pass: Pass::new(width),
-            heads: shortlist.map(|shortlist| Heads::load(device, shortlist)).transpose()?,
+            heads,
             relay: device.relay(program.max_rows() * width * size_of::<f32>())?,
             program,
             vectors: 0,
@@ -154,7 +161,7 @@ impl Mtp {
         Ok(())
     }
 
-    fn gather(&mut self, rounds: &mut [Round], trees: &[Tree]) -> Result<()> {
+    fn gather(&mut self, rounds: &mut [Round], trees: &mut [Tree]) -> Result<()> {
         let backlog_rows = self.shorten_backlogs(rounds, |index| trees[index].frontier == [ROOT])?;
         let mut spare_rows = MAX_TREE_ROWS - backlog_rows;
         self.pass.clear(rounds.len());

@@ -4,12 +4,13 @@ use anyhow::{Result, ensure};
 
 use eitri_ir::DRAFT;
 use eitri_ir::artifact::Manifest;
-use eitri_ir::step::MAX_TREE_ROWS;
+use eitri_ir::step::{MAX_PENDING_ROWS, MAX_TREE_ROWS};
 
 use super::timer::Costs;
 use super::tree::Limits;
 
-pub const MAX_DEPTH: u8 = 24;
+/// A GPU's next step can then apply any accepted path itself.
+pub const MAX_DEPTH: u8 = MAX_PENDING_ROWS as u8 - 1;
 pub const MAX_BRANCHES: u8 = 8;
 /// A fixed tree has MLPerf's depth or width, where only the other is given.
 const FIXED_STEPS: u8 = 8;

@@ -79,8 +79,8 @@ impl Pass {
     }
 
     /// Adds those nodes of a tree's frontier that fit in `room` rows. Each is conditioned on its own ancestors,
-    /// which run again beside it.
-    pub fn add_frontier(&mut self, round: usize, tree: &Tree, backlog: &Backlog, room: usize) {
+    /// which run again beside it, unless all nodes share them and the cache has them already.
+    pub fn add_frontier(&mut self, round: usize, tree: &mut Tree, backlog: &Backlog, room: usize) {
         let first = self.rows();
         for &leaf in &tree.frontier {
             let before = self.rows();
@@ -94,23 +94,69 @@ impl Pass {
                 self.nodes.truncate(before);
             }
         }
-        let input_of = |&node: &usize| {
-            let parent = tree.nodes[node].parent.expect("the root is not among the rows");
-            tree.nodes[parent].hidden.expect("its parent was run")
-        };
         // This puts parents first, and lets one copy bring the inputs of many rows.
-        self.nodes[first..].sort_by_key(input_of);
+        self.nodes[first..].sort_by_key(|&node| input_of(tree, node));
+        let skipped = renew_cached_path(tree, &self.nodes[first..]);
+        self.nodes.drain(first..first + skipped);
         for row in first..self.rows() {
-            self.relayed.push(self.link(row, input_of(&self.nodes[row])));
+            self.relayed.push(self.link(row, input_of(tree, self.nodes[row])));
         }
 
         let nodes = &self.nodes[first..];
         let step = &mut self.steps[round];
         tree.fill(nodes, step);
-        step.committed = backlog.done - 1;
+        step.committed = backlog.done - 1 + skipped;
         step.is_tree = true;
         for (row, &node) in step.rows.iter_mut().zip(nodes) {
             row.wants_logits = !tree.has_run(node);
+        }
+    }
+}
+
+/// Which of the relay's vectors a node's row takes.
+fn input_of(tree: &Tree, node: usize) -> usize {
+    let parent = tree.nodes[node].parent.expect("the root is not among the rows");
+    tree.nodes[parent].hidden.expect("its parent was run")
+}
+
+/// Notes what the cache will hold once `nodes` have run, and counts the first of them that need no rows. Parents
+/// come first in `nodes`, and siblings lie side by side.
+fn renew_cached_path(tree: &mut Tree, nodes: &[usize]) -> usize {
+    let parent_at = |index: usize| nodes.get(index).and_then(|&node| tree.nodes[node].parent);
+    let needs_no_row = |&index: &usize| {
+        let has_sibling = parent_at(index + 1) == parent_at(index);
+        tree.cached_path.get(index) == Some(&nodes[index]) && tree.has_run(nodes[index]) && !has_sibling
+    };
+    let skipped = (0..nodes.len()).take_while(needs_no_row).count();
+    let goes_on = |&index: &usize| index == 0 || parent_at(index) == Some(nodes[index - 1]);
+    let chained = (0..nodes.len()).take_while(goes_on).count();
+    nodes[..chained].clone_into(&mut tree.cached_path);
+    skipped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tree::Node;
+    use super::*;
+
+    #[test]
+    fn only_shared_ancestors_that_lie_in_place_lose_their_rows() {
+        // Nodes 1 and 2 are a chain. The branches 3, 5, 7, 8 and 4, 6 follow that.
+        let node = |parent| Node { parent, hidden: Some(0), ..Node::default() };
+        let mut tree = Tree::default();
+        tree.nodes.push(node(None));
+        tree.nodes.extend([0, 1, 2, 2, 3, 4, 5, 7].map(Some).map(node));
+        let passes: [(&[usize], usize); 7] = [
+            (&[1], 0),
+            (&[1, 2], 1),
+            (&[1, 2, 3, 4], 2),
+            (&[1, 2, 4, 6], 2),
+            (&[1, 2, 3, 5], 2),
+            (&[1, 2, 3, 4, 5, 6, 7], 2),
+            (&[1, 2, 3, 5, 7, 8], 3),
+        ];
+        for (nodes, skipped) in passes {
+            assert_eq!(renew_cached_path(&mut tree, nodes), skipped, "{nodes:?}");
         }
     }
 }

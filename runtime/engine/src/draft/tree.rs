@@ -51,6 +51,8 @@ pub struct Tree {
     pub chosen: Vec<usize>,
     /// The nodes that the MTP layer's next pass should guess children for.
     pub frontier: Vec<usize>,
+    /// A path from a child of the root, whose keys and values the MTP layer has where a chain would put them.
+    pub(super) cached_path: Vec<usize>,
     /// The children of chosen nodes that are not chosen themselves.
     offered: BinaryHeap<Offer>,
     /// A reply ends at these, so they need neither a row nor children.
@@ -66,6 +68,7 @@ impl Tree {
         self.nodes.clear();
         self.nodes.push(Node { token: root, chance: 1.0, reach: 1.0, ..Node::default() });
         self.limits = limits;
+        self.cached_path.clear();
         stop_tokens.clone_into(&mut self.stop_tokens);
         self.history.clear();
         self.history.extend(history.iter().rev().take(MAX_MATCH));
