@@ -16,14 +16,13 @@ use eitri_tests::runners::{Compiled, Runner};
 use gpu_sim::Counters;
 use gpu_sim::driver::COUNTERS_VARIABLE;
 use serde_json::json;
-use thor_model::constants::{FITTED, SMS, THREADS_PER_SM};
-use thor_model::steps::{Machine, StepReplay, Work};
+use thor_model::constants::FITTED;
+use thor_model::steps::{Machine, StepReplay, Work, accepted_row};
 
 use crate::Bench;
 
-/// The simulator knows no kernel's registers, so it may start another number of blocks. Every thread reads the
-/// step's row count, whether it has work or not.
-const IDLE_THREADS_BYTES: usize = SMS * THREADS_PER_SM * size_of::<u32>();
+/// ptxas may merge loads, or move one into the branch that needs it.
+const MOST_SAVED_BYTES: usize = 32 << 10;
 
 pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
     let smaller = json!({ "hidden_size": 256, "intermediate_size": 384, "vocab_size": 600, "linear_num_key_heads": 2, "linear_num_value_heads": 6 });
@@ -38,11 +37,11 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
     let (mut seen, mut compared, mut exact) = (0, 0, 0);
     for (rows, committed, is_tree) in [(200, 700, false), (13, 900, true), (41, 61, true), (1, 1000, false)] {
         let step: Step = random::step(&mut source, committed, rows, is_tree, 600);
-        let deepest = (0..rows).max_by_key(|&row| step.lineage(row).count()).unwrap();
+        let accepted = accepted_row(&step);
         // The replay takes a tree to follow one like it.
         for _ in 0..1 + usize::from(is_tree) {
             compiled.step(&step, &[]);
-            compiled.commit(&step, deepest);
+            compiled.commit(&step, accepted);
         }
         // Reading finishes the commit, and waits for it.
         compiled.program.read(eitri_device::Place::Slot(0), &mut vec![]).unwrap();
@@ -51,21 +50,24 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
             log.lines().skip(seen).map(|line| serde_json::from_str(line).unwrap()).collect();
         seen += simulated.len();
 
+        // The simulator knows no kernel's registers, so it may start fewer blocks than Thor would.
         let mut replay = StepReplay::new(&machine, &step, 1, FITTED);
-        let mut replayed = replay.launches(Work::Model).unwrap();
+        let mut replayed = replay.launches_within(Work::Model, |index| simulated[index].blocks).unwrap();
         if is_tree {
             simulated.drain(..replayed.len());
-            replayed.extend(replay.launches(Work::DeferredCommit).unwrap());
+            let commit = &simulated[replayed.len()..];
+            replayed
+                .extend(replay.launches_within(Work::DeferredCommit, |index| commit[index].blocks).unwrap());
         }
-        compared += replayed.len();
         assert_eq!(replayed.len(), simulated.len());
         for (replayed, simulated) in replayed.iter().zip(simulated) {
             let name = &machine.artifact.manifest.kernels[replayed.kernel].name;
             let (counts, traffic) = (replayed.counts, simulated.all);
             let launch = format!("{name} of {rows} rows: {counts:?}, {traffic:?}");
-            let difference = (counts.loaded_bytes as usize).abs_diff(traffic.total_bytes_loaded);
-            assert!(difference <= IDLE_THREADS_BYTES, "{launch}");
-            exact += usize::from(difference == 0);
+            let saved = traffic.total_bytes_loaded.checked_sub(counts.loaded_bytes as usize).expect(&launch);
+            assert!(saved <= MOST_SAVED_BYTES, "{launch}");
+            compared += 1;
+            exact += usize::from(saved == 0);
             // With few rows, several lanes of DeltaNet store the same result.
             if rows <= MAX_TREE_ROWS && name == "gated-delta" {
                 assert!(counts.stored_bytes as usize >= traffic.distinct_bytes_written, "{launch}");

@@ -13,7 +13,7 @@ use eitri_tests::models::odd_hybrid;
 use serde_json::json;
 use tempfile::TempDir;
 use thor_model::constants::FITTED;
-use thor_model::profile::chain;
+use thor_model::profile::{chain, tree};
 use thor_model::steps::{Kind, Machine, StepReplay, Work};
 use thor_model::turns::{Head, Language, Phase, Table, Turn};
 use thor_model::{edge_llm, fit, residual};
@@ -40,6 +40,31 @@ fn the_replayed_head_takes_what_hardware_took() {
     let machine = Machine::new(THOR.clone(), &installed("nvdisasm")).unwrap();
     let times = StepReplay::new(&machine, &chain(1, 1000), 1, FITTED).times(Work::Mtp(Cut::Whole)).unwrap();
     assert!((times[Kind::Head] / 2.71e-3 - 1.0).abs() < 0.03, "{times:?}");
+}
+
+#[test]
+fn prefetches_keep_memory_busy_and_read_nothing_twice() {
+    let with = Machine::new(THOR.clone(), &installed("nvdisasm")).unwrap();
+    let without = with.without_prefetches().unwrap();
+    let [(seconds, bytes), (plain_seconds, plain_bytes)] = [with, without].map(|machine| {
+        let launches = StepReplay::new(&machine, &tree(16, 13_500), 1, FITTED).launches(Work::Model).unwrap();
+        let seconds: f64 = launches.iter().map(|launch| launch.seconds + FITTED.between_launches()).sum();
+        (seconds, launches.iter().map(|launch| launch.counts.memory_bytes as f64).sum::<f64>())
+    });
+    let idle = seconds - bytes / FITTED.read_bytes_per_second;
+    println!("{seconds} s for {bytes} bytes, and {plain_seconds} s for {plain_bytes} without prefetches");
+    assert!(idle < 2e-3 && seconds < plain_seconds - 2e-3 && bytes < 1.005 * plain_bytes);
+}
+
+#[test]
+fn a_pass_finds_the_weights_that_were_read_during_the_wait() {
+    let machine = Machine::new(THOR.clone(), &installed("nvdisasm")).unwrap();
+    let [cold, warm] = [Work::Mtp(Cut::BeforeHead), Work::MtpAfterWait(Cut::BeforeHead)].map(|work| {
+        let launches = StepReplay::new(&machine, &tree(8, 13_500), 1, FITTED).launches(work).unwrap();
+        launches.iter().map(|launch| launch.counts.memory_bytes).sum::<u64>()
+    });
+    // The layer's weights are 239 MB, and its keys and values 28.
+    assert!((267_000_000..272_000_000).contains(&cold) && cold - warm > 20_000_000, "{cold} and {warm}");
 }
 
 /// One conversation of three turns, in MLPerf's format.

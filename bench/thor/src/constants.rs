@@ -93,6 +93,12 @@ impl Constants {
         self.launch_gap + self.memory_latency
     }
 
+    /// The time of a wait during which the GPU reads so many bytes. Later work starts once both have ended.
+    pub fn waiting(self, bytes: usize) -> f64 {
+        self.host_wait
+            .max(self.between_launches() + self.memory_latency + bytes as f64 / self.read_bytes_per_second)
+    }
+
     /// The time of a copy within memory that the host starts.
     pub fn copying(self, bytes: usize) -> f64 {
         self.between_launches()

@@ -99,7 +99,7 @@ impl Stream {
             }
             for buffer in writes {
                 for line in buffer.lines(piece) {
-                    end = end.max(self.memory.write(line, start, buffer.is_state));
+                    end = end.max(self.memory.write(line, start, Policy::Usual, buffer.is_state));
                 }
             }
         }

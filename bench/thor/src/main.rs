@@ -34,7 +34,7 @@ enum Cli {
         /// The tokens before the step
         #[arg(long, default_value_t = CONTEXT as u32, value_parser = clap::value_parser!(u32).range(..=1 << 20))]
         context: u32,
-        /// Take the MTP layer's step, without its head
+        /// Take the MTP layer's step after a wait, without its head
         #[arg(long)]
         draft: bool,
     },
@@ -89,7 +89,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Steps { source } => profile::print_steps(&source.load()?, CONTEXT),
         Cli::Kernels { source, rows, context, draft } => profile::print_kernels(
             &source.load()?,
-            if draft { Work::Mtp(Cut::BeforeHead) } else { Work::Model },
+            if draft { Work::MtpAfterWait(Cut::BeforeHead) } else { Work::Model },
             rows.into(),
             context as usize,
         ),

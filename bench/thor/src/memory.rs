@@ -92,9 +92,9 @@ impl Memory {
     /// Returns when the cache has taken the line. One that `outlives_the_step` is certain to reach memory before
     /// it is written again, so it is charged at once, and not to whatever evicts it.
     #[inline]
-    pub fn write(&mut self, line: u64, now: Cycle, outlives_the_step: bool) -> Cycle {
+    pub fn write(&mut self, line: u64, now: Cycle, policy: Policy, outlives_the_step: bool) -> Cycle {
         let earlier_bytes = self.moved_bytes;
-        let (set, way, is_miss) = self.place(line, now, Policy::Usual);
+        let (set, way, is_miss) = self.place(line, now, policy);
         let set = &mut self.sets[set];
         if is_miss {
             set.arrivals[way] = now;
@@ -172,7 +172,7 @@ mod tests {
         for outlives_the_step in [false, true] {
             let mut memory = Memory::new(FITTED, 4096);
             for _ in 0..2 {
-                memory.write(1, 0, outlives_the_step);
+                memory.write(1, 0, Policy::Usual, outlives_the_step);
             }
             assert_eq!(memory.moved_bytes, if outlives_the_step { 4096 } else { 0 });
             (2..20_002).for_each(|line| _ = memory.read(line, 0, Policy::Usual));

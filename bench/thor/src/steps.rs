@@ -8,18 +8,20 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use eitri_device::Cut;
-use eitri_ir::artifact::{Artifact, Entry, Launch};
+use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Span};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
 use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, WHOLE_HEAD};
 
 use crate::constants::Constants;
-use crate::memory::{Cycle, LINE_BYTES, Memory, cycles, seconds};
-use crate::replay::{Counts, Kernel};
+use crate::memory::{Cycle, LINE_BYTES, Memory, Policy, cycles, seconds};
+use crate::replay::{Counts, Kernel, address_of};
 
 /// Layers repeat, so a launch takes what the first one took that followed the same kernels. This many count, since a
 /// prefetch reaches that far.
 const HISTORY: usize = 6;
+/// A tree's accepted path has up to this many rows. That is the mean round of MLPerf's turns.
+const ACCEPTED_ROWS: usize = 10;
 
 /// What a kernel's time is booked as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -117,7 +119,7 @@ pub struct Machine {
     kernels: Vec<OnceLock<Kernel>>,
     kinds: Vec<Kind>,
     /// Whether launches get the spans that they prefetch.
-    prefetches: bool,
+    pub prefetches: bool,
 }
 
 impl Machine {
@@ -145,11 +147,13 @@ impl Machine {
 /// Which launches of an artifact a step takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Work {
-    /// The model's tree follows one like it, whose deepest path it applies, and moves that path's KV entries.
+    /// The model's tree follows one like it, whose accepted path it applies, and moves that path's KV entries.
     Model,
     /// The kernels that apply a path when no step follows.
     DeferredCommit,
     Mtp(Cut),
+    /// The same after a wait, during which the layer's first weights were read.
+    MtpAfterWait(Cut),
     WholeHead,
     Shortlist,
 }
@@ -158,7 +162,7 @@ impl Work {
     fn entry_name(self) -> &'static str {
         match self {
             Self::Model | Self::DeferredCommit => STEP,
-            Self::Mtp(_) => DRAFT,
+            Self::Mtp(_) | Self::MtpAfterWait(_) => DRAFT,
             Self::WholeHead => WHOLE_HEAD,
             Self::Shortlist => SHORTLIST,
         }
@@ -190,12 +194,27 @@ impl<'a> StepReplay<'a> {
 
     /// The times have no gaps in them.
     pub fn launches(&mut self, work: Work) -> Result<Vec<LaunchTime>> {
+        self.launches_within(work, |_| usize::MAX)
+    }
+
+    /// The same, where `most_blocks` limits the grid of the launch with each index.
+    pub fn launches_within(
+        &mut self,
+        work: Work,
+        most_blocks: impl Fn(usize) -> usize,
+    ) -> Result<Vec<LaunchTime>> {
         let name = work.entry_name();
         let entry = self.machine.artifact.manifest.entry(name);
         let entry = entry.with_context(|| format!("the artifact has no entry point `{name}`"))?;
         let entry = if self.machine.prefetches { entry.clone() } else { entry.without_prefetches() };
         let launches = self.launches_of(&entry, work)?;
         let descriptor = describe(&entry, self.step, self.sequences);
+
+        if let (Work::MtpAfterWait(_), Some(weights)) =
+            (work, entry.first_weights(&self.machine.artifact.manifest.kernels))
+        {
+            self.read(weights);
+        }
 
         let kernels: Vec<usize> = launches.iter().map(|launch| launch.kernel).collect();
         let history = |index: usize| &kernels[index.saturating_sub(HISTORY)..=index];
@@ -206,7 +225,7 @@ impl<'a> StepReplay<'a> {
             let mut coming = (index..launches.len()).take(HISTORY + 1);
             let is_new = !known.contains_key(history(index));
             if coming.any(|later| !known.contains_key(history(later))) {
-                let time = self.replay(launch, &descriptor)?;
+                let time = self.replay(launch, most_blocks(index), &descriptor)?;
                 if is_new {
                     known.insert(history(index), time);
                 }
@@ -216,6 +235,13 @@ impl<'a> StepReplay<'a> {
         Ok(times)
     }
 
+    fn read(&mut self, weights: Span) {
+        let start = address_of(Arg::Weights(weights));
+        let lines = start / LINE_BYTES..(start + weights.len as u64).div_ceil(LINE_BYTES);
+        self.now =
+            lines.map(|line| self.memory.read(line, self.now, Policy::Usual)).fold(self.now, Cycle::max);
+    }
+
     fn launches_of(&self, entry: &Entry, work: Work) -> Result<Vec<Launch>> {
         let rows = self.sequences * self.step.rows.len();
         let plan =
@@ -223,18 +249,20 @@ impl<'a> StepReplay<'a> {
         Ok(match work {
             Work::Model if self.step.is_tree => [&plan.launches[..], &entry.commit].concat(),
             Work::DeferredCommit => entry.deferred_commit.clone(),
-            Work::Mtp(cut) => cut.of(plan, &KernelOp::all(&self.machine.artifact.manifest.kernels)?).launches,
+            Work::Mtp(cut) | Work::MtpAfterWait(cut) => {
+                cut.of(plan, &KernelOp::all(&self.machine.artifact.manifest.kernels)?).launches
+            }
             Work::Model | Work::WholeHead | Work::Shortlist => plan.launches.clone(),
         })
     }
 
-    fn replay(&mut self, launch: &Launch, descriptor: &[u8]) -> Result<LaunchTime> {
+    fn replay(&mut self, launch: &Launch, most_blocks: usize, descriptor: &[u8]) -> Result<LaunchTime> {
         let kernel = launch.kernel;
         let start = self.now + cycles(self.memory.constants.between_launches());
         let replay = self
             .machine
             .kernel(kernel)
-            .and_then(|code| code.replay(launch, descriptor, start, &mut self.memory));
+            .and_then(|code| code.replay(launch, most_blocks, descriptor, start, &mut self.memory));
         let name = &self.machine.artifact.manifest.kernels[kernel].name;
         let (end, counts) = replay.with_context(|| format!("in the kernel {kernel:03} {name}"))?;
         self.now = end;
@@ -247,20 +275,25 @@ impl<'a> StepReplay<'a> {
     }
 }
 
+/// Where a step's accepted path is taken to end.
+pub fn accepted_row(step: &Step) -> usize {
+    let path_rows = |&row: &usize| if step.is_tree { step.lineage(row).count() } else { row + 1 };
+    (0..step.rows.len()).filter(|row| path_rows(row) <= ACCEPTED_ROWS).max_by_key(path_rows).unwrap_or(0)
+}
+
 /// Sequence i has the state slot i, and pages that lie side by side.
 fn describe(entry: &Entry, step: &Step, sequences: usize) -> Vec<u8> {
     let pages = (entry.first_kv_index + step.committed + step.rows.len()).div_ceil(PAGE_TOKENS);
     let first_table = size_of::<Descriptor>() + sequences * size_of::<Segment>();
-    let deepest =
-        (0..step.rows.len()).max_by_key(|&row| if step.is_tree { step.lineage(row).count() } else { row });
     let mut header = Box::new(Descriptor::zeroed());
     header.clear();
     let mut segments = vec![];
     for sequence in 0..sequences {
         let segment = header.push(step, entry.first_kv_index);
-        let accepted = segment.first_row + deepest.unwrap_or(0) as u32;
+        let accepted = segment.first_row + accepted_row(step) as u32;
         segments.push(Segment {
             state_slot: sequence as u32,
+            source_slot: sequence as u32,
             page_table: (first_table + sequence * pages * size_of::<u32>()) as u64,
             accepted,
             pending: if step.is_tree { header.lineages[accepted as usize] } else { 0 },

@@ -6,8 +6,10 @@ use super::registers::{ALL_LANES, Lanes, Mask, WARP, each_lane, lanes_of};
 use super::sm::{Issued, Sm, Timing};
 use crate::constants::{L1_AND_SHARED_BYTES, TENSOR_MEMORY_BYTES_PER_CYCLE, latency};
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy, Queue};
-use crate::sass::{self, Address};
+use crate::sass::{self, Address, Source};
 
+/// The high word of the cache policy that `createpolicy` makes for `evict_first`.
+const EVICT_FIRST: u32 = 0x12f0_0000;
 const SECTOR_BYTES: u64 = 32;
 /// A warp stalls once the load-store unit is this many cycles behind.
 const QUEUE_CYCLES: Cycle = 32;
@@ -75,6 +77,19 @@ impl Sm<'_> {
         };
         self.warps[warp].registers.forget(instruction, active);
         timing
+    }
+
+    /// The cache policy in the pair of registers from `low` on.
+    pub(super) fn policy_in(&self, issued: Issued, low: Option<usize>) -> Policy {
+        let registers = &self.warps[issued.warp].registers;
+        let lane = issued.first_lane() % WARP;
+        let is_streamed =
+            |high: Source| registers.known(high) >> lane & 1 == 1 && registers.get(high)[lane] == EVICT_FIRST;
+        if low.is_some_and(|low| is_streamed(Source::Register(low + 1))) {
+            Policy::EvictFirst
+        } else {
+            Policy::Usual
+        }
     }
 
     /// Takes some wavefronts through the load-store unit, one a cycle.
@@ -145,6 +160,7 @@ impl Sm<'_> {
         let (addresses, known) = self.find_lines(issued, instruction.addresses[0], width);
         self.counts.loaded_bytes += u64::from(active.count_ones()) * width;
         let mut timing = self.pass(self.caches.touches.len().max(1) as u64, now);
+        let policy = self.policy_in(issued, instruction.addresses[0].policy);
         if active & !known != 0 {
             timing.done += latency::L2;
         }
@@ -156,8 +172,12 @@ impl Sm<'_> {
                 (held, arrival) = (Touch { line, sectors: 0 }, 0);
             }
             if sectors & !held.sectors != 0 {
-                arrival =
-                    arrival.max(self.fetch(Touch { line, sectors: sectors & !held.sectors }, now, memory));
+                arrival = arrival.max(self.fetch(
+                    Touch { line, sectors: sectors & !held.sectors },
+                    now,
+                    policy,
+                    memory,
+                ));
                 self.caches.l1[slot] = (Touch { line, sectors: sectors | held.sectors }, arrival);
             }
             timing.done = timing.done.max(arrival);
@@ -190,13 +210,19 @@ impl Sm<'_> {
         self.find_lines(issued, address, width);
         self.counts.loaded_bytes += u64::from(active.count_ones()) * width;
         (0..self.caches.touches.len())
-            .map(|index| self.fetch(self.caches.touches[index], now, memory))
+            .map(|index| self.fetch(self.caches.touches[index], now, Policy::Usual, memory))
             .fold(now, Cycle::max)
     }
 
-    fn fetch(&mut self, Touch { line, sectors }: Touch, now: Cycle, memory: &mut Memory) -> Cycle {
+    fn fetch(
+        &mut self,
+        Touch { line, sectors }: Touch,
+        now: Cycle,
+        policy: Policy,
+        memory: &mut Memory,
+    ) -> Cycle {
         let bytes = u64::from(sectors.count_ones()) * SECTOR_BYTES;
-        self.receive(bytes, memory.read(line, now, Policy::Usual), now, memory)
+        self.receive(bytes, memory.read(line, now, policy), now, memory)
     }
 
     /// When bytes that were asked for now, and are in the L2 cache at `cached_at`, will be in this SM.
@@ -212,11 +238,12 @@ impl Sm<'_> {
         self.find_lines(issued, instruction.addresses[0], width);
         self.counts.stored_bytes += u64::from(active.count_ones()) * width;
         let mut timing = self.pass(self.caches.touches.len().max(1) as u64, now);
+        let policy = self.policy_in(issued, instruction.addresses[0].policy);
         for &Touch { line, sectors } in &self.caches.touches {
             let bytes = u64::from(sectors.count_ones()) * SECTOR_BYTES;
             self.counts.l2_bytes += bytes;
             let passed = self.caches.outbound.serve(now, bytes as f64 / memory.constants.l2_bytes_per_cycle);
-            let stored = passed.max(memory.write(line, now, super::is_state(line * LINE_BYTES)));
+            let stored = passed.max(memory.write(line, now, policy, super::is_state(line * LINE_BYTES)));
             timing.stalls_until = timing.stalls_until.max(stored.saturating_sub(memory.latency));
             self.end = self.end.max(stored + latency::L2);
         }

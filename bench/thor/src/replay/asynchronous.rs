@@ -11,8 +11,6 @@ use crate::constants::latency;
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy};
 use crate::sass::{Address, Async, Source};
 
-/// The high word of the cache policy that `createpolicy` makes for `evict_first`.
-const EVICT_FIRST: u32 = 0x12f0_0000;
 /// An mbarrier's low word is twice the difference between this and its count.
 const COUNT_BIAS: u32 = 1 << 20;
 /// Shared memory gives a tensor core this many bytes a cycle.
@@ -126,8 +124,7 @@ impl Sm<'_> {
         let barrier = half(0, 1)?;
         let from = u64::from(half(1, 1)?) << 32 | u64::from(half(1, 0)?);
         let bytes = u64::from(self.word(warp, instruction.sources[0], lane)? as u16) * 16;
-        let is_streamed = instruction.addresses.len() > 2 && half(2, 1)? == EVICT_FIRST;
-        let policy = if is_streamed { Policy::EvictFirst } else { Policy::Usual };
+        let policy = self.policy_in(issued, instruction.addresses.get(2).map(|address| address.registers[0]));
         let lines = from / LINE_BYTES..(from + bytes).div_ceil(LINE_BYTES);
         let cached_at = lines.map(|line| memory.read(line, now, policy)).fold(now, Cycle::max);
         self.counts.loaded_bytes += bytes;

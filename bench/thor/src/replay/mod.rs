@@ -99,19 +99,20 @@ impl Kernel {
         Ok(Self { code, threads, shared_bytes, blocks: max_blocks.min(SMS * resident).max(1) })
     }
 
-    /// Runs a launch from the time `start`, and gives the time of its end.
+    /// Runs a launch from the time `start`, and gives the time of its end. It may be given fewer blocks than fit.
     pub fn replay(
         &self,
         launch: &Launch,
+        most_blocks: usize,
         descriptor: &[u8],
         start: Cycle,
         memory: &mut Memory,
     ) -> Result<(Cycle, Counts)> {
         let arguments = launch.parameters().map(address_of).collect();
-        let grid = Grid { kernel: self, arguments, descriptor };
+        let blocks = self.blocks.min(most_blocks);
+        let grid = Grid { kernel: self, blocks, arguments, descriptor };
         let earlier_bytes = memory.moved_bytes;
-        let mut sms: Vec<Sm> =
-            (0..SMS).map(|sm| Sm::new(&grid, (sm..self.blocks).step_by(SMS), start)).collect();
+        let mut sms: Vec<Sm> = (0..SMS).map(|sm| Sm::new(&grid, (sm..blocks).step_by(SMS), start)).collect();
         while let Some(now) = sms.iter().map(Sm::next_time).min().filter(|&time| time != NEVER) {
             for sm in &mut sms {
                 sm.run_until(now + LEAD_CYCLES.max((now - start) / LEAD_DIVISOR), memory)?;
@@ -132,7 +133,7 @@ impl Kernel {
     }
 }
 
-fn address_of(arg: Arg) -> u64 {
+pub fn address_of(arg: Arg) -> u64 {
     let (region, offset) = match arg {
         Arg::Descriptor => (DESCRIPTOR, 0),
         Arg::Weights(span) => (WEIGHTS, span.offset),
@@ -149,6 +150,7 @@ fn is_state(address: u64) -> bool {
 /// What all the threads of a launch can read.
 struct Grid<'a> {
     kernel: &'a Kernel,
+    blocks: usize,
     arguments: Vec<u64>,
     descriptor: &'a [u8],
 }
@@ -157,7 +159,7 @@ impl Grid<'_> {
     fn constant(&self, offset: usize) -> Option<u32> {
         match offset {
             BLOCK_SIZE_OFFSET => Some(self.kernel.threads as u32),
-            GRID_SIZE_OFFSET => Some(self.kernel.blocks as u32),
+            GRID_SIZE_OFFSET => Some(self.blocks as u32),
             _ => {
                 bytemuck::cast_slice(&self.arguments).get(offset.checked_sub(PARAMETERS_OFFSET)? / 4).copied()
             }

@@ -100,7 +100,7 @@ impl Registers {
     #[inline(always)]
     pub fn address(
         &self,
-        Address { registers: [first, second], is_wide, offset }: Address,
+        Address { registers: [first, second], is_wide, offset, .. }: Address,
     ) -> (Lanes<u64>, Mask) {
         let high = if is_wide { high_half(first) } else { ZERO_REGISTER };
         let sum = |lane: usize| {

@@ -66,6 +66,8 @@ pub struct Address {
     pub registers: [usize; 2],
     pub is_wide: bool,
     pub offset: i64,
+    /// The low half of the pair of registers that has a global access's cache policy.
+    pub policy: Option<usize>,
 }
 
 /// The unit of a warp scheduler that an instruction occupies.

@@ -38,7 +38,7 @@ impl Opcode<'_> {
             "IMAD" | "UIMAD" if self.has("WIDE") => 2,
             "UIADD3" if self.has("64") => 2,
             "ISETP" | "UISETP" | "FSETP" | "PLOP3" | "UPLOP3" | "FCHK" | "R2P" | "BRA" | "BREAK" | "EXIT"
-            | "WARPSYNC" | "RET" => 0,
+            | "WARPSYNC" | "RET" | "USETMAXREG" => 0,
             _ => 1,
         }
     }
@@ -66,7 +66,7 @@ impl Opcode<'_> {
         let pipe = match name {
             "FADD" | "FMUL" | "FFMA" | "S2R" | "S2UR" | "LDC" | "LDCU" | "R2UR" | "NOP" | "YIELD"
             | "FENCE" | "MEMBAR" | "BRA" | "MATCH" | "REDUX" | "ELECT" | "NANOSLEEP" | "ENDCOLLECTIVE"
-            | "UVIRTCOUNT" | "UTCATOMSWS" => Pipe::None,
+            | "UVIRTCOUNT" | "UTCATOMSWS" | "USETMAXREG" => Pipe::None,
             "IMAD" | "HFMA2" | "HADD2" | "HMUL2" | "FHADD" | "FHFMA" => Pipe::HeavyMultiply,
             "MUFU" | "I2F" | "F2I" | "F2F" | "FRND" | "POPC" | "FLO" | "BREV" | "FCHK" => {
                 Pipe::Transcendental
@@ -131,6 +131,7 @@ impl Opcode<'_> {
             "VOTE" | "VOTEU" if self.has("ANY") || self.has("ALL") => Ballot { needs_all: self.has("ALL") },
             "ELECT" => Elect,
             "TCATOMSWS" if self.has("FIND_AND_SET") => Succeed,
+            "SETMAXREG" if self.has("TRY_ALLOC") => Succeed,
             "I2F" if self.has("RP") => ToFloat,
             "MUFU" if self.has("RCP") => Reciprocal,
             "F2I" if self.has("TRUNC") => ToInteger,

@@ -19,9 +19,10 @@ impl<'a> Operand<'a> {
         if let Some(label) = text.strip_prefix("`(") {
             return Self::Label(label.trim_end_matches(')'));
         }
-        // Only the last brackets count: those before them hold a constant bank or a descriptor.
-        if let Some((_, inner)) = text.rsplit_once('[') {
-            return Self::Address(address(inner.trim_end_matches(']')));
+        // Earlier brackets hold a constant bank, or a descriptor with the cache policy.
+        if let Some((before, inner)) = text.rsplit_once('[') {
+            let policy = before.strip_prefix("desc[").and_then(|rest| register(rest.trim_end_matches(']')));
+            return Self::Address(Address { policy, ..address(inner.trim_end_matches(']')) });
         }
         predicate(text).map(Self::Predicate).or(source(text).map(Self::Source)).unwrap_or(Self::Other)
     }
@@ -55,6 +56,7 @@ fn address(text: &str) -> Address {
         registers: [(); 2].map(|()| registers.next().unwrap_or(ZERO_REGISTER)),
         is_wide: text.contains(".64"),
         offset: text.split('+').filter_map(integer).sum(),
+        policy: None,
     }
 }
 

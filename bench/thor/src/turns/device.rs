@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use eitri_device::backend::{Backend, DescriptorWord, Executor, Sizes, WeightBytes, Weights};
 use eitri_device::{Cut, RandomFills, Relay, Transfer};
-use eitri_ir::artifact::{Entry, Launch};
+use eitri_ir::artifact::{Entry, Launch, Span};
 use eitri_ir::step::{Descriptor, Row, Segment, Snapshot, Step};
 use eitri_ir::{DRAFT, SHORTLIST, WHOLE_HEAD};
 
@@ -31,6 +31,8 @@ fn crossing(constants: Constants, bytes: usize) -> f64 {
 pub struct Progress {
     pub turn: Option<Arc<Turn>>,
     pub ledger: Ledger,
+    /// Whether the last step ended with a wait during which weights were read.
+    has_read_ahead: bool,
 }
 
 pub struct ScriptedDevice {
@@ -98,6 +100,7 @@ impl Backend for ScriptedDevice {
             descriptor: vec![0; sizes.descriptor.div_ceil(size_of::<u64>())],
             arena: vec![0.0; sizes.arena / size_of::<f32>()],
             written_bytes: 0,
+            bytes_read_during_waits: 0,
             last_step: Step::default(),
             device: self,
         }))
@@ -112,6 +115,7 @@ struct ScriptedExecutor {
     arena: Vec<f32>,
     /// The input that the host has sent for the next step.
     written_bytes: usize,
+    bytes_read_during_waits: usize,
     last_step: Step,
 }
 
@@ -187,7 +191,7 @@ impl Executor for ScriptedExecutor {
         let mut host = crossing(constants, std::mem::take(&mut self.written_bytes) + fetched);
         host += transfers.iter().map(|transfer| constants.copying(transfer.len)).sum::<f64>();
         if results.is_some() {
-            host += constants.host_wait;
+            host += constants.waiting(self.bytes_read_during_waits);
         }
         let phase = match work {
             Work::Model if step.committed < turn.prompt.tokens.len() => Phase::Prefill,
@@ -195,11 +199,25 @@ impl Executor for ScriptedExecutor {
             Work::Mtp(Cut::AfterStates) => Phase::MtpPrefill,
             _ => Phase::Draft,
         };
+        let reads_ahead = results.is_some() && self.bytes_read_during_waits > 0;
+        let work = match (work, std::mem::replace(&mut device.progress().has_read_ahead, reads_ahead)) {
+            (Work::Mtp(cut), true) => Work::MtpAfterWait(cut),
+            _ => work,
+        };
         let times = device.table.time(work, &step)?;
         let ledger = &mut device.progress().ledger;
         ledger.book_step(phase, work, &step, times);
         ledger.book_host(phase, host);
+        if results.is_some() {
+            ledger.note_wait();
+        }
         self.last_step = step;
+        Ok(())
+    }
+
+    fn read_during_waits(&mut self, weights: Span) -> Result<()> {
+        // The engine has the artifact as it is, even where the replays go without its prefetches.
+        self.bytes_read_during_waits = if self.device.table.machine.prefetches { weights.len } else { 0 };
         Ok(())
     }
 

@@ -52,6 +52,10 @@ pub struct Sample {
 pub struct Ledger {
     pub accounts: BTreeMap<Phase, Account>,
     pub seconds: f64,
+    /// The time at which the host last waited for the GPU.
+    last_wait: f64,
+    /// What the GPU did of one turn while the host began the next. The accounts have it, and `seconds` does not.
+    pub overlap: f64,
     /// A few of the steps, spread over the replay.
     pub samples: Vec<Sample>,
 }
@@ -81,6 +85,18 @@ impl Ledger {
         self.seconds += seconds;
     }
 
+    pub fn note_wait(&mut self) {
+        self.last_wait = self.seconds;
+    }
+
+    /// The server's work on a new request does not wait for what the GPU still has to do for the last one.
+    pub fn book_request(&mut self, seconds: f64) {
+        let overlap = seconds.min(self.seconds - self.last_wait);
+        self.book_host(Phase::Server, seconds);
+        self.seconds -= overlap;
+        self.overlap += overlap;
+    }
+
     pub fn account(&self, phase: Phase) -> Account {
         self.accounts.get(&phase).copied().unwrap_or_default()
     }
@@ -102,6 +118,26 @@ impl Ledger {
                 ms(host)
             );
         }
-        println!();
+        println!(
+            "\nOf that, {} ms of the last commit and the MTP layer's prefill overlap the server's work\n",
+            ms(self.overlap)
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_overlaps_only_what_nobody_has_waited_for() {
+        for (unawaited, total) in [(0.0, 13.0), (3.0, 13.0), (11.0, 16.0)] {
+            let mut ledger = Ledger::default();
+            ledger.book_host(Phase::Verify, 5.0);
+            ledger.note_wait();
+            ledger.book_host(Phase::Verify, unawaited);
+            ledger.book_request(8.0);
+            assert_eq!(ledger.seconds, total);
+        }
     }
 }

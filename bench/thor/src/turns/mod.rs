@@ -101,9 +101,9 @@ impl Language {
         let greedy = Sampling::recommended(SamplingDefaults::default(), 0.0);
         for turn in turns {
             let mut progress = backend.progress();
-            let start = progress.ledger.seconds;
             progress.turn = Some(Arc::new(turn.clone()));
-            progress.ledger.book_host(Phase::Server, SERVER_SECONDS);
+            progress.ledger.book_request(SERVER_SECONDS);
+            let start = progress.ledger.seconds - SERVER_SECONDS;
             drop(progress);
 
             let mut client = Client { backend: &backend, reply: vec![], first_token_at: start };
