@@ -30,11 +30,13 @@ impl Model {
         Self { folder, artifact }
     }
 
-    /// Changes the PTX of the first kernel of a name, which is that of the smallest plan. `edit` may take as many
+    /// Changes the PTX of the first kernel with a name or attribute, which is that of the smallest plan. `edit` may take as many
     /// bytes as the comments and the indentation did.
     fn edit(&self, name: &str, edit: impl Fn(&str) -> String) {
         fixtures::rewrite(&self.artifact, |manifest, bytes| {
-            let Kernel { code, .. } = *manifest.kernels.iter().find(|kernel| kernel.name == name).unwrap();
+            let is_meant =
+                |kernel: &&Kernel| kernel.name == name || name.contains('=') && kernel.ir.contains(name);
+            let Kernel { code, .. } = *manifest.kernels.iter().find(is_meant).unwrap();
             let ptx = &mut bytes[code.offset..][..code.len];
             let text = String::from_utf8(ptx.to_vec()).unwrap();
             let lines: Vec<&str> = text.lines().map(|line| line.split("//").next().unwrap().trim()).collect();
@@ -104,8 +106,8 @@ fn it_passes_right_cubins_and_names_the_wrong_ptx_that_it_falls_back_on() {
 #[test]
 fn it_finds_a_tree_whose_bits_are_not_plain_decodings() {
     let model = Model::compile(Path::new(""));
-    model.edit("linear", |ptx| ptx.replace("mul.rn.f32", "mul.rz.f32"));
-    assert_eq!(model.faults(&[], QUICK), ["linear inexact"]);
+    model.edit(r#"epilogue="add""#, |ptx| ptx.replace("mul.rn.f32", "mul.rz.f32"));
+    assert_eq!(model.faults(&[], QUICK), ["matmul inexact"]);
 }
 
 /// A counter in the module, which goes on from launch to launch, flips the last bits of some results.

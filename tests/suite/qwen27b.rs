@@ -5,9 +5,10 @@ use std::fs;
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
+use eitri_device::Cut;
 use eitri_ir::artifact::{Artifact, Kernel, Schedule};
 use eitri_ir::cost::{KernelOp, StepSize};
-use eitri_ir::{Function, Module, STEP};
+use eitri_ir::{DRAFT, Function, Module, STEP};
 use eitri_tests::binaries::{eitri, installed, runner, succeed};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir, TempPath};
@@ -45,6 +46,34 @@ fn ptxas_13_assembles_every_kernel_without_spills() {
     }
 }
 
+/// A warp that claims more registers than its block has would wait for ever.
+#[test]
+fn attention_starts_with_all_the_registers_that_its_roles_share_out() {
+    let mut sharing = 0;
+    for kernel in &THOR.manifest.kernels {
+        let ptx = THOR.text(kernel.code);
+        let count = |action: &str| {
+            let rest = ptx.split_once(&format!("setmaxnreg.{action}.sync.aligned.u32 "))?.1;
+            rest.split(';').next()?.parse::<usize>().ok()
+        };
+        let Some((claimed, kept)) = count("inc").zip(count("dec")) else { continue };
+        let Schedule::Gpu { threads: 384, .. } = kernel.schedule else { panic!("it has no three groups") };
+        let given = kernel.cubins[0].registers;
+        assert!(kept <= given && claimed + 2 * kept <= 3 * given, "{given}, {claimed} and {kept}");
+        sharing += 1;
+    }
+    assert_eq!(sharing, 3);
+}
+
+#[test]
+fn the_mtp_layers_prefill_ends_with_its_keys_and_values() {
+    let kernels = KernelOp::all(&THOR.manifest.kernels).unwrap();
+    let plan = Cut::AfterStates.of(THOR.manifest.entry(DRAFT).unwrap().plans.last().unwrap(), &kernels);
+    let names: Vec<&str> =
+        plan.launches.iter().map(|launch| &kernels[launch.kernel].kernel.name[..]).collect();
+    assert!(names.ends_with(&["fused-norm", "matmul", "rope-append"]) && names.len() <= 9, "{names:?}");
+}
+
 #[test]
 fn the_matmuls_use_the_block_scaled_tensor_cores() {
     let matmuls =
@@ -55,7 +84,8 @@ fn the_matmuls_use_the_block_scaled_tensor_cores() {
         succeed(Command::new(installed("nvdisasm")).arg(cubin.path())).0
     };
     let all: Vec<String> = matmuls.map(disassemble).collect();
-    assert_eq!(all.len(), 6 * 3 + 2 + 2 * 2);
+    // Five matrices of the layers and the MTP layer's `fc` have three plans. The head and the shortlist have two.
+    assert_eq!(all.len(), 6 * 3 + 2 * 2);
     assert!(all.iter().all(|sass| sass.contains("UTCOMMA") && sass.contains("UBLKCP")));
 }
 
@@ -98,7 +128,9 @@ fn launches() {
     let mut text = String::new();
     for entry in &THOR.manifest.entries {
         let plans = entry.plans.iter().map(|plan| (format!("up to {} rows", plan.max_rows), &plan.launches));
-        for (title, launches) in plans.chain([("commit".into(), &entry.commit)]) {
+        let commits = [("commit".into(), &entry.commit), ("deferred commit".into(), &entry.deferred_commit)];
+        for (title, launches) in plans.chain(commits.into_iter().filter(|(_, launches)| !launches.is_empty()))
+        {
             writeln!(text, "@{}, {title}: {} launches", entry.name, launches.len()).unwrap();
             for (index, launch) in launches.iter().enumerate() {
                 let uses = |launches: &[eitri_ir::artifact::Launch]| {
@@ -119,7 +151,7 @@ fn launches() {
 /// A kernel's PTX without its addressing: for each basic block, the instructions that move data, wait, round or
 /// do the op's arithmetic, in order of first appearance and with their counts.
 fn outline(ptx: &str) -> String {
-    const KEPT: [&str; 17] = [
+    const KEPT: [&str; 18] = [
         "ld.global",
         "ld.shared",
         "ld.local",
@@ -137,6 +169,7 @@ fn outline(ptx: &str) -> String {
         "ex2",
         "fma",
         "max.f32",
+        "setmaxnreg",
     ];
     let mut text = String::new();
     for block in ptx.split("\n$L__BB").flat_map(|block| block.split("\n// %bb")) {
@@ -161,13 +194,13 @@ fn lowered_ptx() {
     let step = &THOR.manifest.entries[0];
     for (plan, name, marker) in [
         (0, "matmul", "swiglu"),
-        (0, "fused-norm", "add=true"),
+        (0, "fused-norm", ""),
         (0, "rope-append", ""),
         (0, "fused-attention", ""),
         (0, "fused-attention.windows", ""),
         (0, "gated-delta", ""),
         (2, "fused-attention", ""),
-        (2, "linear", "17408"),
+        (2, "matmul", r#"epilogue="add""#),
         (2, "gated-delta.prepare", ""),
         (2, "gated-delta", ""),
     ] {
