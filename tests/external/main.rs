@@ -32,6 +32,7 @@ fn main() {
         trial("qwen36_layouts", qwen36_files, qwen36::the_published_layouts_load_and_plan),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
+        trial("mlperf_deferred_head", dataset, mlperf::the_deferred_head_drafts_as_well_as_the_full_one),
         trial("mlperf_cache_interleaved", dataset, mlperf::the_cache_is_near_the_ideal_when_interleaved),
         trial("agent_claude_code", installed_agents, agents::claude_code_finishes_a_tool_loop),
         trial("agent_codex", installed_agents, agents::codex_finishes_a_tool_loop),

@@ -193,9 +193,20 @@ pub fn the_cache_is_near_the_ideal_when_interleaved(folder: &Path) {
     assert!(reuse.cached >= reuse.ideal - 0.2);
 }
 
-/// Returns the tokens gained in a step, and the replies. It takes every third turn, as the fixture's own
-/// figures do.
-fn drafting(conversations: &[&Conversation], flags: &str) -> (f64, Vec<Drawn>) {
+struct Drafting {
+    tokens_a_step: f64,
+    whole_heads_a_round: f64,
+    replies: Vec<Drawn>,
+}
+
+fn held_out(folder: &Path) -> Vec<&'static Conversation> {
+    let mut conversations = Conversation::all(folder);
+    conversations.retain(|conversation| HELD_OUT.contains(&conversation.id.as_str()));
+    conversations
+}
+
+/// It takes every third turn, as the fixture's own figures do.
+fn drafting(conversations: &[&Conversation], flags: &str) -> Drafting {
     let mut served = serve(flags);
     let mut replies = vec![];
     let mut time = Duration::ZERO;
@@ -215,21 +226,37 @@ fn drafting(conversations: &[&Conversation], flags: &str) -> (f64, Vec<Drawn>) {
     let [rate, drafted] = [tokens, rows].map(|count| count as f64 / steps as f64);
     let speed = tokens as f64 / time.as_secs_f64();
     let turns = replies.len();
-    println!("{flags}, {turns} turns: {rate:.2} tokens a step of {drafted:.1} drafted, {speed:.0} a second");
-    (rate, replies)
+    let counts = served.engine.draft_counts();
+    let heads = counts.whole_heads as f64 / counts.rounds.max(1) as f64;
+    println!(
+        "{flags}, {turns} turns: {rate:.2} tokens a step of {drafted:.1} drafted, {heads:.2} whole heads a round, \
+         {speed:.0} a second"
+    );
+    Drafting { tokens_a_step: rate, whole_heads_a_round: heads, replies }
 }
 
 pub fn the_mlperf_tree_beats_a_chain(folder: &Path) {
-    let mut conversations = Conversation::all(folder);
-    conversations.retain(|conversation| HELD_OUT.contains(&conversation.id.as_str()));
-    let [(chain, expected), (tree, replies)] =
+    let conversations = held_out(folder);
+    let [chain, tree] =
         ["--draft-steps 3 --draft-top-k 1", MLPERF_TREE].map(|flags| drafting(&conversations, flags));
-    assert!(tree >= 3.0 && tree > chain && replies == expected);
-    for flags in
-        ["--draft mtp --draft-nodes 16", "--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"]
-    {
-        let (_, replies) = drafting(&conversations[..at_most(1).min(conversations.len())], flags);
-        assert!(!replies.is_empty() && expected.starts_with(&replies), "{flags}");
+    assert!(tree.tokens_a_step >= 3.0 && tree.tokens_a_step > chain.tokens_a_step);
+    assert!(tree.replies == chain.replies);
+    for flags in ["--draft-nodes 16", "--draft mtp", "--draft auto", "--draft off"] {
+        let replies = drafting(&conversations[..at_most(1).min(conversations.len())], flags).replies;
+        assert!(!replies.is_empty() && chain.replies.starts_with(&replies), "{flags}");
+    }
+}
+
+/// With `--draft-nodes`, confidence alone sizes the trees, so nothing here depends on the machine's speed.
+pub fn the_deferred_head_drafts_as_well_as_the_full_one(folder: &Path) {
+    let conversations = held_out(folder);
+    for nodes in [16, 64].into_iter().take(at_most(1)) {
+        let [deferred, full] = ["deferred", "full"].map(|head| {
+            drafting(&conversations, &format!("--draft mtp --draft-nodes {nodes} --draft-head {head}"))
+        });
+        assert!(deferred.replies == full.replies);
+        assert!(deferred.tokens_a_step >= 0.98 * full.tokens_a_step);
+        assert!(deferred.whole_heads_a_round <= 1.5 && full.whole_heads_a_round > 3.0);
     }
 }
 

@@ -1,9 +1,10 @@
 //! A row of a tree or a forest has the bits that plain decoding gives it.
 
 use eitri::Options;
+use eitri_device::{Place, Sequence};
 use eitri_ir::STEP;
 use eitri_ir::interp::Rows;
-use eitri_ir::step::Step;
+use eitri_ir::step::{MAX_PENDING_ROWS, Snapshot, Step};
 use eitri_tests::compare::assert_same_bits;
 use eitri_tests::fixtures::{self, Case, W4A4};
 use eitri_tests::regions::{Attention, DeltaNet, region};
@@ -103,6 +104,87 @@ pub fn trees_and_forests_match_decoding_with_the_27b_heads(bench: Bench) {
         compare(runners(), &vec![0; context], &widths, 0, &[16, 50]);
         // The tree of 24 rows takes two tiles of queries, and its neighbours one.
         forests::compare(runners(), &widths, [70, 0, 3, 0], &[[24, 2, 3, 0], [1, 1, 1, 0]]);
+    }
+}
+
+/// The next step applies a path as it loads the state, if it can. One runner takes trees, and the other chains.
+pub fn an_accepted_path_reaches_whatever_comes_next(bench: Bench) {
+    let definition = region(|b| vec![DeltaNet::SMALL.build(b)[0]]);
+    let options = bench.options(W4A4);
+    let module = eitri::optimise(&definition, options).unwrap();
+    let mut runners = [true, false].map(|is_tree| (is_tree, Compiled::of_module(&module, options.target)));
+    let widths: Vec<usize> = runners[0].1.program.plan().inputs.iter().map(|port| port.words).collect();
+    let mut source = random::seeded("paths");
+    let mut inputs =
+        |rows| -> Vec<Rows> { widths.iter().map(|&width| random::rows(&mut source, rows, width)).collect() };
+    let chain = |rows| Step::chain(0, &vec![0; rows], true);
+
+    type Interlude = fn(&mut Compiled, &[&[f32]]);
+    let nothing: Interlude = |_, _| {};
+    let another_sequence: Interlude = |runner, inputs| {
+        let sequence = Sequence { pages: &runner.pages, slot: SPARE_SLOT };
+        runner.program.step(sequence, &Step::chain(0, &[0], true), inputs).unwrap();
+    };
+    let a_trip_to_the_host: Interlude = |runner, _| {
+        let (place, mut bytes) = (Place::Slot(Compiled::SLOT as u32), vec![]);
+        runner.program.read(place, &mut bytes).unwrap();
+        runner.program.write(place, &mut &bytes[..]).unwrap();
+    };
+    for (path_rows, interlude, next_rows) in [
+        (MAX_PENDING_ROWS, nothing, 1),
+        (MAX_PENDING_ROWS + 1, nothing, 20),
+        (1, nothing, 70),
+        (3, another_sequence, 2),
+        (5, a_trip_to_the_host, 2),
+    ] {
+        let [path, other, next] = [path_rows, 1, next_rows].map(&mut inputs);
+        let [actual, expected] = runners.each_mut().map(|(is_tree, runner)| {
+            let step = Step { is_tree: *is_tree, ..chain(path_rows) };
+            runner.step(&step, &path);
+            runner.commit(&step, path_rows - 1);
+            interlude(runner, &other.iter().map(|rows| &rows[0][..]).collect::<Vec<_>>());
+            runner.step(&chain(next_rows), &next).swap_remove(0)
+        });
+        assert_same_bits(&actual, &expected, &format!("{next_rows} rows after a path of {path_rows}"));
+    }
+}
+
+/// A chain reads a restored state from its source, if nothing has changed that. Reading a slot forces the copy.
+pub fn a_restored_slot_has_its_sources_state_whatever_comes_next(bench: Bench) {
+    let options = bench.options(W4A4);
+    let module = eitri::optimise(&region(|b| vec![DeltaNet::SMALL.build(b)[0]]), options).unwrap();
+    let mut runners =
+        [false, true].map(|is_forced| (is_forced, Compiled::of_module(&module, options.target)));
+    let widths: Vec<usize> = runners[0].1.program.plan().inputs.iter().map(|port| port.words).collect();
+    let mut source = random::seeded("restores");
+    let chain = |rows| Step::chain(0, &vec![0; rows], true);
+    let to_the_source = vec![Snapshot { row: 0, slot: SPARE_SLOT as u32 }];
+    for (slot, step) in [
+        (Compiled::SLOT, chain(2)),
+        (Compiled::SLOT, chain(70)),
+        (Compiled::SLOT, Step { is_tree: true, ..chain(3) }),
+        (Compiled::SLOT, Step { snapshots: to_the_source, ..chain(70) }),
+        (SPARE_SLOT, chain(2)),
+    ] {
+        let [before, inputs] = [4, step.rows.len()].map(|rows| -> Vec<Vec<f32>> {
+            widths.iter().map(|&width| random::rows(&mut source, rows, width).concat()).collect()
+        });
+        let [actual, expected] = runners.each_mut().map(|(is_forced, Compiled { program, pages })| {
+            let [before, inputs] =
+                [&before, &inputs].map(|all| all.iter().map(Vec::as_slice).collect::<Vec<_>>());
+            program.step(Sequence { pages, slot: SPARE_SLOT }, &chain(4), &before).unwrap();
+            program.set_slot(Compiled::SLOT, Some(SPARE_SLOT)).unwrap();
+            if *is_forced {
+                program.read(Place::Slot(Compiled::SLOT as u32), &mut vec![]).unwrap();
+            }
+            program.step(Sequence { pages, slot }, &step, &inputs).unwrap();
+            let mut bytes: Vec<u8> = program.output(0).flatten().flat_map(|x| x.to_le_bytes()).collect();
+            for slot in [Compiled::SLOT, SPARE_SLOT] {
+                program.read(Place::Slot(slot as u32), &mut bytes).unwrap();
+            }
+            bytes
+        });
+        assert!(actual == expected, "{} rows in slot {slot}", step.rows.len());
     }
 }
 

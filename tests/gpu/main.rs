@@ -1,6 +1,7 @@
 //! The GPU targets in the simulator. For each test, this binary runs itself again under
 //! `gpu-sim exec`, so the runtime goes through cudarc as it does on hardware.
 
+mod drafts;
 mod exactness;
 mod kernels;
 mod models;
@@ -83,6 +84,10 @@ const TESTS: &[Test] = tests! {
     reuse::state_comes_back_from_the_disk_with_the_same_bits on &[THOR],
     reuse::restored_state_is_the_interpreters on &[THOR],
     reuse::a_round_of_fixed_shape_waits_once on &[THOR],
+    drafts::listed_tokens_have_the_whole_heads_logits on BOTH,
+    drafts::a_step_that_wants_nothing_writes_the_same_keys_and_values on BOTH,
+    exactness::an_accepted_path_reaches_whatever_comes_next on LOOSE,
+    exactness::a_restored_slot_has_its_sources_state_whatever_comes_next on BOTH,
     replay::the_machine_code_moves_what_the_ptx_moves on &[THOR],
     kernels::in_every_format on LOOSE,
     kernels::under_each_schedule on SCHEDULES,

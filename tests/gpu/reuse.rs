@@ -15,10 +15,10 @@ use crate::{Bench, SIXTEEN};
 
 const CONTEXT: usize = 160;
 
-/// All three engines cut their prompts alike, since they keep the same prefixes.
+/// All three engines cut their prompts alike, since they keep the same prefixes. The first goes without prefetches.
 pub fn drafts_change_no_bit_of_any_history(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
-    let mut engines = ["--draft off", MLPERF_TREE, "--draft-nodes 12"]
+    let mut engines = ["--draft off --no-prefetch", MLPERF_TREE, "--draft-nodes 12"]
         .map(|flags| Served::load(&artifact, &format!("{flags} --context {CONTEXT}")));
     let mut histories = Histories::new(bench.seed, CONTEXT);
     let mut cached = 0;

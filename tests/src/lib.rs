@@ -3,6 +3,7 @@
 pub mod api;
 pub mod binaries;
 pub mod crowds;
+pub mod drafting;
 pub mod emulated;
 pub mod engines;
 pub mod fixtures;

@@ -168,6 +168,33 @@ fn a_replay_counts_what_the_server_reports() {
 }
 
 #[test]
+fn a_replay_writes_the_heads_ranks() {
+    let folder = TempDir::new().unwrap();
+    let artifact = compile_with(&fixtures::path("tiny-hybrid"), "").0;
+    let ranks = folder.path().join("ranks.jsonl");
+    let survey = |artifact: &Path, ranks: &Path| {
+        let mut command = replay(&dataset(&folder));
+        command.arg(artifact).args(["--reasoning", "off", "--json", "--head-ranks"]).arg(ranks);
+        command
+    };
+    let report: Value = succeed(&mut survey(&artifact, &ranks)).0.parse().unwrap();
+    let lines: Vec<Value> =
+        fs::read_to_string(&ranks).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    assert!(report["turns"] == 3 && report["depths"].as_array().unwrap().len() > 8);
+    for at in report["depths"].as_array().unwrap() {
+        let guesses: Vec<&Value> = lines.iter().filter(|line| line["depth"] == at["depth"]).collect();
+        let hits = guesses.iter().filter(|line| line["rank"] == 0).count();
+        assert_eq!(at["guesses"], guesses.len());
+        assert!((number(&at["best"]) - hits as f64 / guesses.len() as f64).abs() < 1e-9);
+    }
+    assert!(lines.iter().all(|line| (line["rank"] == 0) == (line["probability"] == line["confidence"])));
+
+    assert_refused(&mut survey(&artifact, &folder.path().join("turns.jsonl")), &["turns.jsonl"]);
+    assert_refused(&mut survey(&fixtures::dense_with_a_tokenizer(), &ranks), &["MTP layer"]);
+    assert_eq!(fs::read_to_string(&ranks).unwrap().lines().count(), lines.len());
+}
+
+#[test]
 fn several_clients_replay_the_same_turns_as_one() {
     let folder = TempDir::new().unwrap();
     let artifact = compile_with(&fixtures::path("tiny-hybrid"), "").0;

@@ -10,6 +10,7 @@ mod codecs;
 mod commands;
 mod dialects;
 mod disk;
+mod drafts;
 mod embedding;
 mod exactness;
 mod fleet;
