@@ -5,6 +5,9 @@
 
 /// This share of the places keeps its first ids.
 const FIXED_SHARE: f32 = 0.5;
+/// One prompt may take this share of the others. The rest then keep the tokens of earlier replies, which foretell
+/// more than a long prompt's oldest tokens do.
+const PROMPT_SHARE: f32 = 0.5;
 
 pub struct Places {
     tokens: Vec<u32>,
@@ -34,7 +37,7 @@ impl Places {
 
     /// Gives places to `tokens`, and calls `put` for each that is new. If they are too many, the last come first.
     pub fn add(&mut self, tokens: &[u32], mut put: impl FnMut(usize, u32)) {
-        let mut room = self.tokens.len() - self.fixed;
+        let mut room = ((self.tokens.len() - self.fixed) as f32 * PROMPT_SHARE) as usize;
         let mut wanted = std::collections::HashSet::new();
         let mut missing = vec![];
         for &token in tokens.iter().rev().filter(|&&token| token as usize >= self.fixed) {
@@ -87,7 +90,15 @@ mod tests {
             places.add(&tokens, |place, token| device[place] = token);
             let listed: HashSet<u32> = device.iter().copied().collect();
             assert_eq!((&places.tokens, listed.len()), (&device, 32));
-            assert!((0..16).chain(tokens.into_iter().rev().take(16)).all(|token| listed.contains(&token)));
+            assert!((0..16).chain(tokens.into_iter().rev().take(8)).all(|token| listed.contains(&token)));
         }
+    }
+
+    #[test]
+    fn a_replys_token_outlasts_a_long_prompt() {
+        let mut places = Places::new(32, 200);
+        places.add(&[199], |_, _| {});
+        places.add(&(50..150).collect::<Vec<u32>>(), |_, _| {});
+        assert!(places.tokens.contains(&199));
     }
 }
