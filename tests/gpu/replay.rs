@@ -21,8 +21,9 @@ use thor_model::steps::{Machine, StepReplay, Work, accepted_row};
 
 use crate::Bench;
 
-/// ptxas may merge loads, or move one into the branch that needs it.
-const MOST_SAVED_BYTES: usize = 32 << 10;
+/// ptxas may merge loads, or move one into the branch that needs it. And the replay cannot know the format of a
+/// convolution's log, so it loads both.
+const MOST_DIFFERENT_BYTES: usize = 32 << 10;
 
 pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
     let smaller = json!({ "hidden_size": 256, "intermediate_size": 384, "vocab_size": 600, "linear_num_key_heads": 2, "linear_num_value_heads": 6 });
@@ -64,10 +65,10 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
             let name = &machine.artifact.manifest.kernels[replayed.kernel].name;
             let (counts, traffic) = (replayed.counts, simulated.all);
             let launch = format!("{name} of {rows} rows: {counts:?}, {traffic:?}");
-            let saved = traffic.total_bytes_loaded.checked_sub(counts.loaded_bytes as usize).expect(&launch);
-            assert!(saved <= MOST_SAVED_BYTES, "{launch}");
+            let difference = (counts.loaded_bytes as usize).abs_diff(traffic.total_bytes_loaded);
+            assert!(difference <= MOST_DIFFERENT_BYTES, "{launch}");
             compared += 1;
-            exact += usize::from(saved == 0);
+            exact += usize::from(difference == 0);
             // With few rows, several lanes of DeltaNet store the same result.
             if rows <= MAX_TREE_ROWS && name == "gated-delta" {
                 assert!(counts.stored_bytes as usize >= traffic.distinct_bytes_written, "{launch}");

@@ -95,6 +95,22 @@ fn a_version_2_artifact_still_takes_forests() {
 }
 
 #[test]
+fn a_version_3_artifact_still_defers_its_head_and_its_commits() {
+    let path = fixtures::path("formats/v3-thor.eitri");
+    assert_eq!(Artifact::open(&path).unwrap().format_version(), 3);
+    let on_thor = |command: &str, flags: &str| {
+        succeed(&mut simulated("sm_110", &[], runner().arg(command).arg(&path).args(flags.split(' ')))).0
+    };
+    assert!(
+        on_thor("verify", "--prefill-rows 65 --context 0 --repeats 1")
+            .contains("kernels match the interpreter")
+    );
+    let [drafted, plain] = ["mtp --draft-head deferred --draft-nodes 8", "off"]
+        .map(|draft| on_thor("run", &format!("-p Hello --max-tokens 8 --context 128 --draft {draft}")));
+    assert!(drafted == plain && plain.len() >= 8, "{drafted:?} and {plain:?}");
+}
+
+#[test]
 fn a_version_1_disk_cache_still_resumes() {
     let artifact = fixtures::path("formats/v1.eitri");
     let folder = fixtures::copy_of("formats/v1-cache");

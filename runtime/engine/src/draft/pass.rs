@@ -142,10 +142,11 @@ mod tests {
     #[test]
     fn only_shared_ancestors_that_lie_in_place_lose_their_rows() {
         // Nodes 1 and 2 are a chain. The branches 3, 5, 7, 8 and 4, 6 follow that.
-        let node = |parent| Node { parent, hidden: Some(0), ..Node::default() };
         let mut tree = Tree::default();
-        tree.nodes.push(node(None));
-        tree.nodes.extend([0, 1, 2, 2, 3, 4, 5, 7].map(Some).map(node));
+        tree.nodes = vec![Node::default(); 9];
+        for (node, parent) in tree.nodes[1..].iter_mut().zip([0, 1, 2, 2, 3, 4, 5, 7]) {
+            (node.parent, node.hidden) = (Some(parent), Some(0));
+        }
         let passes: [(&[usize], usize); 7] = [
             (&[1], 0),
             (&[1, 2], 1),
