@@ -120,6 +120,11 @@ impl<'k> VisitView<'k> {
         (self.flags & usize::from(flag)).ne(0)
     }
 
+    /// Whether it has just these flags.
+    pub fn has_only(self, flags: u16) -> Int<'k> {
+        self.flags.eq(usize::from(flags))
+    }
+
     /// The `index`-th of the rows that it takes.
     pub fn taken(self, index: Int<'k>) -> Int<'k> {
         match self.taken {
@@ -201,9 +206,8 @@ impl<'k> SegmentView<'k> {
         first..first + (self.segment + offset_of!(Segment, visit_count)).index()
     }
 
-    /// The words of a visit's record. One beyond the last repeats that.
+    /// The words of a visit's record.
     pub fn visit_record(self, index: Int<'k>) -> Int<'k> {
-        let index = index.min(self.visits().end - 1);
         let visit = self.descriptor + offset_of!(Descriptor, visits) + index * size_of::<Visit>();
         visit.ints(32, size_of::<Visit>() / size_of::<u32>())
     }
@@ -224,11 +228,14 @@ impl<'k> SegmentView<'k> {
         self.next_kv_index + (row - self.first_row)
     }
 
+    pub fn snapshot_count(self) -> Int<'k> {
+        (self.segment + offset_of!(Segment, snapshot_count)).index()
+    }
+
     /// Visits the row and the state slot of each snapshot.
     pub fn each_snapshot(self, visit: impl FnOnce(Int<'k>, Int<'k>)) {
         let k = self.segment.k;
-        let count = (self.segment + offset_of!(Segment, snapshot_count)).index();
-        k.each(k.index(0)..count, |index| {
+        k.each(k.index(0)..self.snapshot_count(), |index| {
             let snapshot = self.segment + offset_of!(Segment, snapshots) + index * size_of::<Snapshot>();
             visit(
                 (snapshot + offset_of!(Snapshot, row)).index(),

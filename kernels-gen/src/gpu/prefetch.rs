@@ -49,12 +49,25 @@ pub fn stripe<'k>(f: &Frame<'k>, index: Int<'k>) {
     });
 }
 
-/// Asks for one of `count` stripes that cover the span, or as much of it as stripes of `most_bytes` do.
-pub fn paced<'k>(f: &Frame<'k>, index: Int<'k>, count: Int<'k>, most_bytes: usize) {
-    let Some((start, len)) = span(f) else { return };
-    let quarter =
-        (len / (count * (4 * LINE_BYTES)) * LINE_BYTES).min(most_bytes / 3 / LINE_BYTES * LINE_BYTES);
-    f.k.when(quarter.gt(0), || tcgen05::prefetch(start + index * quarter * 4, quarter * 3));
+/// A kernel's stripes, when their number depends on the step.
+#[derive(Clone, Copy)]
+pub struct Pace<'k> {
+    /// Where the span starts, and a quarter of the distance between two stripes.
+    stripes: Option<(Ptr<'k>, Int<'k>)>,
+}
+
+impl<'k> Pace<'k> {
+    /// So many stripes cover the span, or as much of it as stripes of `most_bytes` do.
+    pub fn new(f: &Frame<'k>, count: Int<'k>, most_bytes: usize) -> Self {
+        let most_lines = most_bytes / 3 / LINE_BYTES;
+        let quarter = |len: Int<'k>| (len / (count * (4 * LINE_BYTES))).min(most_lines) * LINE_BYTES;
+        Self { stripes: span(f).map(|(start, len)| (start, quarter(len))) }
+    }
+
+    pub fn ask(self, index: Int<'k>) {
+        let Some((start, quarter)) = self.stripes else { return };
+        start.k.when(quarter.gt(0), || tcgen05::prefetch(start + index * quarter * 4, quarter * 3));
+    }
 }
 
 /// Has each block of a short kernel ask for its share of all stripes at once.

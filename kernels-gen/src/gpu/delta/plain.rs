@@ -29,7 +29,9 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             rows: segment.pending(),
             updates: Log::of_step_before(f, STATE, shape).updates(head, head),
         };
-        panel.run(Streams { queries, values, betas, overlaps: None, updates, out }, pending, |_| {});
+        let streams =
+            Streams { queries, values, betas, overlaps: None, updates, out, inputs_are_shared: false };
+        panel.run(streams, pending, |_| {});
 
         let column = f.lane * VECTOR_FLOATS;
         f.k.when(segment.is_tree() & panel.first_column.eq(0) & column.lt(shape.key_dim), || {

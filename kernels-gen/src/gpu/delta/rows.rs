@@ -14,6 +14,7 @@ use crate::emit::{Float, Int, Ptr};
 use crate::gpu::activations::Floats;
 use crate::gpu::conv::Convolution;
 use crate::gpu::frame::Frame;
+use crate::gpu::prefetch::Pace;
 use crate::gpu::ptx::{self, VECTOR_FLOATS, WARP};
 use crate::gpu::{Bucket, Stage, Stages, prefetch};
 use crate::math::exp;
@@ -59,6 +60,7 @@ pub fn stages(mixer: Mixer, bucket: Bucket) -> Stages {
                     segment: f.segment(task / key_heads),
                     key_head,
                     staged,
+                    is_staged_in_shared_memory: fits,
                     pending,
                     out,
                 });
@@ -78,6 +80,7 @@ struct Task<'f, 'k> {
     key_head: Int<'k>,
     /// A row has the key head's own columns, then its group's decays and betas, and then `q·k`.
     staged: Floats<'k>,
+    is_staged_in_shared_memory: bool,
     /// The pending updates, side by side, if they fit: the key, the group's corrections and then its decays.
     pending: Option<Floats<'k>>,
     out: Floats<'k>,
@@ -160,6 +163,7 @@ impl<'f, 'k> Task<'f, 'k> {
             overlaps: Some(self.overlaps()),
             updates: Updates { keys: self.staged.starting_at(shape.key_dim), decays, corrections: values },
             out: self.out.starting_at(self.head(member) * shape.value_dim),
+            inputs_are_shared: self.is_staged_in_shared_memory,
         }
     }
 
@@ -231,19 +235,18 @@ impl<'f, 'k> Task<'f, 'k> {
         let warps = f.threads / WARP;
         self.each_channel(|channel| self.convolution().advance(channel));
         ptx::sync_warp(f.k);
+        let visits = segment.visits();
+        let visit_count = visits.end - visits.start;
+        let stripes = visit_count * (panels.div_ceil(warps) * mixer.key_heads);
+        let pace = Pace::new(f, stripes, VISIT_BYTES);
         f.spread_warps(panels, |index| {
             let panel = shape.panel(f, STATE, segment, key_head * panels + index);
             let member = index / shape.panels();
-            let visits = segment.visits();
-            let visit_count = visits.end - visits.start;
             panel.run(self.streams(member), self.pending(member), |visit| {
                 // The first sequence asks, and its warps take turns, so that none falls behind.
                 let turn = index / warps * visit_count + visit;
-                let stripes = visit_count * (panels.div_ceil(warps) * mixer.key_heads);
                 f.k.when(visits.start.eq(0), || {
-                    prefetch::in_one_thread(f, visit % warps, || {
-                        prefetch::paced(f, turn * mixer.key_heads + key_head, stripes, VISIT_BYTES)
-                    });
+                    prefetch::in_one_thread(f, visit % warps, || pace.ask(turn * mixer.key_heads + key_head));
                 });
             });
         });

@@ -29,6 +29,8 @@ pub struct Streams<'k> {
     /// The rule writes their corrections, which may replace the values.
     pub updates: Updates<'k>,
     pub out: Floats<'k>,
+    /// Addresses in shared memory are short, which leaves registers to spare.
+    pub inputs_are_shared: bool,
 }
 
 /// What the committed state still lacks: some rows of these updates.
@@ -71,11 +73,12 @@ impl<'k> Panel<'_, 'k> {
                 self.store(segment.state_slot(), tiles(&committed))
             });
         }
-        let is_chain = segment.is_chain();
-        let len = committed.len();
         let visits = if f.bucket.is_prefill() { k.index(0)..segment.row_count + 1 } else { segment.visits() };
+        let may_be_plain = segment.snapshot_count().eq(0) & k.truth(x.inputs_are_shared);
+        let len = committed.len();
         // Each visit loads the next one's record, and hands it on after the two copies.
-        let record = |index: Int<'k>| segment.visit_record(index).as_floats();
+        let last_visit = visits.end - 1;
+        let record = |index: Int<'k>| segment.visit_record(index.min(last_visit)).as_floats();
         let start = [&committed[..], &committed, &[record(visits.start)]].concat();
         let last = k.fold(visits, 1, &start, |index, carried| {
             let (state, spare) = carried[..2 * len].split_at(len);
@@ -83,21 +86,40 @@ impl<'k> Panel<'_, 'k> {
             let visit = if f.bucket.is_prefill() { segment.visit_of_chain(index) } else { planned };
             let next = record(index + 1);
             before_visit(index);
-            let state = k.update_when(visit.has(Visit::RESTORES), state, || {
-                self.replay(spare, visit.replayed, x.updates)
-            });
-            let state = k.update_when(visit.has(Visit::APPLIES), &state, || {
-                let state = self.apply(&state, visit.applied, x.updates);
-                k.when(is_chain, || self.take_snapshots(&state, visit.applied));
+            // Most visits just go one row deeper. With no branch between the two halves, their waits overlap.
+            let is_plain = visit.has_only(Visit::APPLIES | Visit::TAKES) & may_be_plain;
+            let state = k.update_when(is_plain, state, || {
+                let state = self.apply(state, visit.applied, x.updates);
+                self.take(&state, x, visit);
                 state
             });
-            let spare = k.update_when(visit.has(Visit::SAVES), spare, || {
-                state.iter().map(|&x| ptx::settled(x)).collect()
-            });
-            k.when(visit.has(Visit::TAKES), || self.take(&state, x, visit));
-            [state, spare, vec![next]].concat()
+            let copies = [&state, spare].concat();
+            let copies = k.update_when(is_plain.eq(0), &copies, || self.visit(&state, spare, x, visit));
+            [copies, vec![next]].concat()
         });
-        k.when(is_chain, || self.store(segment.state_slot(), tiles(&last[..len])));
+        k.when(segment.is_chain(), || self.store(segment.state_slot(), tiles(&last[..len])));
+    }
+
+    /// Does all that a visit's flags ask, and gives the state and then the spare copy.
+    fn visit(
+        self,
+        state: &[Float<'k>],
+        spare: &[Float<'k>],
+        x: Streams<'k>,
+        visit: VisitView<'k>,
+    ) -> Vec<Float<'k>> {
+        let k = self.f.k;
+        let state = k
+            .update_when(visit.has(Visit::RESTORES), state, || self.replay(spare, visit.replayed, x.updates));
+        let state = k.update_when(visit.has(Visit::APPLIES), &state, || {
+            let state = self.apply(&state, visit.applied, x.updates);
+            k.when(self.segment.is_chain(), || self.take_snapshots(&state, visit.applied));
+            state
+        });
+        let spare = k
+            .update_when(visit.has(Visit::SAVES), spare, || state.iter().map(|&x| ptx::settled(x)).collect());
+        k.when(visit.has(Visit::TAKES), || self.take(&state, x, visit));
+        [state, spare].concat()
     }
 
     /// Where one of a row's corrections lies. A long chain needs only its latest, and goes round in the table.
