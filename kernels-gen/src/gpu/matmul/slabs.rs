@@ -190,9 +190,12 @@ impl<'a, 'k> Block<'a, 'k> {
         let t = self.tiling;
         let row_tiles = if t.bands == 1 { self.rows.min(1) } else { self.rows.div_ceil(self.x.rows) };
         f.each_task(row_tiles * t.column_tiles(), |task| {
-            let row_tile = task % row_tiles;
+            let turn = task / f.blocks;
+            // The last row tile is shorter. A block that always took it would run ahead of its neighbours.
+            let rotation = (f.blocks % row_tiles).eq(0).select(turn, 0);
+            let row_tile = (task + rotation) % row_tiles;
             body(Tile {
-                turn: task / f.blocks,
+                turn,
                 first_band: task / row_tiles * t.bands,
                 row_tile,
                 rows: (self.rows - row_tile * self.x.rows).min(self.x.rows),
