@@ -150,20 +150,34 @@ impl<'a> Study<'a> {
 
     /// Replays a sample of the very steps that the engine took, which shows what the table's shortcuts cost.
     pub fn print_table_error(&self, outcome: &Outcome) -> Result<()> {
-        let samples = &outcome.ledger.samples;
         let replay = |Sample { work, step, .. }: &Sample| {
             Ok(StepReplay::new(&self.table.machine, step, 1, FITTED).times(*work)?.total())
         };
-        let replayed: Vec<f64> = samples.par_iter().map(replay).collect::<Result<_>>()?;
-        let errors =
-            samples.iter().zip(&replayed).map(|(sample, replayed)| (sample.seconds / replayed - 1.0).abs());
-        let booked: f64 = samples.iter().map(|sample| sample.seconds).sum();
         println!(
-            "Over {} sampled steps, the table is off by {:+.1}% in all, and by at most {:.1}% for one",
-            samples.len(),
-            100.0 * (booked / replayed.iter().sum::<f64>() - 1.0),
-            100.0 * errors.fold(0.0, f64::max)
+            "| Phase | Sampled steps | The table's error in all | At most, for one |\n|---|---|---|---|"
         );
+        let mut seconds = outcome.ledger.seconds;
+        for phase in Phase::ALL {
+            let samples: Vec<&Sample> =
+                outcome.ledger.samples.iter().filter(|sample| sample.phase == phase).collect();
+            if samples.is_empty() {
+                continue;
+            }
+            let booked: Vec<f64> = samples.iter().map(|sample| sample.seconds).collect();
+            let replayed: Vec<f64> = samples.into_par_iter().map(replay).collect::<Result<_>>()?;
+            let ratio = booked.iter().sum::<f64>() / replayed.iter().sum::<f64>();
+            let errors =
+                booked.iter().zip(&replayed).map(|(booked, replayed)| (booked / replayed - 1.0).abs());
+            println!(
+                "| {} | {} | {:+.1}% | {:.1}% |",
+                phase.name(),
+                booked.len(),
+                100.0 * (ratio - 1.0),
+                100.0 * errors.fold(0.0, f64::max)
+            );
+            seconds += outcome.ledger.account(phase).kernels.total() * (ratio.recip() - 1.0);
+        }
+        println!("\nWithout those errors a turn takes {:.0} ms\n", seconds * 1e3 / self.turns.len() as f64);
         Ok(())
     }
 }

@@ -51,7 +51,7 @@ enum Cli {
         /// Any tokenizer.json that has <|im_start|> and <|im_end|>
         #[arg(long, value_name = "FILE")]
         tokenizer: PathBuf,
-        /// Add the switches, the curve over acceptance, the range, and a check of the table of steps
+        /// Add a check of the table of steps, the switches, the curve over acceptance and the range
         #[arg(long)]
         all: bool,
     },
@@ -103,10 +103,10 @@ fn run(cli: Cli) -> Result<()> {
             study.print_record();
             let outcome = study.print_turn()?;
             if all {
+                study.print_table_error(&outcome)?;
                 study.print_switches()?;
                 study.print_curve()?;
                 study.print_range()?;
-                study.print_table_error(&outcome)?;
             }
             Ok(())
         }

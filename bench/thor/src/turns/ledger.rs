@@ -29,6 +29,15 @@ impl Phase {
             Self::Server => "Server and cache",
         }
     }
+
+    /// One step of so many is a sample. They are primes, so that the samples do not fall into step with the rounds.
+    fn sampling_period(self) -> usize {
+        match self {
+            Self::Draft => 503,
+            Self::Verify => 251,
+            _ => 31,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,6 +52,7 @@ pub struct Account {
 /// A step that the engine took, with the time that was booked for it.
 #[derive(Clone)]
 pub struct Sample {
+    pub phase: Phase,
     pub work: Work,
     pub step: Step,
     pub seconds: f64,
@@ -62,15 +72,12 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn book_step(&mut self, phase: Phase, work: Work, step: &Step, times: Times) {
-        /// It is a prime, so that the samples do not fall into step with the rounds.
-        const SAMPLED_EVERY: usize = 251;
         self.book_kernels(phase, times);
         let account = self.accounts.entry(phase).or_default();
         account.steps += 1;
         account.rows += step.rows.len();
-        let period = if phase == Phase::Draft { 10 * SAMPLED_EVERY } else { SAMPLED_EVERY };
-        if account.steps.is_multiple_of(period) {
-            self.samples.push(Sample { work, step: step.clone(), seconds: times.total() });
+        if account.steps.is_multiple_of(phase.sampling_period()) {
+            self.samples.push(Sample { phase, work, step: step.clone(), seconds: times.total() });
         }
     }
 
