@@ -13,8 +13,9 @@ use eitri_tests::fixtures::W4A4;
 use eitri_tests::models::{compile, slice_of_the_27b};
 use eitri_tests::random;
 use eitri_tests::runners::{Compiled, Runner};
-use gpu_sim::Counters;
+use gpu_sim::Traffic;
 use gpu_sim::driver::COUNTERS_VARIABLE;
+use serde::Deserialize;
 use serde_json::json;
 use thor_model::constants::FITTED;
 use thor_model::steps::{Machine, StepReplay, Work, accepted_row};
@@ -24,6 +25,14 @@ use crate::Bench;
 /// ptxas may merge loads, or move one into the branch that needs it. And the replay cannot know the format of a
 /// convolution's log, so it loads both.
 const MOST_DIFFERENT_BYTES: usize = 32 << 10;
+
+/// One line of the simulator's log.
+#[derive(Deserialize)]
+struct Simulated {
+    grid: [usize; 3],
+    #[serde(flatten)]
+    all: Traffic,
+}
 
 pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
     let smaller = json!({ "hidden_size": 256, "intermediate_size": 384, "vocab_size": 600, "linear_num_key_heads": 2, "linear_num_value_heads": 6 });
@@ -47,18 +56,18 @@ pub fn the_machine_code_moves_what_the_ptx_moves(bench: Bench) {
         // Reading finishes the commit, and waits for it.
         compiled.program.read(eitri_device::Place::Slot(0), &mut vec![]).unwrap();
         let log = fs::read_to_string(env::var(COUNTERS_VARIABLE).unwrap()).unwrap();
-        let mut simulated: Vec<Counters> =
+        let mut simulated: Vec<Simulated> =
             log.lines().skip(seen).map(|line| serde_json::from_str(line).unwrap()).collect();
         seen += simulated.len();
 
         // The simulator knows no kernel's registers, so it may start fewer blocks than Thor would.
         let mut replay = StepReplay::new(&machine, &step, 1, FITTED);
-        let mut replayed = replay.launches_within(Work::Model, |index| simulated[index].blocks).unwrap();
+        let mut replayed = replay.launches_within(Work::Model, |index| simulated[index].grid[0]).unwrap();
         if is_tree {
             simulated.drain(..replayed.len());
             let commit = &simulated[replayed.len()..];
             replayed
-                .extend(replay.launches_within(Work::DeferredCommit, |index| commit[index].blocks).unwrap());
+                .extend(replay.launches_within(Work::DeferredCommit, |index| commit[index].grid[0]).unwrap());
         }
         assert_eq!(replayed.len(), simulated.len());
         for (replayed, simulated) in replayed.iter().zip(simulated) {

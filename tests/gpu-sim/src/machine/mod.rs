@@ -155,7 +155,7 @@ impl Gpu {
             instruction_limit: *instruction_limit,
         };
         let result = grid.run(random).and_then(|()| grid.state.accesses.judge(grid.state.global));
-        let counters = Counters { blocks: volume(launch.grid) as usize, ..self.memory.take_counters() };
+        let counters = self.memory.take_counters();
         result.map(|()| counters).map_err(|(block, problem)| {
             let place = [
                 coordinates(block, launch.grid),

@@ -24,8 +24,6 @@ pub struct Counters {
     pub all: Traffic,
     /// The size of each allocation that it touched, and that one's share.
     pub allocations: Vec<(usize, Traffic)>,
-    /// The size of its grid.
-    pub blocks: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
