@@ -52,21 +52,23 @@ pub fn stripe<'k>(f: &Frame<'k>, index: Int<'k>) {
 /// A kernel's stripes, when their number depends on the step.
 #[derive(Clone, Copy)]
 pub struct Pace<'k> {
-    /// Where the span starts, and a quarter of the distance between two stripes.
-    stripes: Option<(Ptr<'k>, Int<'k>)>,
+    start: Ptr<'k>,
+    /// A stripe is three times as long as this, and the gap after it once.
+    gap_bytes: Int<'k>,
 }
 
 impl<'k> Pace<'k> {
-    /// So many stripes cover the span, or as much of it as stripes of `most_bytes` do.
-    pub fn new(f: &Frame<'k>, count: Int<'k>, most_bytes: usize) -> Self {
-        let most_lines = most_bytes / 3 / LINE_BYTES;
-        let quarter = |len: Int<'k>| (len / (count * (4 * LINE_BYTES))).min(most_lines) * LINE_BYTES;
-        Self { stripes: span(f).map(|(start, len)| (start, quarter(len))) }
+    /// So many stripes cover the span, or as much of it as stripes of `most_bytes` do. A kernel that does not
+    /// prefetch has none.
+    pub fn new(f: &Frame<'k>, count: Int<'k>, most_bytes: usize) -> Option<Self> {
+        let (start, len) = span(f)?;
+        let gap_lines = (len / (count * (4 * LINE_BYTES))).min(most_bytes / 3 / LINE_BYTES);
+        Some(Self { start, gap_bytes: gap_lines * LINE_BYTES })
     }
 
     pub fn ask(self, index: Int<'k>) {
-        let Some((start, quarter)) = self.stripes else { return };
-        start.k.when(quarter.gt(0), || tcgen05::prefetch(start + index * quarter * 4, quarter * 3));
+        let Self { start, gap_bytes } = self;
+        start.k.when(gap_bytes.gt(0), || tcgen05::prefetch(start + index * gap_bytes * 4, gap_bytes * 3));
     }
 }
 

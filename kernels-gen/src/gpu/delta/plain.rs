@@ -29,8 +29,15 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             rows: segment.pending(),
             updates: Log::of_step_before(f, STATE, shape).updates(head, head),
         };
-        let streams =
-            Streams { queries, values, betas, overlaps: None, updates, out, inputs_are_shared: false };
+        let streams = Streams {
+            queries,
+            values,
+            betas,
+            overlaps: None,
+            updates,
+            out,
+            inputs_are_in_shared_memory: false,
+        };
         panel.run(streams, pending, |_| {});
 
         let column = f.lane * VECTOR_FLOATS;

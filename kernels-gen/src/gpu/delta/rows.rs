@@ -163,7 +163,7 @@ impl<'f, 'k> Task<'f, 'k> {
             overlaps: Some(self.overlaps()),
             updates: Updates { keys: self.staged.starting_at(shape.key_dim), decays, corrections: values },
             out: self.out.starting_at(self.head(member) * shape.value_dim),
-            inputs_are_shared: self.is_staged_in_shared_memory,
+            inputs_are_in_shared_memory: self.is_staged_in_shared_memory,
         }
     }
 
@@ -243,10 +243,11 @@ impl<'f, 'k> Task<'f, 'k> {
             let panel = shape.panel(f, STATE, segment, key_head * panels + index);
             let member = index / shape.panels();
             panel.run(self.streams(member), self.pending(member), |visit| {
+                let Some(pace) = pace else { return };
                 // The first sequence asks, and its warps take turns, so that none falls behind.
                 let turn = index / warps * visit_count + visit;
                 f.k.when(visits.start.eq(0), || {
-                    prefetch::in_one_thread(f, visit % warps, || pace.ask(turn * mixer.key_heads + key_head));
+                    f.in_one_thread_of(visit % warps, || pace.ask(turn * mixer.key_heads + key_head));
                 });
             });
         });

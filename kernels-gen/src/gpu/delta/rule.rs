@@ -29,8 +29,7 @@ pub struct Streams<'k> {
     /// The rule writes their corrections, which may replace the values.
     pub updates: Updates<'k>,
     pub out: Floats<'k>,
-    /// Addresses in shared memory are short, which leaves registers to spare.
-    pub inputs_are_shared: bool,
+    pub inputs_are_in_shared_memory: bool,
 }
 
 /// What the committed state still lacks: some rows of these updates.
@@ -74,7 +73,8 @@ impl<'k> Panel<'_, 'k> {
             });
         }
         let visits = if f.bucket.is_prefill() { k.index(0)..segment.row_count + 1 } else { segment.visits() };
-        let may_be_plain = segment.snapshot_count().eq(0) & k.truth(x.inputs_are_shared);
+        // The fast path below takes no snapshots. With the longer addresses of global memory, it would spill.
+        let has_fast_path = segment.snapshot_count().eq(0) & k.truth(x.inputs_are_in_shared_memory);
         let len = committed.len();
         // Each visit loads the next one's record, and hands it on after the two copies.
         let last_visit = visits.end - 1;
@@ -86,15 +86,15 @@ impl<'k> Panel<'_, 'k> {
             let visit = if f.bucket.is_prefill() { segment.visit_of_chain(index) } else { planned };
             let next = record(index + 1);
             before_visit(index);
-            // Most visits just go one row deeper. With no branch between the two halves, their waits overlap.
-            let is_plain = visit.has_only(Visit::APPLIES | Visit::TAKES) & may_be_plain;
-            let state = k.update_when(is_plain, state, || {
+            // Most visits only apply and take. With no branch between the two, their latencies overlap.
+            let is_fast = visit.has_only(Visit::APPLIES | Visit::TAKES) & has_fast_path;
+            let state = k.update_when(is_fast, state, || {
                 let state = self.apply(state, visit.applied, x.updates);
                 self.take(&state, x, visit);
                 state
             });
             let copies = [&state, spare].concat();
-            let copies = k.update_when(is_plain.eq(0), &copies, || self.visit(&state, spare, x, visit));
+            let copies = k.update_when(is_fast.eq(0), &copies, || self.visit(&state, spare, x, visit));
             [copies, vec![next]].concat()
         });
         k.when(segment.is_chain(), || self.store(segment.state_slot(), tiles(&last[..len])));

@@ -192,6 +192,7 @@ impl<'a, 'k> Block<'a, 'k> {
         f.each_task(row_tiles * t.column_tiles(), |task| {
             let turn = task / f.blocks;
             // The last row tile is shorter. A block that always took it would run ahead of its neighbours.
+            // Unless the row tiles divide the blocks evenly, a block's tasks change row tiles by themselves.
             let rotation = (f.blocks % row_tiles).eq(0).select(turn, 0);
             let row_tile = (task + rotation) % row_tiles;
             body(Tile {
