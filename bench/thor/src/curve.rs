@@ -157,14 +157,9 @@ impl<'a> Study<'a> {
             "| Phase | Sampled steps | The table's error in all | At most, for one |\n|---|---|---|---|"
         );
         let mut seconds = outcome.ledger.seconds;
-        for phase in Phase::ALL {
-            let samples: Vec<&Sample> =
-                outcome.ledger.samples.iter().filter(|sample| sample.phase == phase).collect();
-            if samples.is_empty() {
-                continue;
-            }
+        for (&phase, samples) in &outcome.ledger.samples {
             let booked: Vec<f64> = samples.iter().map(|sample| sample.seconds).collect();
-            let replayed: Vec<f64> = samples.into_par_iter().map(replay).collect::<Result<_>>()?;
+            let replayed: Vec<f64> = samples.par_iter().map(replay).collect::<Result<_>>()?;
             let ratio = booked.iter().sum::<f64>() / replayed.iter().sum::<f64>();
             let errors =
                 booked.iter().zip(&replayed).map(|(booked, replayed)| (booked / replayed - 1.0).abs());

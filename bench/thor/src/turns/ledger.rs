@@ -30,7 +30,7 @@ impl Phase {
         }
     }
 
-    /// One step of so many is a sample. They are primes, so that the samples do not fall into step with the rounds.
+    /// One step of so many is a sample. The periods are prime, so they do not fall into step with the rounds.
     fn sampling_period(self) -> usize {
         match self {
             Self::Draft => 503,
@@ -52,7 +52,6 @@ pub struct Account {
 /// A step that the engine took, with the time that was booked for it.
 #[derive(Clone)]
 pub struct Sample {
-    pub phase: Phase,
     pub work: Work,
     pub step: Step,
     pub seconds: f64,
@@ -66,8 +65,8 @@ pub struct Ledger {
     last_wait: f64,
     /// What the GPU did of one turn while the host began the next. The accounts have it, and `seconds` does not.
     pub overlap: f64,
-    /// A few of the steps, spread over the replay.
-    pub samples: Vec<Sample>,
+    /// A few of each phase's steps, spread over the replay.
+    pub samples: BTreeMap<Phase, Vec<Sample>>,
 }
 
 impl Ledger {
@@ -77,7 +76,8 @@ impl Ledger {
         account.steps += 1;
         account.rows += step.rows.len();
         if account.steps.is_multiple_of(phase.sampling_period()) {
-            self.samples.push(Sample { phase, work, step: step.clone(), seconds: times.total() });
+            let sample = Sample { work, step: step.clone(), seconds: times.total() };
+            self.samples.entry(phase).or_default().push(sample);
         }
     }
 
