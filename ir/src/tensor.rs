@@ -7,7 +7,9 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::number::{BLOCK, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, max_magnitude, round};
+use crate::number::{
+    BLOCK, Fp8, Granularity, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, max_magnitude, round,
+};
 use crate::{Format, Op, Type};
 
 /// This many elements are handled at a time, so that no whole tensor is copied as f32. It is a whole number
@@ -63,10 +65,7 @@ pub enum SourceTensor<'a> {
         seed: u64,
         bound: f32,
     },
-    Fp8 {
-        codes: &'a [u8],
-        scale: f32,
-    },
+    Fp8(Fp8<'a>),
     Nvfp4(Nvfp4<'a>),
 }
 
@@ -81,7 +80,7 @@ impl SourceTensor<'_> {
     /// Returns the tensor's format, if it is quantized already.
     pub fn format(&self) -> Option<Format> {
         match self {
-            Self::Fp8 { .. } => Some(Format::Fp8),
+            Self::Fp8(quantized) => Some(quantized.format()),
             Self::Nvfp4(_) => Some(Format::Nvfp4),
             _ => None,
         }
@@ -103,9 +102,7 @@ impl SourceTensor<'_> {
             Self::Stored { element: Element::Bf16, ref bytes } => {
                 decode(bytes, range, |bytes| bf16::from_le_bytes(bytes).into())
             }
-            Self::Fp8 { codes, scale } => {
-                codes[range].iter().map(|&code| e4m3::decode(code) * scale).collect()
-            }
+            Self::Fp8(ref quantized) => quantized.decode(range),
             Self::Nvfp4(ref quantized) => quantized.decode(range),
             Self::Random { seed, bound } => {
                 let mut values = Vec::with_capacity(range.len() + 2 * BLOCK);
@@ -134,10 +131,7 @@ impl SourceTensor<'_> {
 pub enum Tensor<'a> {
     /// It is rounded to the format as it is read.
     Dense(SourceTensor<'a>, Format),
-    Fp8 {
-        codes: Cow<'a, [u8]>,
-        scale: f32,
-    },
+    Fp8(Fp8<'a>),
     Nvfp4(Nvfp4<'a>),
     /// Each row has a scale of its own.
     Int8 {
@@ -164,17 +158,13 @@ impl<'a> Tensor<'a> {
     fn of_given(given: SourceTensor<'a>, ty: &Type) -> Option<Self> {
         let len = ty.shape().iter().product();
         let format = ty.format();
-        let greatest =
-            |codes: &[u8], mask: u8| e4m3::decode(codes.iter().fold(0, |max, code| max.max(code & mask)));
         let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
         let max = match given {
-            SourceTensor::Fp8 { codes, scale } if format == Format::Fp8 => {
-                return greatest(codes, !e4m3::SIGN)
-                    .is_finite()
-                    .then_some(Self::Fp8 { codes: codes.into(), scale });
+            SourceTensor::Fp8(quantized) if format == quantized.format() => {
+                return quantized.is_sound().then_some(Self::Fp8(quantized));
             }
             SourceTensor::Nvfp4(quantized) if format == Format::Nvfp4 => {
-                let top = greatest(&quantized.block_scales, u8::MAX);
+                let top = e4m3::decode(quantized.block_scales.iter().copied().fold(0, u8::max));
                 return (top.is_finite() && top.is_sign_positive()).then_some(Self::Nvfp4(quantized));
             }
             SourceTensor::Random { bound, .. } => bound,
@@ -182,10 +172,16 @@ impl<'a> Tensor<'a> {
         };
         Some(match format {
             Format::Fp8 => {
-                let scale = if max > 0.0 { max / e4m3::MAX } else { 1.0 };
+                let scale = Fp8::fitting_scale(max);
                 let encode = |chunk: Vec<f32>| chunk.into_iter().map(move |x| e4m3::encode(x / scale));
-                Self::Fp8 { codes: given.chunks(len).flat_map_iter(encode).collect::<Vec<_>>().into(), scale }
+                Self::Fp8(Fp8 {
+                    codes: given.chunks(len).flat_map_iter(encode).collect::<Vec<_>>().into(),
+                    scales: vec![scale],
+                    granularity: Granularity::Tensor,
+                    width: ty.width(),
+                })
             }
+            Format::BlockFp8 => Self::Fp8(Fp8::in_blocks(&given.values(0..len), ty.width())),
             Format::Nvfp4 => {
                 let tensor_scale = TensorScale::fitting(max);
                 let mut codes = vec![0; len / 2];
@@ -218,9 +214,7 @@ impl<'a> Tensor<'a> {
     pub fn values(&self, range: Range<usize>) -> Vec<f32> {
         match self {
             Self::Dense(dense, format) => round(&dense.values(range), *format, 1.0),
-            Self::Fp8 { codes, scale } => {
-                codes[range].iter().map(|&code| e4m3::decode(code) * scale).collect()
-            }
+            Self::Fp8(quantized) => quantized.decode(range),
             Self::Nvfp4(quantized) => quantized.decode(range),
             Self::Int8 { codes, .. } => {
                 range.map(|index| f32::from(codes[index]) * self.scale(index)).collect()
@@ -235,7 +229,7 @@ impl<'a> Tensor<'a> {
                 let codes: Vec<bf16> = dense.values(range).into_iter().map(bf16::from_f32).collect();
                 bytemuck::cast_slice(&codes).to_vec().into()
             }
-            Self::Fp8 { codes, .. } => codes[range].into(),
+            Self::Fp8(quantized) => quantized.codes[range].into(),
             Self::Int8 { codes, .. } => bytemuck::cast_slice(&codes[range]).into(),
             Self::Nvfp4(quantized) => quantized.codes[range.start / 2..range.end / 2].into(),
         }
@@ -249,12 +243,21 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// What the codes in this element's row are multiplied by.
+    /// The scale of the square block that an element of a `block-fp8` matrix lies in.
+    pub(crate) fn square_scale(&self, element: usize) -> f32 {
+        match self {
+            Self::Fp8(quantized) => quantized.scale(element),
+            _ => unreachable!("only FP8 has square blocks"),
+        }
+    }
+
+    /// What the sum over this element's row is multiplied by.
     pub(crate) fn scale(&self, element: usize) -> f32 {
         match self {
             Self::Int8 { scales, width, .. } => scales[element / width],
             Self::Dense(..) => 1.0,
-            Self::Fp8 { scale, .. } => *scale,
+            Self::Fp8(Fp8 { granularity: Granularity::Block, .. }) => 1.0,
+            Self::Fp8(quantized) => quantized.scale(element),
             Self::Nvfp4(quantized) => quantized.tensor_scale.multiplier(),
         }
     }

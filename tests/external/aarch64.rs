@@ -23,8 +23,8 @@ pub fn a_cpu_bundle_gives_the_golden_tokens(built: &Path) {
     let (folder, [runner, artifact]) = bundled(built, "--cpu neon --weights bf16");
     let server = Server::start_with(emulated(&runner), &artifact, &[]);
     for Case { name, ids, greedy: golden, .. } in Case::all() {
-        let reply = server.post(COMPLETIONS, &greedy(ids, golden.bf16.ids.len()));
-        assert_eq!(token_ids(&reply), golden.bf16.ids, "{name}");
+        let reply = server.post(COMPLETIONS, &greedy(ids, golden.first.ids.len()));
+        assert_eq!(token_ids(&reply), golden.first.ids, "{name}");
     }
 
     let for_x86 = fixtures::path("formats/v1.eitri");
@@ -70,6 +70,6 @@ pub fn a_thor_bundle_gives_the_golden_tokens(built: &Path) {
     command.args(["exec", "--arch", "sm_110", "--"]).arg(runner.get_program()).args(runner.get_args());
     let server = Server::start_with(command, &artifact, &["--context", "256", "--draft", "mtp"]);
     let case = Case::named("short");
-    let golden = case.greedy.bf16.ids;
+    let golden = case.greedy.first.ids;
     assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, golden.len()))), golden);
 }

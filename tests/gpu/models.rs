@@ -13,7 +13,7 @@ use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
 use eitri_tests::models::{compile, odd_hybrid};
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{CHUNK, Compiled, Runner};
-use eitri_tests::tensors::uneven_nvfp4;
+use eitri_tests::tensors::{row_scaled_fp8, uneven_nvfp4};
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
@@ -30,6 +30,15 @@ fn cases(bench: Bench) -> Vec<Case> {
 pub fn sixteen_bits_match_the_goldens(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(SIXTEEN));
     matches_the_goldens(&cases(bench), |entry| Compiled::load(&artifact, entry, 1), LOGIT_TOLERANCE);
+}
+
+pub fn block_fp8_matches_the_goldens(bench: Bench) {
+    let artifact = fixtures::compile(&fixtures::path("tiny-hybrid-fp8"), bench.options(SIXTEEN));
+    matches_the_goldens(
+        &Case::of("fp8", "fp8"),
+        |entry| Compiled::load(&artifact, entry, 1),
+        LOGIT_TOLERANCE,
+    );
 }
 
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
@@ -91,12 +100,14 @@ pub fn too_little_memory_is_refused(bench: Bench) {
     );
 }
 
-/// The checkpoints have mixed formats, every block scale that E4M3 has, and biases.
+/// The checkpoints have mixed formats, a scale for each row, every block scale that E4M3 has, and biases.
 pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
     let case = Case::named("short");
     let [(qwen2, qwen2_ids, _), (llama, llama_ids, _)] = ["qwen2", "llama"].map(fixtures::dense);
+    let [row_scaled, _] = row_scaled_fp8();
     for (folder, ids) in [
-        (uneven_nvfp4(), &case.ids[..]),
+        (row_scaled, &case.ids[..]),
+        (uneven_nvfp4(), &case.ids),
         (fixtures::copy_of("tiny-hybrid-mixed"), &case.ids),
         (qwen2, &qwen2_ids[..17]),
         (llama, &llama_ids[..17]),

@@ -118,7 +118,7 @@ impl Golden {
     }
 }
 
-/// A prompt for tiny-hybrid, with what transformers made of it.
+/// A prompt for a fixture, with what transformers made of it.
 #[derive(Deserialize)]
 pub struct Case {
     pub name: String,
@@ -127,11 +127,32 @@ pub struct Case {
     pub greedy: Variants,
     pub logit_positions: Vec<usize>,
     pub mtp_rows: Vec<usize>,
+    /// The folder under `golden/` that it comes from.
+    #[serde(skip)]
+    family: &'static str,
+    /// The variant of the model whose logits are expected.
+    #[serde(skip)]
+    pub variant: &'static str,
 }
 
 impl Case {
+    /// The cases of tiny-hybrid in bf16.
     pub fn all() -> Vec<Self> {
-        json("golden/expected.json")
+        Self::of(".", "bf16")
+    }
+
+    pub fn of(family: &'static str, variant: &'static str) -> Vec<Self> {
+        let cases: Vec<Self> = json(&format!("golden/{family}/expected.json"));
+        cases.into_iter().map(|case| Self { family, variant, ..case }).collect()
+    }
+
+    pub fn golden(&self) -> Golden {
+        Golden::open(&format!("{}/logits", self.family))
+    }
+
+    /// Only a family's first variant has them.
+    pub fn has_mtp_logits(&self) -> bool {
+        ["bf16", "fp8", "yarn"].contains(&self.variant)
     }
 
     pub fn named(name: &str) -> Self {
@@ -140,7 +161,7 @@ impl Case {
 
     /// The tokens that the golden logits were teacher-forced on.
     pub fn sequence(&self) -> Vec<u32> {
-        [&self.ids[..], &self.greedy.bf16.ids].concat()
+        [&self.ids[..], &self.greedy.first.ids].concat()
     }
 }
 

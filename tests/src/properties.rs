@@ -10,21 +10,24 @@ use eitri_ir::step::{Snapshot, Step};
 use eitri_ir::{DRAFT, Module, STEP};
 
 use crate::compare::assert_within;
-use crate::fixtures::{Case, Golden};
+use crate::fixtures::Case;
 use crate::random::{self, RandomWeights};
 use crate::runners::{CHUNK, Compiled, HIDDEN, LOGITS, Runner};
 
-/// Compares tiny-hybrid's logits, and its MTP layer's, with transformers'.
+/// Compares a fixture's logits, and its MTP layer's, with transformers'.
 pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R, tolerance: f32) {
-    let golden = Golden::open("logits");
     for case in cases {
+        let golden = case.golden();
         let check = |actual, name: &str| {
             let name = format!("{}.{name}", case.name);
             assert_within(actual, &golden.rows(&name), tolerance, &name);
         };
         let tokens = case.sequence();
         let (hidden, logits) = fresh(STEP).prefill(&tokens, &[CHUNK], &case.logit_positions);
-        check(&logits, "logits.bf16");
+        check(&logits, &format!("logits.{}", case.variant));
+        if !case.has_mtp_logits() {
+            continue;
+        }
 
         let mut draft = fresh(DRAFT);
         let mut done = 0;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -15,11 +15,14 @@ const FILE: &str = "model.safetensors";
 pub struct Tensors(pub BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>);
 
 impl Tensors {
-    /// A copy of an unsharded fixture, after `change`.
+    /// A copy of a fixture, in one file, after `change`.
     pub fn changed(fixture: &str, change: impl FnOnce(&mut Self)) -> TempDir {
         let folder = fixtures::copy_of(fixture);
         let mut tensors = Self::read(folder.path());
         change(&mut tensors);
+        for file in weight_files(folder.path()) {
+            fs::remove_file(file).unwrap();
+        }
         let views = tensors.0.iter().map(|(name, (dtype, shape, bytes))| {
             (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
         });
@@ -28,11 +31,17 @@ impl Tensors {
     }
 
     pub fn read(folder: &Path) -> Self {
-        let bytes = fs::read(folder.join(FILE)).unwrap();
-        let all = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
-        Self(
-            all.map(|(name, view)| (name, (view.dtype(), view.shape().into(), view.data().into()))).collect(),
-        )
+        let mut all = BTreeMap::new();
+        for file in weight_files(folder).filter(|file| file.extension().unwrap() == "safetensors") {
+            for (name, view) in SafeTensors::deserialize(&fs::read(file).unwrap()).unwrap().tensors() {
+                all.insert(name, (view.dtype(), view.shape().into(), view.data().into()));
+            }
+        }
+        Self(all)
+    }
+
+    pub fn set_floats(&mut self, name: &str, shape: &[usize], values: &[f32]) {
+        self.0.insert(name.into(), (Dtype::F32, shape.into(), bytemuck::cast_slice(values).into()));
     }
 
     pub fn bytes(&mut self, name: &str) -> &mut Vec<u8> {
@@ -40,7 +49,7 @@ impl Tensors {
     }
 
     pub fn set_scalar(&mut self, name: &str, value: f32) {
-        self.0.insert(name.into(), (Dtype::F32, vec![], value.to_le_bytes().into()));
+        self.set_floats(name, &[], &[value]);
     }
 
     pub fn scalar(&mut self, name: &str) -> f32 {
@@ -57,6 +66,44 @@ impl Tensors {
         assert!(!copies.is_empty());
         self.0.extend(copies);
     }
+}
+
+/// The shards, and any index.
+fn weight_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let files = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    files.filter(|file| file.file_name().to_string_lossy().contains(".safetensors")).map(|file| file.path())
+}
+
+/// tiny-hybrid-mixed with a scale for each row of its FP8 weights, as in unsloth's checkpoints, and then the same
+/// numbers in f32. The rows' scales span a factor of 3.
+pub fn row_scaled_fp8() -> [TempDir; 2] {
+    let table: Vec<f32> = fixtures::Golden::open("quant").flat("e4m3.decode_table");
+    [true, false].map(|stays_quantized| {
+        Tensors::changed("tiny-hybrid-mixed", |tensors| {
+            let is_fp8 = |name: &&String| name.ends_with(".weight") && tensors.0[*name].0 == Dtype::F8_E4M3;
+            let names: Vec<String> = tensors.0.keys().filter(is_fp8).cloned().collect();
+            for name in names {
+                let (_, shape, codes) = tensors.0[&name].clone();
+                let scale_name = format!("{name}_scale");
+                let scale = tensors.scalar(&scale_name);
+                let scales: Vec<f32> =
+                    (0..shape[0]).map(|row| scale * (0.5 + (row % 11) as f32 / 10.0)).collect();
+                tensors.0.remove(&name.replace(".weight", ".input_scale"));
+                if stays_quantized {
+                    tensors.set_floats(&scale_name, &[shape[0], 1], &scales);
+                } else {
+                    let decode =
+                        |(index, &code): (usize, &u8)| table[usize::from(code)] * scales[index / shape[1]];
+                    tensors.set_floats(
+                        &name,
+                        &shape,
+                        &codes.iter().enumerate().map(decode).collect::<Vec<_>>(),
+                    );
+                    tensors.0.remove(&scale_name);
+                }
+            }
+        })
+    })
 }
 
 /// tiny-hybrid in NVFP4, with a quantized MTP layer and head, with scales that differ between merged

@@ -41,7 +41,7 @@ fn a_bundle_has_what_a_device_needs_and_replaces_nothing() {
     let case = Case::named("short");
     let bundled = out.join("my 100% $model.eitri");
     let server = Server::start_with(Command::new(out.join("eitri-runner")), &bundled, &[]);
-    assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 8))), case.greedy.bf16.ids[..8]);
+    assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 8))), case.greedy.first.ids[..8]);
     assert_refused(&mut bundle(&bundled, runner().get_program(), &out), &["exists", "another --output"]);
     assert_eq!(names_in(&out).len(), 5);
 }

@@ -27,7 +27,7 @@ fn compile_then_run_gives_the_golden_reply() {
         "--max-tokens",
         "30",
     ]));
-    assert!(Case::named("short").greedy.bf16.text.starts_with(reply.trim_end()), "{reply}");
+    assert!(Case::named("short").greedy.first.text.starts_with(reply.trim_end()), "{reply}");
     assert!(
         reply.len() > 40 && figures.contains("prompt: 17 tokens") && figures.contains("tokens/s"),
         "{reply}{figures}"

@@ -14,7 +14,7 @@ fn a_runner_answers_as_the_goldens_and_the_server_do() {
     let options = Options::default().context(2048).threads(2).cache_memory(64 << 20);
     let mut runner = Runner::open(&artifact, options).unwrap();
     let case = Case::named("short");
-    assert_eq!(token_ids(&runner.complete(&greedy(&case.ids[..], 24)).unwrap()), case.greedy.bf16.ids[..24]);
+    assert_eq!(token_ids(&runner.complete(&greedy(&case.ids[..], 24)).unwrap()), case.greedy.first.ids[..24]);
 
     let tools = json!({ "tools": [bash()], "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 200 });
     let request = with(chat("List the tests."), tools);
@@ -32,7 +32,7 @@ fn a_runner_answers_as_the_goldens_and_the_server_do() {
     assert!(again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 100);
 
     let (answer, _) = succeed(example("ask").arg(&artifact).arg("List the tests."));
-    assert!(answer.starts_with(&case.greedy.bf16.text[..40]), "{answer}");
+    assert!(answer.starts_with(&case.greedy.first.text[..40]), "{answer}");
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn a_version_1_artifact_and_its_ir_text_still_work() {
         "--max-tokens",
         "8",
     ]));
-    assert!(reply.len() > 20 && case.greedy.bf16.text.starts_with(reply.trim_end()), "{reply}");
+    assert!(reply.len() > 20 && case.greedy.first.text.starts_with(reply.trim_end()), "{reply}");
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn the_runner_serves_the_golden_reply_on_both_targets() {
                 reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone(),
             )
         };
-        let golden = &case.greedy.bf16.ids;
+        let golden = &case.greedy.first.ids;
         let sequence = case.sequence();
         assert_eq!(reply(&case.ids, 0.0), (json!(golden[..4]), json!(0)));
         // This goes back to the snapshot, and samples from logits that the device must send.

@@ -101,5 +101,5 @@ fn the_server_gives_the_golden_reply_from_cubins() {
     let server = Server::start_with(simulated("sm_110", &flags, &runner()), &artifact, &["--context", "256"]);
     assert_eq!(server.warnings, [""; 0]);
     let case = Case::named("short");
-    assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 3))), case.greedy.bf16.ids[..3]);
+    assert_eq!(token_ids(&server.post(COMPLETIONS, &greedy(case.ids, 3))), case.greedy.first.ids[..3]);
 }

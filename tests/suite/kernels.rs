@@ -42,7 +42,7 @@ const CACHED: Tolerance = Tolerance { usual: 5e-3, outlier_share: 0.002, outlier
 fn widest_gap(format: Format) -> f32 {
     match format {
         Format::Nvfp4 => 2.0 / 6.0,
-        Format::Fp8 | Format::E4m3 => 1.0 / 8.0,
+        Format::Fp8 | Format::BlockFp8 | Format::E4m3 => 1.0 / 8.0,
         Format::Int8 | Format::Bf16 => 1.0 / 127.0,
         Format::F16 => 1.0 / 1024.0,
         Format::F32 => 0.0,
@@ -188,7 +188,8 @@ fn linears_alone_and_merged() {
         vec![b.linear("a", x, 200), b.linear("b", x, 6), b.linear("c", x, 48), b.linear("d", deep, 70)]
     });
     let heads = [DEFAULT, W4A16].map(|precision| Precision { weights: Format::Int8, ..precision });
-    for precision in ALL.into_iter().chain(heads) {
+    let blocks = Precision { weights: Format::BlockFp8, ..W4A16 };
+    for precision in ALL.into_iter().chain(heads).chain([blocks]) {
         check(&module, precision, "quantize linear matmul", TIGHT);
     }
 }

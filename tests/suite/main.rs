@@ -15,6 +15,7 @@ mod embedding;
 mod exactness;
 mod fleet;
 mod formats;
+mod fp8;
 mod fuzz;
 mod golden;
 mod gpu_commands;

@@ -66,7 +66,7 @@ fn a_full_queue_answers_429_until_a_client_leaves() {
     server.await_metric("requests_running", 0.0);
     assert_eq!(
         token_ids(&server.post(COMPLETIONS, &greedy("def", 2))),
-        Case::named("one_token").greedy.bf16.ids[..2]
+        Case::named("one_token").greedy.first.ids[..2]
     );
 }
 

@@ -14,11 +14,11 @@ fn completions_give_the_golden_tokens() {
     assert_eq!(server.get("/v1/models").1["data"][0]["id"], "tiny-hybrid");
     for case in Case::all() {
         // Logits may be off by 0.1, so a closer call than twice that proves nothing.
-        let certain = case.greedy.bf16.margins.iter().take_while(|&&margin| margin > 0.2).count();
+        let certain = case.greedy.first.margins.iter().take_while(|&&margin| margin > 0.2).count();
         for prompt in [json!(case.text), json!(case.ids), json!([case.ids])] {
             let reply = server.post(COMPLETIONS, &greedy(prompt, certain));
             assert_eq!(reply["prompt_token_ids"], json!(case.ids));
-            assert_eq!(token_ids(&reply), case.greedy.bf16.ids[..certain], "{}", case.name);
+            assert_eq!(token_ids(&reply), case.greedy.first.ids[..certain], "{}", case.name);
             assert_eq!(reply["choices"][0]["finish_reason"], "length");
             assert_eq!(reply["usage"]["total_tokens"], case.ids.len() + certain);
         }
@@ -33,7 +33,7 @@ fn a_chat_uses_the_template_and_streams_what_it_would_send_whole() {
     let content = whole["choices"][0]["message"]["content"].as_str().unwrap();
     assert_eq!(whole["prompt_token_ids"], json!(case.ids));
     assert!(
-        content.starts_with(&case.greedy.bf16.text[..40]) && content.ends_with("</tool_call>"),
+        content.starts_with(&case.greedy.first.text[..40]) && content.ends_with("</tool_call>"),
         "{content}"
     );
     assert_eq!(
@@ -147,7 +147,7 @@ fn logprobs_are_those_of_transformers_whole_and_streamed() {
         .flat_map(|entry| serde_json::from_value::<Vec<u8>>(entry["bytes"].clone()).unwrap())
         .collect();
     assert_eq!(bytes, reply["choices"][0]["message"]["content"].as_str().unwrap().as_bytes());
-    for (entry, margin) in entries.iter().zip(&case.greedy.bf16.margins) {
+    for (entry, margin) in entries.iter().zip(&case.greedy.first.margins) {
         let top = [0, 1, 2].map(|rank| entry["top_logprobs"][rank]["logprob"].as_f64().unwrap());
         assert!(
             entry["logprob"] == top[0]
@@ -180,7 +180,7 @@ fn logprobs_are_those_of_transformers_whole_and_streamed() {
 fn the_checkpoint_gives_the_defaults_and_the_stop_tokens() {
     let folder = fixtures::copy_of("tiny-hybrid");
     let case = Case::named("short");
-    let golden = case.greedy.bf16.ids;
+    let golden = case.greedy.first.ids;
     let defaults = json!({ "eos_token_id": [2034, golden[2]], "temperature": 50.0, "top_k": 1 });
     fs::write(folder.path().join("generation_config.json"), defaults.to_string()).unwrap();
     let server = Server::start(&fixtures::compile(folder.path(), fixtures::options(SIXTEEN)), &[]);

@@ -96,12 +96,12 @@ fn stop_strings_end_the_answer_and_not_the_reasoning() {
 fn biases_and_stop_tokens_steer_the_reply() {
     let server = serve(SIXTEEN, &[]);
     let case = Case::named("short");
-    let golden = &case.greedy.bf16.ids;
+    let golden = &case.greedy.first.ids;
     let ask = |more: Value| server.post(COMPLETIONS, &with(greedy(case.ids.clone(), 4), more));
     assert_eq!(token_ids(&ask(json!({ "logit_bias": { "77": 100 } }))), [77; 4]);
     assert_ne!(token_ids(&ask(json!({ "logit_bias": [[golden[0], false]] })))[0], golden[0]);
     // A bias just above the golden margin changes the token, and one just below it does not.
-    let margin = case.greedy.bf16.margins[0];
+    let margin = case.greedy.first.margins[0];
     let first = |bias: f32| token_ids(&ask(json!({ "logit_bias": { golden[0].to_string(): -bias } })))[0];
     assert!(first(margin - 0.2) == golden[0] && first(margin + 0.2) != golden[0]);
 

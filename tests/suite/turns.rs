@@ -74,7 +74,7 @@ fn a_turn_starts_with_its_prompt_and_its_cached_tokens() {
     let again = run(&mut served, greedy(Input::Tokens(case.ids.clone())));
     assert_eq!((&first.prompt, &again.prompt), (&case.ids, &case.ids));
     assert_eq!([first.cached_tokens, again.cached_tokens], [0, case.ids.len() - 1]);
-    assert!(first.answer.content.starts_with(&case.greedy.bf16.text[..40]) && again.answer == first.answer);
+    assert!(first.answer.content.starts_with(&case.greedy.first.text[..40]) && again.answer == first.answer);
 }
 
 #[test]

@@ -17,8 +17,11 @@ pub enum Format {
     Bf16,
     F16,
     E4m3,
-    /// E4M3 elements, and an f32 scale for the tensor.
+    /// E4M3 elements, and an f32 scale for the tensor, or for each row of a weight.
     Fp8,
+    /// A matrix of E4M3 elements, with an f32 scale for each square block.
+    #[serde(rename = "block-fp8")]
+    BlockFp8,
     /// Integers within ±127, with an f32 scale for each block of activations, or row of a weight.
     Int8,
     /// E2M1 elements, an E4M3 scale for each block and an f32 scale for the tensor.
@@ -30,7 +33,7 @@ impl Format {
         match self {
             Self::F32 => 32,
             Self::Bf16 | Self::F16 => 16,
-            Self::E4m3 | Self::Fp8 | Self::Int8 => 8,
+            Self::E4m3 | Self::Fp8 | Self::BlockFp8 | Self::Int8 => 8,
             Self::Nvfp4 => 4,
         }
     }

@@ -8,7 +8,7 @@
 
 use std::collections::HashSet;
 
-use super::{Function, Module, Node, Op, Type, Value};
+use super::{Format, Function, Module, Node, Op, Type, Value};
 use crate::list;
 use crate::number::BLOCK;
 
@@ -83,6 +83,10 @@ fn check_shapes(function: &Function, values: &[Value]) -> Result<(), String> {
     for ty in function.types(values) {
         if ty.shape().iter().any(|dim| !(1..=MAX_DIMENSION).contains(dim)) {
             return Err(format!("the dimensions of {ty} must be between 1 and {MAX_DIMENSION}"));
+        }
+        let is_matrix = matches!(&ty, Type::Weight { shape, .. } if shape.len() > 1);
+        if ty.format() == Format::BlockFp8 && !is_matrix {
+            return Err(format!("{ty} is no matrix of weights, so it cannot have that format"));
         }
         if ty.format().has_blocks() && !ty.width().is_multiple_of(BLOCK) {
             return Err(format!("the last dimension of {ty} must be a multiple of {BLOCK}"));

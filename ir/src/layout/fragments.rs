@@ -3,7 +3,8 @@
 //! After a factor for each column come the strips, each a run of fragments of 64 inputs. Lane
 //! `4g + t` has block t of columns g, g + 8, g + 16 and g + 24, in that order, in pieces of 16 bytes.
 //! A fragment holds each lane's first piece, then each lane's second and so on, and for NVFP4 then
-//! each lane's four scales. A word has its even elements in its low half and its odd ones in its
+//! each lane's four scales. With block FP8, a last piece starts with the f32 scales of the strip's
+//! two halves. A word has its even elements in its low half and its odd ones in its
 //! high half, so that one shift and mask yields a pair of neighbours.
 
 use super::{STRIP, Strips};
@@ -20,7 +21,12 @@ pub fn code_bytes(format: Format) -> usize {
 }
 
 pub fn fragment_bytes(format: Format) -> usize {
-    code_bytes(format) + if format.has_blocks() { STRIP * DEPTH / BLOCK } else { 0 }
+    let scale_bytes = match format {
+        Format::Nvfp4 => STRIP * DEPTH / BLOCK,
+        Format::BlockFp8 => PIECE,
+        _ => 0,
+    };
+    code_bytes(format) + scale_bytes
 }
 
 pub fn strip_bytes(strips: &Strips) -> usize {
@@ -38,7 +44,7 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
     let block_bytes = format.element_bytes(BLOCK);
     for (column, tensor, elements) in strips.sources(strip, tensors) {
         let codes = tensor.codes(elements.clone());
-        let scales = tensor.block_scales(elements);
+        let scales = tensor.block_scales(elements.clone());
         for (block, codes) in codes.chunks(block_bytes).enumerate() {
             let fragment = &mut packed[block / 4 * fragment_bytes(format)..];
             let lane = column % 8 * 4 + block % 4;
@@ -49,6 +55,10 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
             }
             if let Some(&scale) = scales.get(block) {
                 fragment[code_bytes(format) + lane * size_of::<u32>() + column / 8] = scale;
+            }
+            if format == Format::BlockFp8 {
+                let scale = tensor.square_scale(elements.start + block * BLOCK);
+                fragment[code_bytes(format)..].as_chunks_mut().0[column / BLOCK] = scale.to_le_bytes();
             }
         }
     }

@@ -2,14 +2,16 @@
 //!
 //! A strip begins with an f32 factor for each column.
 //! - bf16 and FP8: then, for each input, the strip's 32 weights.
+//! - Block FP8: the same, and then for each 128 inputs the f32 scales of the strip's two halves.
 //! - int8: then, for each four inputs, a 32-bit word for each column. A byte is its integer plus 128.
 //! - NVFP4: then groups of four blocks: their codes, then their scales. A block's codes are two
 //!   halves of eight inputs. A half has one 32-bit word for each column, with four inputs in the
 //!   low nibbles and four in the high, so nothing is summed across lanes.
 
-use super::{STRIP, Strips};
+use super::{HALF_SCALES_BYTES, STRIP, Strips};
 use crate::Format;
-use crate::number::BLOCK;
+use crate::artifact::ALIGNMENT;
+use crate::number::{BLOCK, FP8_BLOCK};
 use crate::tensor::Tensor;
 
 pub const FACTOR_BYTES: usize = STRIP * size_of::<f32>();
@@ -23,6 +25,10 @@ pub fn strip_bytes(strips: &Strips) -> usize {
     FACTOR_BYTES
         + match strips.format {
             Format::Nvfp4 => (strips.depth / BLOCK).div_ceil(GROUP_BLOCKS) * GROUP_BYTES,
+            Format::BlockFp8 => {
+                let scale_bytes = strips.depth.div_ceil(FP8_BLOCK) * HALF_SCALES_BYTES;
+                strips.depth * STRIP + scale_bytes.next_multiple_of(ALIGNMENT)
+            }
             format => format.element_bytes(strips.depth * STRIP),
         }
 }
@@ -34,7 +40,7 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
         factors.as_chunks_mut().0[column] = tensor.scale(elements.start).to_le_bytes();
         let codes = tensor.codes(elements.clone());
         if strips.format == Format::Nvfp4 {
-            pack_nvfp4_column(&codes, tensor.block_scales(elements), column, body);
+            pack_nvfp4_column(&codes, tensor.block_scales(elements.clone()), column, body);
         } else if strips.format == Format::Int8 {
             let places = body.as_chunks_mut::<4>().0.iter_mut().skip(column).step_by(STRIP);
             for (place, word) in places.zip(codes.as_chunks().0) {
@@ -45,6 +51,12 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
             let places = body.chunks_mut(size).skip(column).step_by(STRIP);
             for (place, code) in places.zip(codes.chunks(size)) {
                 place.copy_from_slice(code);
+            }
+        }
+        if strips.format == Format::BlockFp8 {
+            let pairs = body[strips.depth * STRIP..].chunks_mut(HALF_SCALES_BYTES);
+            for (pair, element) in pairs.zip(elements.step_by(FP8_BLOCK)) {
+                pair.as_chunks_mut().0[column / BLOCK] = tensor.square_scale(element).to_le_bytes();
             }
         }
     }

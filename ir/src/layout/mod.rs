@@ -12,7 +12,7 @@ mod strips;
 use std::io::{self, Write};
 
 use rayon::prelude::*;
-pub use strips::{STRIP, Strips};
+pub use strips::{HALF_SCALES_BYTES, STRIP, Strips};
 
 use crate::tensor::{Tensor, WeightError, Weights};
 use crate::{Format, Op, Type};

@@ -11,6 +11,8 @@ use crate::tensor::Tensor;
 use crate::{Epilogue, Format, Matmul, Op, Signature, Type};
 
 pub const STRIP: usize = 2 * BLOCK;
+/// Each half of a strip lies within one row of FP8's square blocks, so a strip has two of their scales at a time.
+pub const HALF_SCALES_BYTES: usize = 2 * size_of::<f32>();
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Strips {

@@ -2,8 +2,10 @@
 
 pub mod e2m1;
 pub mod e4m3;
+mod fp8;
 mod nvfp4;
 
+pub use fp8::{FP8_BLOCK, Fp8, Granularity};
 use half::{bf16, f16};
 pub use nvfp4::{Nvfp4, RANGE as NVFP4_RANGE, TensorScale};
 
@@ -31,6 +33,7 @@ pub fn round(values: &[f32], format: Format, tensor_scale: f32) -> Vec<f32> {
         Format::Fp8 => {
             values.iter().map(|x| e4m3::decode(e4m3::encode(x / tensor_scale)) * tensor_scale).collect()
         }
+        Format::BlockFp8 => unreachable!("only whole matrices are rounded in square blocks"),
         Format::Int8 => values.chunks(BLOCK).flat_map(round_int8).collect(),
         Format::Nvfp4 => Nvfp4::encode(values, TensorScale::Multiplier(tensor_scale)).decode(0..values.len()),
     }

@@ -96,6 +96,7 @@ impl<'k> Rows<'k> {
             Format::F16 => place.store(round_f16(block)),
             Format::E4m3 => place.store(round_e4m3(block)),
             Format::Fp8 => place.store(round_e4m3(block / tensor_scale()) * tensor_scale()),
+            Format::BlockFp8 => unreachable!("only weights have square blocks"),
             Format::Int8 => {
                 let (integers, unit) = scale_int8(block);
                 IntBlock(place).store(integers, unit);

@@ -1,9 +1,9 @@
-//! Linears as ModelOpt and compressed-tensors store them. The tensors present decide a module's
-//! format, since published lists of excluded modules have been wrong.
+//! Linears as ModelOpt, compressed-tensors and Qwen's FP8 releases store them. The tensors present decide a
+//! module's format, since published lists of excluded modules have been wrong.
 
 use std::path::Path;
 
-use eitri_ir::number::{BLOCK, Nvfp4, TensorScale};
+use eitri_ir::number::{BLOCK, Fp8, Granularity, Nvfp4, TensorScale};
 use eitri_ir::tensor::{SourceTensor, WeightError};
 use safetensors::Dtype;
 use serde_json::Value as Json;
@@ -15,9 +15,10 @@ use crate::{Config, ModelError};
 
 pub const RECIPE_FILE: &str = "hf_quant_config.json";
 /// A module may have these tensors beside its weight. Queries are never rounded, so they need no scale.
-pub const PARTS: [&str; 9] = [
+pub const PARTS: [&str; 10] = [
     "weight_packed",
     "weight_scale",
+    "weight_scale_inv",
     "weight_scale_2",
     "weight_global_scale",
     "input_scale",
@@ -51,7 +52,7 @@ impl Recipe {
 
 impl Checkpoint {
     pub fn is_quantized(&self) -> bool {
-        self.tensors.keys().any(|name| name.ends_with(".weight_scale"))
+        self.tensors.keys().any(|name| name.ends_with(".weight_scale") || name.ends_with(".weight_scale_inv"))
     }
 
     pub fn has_input_scales(&self) -> bool {
@@ -83,20 +84,12 @@ impl Checkpoint {
                 format!("is stored as {found}, not {dtype}; use a checkpoint of {SUPPORTED}"),
             )),
         };
-        let scalar = |part: &str| {
-            self.scalar(&name(part))?.ok_or_else(|| {
-                fault(
-                    &name(part),
-                    "is not in the checkpoint, and its module is quantized; download it again".into(),
-                )
-            })
-        };
+        let scalar = |part: &str| self.scalar(&name(part))?.ok_or_else(|| missing_scale(&name(part)));
         let (codes, tensor_scale) = match self.tensors.get(&name("weight")).map(|stored| stored.dtype) {
             Some(Dtype::F8_E4M3) => {
-                return Ok(Some(SourceTensor::Fp8 {
-                    codes: part("weight", Dtype::F8_E4M3, depth)?,
-                    scale: scalar("weight_scale")?,
-                }));
+                let codes = part("weight", Dtype::F8_E4M3, depth)?.into();
+                let (scales, granularity) = self.fp8_scales(module, [rows, depth])?;
+                return Ok(Some(SourceTensor::Fp8(Fp8 { codes, scales, granularity, width: depth })));
             }
             Some(Dtype::U8) => ("weight", TensorScale::Multiplier(scalar("weight_scale_2")?)),
             None if self.tensors.contains_key(&name("weight_packed")) => {
@@ -111,6 +104,36 @@ impl Checkpoint {
             block_scales: block_scales.into(),
             tensor_scale,
         })))
+    }
+
+    /// The shape of the scales tells what each covers. Despite its name, `weight_scale_inv` multiplies too.
+    fn fp8_scales(&self, module: &str, matrix: [usize; 2]) -> Result<(Vec<f32>, Granularity), WeightError> {
+        let names = ["weight_scale", "weight_scale_inv"].map(|part| format!("{module}.{part}"));
+        let mut stored = names.iter().filter_map(|name| Some((name, &self.tensors.get(name)?.shape)));
+        let (name, shape) = stored.next().ok_or_else(|| missing_scale(&names[0]))?;
+        if let Some((other, _)) = stored.next() {
+            return Err(fault(name, format!("and `{other}` are both stored; use another checkpoint")));
+        }
+        if shape.iter().product::<usize>() == 1 && name == &names[0] {
+            return Ok((self.scalar(name)?.into_iter().collect(), Granularity::Tensor));
+        }
+        let found = match shape[..] {
+            [] => [1, 1],
+            [rows] => [rows, 1],
+            // ModelOpt keeps an axis for each side of a block.
+            [down, across] | [down, 1, across, 1] => [down, across],
+            _ => [0, 0],
+        };
+        let kinds = [Granularity::Block, Granularity::Row, Granularity::Tensor];
+        let Some(granularity) = kinds.into_iter().find(|kind| kind.shape(matrix) == found) else {
+            let remedy = "use a checkpoint with an FP8 scale for each tensor, row, or block of 128 x 128";
+            return Err(fault(name, format!("has shape {shape:?} for a weight of {matrix:?}; {remedy}")));
+        };
+        Ok((self.numbers(name, shape)?, granularity))
+    }
+
+    fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
+        Ok(self.dense(name, shape)?.values(0..shape.iter().product()))
     }
 
     /// Finds a scale in either dialect, given ModelOpt's name for it.
@@ -134,7 +157,7 @@ impl Checkpoint {
                 format!("has shape {shape:?}; use a checkpoint with one scale for each tensor"),
             ));
         }
-        match self.dense(name, shape)?.values(0..1)[0] {
+        match self.numbers(name, shape)?[0] {
             scale if scale.is_normal() && scale > 0.0 => Ok(Some(scale)),
             scale => Err(fault(
                 name,
@@ -142,4 +165,8 @@ impl Checkpoint {
             )),
         }
     }
+}
+
+fn missing_scale(name: &str) -> WeightError {
+    fault(name, "is not in the checkpoint, and its module is quantized; download it again".into())
 }

@@ -8,7 +8,9 @@ use serde::Deserialize;
 
 #[derive(Deserialize)]
 pub struct Variants {
-    pub bf16: Reply,
+    /// The reply of a family's first variant, on which all its logits were teacher-forced.
+    #[serde(rename = "bf16", alias = "fp8", alias = "yarn")]
+    pub first: Reply,
 }
 
 #[derive(Deserialize)]

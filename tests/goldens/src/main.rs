@@ -80,7 +80,7 @@ fn main() -> Result<()> {
 
 /// It prefills the prompt, and decodes the golden reply row by row.
 fn logits(device: &Device, case: &Case) -> Result<Rows> {
-    let reply = &case.greedy.bf16.ids;
+    let reply = &case.greedy.first.ids;
     let pages: Vec<u32> = (0..(case.ids.len() + reply.len()).div_ceil(PAGE_TOKENS) as u32).collect();
     let mut program: Program =
         device.program(STEP, Capacity { pages: pages.len(), slots: 1, sequences: 1 })?;

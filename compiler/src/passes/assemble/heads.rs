@@ -6,7 +6,7 @@ use eitri_ir::layout::Strips;
 use eitri_ir::layout::slabs::WEIGHT_TILE_ROWS;
 use eitri_ir::operands::matmul::WEIGHTS;
 use eitri_ir::step::Output;
-use eitri_ir::{Function, Node, Op, SHORTLIST, Signature, Type, Value, WHOLE_HEAD};
+use eitri_ir::{Format, Function, Node, Op, SHORTLIST, Signature, Type, Value, WHOLE_HEAD};
 
 /// An agent's context has a few thousand distinct tokens, and the rest of the places go to the commonest ones.
 const MAX_PLACES: usize = 8192;
@@ -19,7 +19,7 @@ pub struct Heads {
 
 impl Heads {
     /// `draft` is inlined. There are none unless its logits are one product of its hidden vectors, for a vocabulary
-    /// that is worth shortening.
+    /// that is worth shortening, by a matrix whose rows have scales of their own.
     pub fn of(draft: &Function) -> Option<Self> {
         let vocabulary = draft.ty(*draft.results.get(Output::Logits.index())?).width();
         let places = MAX_PLACES.min(vocabulary / 2 / WEIGHT_TILE_ROWS * WEIGHT_TILE_ROWS);
@@ -37,7 +37,8 @@ pub fn product(head: &Function) -> Option<&Node> {
 }
 
 fn matrix_name(head: &Function) -> Option<&str> {
-    head.weight_name(product(head)?.inputs[WEIGHTS])
+    let matrix = product(head)?.inputs[WEIGHTS];
+    head.weight_name(matrix).filter(|_| head.ty(matrix).format() != Format::BlockFp8)
 }
 
 /// Copies what makes the top tokens from the hidden vectors. `shortened` names a matrix, and its new rows.

@@ -119,7 +119,12 @@ impl Weights for Rescaled<'_> {
         let given = self.weights.find(name, ty)?;
         let Some(&(factor, offset)) = self.changes.get(name) else { return Ok(given) };
         Ok(match given {
-            SourceTensor::Fp8 { codes, scale } => SourceTensor::Fp8 { codes, scale: scale * factor },
+            SourceTensor::Fp8(mut quantized) => {
+                for scale in &mut quantized.scales {
+                    *scale *= factor;
+                }
+                SourceTensor::Fp8(quantized)
+            }
             SourceTensor::Nvfp4(quantized) => {
                 let tensor_scale = match quantized.tensor_scale {
                     TensorScale::Multiplier(scale) => TensorScale::Multiplier(scale * factor),

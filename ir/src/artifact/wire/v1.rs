@@ -234,6 +234,7 @@ frozen! {
         F16,
         E4m3,
         Fp8,
+        BlockFp8,
         Int8,
         Nvfp4,
     }
@@ -337,6 +338,7 @@ twins!(
         F16,
         E4m3,
         Fp8,
+        BlockFp8,
         Int8,
         Nvfp4,
     }

@@ -39,7 +39,9 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     let accumulate: Accumulate = match (strips.format, x.format()) {
         (Format::Nvfp4, Format::Int8 | Format::Nvfp4) => nibble_block,
         (Format::Int8, Format::Int8) => byte_block,
-        (Format::Nvfp4 | Format::Int8 | Format::Fp8 | Format::Bf16, format) if !format.has_blocks() => {
+        (Format::Nvfp4 | Format::Int8 | Format::Fp8 | Format::BlockFp8 | Format::Bf16, format)
+            if !format.has_blocks() =>
+        {
             float_block
         }
         _ => {
@@ -62,7 +64,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
         let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
         let residual = (op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL));
         f.k.each(first..(first + strips_per_task).min(strips.count()), |strip| {
-            let weights = Strip::new(f.isa, strips.format, f.pointer(WEIGHTS) + strip * strip_bytes(&strips));
+            let weights = Strip::new(f.isa, &strips, f.pointer(WEIGHTS) + strip * strip_bytes(&strips));
             multiply_strip(f, &strips, weights, accumulate);
             let factors = weights.factors();
             f.each_row(|row| {

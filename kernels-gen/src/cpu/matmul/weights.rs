@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use eitri_ir::Format;
-use eitri_ir::layout::STRIP;
 use eitri_ir::layout::lanes::{
     FACTOR_BYTES, GROUP_BLOCKS, GROUP_BYTES, GROUP_CODE_BYTES, HALF_BYTES, INT8_OFFSET,
 };
-use eitri_ir::number::{BLOCK, e2m1};
+use eitri_ir::layout::{HALF_SCALES_BYTES, STRIP, Strips};
+use eitri_ir::number::{BLOCK, FP8_BLOCK, e2m1};
 
 use crate::cpu::activations::ELEMENT_OFFSET;
 use crate::cpu::isa::Isa;
@@ -22,14 +22,15 @@ const MEMORY_PAGE: usize = 4096;
 pub struct Strip<'k> {
     isa: Isa,
     format: Format,
+    depth: usize,
     start: Ptr<'k>,
     /// If some blocks have been unpacked, this is where they lie and which is the first.
     unpacked: Option<(Ptr<'k>, Int<'k>)>,
 }
 
 impl<'k> Strip<'k> {
-    pub fn new(isa: Isa, format: Format, start: Ptr<'k>) -> Self {
-        Self { isa, format, start, unpacked: None }
+    pub fn new(isa: Isa, strips: &Strips, start: Ptr<'k>) -> Self {
+        Self { isa, format: strips.format, depth: strips.depth, start, unpacked: None }
     }
 
     /// Returns each column's factor. It makes up for the inner loop's reduced E4M3 codes and doubled E2M1
@@ -38,7 +39,7 @@ impl<'k> Strip<'k> {
         self.start.floats(STRIP)
             * match self.format {
                 Format::Nvfp4 => E4M3_OVER_F16 / 2.0,
-                Format::Fp8 => E4M3_OVER_F16,
+                Format::Fp8 | Format::BlockFp8 => E4M3_OVER_F16,
                 _ => 1.0,
             }
     }
@@ -139,6 +140,12 @@ impl<'k> WeightBlock<'k> {
         decode_e4m3_reduced(codes.ints(8, self.isa().lanes()))
     }
 
+    /// The scale of block FP8. A register never spans both halves of a strip.
+    fn square_scale(self) -> Float<'k> {
+        let pairs = self.body() + self.strip.depth * STRIP;
+        (pairs + self.block / (FP8_BLOCK / BLOCK) * HALF_SCALES_BYTES).words(self.column / BLOCK).floats(1)
+    }
+
     /// The weights of one input, before the columns' factors.
     pub fn floats(self, element: usize) -> Float<'k> {
         let format = self.strip.format;
@@ -152,6 +159,7 @@ impl<'k> WeightBlock<'k> {
             Format::Nvfp4 => (byte() - ELEMENT_OFFSET as f32) * self.scales(),
             Format::Int8 => byte() - f32::from(INT8_OFFSET),
             Format::Fp8 => decode_e4m3_reduced(codes()),
+            Format::BlockFp8 => decode_e4m3_reduced(codes()) * self.square_scale(),
             _ => decode_bf16(codes()),
         }
     }

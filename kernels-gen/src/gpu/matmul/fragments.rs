@@ -155,7 +155,10 @@ impl Tiling {
         stage: Ptr<'k>,
         sums: &[Float<'k>],
     ) -> Vec<Float<'k>> {
-        let weights = decode(self.format(), stage + f.warp * fragment_bytes(self.format()), f.lane);
+        let fragment = stage + f.warp * fragment_bytes(self.format());
+        let weights = decode(self.format(), fragment, f.lane);
+        let square_scales =
+            (self.format() == Format::BlockFp8).then(|| (fragment + code_bytes(self.format())).floats(2));
         let first_chunk = f.warp % self.parts * FRAGMENT_CHUNKS + f.lane % 4 * 2;
         let multiply_group = |(group, sums): (usize, &[Float<'k>])| {
             f.k.update_when(place.rows.gt(group * GROUP_ROWS), sums, || {
@@ -163,15 +166,11 @@ impl Tiling {
                     self.staged_x(stage, first_chunk + half, f.lane / 4 + group * GROUP_ROWS).ints(32, 4)
                 };
                 let x: Vec<Int> = (0..2).flat_map(|half: usize| chunk(half).each_lane()).collect();
-                let tiles = sums.as_chunks().0.iter().zip(weights.chunks(2));
-                let multiply_tile = |(&tile, columns): (&Tile<'k>, &[Vec<Int<'k>>])| {
-                    (0..x.len()).step_by(2).fold(tile, |tile, pair| {
-                        let a =
-                            [columns[0][pair], columns[1][pair], columns[0][pair + 1], columns[1][pair + 1]];
-                        ptx::mma(Half::Bf16, a, [x[pair], x[pair + 1]], tile)
-                    })
+                let multiply_half = |(half, &tile): (usize, &Tile<'k>)| {
+                    let scale = square_scales.map(|scales| scales.lane(half));
+                    accumulate(tile, &weights[2 * half..], &x, scale)
                 };
-                tiles.flat_map(multiply_tile).collect()
+                sums.as_chunks().0.iter().enumerate().flat_map(multiply_half).collect()
             })
         };
         sums.chunks(GROUP_SUMS).enumerate().flat_map(multiply_group).collect()
@@ -203,6 +202,25 @@ impl Tiling {
     }
 }
 
+/// Adds the products of the lane's first two columns to the sums of half a strip. A scale has more bits than bf16,
+/// so it multiplies the products and not the weights.
+fn accumulate<'k>(
+    sums: Tile<'k>,
+    columns: &[Vec<Int<'k>>],
+    x: &[Int<'k>],
+    scale: Option<Float<'k>>,
+) -> Tile<'k> {
+    let add_products = |start: Tile<'k>| {
+        (0..x.len()).step_by(2).fold(start, |tile, pair| {
+            let a = [columns[0][pair], columns[1][pair], columns[0][pair + 1], columns[1][pair + 1]];
+            ptx::mma(Half::Bf16, a, [x[pair], x[pair + 1]], tile)
+        })
+    };
+    let Some(scale) = scale else { return add_products(sums) };
+    let products = add_products([scale.k.float(0.0); 4]);
+    std::array::from_fn(|index| products[index].mul_add(scale, sums[index]))
+}
+
 /// A lane's block of each of its four columns, as eight pairs of bf16.
 ///
 /// A code's bits are laid over a bf16's sign and the low end of its exponent. That gives the right
@@ -230,7 +248,9 @@ fn decode<'k>(format: Format, fragment: Ptr<'k>, lane: Int<'k>) -> Vec<Vec<Int<'
             let tops = words.iter().flat_map(|&word| [12, 8, 4, 0].map(|shift| word << shift));
             tops.map(|top| ptx::multiply_bf16(overlay(top, 6, 0x01c0), scale)).collect()
         }
-        Format::Fp8 => words.iter().flat_map(|&word| [word << 8, word].map(e4m3)).collect(),
+        Format::Fp8 | Format::BlockFp8 => {
+            words.iter().flat_map(|&word| [word << 8, word].map(e4m3)).collect()
+        }
         _ => words.to_vec(),
     };
     words.chunks(words.len() / 4).enumerate().map(decode_column).collect()

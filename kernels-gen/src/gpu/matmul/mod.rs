@@ -26,7 +26,7 @@ const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
 pub fn weight_layout(signature: &Signature, gpu: &'static GpuSpec, strips: Strips) -> Checked<WeightLayout> {
     let x = signature.inputs[X].format();
     let is_known = |format| matches!(format, Format::Nvfp4 | Format::Fp8 | Format::Bf16);
-    if !is_known(x) || !is_known(strips.format) {
+    if !is_known(x) || !(is_known(strips.format) || strips.format == Format::BlockFp8) {
         return Err("its operands must be nvfp4, fp8 or bf16".into());
     }
     match target::storage(gpu, x) {

@@ -89,7 +89,7 @@ fn widest_step(format: Format, magnitude: f32, greatest: f32) -> f32 {
         Format::F32 => 0.0,
         Format::F16 => magnitude / 1024.0,
         Format::Bf16 => magnitude / 128.0,
-        Format::E4m3 | Format::Fp8 => magnitude / 8.0,
+        Format::E4m3 | Format::Fp8 | Format::BlockFp8 => magnitude / 8.0,
         Format::Int8 => greatest / 127.0,
         Format::Nvfp4 => greatest * 0.4,
     }
