@@ -1,8 +1,9 @@
 //! The published dimensions of the models that can be compiled with no checkpoint at hand.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use crate::Config;
+use crate::family::merged;
 
 pub const BUILT_IN: [&str; 2] = ["qwen3.6-27b", "qwen3.5-0.8b"];
 
@@ -25,13 +26,6 @@ impl Config {
             "head_dim": 256, "partial_rotary_factor": 0.25, "rope_theta": 1e7,
             "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
         });
-        Some(Self::from_fields(
-            [family, own]
-                .iter()
-                .filter_map(Json::as_object)
-                .flatten()
-                .map(|(key, value)| (key.clone(), value.clone()))
-                .collect(),
-        ))
+        Some(Self::of_model(merged([family, own])))
     }
 }

@@ -1,4 +1,4 @@
-//! Reads `config.json`.
+//! Reads `config.json` as transformers does.
 
 use std::path::Path;
 
@@ -6,21 +6,17 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
 use crate::ModelError;
+use crate::family::Family;
 use crate::files::{CONFIG_FILE, read_json};
-use crate::methods::check_method;
+use crate::methods::{SUPPORTED, check_method};
 
 /// The largest size that a config may give; products of three stay within a `usize`.
 const MAX_SIZE: usize = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Family {
-    Llama,
-    Qwen2,
-    Qwen3,
-    Qwen3_5,
-}
+/// In a nested config, only these fields of the outer level bear on the language model.
+const OUTER_FIELDS: [&str; 4] = ["model_type", "quantization_config", "eos_token_id", "transformers_weights"];
 
-/// The fields of `config.json`, with those of `text_config` and of RoPE's options lifted to the top.
+/// The language model's fields, with its family's defaults filled in and without nulls.
 #[derive(Clone, Debug)]
 pub struct Config(Map<String, Json>);
 
@@ -28,7 +24,10 @@ impl Config {
     pub const FILE: &str = CONFIG_FILE;
 
     pub fn read(path: &Path) -> Result<Self, ModelError> {
-        let config = Self::from_fields(read_json(path)?);
+        let config = Self::of_model(unnested(read_json(path)?)?);
+        if config.0.get("quantization").is_some_and(|mlx| mlx.get("bits").is_some()) {
+            return Err(ModelError::Unsupported { found: "MLX's quantization".into(), supported: SUPPORTED });
+        }
         if let Some(quantization) = config.0.get("quantization_config") {
             check_method(quantization)?;
         }
@@ -39,27 +38,21 @@ impl Config {
         self.required("max_position_embeddings")
     }
 
-    pub fn from_fields(mut fields: Map<String, Json>) -> Self {
+    /// A null gets no default: it means that the field follows from others.
+    pub fn of_model(fields: Map<String, Json>) -> Self {
+        let family = fields.get("model_type").and_then(Json::as_str).and_then(|name| Family::of(name).ok());
+        let mut all = family.map(Family::defaults).unwrap_or_default();
+        all.extend(fields);
+        Self::of_fields(all)
+    }
+
+    pub(crate) fn of_fields(mut fields: Map<String, Json>) -> Self {
         fields.retain(|_, value| !value.is_null());
-        for nested in ["text_config", "rope_parameters", "rope_scaling"] {
-            if let Some(Json::Object(inner)) = fields.remove(nested) {
-                fields.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
-            }
-        }
         Self(fields)
     }
 
     pub(crate) fn family(&self) -> Result<Family, ModelError> {
-        match self.required::<String>("model_type")?.as_str() {
-            "llama" => Ok(Family::Llama),
-            "qwen2" => Ok(Family::Qwen2),
-            "qwen3" => Ok(Family::Qwen3),
-            "qwen3_5" | "qwen3_5_text" => Ok(Family::Qwen3_5),
-            other => Err(ModelError::Unsupported {
-                found: format!("the model type `{other}`"),
-                supported: "`llama`, `qwen2`, `qwen3` and `qwen3_5`, and a definition of your own with --graph",
-            }),
-        }
+        Family::of(&self.required::<String>("model_type")?)
     }
 
     pub(crate) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, ModelError> {
@@ -101,4 +94,27 @@ impl Config {
             _ => Ok(()),
         }
     }
+}
+
+/// The fields of `text_config`, if there is one, with those of the outer level that count.
+fn unnested(mut outer: Map<String, Json>) -> Result<Map<String, Json>, ModelError> {
+    let Some(Json::Object(mut fields)) = outer.remove("text_config") else { return Ok(outer) };
+    outer.retain(|_, value| !value.is_null());
+    let scales =
+        |level: &Map<String, Json>, key: &str| level.get(key).is_some_and(|rope| !rope["factor"].is_null());
+    let spellings = ["rope_parameters", "rope_scaling"];
+    if let Some(key) = spellings.iter().find(|key| scales(&outer, key))
+        && !spellings.iter().any(|key| scales(&fields, key))
+    {
+        return Err(ModelError::Config(format!(
+            "`{key}` lies beside `text_config`, where it has no effect; move its fields into the \
+             `rope_parameters` of `text_config`"
+        )));
+    }
+    // A saved LM head wins over this field, so it matters only where there is no other head to take.
+    if outer.get("tie_word_embeddings") == Some(&Json::Bool(true)) {
+        fields.insert("tie_word_embeddings".into(), true.into());
+    }
+    fields.extend(outer.into_iter().filter(|(key, _)| OUTER_FIELDS.contains(&key.as_str())));
+    Ok(fields)
 }

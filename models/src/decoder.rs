@@ -1,8 +1,9 @@
 //! What every decoder shares: the embedding, the residual stream, the MLP and the head.
 
-use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, RopeScaling, Type, Value};
+use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, Type, Value};
+use serde_json::{Map, Value as Json};
 
-use crate::{Config, Definition, ModelError};
+use crate::{Config, Definition, ModelError, rope};
 
 /// How many of the best tokens the device reports for each row.
 const TOP_K: usize = 8;
@@ -34,31 +35,26 @@ impl Decoder {
     ) -> Result<Self, ModelError> {
         config.only("hidden_act", &["silu".into(), "swish".into()], "SiLU")?;
         config.only("mlp_bias", &[false.into()], "MLPs without biases")?;
-        config.only("use_sliding_window", &[false.into()], "attention over the whole context")?;
-        // A tied LM head that was quantized has a copy of its own.
+        config.only("is_causal", &[true.into()], "causal attention")?;
+        config.only("per_layer_config", &[Json::Object(Map::new())], "one config for all layers")?;
+        // Fine-tuning and quantization both leave a head of its own, under a config that still ties it.
         let is_tied =
-            config.optional("tie_word_embeddings")?.unwrap_or(false) && !has_tensor("lm_head.weight_scale");
+            config.optional("tie_word_embeddings")?.unwrap_or(false) && !has_tensor("lm_head.weight");
         let head = if is_tied { format!("{prefix}embed_tokens.weight") } else { "lm_head.weight".into() };
 
         let hidden = config.size("hidden_size")?;
         let heads = config.size("num_attention_heads")?;
-        let dim = config.size_or("head_dim", hidden / heads)?;
-        let rotary = dim as f64 * config.optional("partial_rotary_factor")?.unwrap_or(1.0);
+        let rope = rope::read(config, config.size_or("head_dim", hidden / heads)?)?;
         Ok(Self {
             prefix,
             vocabulary: config.size("vocab_size")?,
-            max_context: config.max_context()?,
+            max_context: rope::max_context(config, rope)?,
             hidden,
             intermediate: config.size("intermediate_size")?,
             layers: config.size("num_hidden_layers")?,
             heads,
             kv_heads: config.size_or("num_key_value_heads", heads)?,
-            rope: Rope {
-                dim,
-                rotary: rotary as usize,
-                theta: config.optional("rope_theta")?.unwrap_or(10_000.0).into(),
-                scaling: rope_scaling(config)?,
-            },
+            rope,
             norm: RmsNorm { eps: config.required("rms_norm_eps")?, offset: norm_offset.into() },
             draft_head: if has_tensor("mtp.lm_head.weight") {
                 "mtp.lm_head.weight".into()
@@ -129,24 +125,4 @@ impl Decoder {
             });
         vec![hidden, logits, top]
     }
-}
-
-fn rope_scaling(config: &Config) -> Result<Option<RopeScaling>, ModelError> {
-    let kinds = ["default".into(), "llama3".into()];
-    for key in ["rope_type", "type"] {
-        config.only(key, &kinds, "unscaled RoPE, and Llama 3's scaling")?;
-    }
-    if config
-        .optional::<String>("rope_type")?
-        .or(config.optional("type")?)
-        .is_none_or(|kind| kind == "default")
-    {
-        return Ok(None);
-    }
-    Ok(Some(RopeScaling {
-        factor: config.required("factor")?,
-        low: config.required("low_freq_factor")?,
-        high: config.required("high_freq_factor")?,
-        context: config.required("original_max_position_embeddings")?,
-    }))
 }

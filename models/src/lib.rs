@@ -6,10 +6,12 @@ mod built_in;
 mod checkpoint;
 mod config;
 mod decoder;
+mod family;
 mod files;
 mod llama;
 mod methods;
 mod qwen3_5;
+mod rope;
 mod stand_in;
 mod text_files;
 
@@ -46,7 +48,7 @@ pub struct Definition {
 /// weights' names, and whether an LM head and an MTP layer were saved.
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
-        config::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
+        family::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
         family => llama::define(config, family, has_tensor),
     }
 }

@@ -2,8 +2,8 @@
 
 use eitri_ir::{Builder, Module, Op, STEP, Type, Value};
 
-use crate::config::Family;
 use crate::decoder::Decoder;
+use crate::family::Family;
 use crate::{Config, Definition, ModelError};
 
 struct Llama {
@@ -25,9 +25,31 @@ pub(crate) fn define(
         has_output_bias: has_biases,
         has_qk_norm: family == Family::Qwen3,
     };
+    // transformers turns whole heads in these families whatever the config says, and other engines heed it.
+    if model.decoder.rope.rotary != model.decoder.rope.dim {
+        return Err(unsupported("a `partial_rotary_factor`", "RoPE over whole heads in this family"));
+    }
+    if has_sliding_layers(config)? {
+        return Err(unsupported("a sliding window", "attention over the whole context in this family"));
+    }
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;
     Ok(model.decoder.definition(module))
+}
+
+fn has_sliding_layers(config: &Config) -> Result<bool, ModelError> {
+    if let Some(kinds) = config.optional::<Vec<String>>("layer_types")? {
+        return Ok(kinds.iter().any(|kind| kind != "full_attention"));
+    }
+    let has_window = config.optional::<usize>("sliding_window")?.is_some();
+    let whole_layers: usize = config.optional("max_window_layers")?.unwrap_or(0);
+    Ok(config.optional("use_sliding_window")?.unwrap_or(false)
+        && has_window
+        && whole_layers < config.size("num_hidden_layers")?)
+}
+
+fn unsupported(found: &str, supported: &'static str) -> ModelError {
+    ModelError::Unsupported { found: found.into(), supported }
 }
 
 impl Llama {

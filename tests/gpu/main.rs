@@ -77,6 +77,7 @@ const TESTS: &[Test] = tests! {
     exactness::trees_and_forests_match_decoding_with_the_27b_heads on LOOSE,
     models::sixteen_bits_match_the_goldens on LOOSE,
     models::block_fp8_matches_the_goldens on LOOSE,
+    models::yarn_matches_the_goldens on LOOSE,
     models::w4a4_is_as_close_as_modelopt on BOTH,
     models::every_format_follows_the_interpreter on BOTH,
     models::published_checkpoints_keep_their_numbers on BOTH,

@@ -41,6 +41,16 @@ pub fn block_fp8_matches_the_goldens(bench: Bench) {
     );
 }
 
+/// Only `yarn_256` tells scaled frequencies from plain ones within these prompts. The longest is left to the CPU.
+pub fn yarn_matches_the_goldens(bench: Bench) {
+    for variant in ["yarn", "yarn_256"] {
+        let artifact = fixtures::compile(fixtures::with_yarn(variant).path(), bench.options(SIXTEEN));
+        let mut cases = Case::of("yarn", variant);
+        cases.retain(|case| case.name != "many_methods");
+        matches_the_goldens(&cases, |entry| Compiled::load(&artifact, entry, 1), LOGIT_TOLERANCE);
+    }
+}
+
 pub fn w4a4_is_as_close_as_modelopt(bench: Bench) {
     let artifact = fixtures::tiny_hybrid(bench.options(W4A4));
     let golden = Golden::open("logits");

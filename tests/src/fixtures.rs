@@ -101,6 +101,13 @@ pub fn copy_of(name: &str) -> TempDir {
     copy
 }
 
+/// tiny-hybrid under the config of one of the `yarn` goldens.
+pub fn with_yarn(variant: &str) -> TempDir {
+    let folder = copy_of("tiny-hybrid");
+    fs::copy(path(&format!("golden/yarn/config-{variant}.json")), folder.path().join(Config::FILE)).unwrap();
+    folder
+}
+
 /// A safetensors file under `golden/`.
 pub struct Golden(Vec<u8>);
 

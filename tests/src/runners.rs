@@ -20,7 +20,7 @@ pub const HIDDEN: usize = 0;
 pub const LOGITS: usize = 1;
 /// Modules that are not models take token ids below this.
 pub const VOCABULARY: u32 = 50;
-pub const CAPACITY: Capacity = Capacity { pages: 48, slots: 5, sequences: 4 };
+pub const CAPACITY: Capacity = Capacity { pages: 72, slots: 5, sequences: 4 };
 /// A prefill chunk that every target takes.
 pub const CHUNK: usize = 256;
 

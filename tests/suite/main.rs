@@ -46,3 +46,4 @@ mod time_model;
 mod tools;
 mod trial;
 mod turns;
+mod yarn;

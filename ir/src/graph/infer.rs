@@ -57,17 +57,7 @@ impl Op {
                 resized(x, x.width() / slice.period * slice.len)
             }
             (Op::Rope(rope), [x]) => {
-                require!(
-                    rope.rotary % 2 == 0 && rope.rotary <= rope.dim,
-                    "`rotary` must be even and at most `dim`"
-                );
-                require!(
-                    rope.theta.0 > 0.0
-                        && rope
-                            .scaling
-                            .is_none_or(|scaling| scaling.factor.0 > 0.0 && scaling.low < scaling.high),
-                    "`theta` and `factor` must be positive, and `low` below `high`"
-                );
+                rope.check()?;
                 every_row(x, x.width(), Format::F32)?;
                 in_runs_of(x, rope.dim)?
             }

@@ -6,6 +6,7 @@ mod infer;
 mod inline;
 mod op;
 pub mod operands;
+mod rope;
 mod signature;
 mod types;
 mod verify;

@@ -107,14 +107,41 @@ attributes! {
         pub scaling: Option<RopeScaling>,
     }
 
-    /// Llama 3's scaling of RoPE. A pair that turns fewer than `low` times in `context` positions is slowed
+    /// A way to slow pairs down for a longer context. The names of its attributes tell which.
+    #[derive(Copy)]
+    #[serde(untagged, expecting = "`scaling` has {factor}, {factor, low, high, context} or {factor, context, fast, slow, truncate, gain}")]
+    pub enum RopeScaling {
+        Linear(LinearScaling),
+        Llama3(Llama3Scaling),
+        Yarn(YarnScaling),
+    }
+
+    /// Every pair is slowed by `factor`.
+    #[derive(Copy)]
+    pub struct LinearScaling {
+        pub factor: Real,
+    }
+
+    /// A pair that turns fewer than `low` times in `context` positions is slowed
     /// by `factor`, one that turns more than `high` times is not, and those between are blended.
     #[derive(Copy)]
-    pub struct RopeScaling {
+    pub struct Llama3Scaling {
         pub factor: Real,
         pub low: Real,
         pub high: Real,
         pub context: usize,
+    }
+
+    /// The same between `slow` and `fast` turns, but blended by the pair's index. `truncate` rounds the indices at
+    /// both ends outwards. The columns that turn also grow by `gain`.
+    #[derive(Copy)]
+    pub struct YarnScaling {
+        pub factor: Real,
+        pub context: usize,
+        pub fast: Real,
+        pub slow: Real,
+        pub truncate: bool,
+        pub gain: Real,
     }
 
     #[derive(Copy)]
@@ -246,20 +273,5 @@ impl Slice {
     /// The source column of result column `column`.
     pub fn source(&self, column: usize) -> usize {
         column / self.len * self.period + self.start + column % self.len
-    }
-}
-
-impl Rope {
-    /// Radians per position for each pair, computed in f32 as the models were trained.
-    pub fn frequencies(&self) -> Vec<f32> {
-        let power = |pair: usize| self.theta.0.powf(f64::from(2.0 * pair as f32 / self.rotary as f32));
-        let scaled = |frequency: f32| {
-            self.scaling.map_or(frequency, |RopeScaling { factor, low, high, context }| {
-                let turns = context as f64 * f64::from(frequency) / std::f64::consts::TAU;
-                let kept = ((turns - low.0) / (high.0 - low.0)).clamp(0.0, 1.0);
-                (f64::from(frequency) * (kept + (1.0 - kept) / factor.0)) as f32
-            })
-        };
-        (0..self.rotary / 2).map(|pair| scaled(1.0 / power(pair) as f32)).collect()
     }
 }

@@ -75,8 +75,8 @@ pub(super) fn rope(row: &[f32], position: usize, rope: &Rope) -> Vec<f32> {
         let second = first + rope.rotary / 2;
         let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
         for head in turned.chunks_mut(rope.dim) {
-            let a = f64::from(head[first]);
-            let b = f64::from(head[second]);
+            let a = f64::from(head[first]) * f64::from(rope.gain());
+            let b = f64::from(head[second]) * f64::from(rope.gain());
             head[first] = (a * cos - b * sin) as f32;
             head[second] = (b * cos + a * sin) as f32;
         }

@@ -71,7 +71,10 @@ struct Turn<'k> {
 impl<'k> Turn<'k> {
     fn at(position: Int<'k>, rope: Rope) -> Self {
         let lanes = even_part(rope.rotary / 2, BLOCK);
-        let angle = |frequencies: &[f32]| sin_cos(position.k.floats(frequencies) * position.to_float());
+        let angle = |frequencies: &[f32]| {
+            let (sin, cos) = sin_cos(position.k.floats(frequencies) * position.to_float());
+            (sin * rope.gain(), cos * rope.gain())
+        };
         Self { rope, lanes, angles: rope.frequencies().chunks(lanes).map(angle).collect() }
     }
 

@@ -92,8 +92,9 @@ impl<'k> Turn<'k> {
             let choose = |others, (index, &frequency)| pair.eq(index).select(k.float(frequency), others);
             let frequency = rope.frequencies().iter().enumerate().fold(k.float(0.0), choose);
             let (sin, cos) = sin_cos(frequency * position.to_float());
-            turn.cosines.words(column).store(cos);
-            turn.sines.words(column).store(column.lt(half).select(-sin, sin));
+            let gain = column.lt(rope.rotary).select(k.float(rope.gain()), 1.0);
+            turn.cosines.words(column).store(cos * gain);
+            turn.sines.words(column).store(column.lt(half).select(-sin, sin) * gain);
         });
         turn
     }
