@@ -134,6 +134,7 @@ fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Wei
     Recipe {
         precision: options.precision,
         sixteen: sixteen_bits(is_cpu),
+        router: if is_cpu { Format::F32 } else { Format::Bf16 },
         head: options.head.and_then(|format| Some((head_of(definition)?, format))),
         weights,
     }

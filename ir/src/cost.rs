@@ -3,6 +3,7 @@
 //! Fusion chooses a program by it, and `inspect`, `verify` and `bench` report by it.
 
 use crate::artifact::{Kernel, Roofline, Schedule};
+use crate::experts::expected_in_use;
 use crate::step::Step;
 use crate::{Extent, Format, Module, Op, Signature, Type};
 
@@ -119,7 +120,7 @@ pub fn bytes_moved(signature: &Signature, size: StepSize, counts: fn(&Type) -> b
     let mut bits = 0.0;
     for (types, access) in [(&signature.inputs, Access::Read), (&signature.outputs, Access::Write)] {
         for ty in types.iter().filter(|ty| counts(ty)) {
-            bits += elements_moved(&signature.op, ty, access, size) as f64 * bits_per_element(ty);
+            bits += elements_moved(signature, ty, access, size) as f64 * bits_per_element(ty);
         }
     }
     (bits / 8.0) as usize
@@ -131,16 +132,23 @@ enum Access {
     Write,
 }
 
-fn elements_moved(op: &Op, ty: &Type, access: Access, size: StepSize) -> usize {
+fn elements_moved(signature: &Signature, ty: &Type, access: Access, size: StepSize) -> usize {
+    let op = &signature.op;
     // A tree leaves conv and recurrent states alone until its commit.
     let is_deferred = access == Access::Write && size.is_tree && *op != Op::Commit;
     match *ty {
         Type::Tokens => size.rows,
         Type::Weight { .. } if *op == Op::Embed => size.rows * ty.width(),
-        Type::Weight { ref shape, .. } => shape.iter().product(),
+        Type::Weight { ref shape, .. } => match (signature.routing(), &shape[..]) {
+            (Some([experts, chosen]), &[_, outputs, depth]) => {
+                (expected_in_use(experts, chosen, size.rows) * (outputs * depth) as f64).round() as usize
+            }
+            _ => shape.iter().product(),
+        },
         Type::Rows { width, .. } if *op == Op::Pick => size.picked * width,
         Type::Rows { extent, width, .. } => size.count(extent) * width,
         Type::Top { k } => size.picked * (2 * k + 1),
+        Type::Routes { chosen, .. } => size.rows * 2 * chosen,
         Type::Kv { heads, dim, .. } => {
             let positions = match (op, access) {
                 (Op::Attention | Op::FusedAttention(_), _) => size.sequences * size.committed + size.rows,
@@ -163,8 +171,13 @@ fn bits_per_element(ty: &Type) -> f64 {
     }
 }
 
-fn products(Signature { op, inputs, .. }: &Signature, size: StepSize) -> usize {
+fn products(signature: &Signature, size: StepSize) -> usize {
+    let Signature { op, inputs, .. } = signature;
     let elements = |ty: &Type| ty.shape().iter().product::<usize>();
+    if let Some([experts, chosen]) = signature.routing() {
+        let stacks = inputs.iter().filter(|ty| ty.shape().len() == 3);
+        return size.rows * chosen * stacks.map(elements).sum::<usize>() / experts;
+    }
     match op {
         Op::Linear | Op::Matmul(_) => {
             let weights: usize = inputs[1..].iter().map(elements).sum();

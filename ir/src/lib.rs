@@ -5,6 +5,7 @@
 
 pub mod artifact;
 pub mod cost;
+pub mod experts;
 pub mod gpu;
 mod graph;
 pub mod interp;

@@ -3,11 +3,13 @@
 use eitri_ir::layout::lanes::{FACTOR_BYTES, INT8_OFFSET, strip_bytes};
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
+use eitri_ir::operands::combine;
 use eitri_ir::{Format, Op, Signature, Slice};
 
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
 use crate::rounding::decode_bf16;
+use crate::routes::RouteLayout;
 use crate::shapes::check_slice;
 use crate::step::StepView;
 use crate::{Checked, not_lowerable, whole_blocks};
@@ -17,6 +19,7 @@ pub enum Elementwise {
     Add,
     Bias,
     Mul,
+    MulRows,
     Silu,
     Sigmoid,
     Decay,
@@ -31,6 +34,11 @@ pub enum Elementwise {
     Concat {
         first_width: usize,
     },
+    Combine {
+        routes: RouteLayout,
+        width: usize,
+        has_shared: bool,
+    },
 }
 
 impl Elementwise {
@@ -39,6 +47,7 @@ impl Elementwise {
             (Op::Add, _) => Self::Add,
             (Op::Bias, _) => Self::Bias,
             (Op::Mul, _) => Self::Mul,
+            (Op::MulRows, _) => Self::MulRows,
             (Op::Silu, _) => Self::Silu,
             (Op::Sigmoid, _) => Self::Sigmoid,
             (Op::Decay, _) => Self::Decay,
@@ -56,6 +65,13 @@ impl Elementwise {
                 whole_blocks("each part's width", &[first.width(), second.width()])?;
                 Self::Concat { first_width: first.width() }
             }
+            (Op::Combine | Op::FusedCombine, inputs) => {
+                let width = signature.outputs[0].width();
+                whole_blocks("the width of an expert's result", &[width])?;
+                // It reads only the choices, whose places do not depend on the plan.
+                let routes = RouteLayout::of(&inputs[combine::ROUTES], 1)?;
+                Self::Combine { routes, width, has_shared: signature.op.is_fused() }
+            }
             _ => return not_lowerable(),
         })
     }
@@ -70,18 +86,20 @@ pub struct Operands<'a, 'k> {
     pub step: StepView<'k>,
     /// Loads the block of an input at a row and a column.
     pub load: &'a dyn Fn(usize, Int<'k>, Int<'k>) -> Float<'k>,
-    pub weight: &'a dyn Fn(usize) -> Ptr<'k>,
+    pub pointer: &'a dyn Fn(usize) -> Ptr<'k>,
 }
 
 impl<'k> Operands<'_, 'k> {
     pub fn block(&self, op: &Elementwise, row: Int<'k>, column: Int<'k>) -> Float<'k> {
-        let Self { step, load, weight } = self;
+        let Self { step, load, pointer } = self;
         let x = |input: usize| load(input, row, column);
-        let vector = |input: usize| weight(input).words(column).floats(BLOCK);
+        let vector = |input: usize| pointer(input).words(column).floats(BLOCK);
+        let only_number = |input: usize| load(input, row, row.k.index(0)).lane(0);
         match *op {
             Elementwise::Add => x(0) + x(1),
             Elementwise::Bias => x(0) + vector(1),
             Elementwise::Mul => x(0) * x(1),
+            Elementwise::MulRows => x(0) * only_number(1),
             Elementwise::Silu => silu(x(0)),
             Elementwise::Sigmoid => sigmoid(x(0)),
             Elementwise::Decay => decay(x(0), vector(1), vector(2)),
@@ -90,7 +108,7 @@ impl<'k> Operands<'_, 'k> {
             Elementwise::Pick => load(0, step.picked(row), column),
             Elementwise::EmbedInt8(ref strips) => {
                 let token = step.token(row);
-                let strip = weight(1).nth(token / STRIP, strip_bytes(strips));
+                let strip = pointer(1).nth(token / STRIP, strip_bytes(strips));
                 let lane = token % STRIP;
                 let word =
                     |first: usize| (strip + FACTOR_BYTES + (column + first) * STRIP).words(lane).ints(32, 1);
@@ -98,7 +116,7 @@ impl<'k> Operands<'_, 'k> {
                 (bytes.zero_extend(32).to_float() - f32::from(INT8_OFFSET)) * strip.words(lane).floats(1)
             }
             Elementwise::EmbedBf16 { width } => {
-                let embedding = weight(1).nth(step.token(row), Format::Bf16.element_bytes(width));
+                let embedding = pointer(1).nth(step.token(row), Format::Bf16.element_bytes(width));
                 decode_bf16((embedding + column * 2).ints(16, BLOCK))
             }
             Elementwise::Concat { first_width } => {
@@ -106,6 +124,16 @@ impl<'k> Operands<'_, 'k> {
                 let of_first = load(0, row, column.min(first_width - BLOCK));
                 let of_second = load(1, row, (column - first_width).max(0));
                 is_first.select(of_first, of_second)
+            }
+            Elementwise::Combine { routes, width, has_shared } => {
+                use combine::{GATE, RESIDUAL, RESULTS, ROUTES, SHARED};
+                let routed =
+                    routes.at(pointer(ROUTES)).combine(row, |rank| load(RESULTS, row, column + rank * width));
+                if has_shared {
+                    x(RESIDUAL) + (routed + x(SHARED) * sigmoid(only_number(GATE)))
+                } else {
+                    routed
+                }
             }
         }
     }

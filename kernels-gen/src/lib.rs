@@ -16,6 +16,7 @@ mod math;
 mod norm;
 mod packing;
 mod rounding;
+mod routes;
 mod shapes;
 mod step;
 
@@ -26,6 +27,7 @@ use eitri_ir::{Signature, Type};
 pub use emit::CODE_CACHE_VARIABLE;
 pub use gpu::probe::probe_ptx;
 pub use packing::Packing;
+use routes::RouteLayout;
 use shapes::{even_part, whole_blocks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -132,16 +134,22 @@ impl Target {
         layout.expect("the state's ops were lowered")
     }
 
-    /// The distance between rows of f32 activations, or of a `top` value.
+    /// The distance between rows of f32 activations, or of a `top` or `routes` value.
     pub fn row_bytes(self, ty: &Type) -> usize {
+        if let Ok(routes) = RouteLayout::of(ty, 1) {
+            return routes.row_bytes();
+        }
         match self {
             Self::Cpu(_) => cpu::row_bytes(ty),
             Self::Gpu(_) => gpu::row_bytes(ty),
         }
     }
 
-    /// The size of activations or a `top` value, in steps of up to `max_rows` rows.
+    /// The size of activations or such a value, in steps of up to `max_rows` rows.
     pub fn buffer_bytes(self, ty: &Type, max_rows: usize) -> usize {
+        if let Ok(routes) = RouteLayout::of(ty, max_rows) {
+            return routes.bytes();
+        }
         match self {
             Self::Cpu(_) => ty.extent().most_rows(max_rows) * cpu::row_bytes(ty),
             Self::Gpu(spec) => gpu::buffer_bytes(ty, spec, max_rows),

@@ -4,7 +4,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
-use crate::emit::{Dialect, Float};
+use crate::emit::{Dialect, Float, Int};
 use crate::gpu_math;
 
 const MANTISSA_BITS: usize = 23;
@@ -108,4 +108,9 @@ pub fn sin_cos(angle: Float<'_>) -> (Float<'_>, Float<'_>) {
         (quadrant & 2).eq(0).select(magnitude, -magnitude)
     });
     (sin, cos)
+}
+
+/// A float's bits as an integer of the same order, or the other way round. Even NaN has its place in that order.
+pub fn reordered(bits: Int<'_>) -> Int<'_> {
+    bits.lt(0).select(bits ^ i32::MAX as usize, bits)
 }

@@ -42,7 +42,7 @@ impl Kind {
     fn of(op: &Op) -> Self {
         match op {
             Op::Matmul(matmul) if matches!(matmul.epilogue, Epilogue::TopK(_)) => Self::Head,
-            Op::Linear | Op::Matmul(_) => Self::Matmuls,
+            Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => Self::Matmuls,
             Op::Attention | Op::FusedAttention(_) => Self::Attention,
             Op::GatedDelta(_) | Op::DeltaRule | Op::Conv => Self::DeltaNet,
             Op::Commit => Self::Commit,

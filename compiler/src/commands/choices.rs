@@ -213,8 +213,8 @@ impl Choices {
     }
 }
 
-/// Returns the LM head's share of the model's parameters.
+/// Returns the LM head's share of the parameters that a token uses.
 fn head_share(module: &Module) -> f64 {
-    let sizes = module.parameters();
+    let sizes = module.active_parameters();
     head_of(module).map_or(1.0, |head| sizes[&head] as f64 / sizes.values().sum::<usize>() as f64)
 }

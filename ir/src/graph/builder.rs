@@ -144,6 +144,19 @@ impl<'m> Builder<'m> {
         self.op(Op::Linear, &[x, w])
     }
 
+    /// Each chosen expert's linear. `name` has a `*` for the expert's number.
+    pub fn expert_linear(
+        &mut self,
+        name: &str,
+        x: Value,
+        routes: Value,
+        [outputs, depth]: [usize; 2],
+    ) -> Value {
+        let experts = self.ty(routes).shape()[0];
+        let stack = self.weight(&format!("{name}.weight"), &[experts, outputs, depth]);
+        self.op(Op::ExpertLinear, &[x, stack, routes])
+    }
+
     /// Normalises each run of `dim` columns.
     pub fn rms_norm(&mut self, name: &str, x: Value, dim: usize, norm: RmsNorm) -> Value {
         let w = self.weight(&format!("{name}.weight"), &[dim]);

@@ -15,12 +15,15 @@ impl Op {
             Op::RopeAppend(op) => (Format::F32, &|b, inputs| rope_append(b, op, inputs)),
             Op::FusedAttention(op) => (op.to, &|b, inputs| attention(b, op, inputs)),
             Op::GatedDelta(op) => (op.to, &|b, inputs| gated_delta(b, op, inputs)),
+            Op::ExpertSwiglu { to } => (*to, &expert_swiglu),
+            Op::FusedCombine => (Format::F32, &combine),
             _ => return None,
         };
         let mut module = Module::default();
         let mut b = Builder::new(&mut module, self.name());
         let params: Vec<Value> = inputs.iter().map(|ty| b.param(ty.clone())).collect();
-        let params = if matches!(self, Op::Matmul(_)) { params } else { widen_halves(&mut b, params) };
+        let is_matmul = matches!(self, Op::Matmul(_) | Op::ExpertSwiglu { .. });
+        let params = if is_matmul { params } else { widen_halves(&mut b, params) };
         let (operands, scale) =
             params.split_at(params.len().saturating_sub(usize::from(to.has_tensor_scale())));
         let Some(mut results) = expand(&mut b, operands) else {
@@ -124,6 +127,22 @@ fn gated_delta(b: &mut Builder, op: &GatedDelta, inputs: &[Value]) -> Option<Vec
     let out = b.op(Op::RmsNorm(op.norm), &[out, norm_weight]);
     let gate = b.silu(z);
     Some(vec![b.mul(out, gate), history, state])
+}
+
+fn expert_swiglu(b: &mut Builder, inputs: &[Value]) -> Option<Vec<Value>> {
+    let &[x, gate, up, routes] = inputs else { return None };
+    let [gate, up] = [gate, up].map(|stack| b.op(Op::ExpertLinear, &[x, stack, routes]));
+    let gate = b.silu(gate);
+    Some(vec![b.mul(gate, up)])
+}
+
+fn combine(b: &mut Builder, inputs: &[Value]) -> Option<Vec<Value>> {
+    let &[results, routes, shared, gate, residual] = inputs else { return None };
+    let routed = b.op(Op::Combine, &[results, routes]);
+    let gate = b.sigmoid(gate);
+    let shared = b.op(Op::MulRows, &[shared, gate]);
+    let sum = b.add(routed, shared);
+    Some(vec![b.add(residual, sum)])
 }
 
 impl GatedDelta {

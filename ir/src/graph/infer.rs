@@ -1,6 +1,7 @@
 //! The typing rule of each op.
 
 use super::{Extent, Format, Op, Type};
+use crate::experts::MAX_EXPERTS;
 use crate::number::BLOCK;
 
 macro_rules! require {
@@ -31,6 +32,10 @@ impl Op {
             (Op::Add | Op::Mul, [a, b]) => {
                 require!(a == b, "the operands differ: {a} and {b}");
                 unrounded(a)?
+            }
+            (Op::MulRows, [x, factors]) => {
+                require!(*factors == resized(x, 1), "{factors} must have one number for each row of {x}");
+                unrounded(x)?
             }
             (Op::Bias, [x, w]) => {
                 require!(weight(w)? == [x.width()], "{w} must be as wide as {x}");
@@ -96,6 +101,24 @@ impl Op {
                     every_row(x, width, Format::F32)?;
                 }
                 return Ok(vec![v.clone(), state.clone()]);
+            }
+            (Op::Route { chosen }, [logits]) => {
+                let experts = logits.width();
+                every_row(logits, experts, Format::F32)?;
+                require!(experts <= MAX_EXPERTS, "there may be {MAX_EXPERTS} experts, not {experts}");
+                require!((1..=experts).contains(chosen), "`chosen` must be between 1 and {experts}");
+                Type::Routes { experts, chosen: *chosen }
+            }
+            (Op::ExpertLinear, [x, stack, routes @ Type::Routes { experts, chosen }]) => {
+                let [count, outputs, depth] = weight(stack)?;
+                every_row(x, x.width(), x.format())?;
+                require!(count == *experts, "the stack {stack} does not go with {routes}");
+                require!([depth, chosen * depth].contains(&x.width()), "the stack {stack} does not take {x}");
+                Type::rows(chosen * outputs)
+            }
+            (Op::Combine, [results, Type::Routes { chosen, .. }]) => {
+                every_row(results, results.width(), Format::F32)?;
+                Type::rows(in_runs_of(results, *chosen)?.width() / chosen)
             }
             (Op::Pick, [x]) => {
                 every_row(x, x.width(), Format::F32)?;

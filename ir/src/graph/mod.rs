@@ -19,6 +19,8 @@ pub use signature::Signature;
 pub use types::{Extent, Format, Type};
 pub use verify::VerifyError;
 
+use crate::experts;
+
 /// The entry point that runs the model: `(tokens, states..) -> (hidden, logits, top, states..)`.
 pub const STEP: &str = "step";
 /// The entry point that runs the MTP layer. It takes `hidden` after `tokens` and returns as `step` does.
@@ -39,24 +41,42 @@ impl Module {
         self.functions.iter().find(|function| function.name == name)
     }
 
-    /// Each weight's full name and type, once for each use. The module must be verified.
+    /// Each weight's full name and type, once for each use. A stack counts as its matrices. The module must be
+    /// verified.
     pub fn weights(&self) -> Vec<(String, Type)> {
-        let of_entry = |flat: Function| {
-            let named = |node: &Node| {
-                if let Op::Weight { name } = &node.op {
-                    Some((name.clone(), flat.ty(node.results[0]).clone()))
-                } else {
-                    None
+        let mut all = vec![];
+        for flat in self.entries().map(|entry| self.inline(entry)) {
+            for node in flat.nodes.iter().filter(|node| node.op.is_leaf()) {
+                for (leaf, ty) in experts::members(&node.op, flat.ty(node.results[0])) {
+                    if let Op::Weight { name } = leaf {
+                        all.push((name, ty));
+                    }
                 }
-            };
-            flat.nodes.iter().filter_map(named).collect::<Vec<_>>()
-        };
-        self.entries().flat_map(|entry| of_entry(self.inline(entry))).collect()
+            }
+        }
+        all
     }
 
     /// How many numbers each weight has. One that is used twice counts once.
     pub fn parameters(&self) -> HashMap<String, usize> {
         self.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect()
+    }
+
+    /// The same for the weights that one token uses, so a stack counts only as many experts as a row chooses.
+    pub fn active_parameters(&self) -> HashMap<String, usize> {
+        let mut sizes = HashMap::new();
+        for flat in self.entries().map(|entry| self.inline(entry)) {
+            for node in &flat.nodes {
+                let routing = Signature::of(&flat, node).routing();
+                for &input in &node.inputs {
+                    let Some(name) = flat.weight_name(input) else { continue };
+                    let size: usize = flat.ty(input).shape().iter().product();
+                    let active = routing.map_or(size, |[experts, chosen]| size / experts * chosen);
+                    sizes.insert(name.to_string(), active);
+                }
+            }
+        }
+        sizes
     }
 
     /// The functions that no other function calls.

@@ -35,6 +35,8 @@ attributes! {
         /// `(x, w)`: adds the vector to each row.
         Bias,
         Mul,
+        /// `(x, factors)`: multiplies each row by its one number.
+        MulRows,
         Silu,
         Sigmoid,
         /// `(a, a_log, bias)`: `exp(-exp(a_log) softplus(a + bias))`.
@@ -55,6 +57,12 @@ attributes! {
         Conv,
         /// `(q, k, v, decay, beta, state) -> (o, state)`: the gated delta rule.
         DeltaRule,
+        /// `(logits)`: each row's best experts, weighted by the softmax of their logits alone.
+        Route { chosen: usize },
+        /// `(x, stack, routes)`: each chosen expert's `x wᵀ`, side by side. `x` is one input for all, or one for each.
+        ExpertLinear,
+        /// `(results, routes)`: the weighted sum of the chosen experts' results.
+        Combine,
         /// The rows that ask for logits.
         Pick,
         TopK { k: usize },
@@ -63,7 +71,7 @@ attributes! {
 
         // Fused ops come only from the compiler's rules. `fused.rs` defines each in plain ops.
         // Those with a `to` round their last activation result, as `quantize` does.
-        // All but `matmul` also take rows of f16 in place of f32, as if after a `widen`.
+        // All but the matmuls also take rows of f16 in place of f32, as if after a `widen`.
         /// `([residual,] x, w) -> ([sum,] y)`.
         FusedNorm(FusedNorm),
         /// `(x, weights..)`: linears that share an input, then an epilogue.
@@ -74,6 +82,10 @@ attributes! {
         FusedAttention(FusedAttention),
         /// `(qkv, conv weight, history, a, a_log, bias, b, state, z, norm weight) -> (y, history, state)`.
         GatedDelta(GatedDelta),
+        /// `(x, gate stack, up stack, routes)`.
+        ExpertSwiglu { to: Format },
+        /// `(results, routes, shared, gate, residual)`: adds the routed experts and a gated shared one to the stream.
+        FusedCombine,
     }
 
     /// `x / sqrt(mean(x²) + eps) * (offset + w)`.
@@ -209,6 +221,7 @@ impl Op {
             Self::Add => "add",
             Self::Bias => "bias",
             Self::Mul => "mul",
+            Self::MulRows => "mul-rows",
             Self::Silu => "silu",
             Self::Sigmoid => "sigmoid",
             Self::Decay => "decay",
@@ -221,6 +234,9 @@ impl Op {
             Self::Attention => "attention",
             Self::Conv => "conv",
             Self::DeltaRule => "delta-rule",
+            Self::Route { .. } => "route",
+            Self::ExpertLinear => "expert-linear",
+            Self::Combine => "combine",
             Self::Pick => "pick",
             Self::TopK { .. } => "top-k",
             Self::Commit => "commit",
@@ -229,6 +245,8 @@ impl Op {
             Self::RopeAppend(_) => "rope-append",
             Self::FusedAttention(_) => "fused-attention",
             Self::GatedDelta(_) => "gated-delta",
+            Self::ExpertSwiglu { .. } => "expert-swiglu",
+            Self::FusedCombine => "fused-combine",
         }
     }
 
@@ -236,8 +254,26 @@ impl Op {
     pub fn without_attributes(name: &str) -> Option<Self> {
         use Op::*;
         let bare = [
-            Embed, Linear, Add, Bias, Mul, Silu, Sigmoid, Decay, Concat, Widen, KvAppend, Attention, Conv,
-            DeltaRule, Pick, Commit,
+            Embed,
+            Linear,
+            Add,
+            Bias,
+            Mul,
+            MulRows,
+            Silu,
+            Sigmoid,
+            Decay,
+            Concat,
+            Widen,
+            KvAppend,
+            Attention,
+            Conv,
+            DeltaRule,
+            ExpertLinear,
+            Combine,
+            Pick,
+            Commit,
+            FusedCombine,
         ];
         bare.into_iter().find(|op| op.name() == name)
     }
@@ -260,7 +296,14 @@ impl Op {
                 | Self::RopeAppend(_)
                 | Self::FusedAttention(_)
                 | Self::GatedDelta(_)
+                | Self::ExpertSwiglu { .. }
+                | Self::FusedCombine
         )
+    }
+
+    /// Whether its weights are stacks, of which it reads only the chosen experts.
+    pub fn reads_experts(&self) -> bool {
+        matches!(self, Self::ExpertLinear | Self::ExpertSwiglu { .. })
     }
 
     /// Whether the result is known at compile time, so that the op launches nothing.

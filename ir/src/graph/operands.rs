@@ -2,13 +2,22 @@
 //!
 //! An op that rounds its result to a format with a tensor scale takes that scale after these.
 
-/// These positions hold for both `linear` and `matmul`.
+/// These positions hold for `linear` and `matmul`, and for the experts' two, whose routes follow their weights.
 pub mod matmul {
     pub const X: usize = 0;
     /// The first of the weights, which are packed as one.
     pub const WEIGHTS: usize = 1;
     /// Only the epilogue `add` has it.
     pub const RESIDUAL: usize = 2;
+}
+
+/// A `fused-combine` begins with the same two operands as a `combine`.
+pub mod combine {
+    pub const RESULTS: usize = 0;
+    pub const ROUTES: usize = 1;
+    pub const SHARED: usize = 2;
+    pub const GATE: usize = 3;
+    pub const RESIDUAL: usize = 4;
 }
 
 pub mod kv_append {

@@ -33,6 +33,14 @@ impl Signature {
         Some(Self::of(function, function.nodes.first()?))
     }
 
+    /// For an op that reads experts, how many there are and how many a row chooses.
+    pub fn routing(&self) -> Option<[usize; 2]> {
+        self.inputs.iter().find_map(|ty| match *ty {
+            Type::Routes { experts, chosen } if self.op.reads_experts() => Some([experts, chosen]),
+            _ => None,
+        })
+    }
+
     /// How many of the results are not states.
     pub fn activation_results(&self) -> usize {
         self.outputs.iter().filter(|ty| !ty.is_state()).count()

@@ -91,6 +91,8 @@ pub enum Type {
     Weight { format: Format, shape: Vec<usize> },
     /// For each picked row, the `k` best tokens with their logits, and the log-sum-exp of all.
     Top { k: usize },
+    /// For each row, the `chosen` best of so many experts, with their weights.
+    Routes { experts: usize, chosen: usize },
     /// The keys and values of every position so far.
     Kv { format: Format, heads: usize, dim: usize },
     /// The last `taps - 1` inputs of a causal convolution.
@@ -140,6 +142,7 @@ impl Type {
             Self::Rows { width, .. } => vec![width],
             Self::Weight { ref shape, .. } => shape.clone(),
             Self::Top { k } => vec![k],
+            Self::Routes { experts, chosen } => vec![experts, chosen],
             Self::Kv { heads, dim, .. } => vec![heads, dim],
             Self::Conv { channels, taps } => vec![channels, taps],
             Self::Recurrent { heads, key_dim, value_dim } => vec![heads, key_dim, value_dim],
@@ -149,6 +152,16 @@ impl Type {
     /// The last dimension: an activation's width, a matrix's inputs, a head's size.
     pub fn width(&self) -> usize {
         self.shape().last().copied().unwrap_or(1)
+    }
+
+    /// The numbers in one row, if this is a type that steps compute anew.
+    pub fn row_words(&self) -> Option<usize> {
+        match *self {
+            Self::Rows { width, .. } => Some(width),
+            Self::Top { k } => Some(2 * k + 1),
+            Self::Routes { chosen, .. } => Some(2 * chosen),
+            _ => None,
+        }
     }
 }
 
@@ -172,6 +185,7 @@ impl fmt::Display for Type {
             Self::Rows { format, extent, .. } => write!(f, "{format}[{extent} x {shape}]"),
             Self::Weight { format, .. } => write!(f, "{format}[{shape}]"),
             Self::Top { .. } => write!(f, "top[{shape}]"),
+            Self::Routes { .. } => write!(f, "routes[{shape}]"),
             Self::Kv { format, .. } => write!(f, "kv.{format}[{shape}]"),
             Self::Conv { .. } => write!(f, "conv[{shape}]"),
             Self::Recurrent { .. } => write!(f, "recurrent[{shape}]"),
@@ -219,6 +233,7 @@ fn parse_type(text: &str) -> Option<Type> {
         (_, Some(extent), &[width]) => Type::Rows { format: keyword(head)?, extent, width },
         (_, Some(_), _) => return None,
         ("top", _, &[k]) => Type::Top { k },
+        ("routes", _, &[experts, chosen]) => Type::Routes { experts, chosen },
         ("conv", _, &[channels, taps]) => Type::Conv { channels, taps },
         ("recurrent", _, &[heads, key_dim, value_dim]) => Type::Recurrent { heads, key_dim, value_dim },
         (_, _, &[heads, dim]) if head.starts_with("kv.") => {

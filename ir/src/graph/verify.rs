@@ -3,12 +3,14 @@
 //! - Function names are unique, and a callee comes before its caller.
 //! - Every value is defined before it is used, and every dimension is positive and of sane size.
 //! - Each node's result types are those that its op gives for its inputs.
+//! - The stacks of experts, and no other weights, have a `*` in their names.
 //! - Each version of a state has at most one writer, so that updates can happen in place.
 //! - A function that returns states returns the last version of each, in the order it took them.
 
 use std::collections::HashSet;
 
 use super::{Format, Function, Module, Node, Op, Type, Value};
+use crate::experts::EACH;
 use crate::list;
 use crate::number::BLOCK;
 
@@ -54,6 +56,7 @@ fn verify_function(function: &Function, earlier: &[Function]) -> Result<(), Veri
         check_defined(function, &node.inputs, &defined).map_err(blame)?;
         check_shapes(function, &node.results).map_err(blame)?;
         check_types(function, node, earlier).map_err(blame)?;
+        check_stacks(function, node).map_err(blame)?;
         advance_states(function, node, &mut latest).map_err(blame)?;
         defined.extend(&node.results);
     }
@@ -121,6 +124,22 @@ fn check_types(function: &Function, node: &Node, earlier: &[Function]) -> Result
     } else {
         Err(format!("it gives {}, not {}", list(&expected), list(&declared)))
     }
+}
+
+fn check_stacks(function: &Function, node: &Node) -> Result<(), String> {
+    for &input in &node.inputs {
+        let Type::Weight { shape, .. } = function.ty(input) else { continue };
+        if shape.len() != 3 {
+            continue;
+        }
+        let is_stack = function.weight_name(input).is_some_and(|name| name.contains(EACH));
+        if is_stack != node.op.reads_experts() {
+            return Err(format!(
+                "the ops of experts, and no others, take a `weight` with a `{EACH}` for the expert's number in its name"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn advance_states(function: &Function, node: &Node, latest: &mut [Value]) -> Result<(), String> {

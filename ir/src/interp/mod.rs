@@ -1,6 +1,7 @@
 //! The reference interpreter. It defines the right answer and makes no effort to be fast:
 //! values are f32, sums are f64, and numbers are rounded only where the IR says so.
 
+mod experts;
 mod rows;
 mod state;
 mod walk;
@@ -12,6 +13,7 @@ use rows::Matrix;
 use state::State;
 pub use walk::Walks;
 
+use crate::experts::{members, stack_len};
 use crate::number::round;
 use crate::operands::{attention, conv, delta_rule, kv_append};
 use crate::step::Step;
@@ -26,6 +28,7 @@ enum Data<'w> {
     Tokens,
     /// Its rows are decoded as they are read, so that the largest weights fit in memory.
     Matrix(Arc<Matrix<'w>>),
+    Stack(Arc<[Matrix<'w>]>),
     Rows(Arc<Rows>),
     State(Arc<State>),
 }
@@ -35,6 +38,13 @@ impl<'w> Data<'w> {
         match self {
             Self::Matrix(matrix) => matrix,
             _ => unreachable!("the verifier expects a matrix here"),
+        }
+    }
+
+    fn stack(&self) -> &[Matrix<'w>] {
+        match self {
+            Self::Stack(stack) => stack,
+            _ => unreachable!("the verifier expects a stack here"),
         }
     }
 
@@ -66,8 +76,7 @@ impl<'w> Interpreter<'w> {
         let function = module.inline(entry);
         let mut leaves = HashMap::new();
         for node in function.nodes.iter().filter(|node| node.op.is_leaf()) {
-            let ty = function.ty(node.results[0]);
-            leaves.insert(node.results[0], leaf(Tensor::of_leaf(&node.op, ty, weights)?, &ty.shape()));
+            leaves.insert(node.results[0], leaf(&node.op, function.ty(node.results[0]), weights)?);
         }
         let states = function
             .states(&function.params)
@@ -122,13 +131,25 @@ impl<'w> Interpreter<'w> {
 }
 
 /// A vector is one row, and a filter has one for each channel.
-fn leaf<'w>(tensor: Tensor<'w>, shape: &[usize]) -> Data<'w> {
-    if let &[rows, width] = shape {
-        return Data::Matrix(Arc::new(Matrix { tensor, rows, width }));
+fn leaf<'w>(op: &Op, ty: &Type, weights: &'w dyn Weights) -> Result<Data<'w>, WeightError> {
+    let matrix = |op: &Op, ty: &Type| {
+        Ok(Matrix { tensor: Tensor::of_leaf(op, ty, weights)?, rows: ty.shape()[0], width: ty.width() })
+    };
+    let shape = ty.shape();
+    if stack_len(op, ty).is_some() {
+        return members(op, ty)
+            .iter()
+            .map(|(op, ty)| matrix(op, ty))
+            .collect::<Result<_, _>>()
+            .map(Data::Stack);
+    }
+    if shape.len() == 2 {
+        return Ok(Data::Matrix(Arc::new(matrix(op, ty)?)));
     }
     let len: usize = shape.iter().product();
     let width = if shape.len() > 1 { len / shape[0] } else { len };
-    Data::Rows(Arc::new(tensor.values(0..len).chunks(width).map(<[f32]>::to_vec).collect()))
+    let values = Tensor::of_leaf(op, ty, weights)?.values(0..len);
+    Ok(Data::Rows(Arc::new(values.chunks(width).map(<[f32]>::to_vec).collect())))
 }
 
 fn run<'w>(
@@ -166,6 +187,7 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Add => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()),
         Op::Bias => each(&|row| row.iter().zip(vector(1)).map(|(x, bias)| x + bias).collect()),
         Op::Mul => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a * b).collect()),
+        Op::MulRows => pairs(|row, factor| row.iter().map(|x| x * factor[0]).collect()),
         Op::Silu => each(&|row| row.iter().map(|&x| x * rows::sigmoid(x)).collect()),
         Op::Sigmoid => each(&|row| row.iter().map(|&x| rows::sigmoid(x)).collect()),
         Op::Decay => each(&|row| rows::decay(row, vector(1), vector(2))),
@@ -181,6 +203,9 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
             each(&|row| round(row, *to, if to.has_tensor_scale() { vector(1)[0] } else { 1.0 }))
         }
         Op::Widen => x(0).clone(),
+        Op::Route { chosen } => each(&|row| experts::route(row, *chosen)),
+        Op::ExpertLinear => experts::linear(x(0), inputs[1].stack(), x(2)),
+        Op::Combine => pairs(experts::combine),
         Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
         Op::Attention => state::attention(x(attention::QUERIES), inputs[attention::CACHE].state(), step),
@@ -200,7 +225,13 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } | Op::Commit => {
             unreachable!("`{}` is not evaluated within a step", op.name())
         }
-        Op::FusedNorm(_) | Op::Matmul(_) | Op::RopeAppend(_) | Op::FusedAttention(_) | Op::GatedDelta(_) => {
+        Op::FusedNorm(_)
+        | Op::Matmul(_)
+        | Op::RopeAppend(_)
+        | Op::FusedAttention(_)
+        | Op::GatedDelta(_)
+        | Op::ExpertSwiglu { .. }
+        | Op::FusedCombine => {
             unreachable!("`{}` is evaluated through its definition", op.name())
         }
     };

@@ -89,11 +89,15 @@ pub(super) fn log_sum_exp(values: impl Iterator<Item = f64> + Clone) -> f64 {
     max + values.map(|x| (x - max).exp()).sum::<f64>().ln()
 }
 
-/// Of equal logits, the lower id comes first.
-pub(super) fn top_k(logits: &[f32], k: usize) -> Vec<f32> {
+/// The ids from the best down. Of equal logits, the lower id comes first.
+pub(super) fn ranking(logits: &[f32]) -> Vec<usize> {
     let mut ranked: Vec<usize> = (0..logits.len()).collect();
     ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let best = &ranked[..k];
+    ranked
+}
+
+pub(super) fn top_k(logits: &[f32], k: usize) -> Vec<f32> {
+    let best = &ranking(logits)[..k];
     let ids = best.iter().map(|&id| f32::from_bits(id as u32));
     ids.chain(best.iter().map(|&id| logits[id]))
         .chain([log_sum_exp(logits.iter().map(|&x| x.into())) as f32])

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::state::State;
 use super::{Data, Rows, evaluate, leaf};
 use crate::step::Step;
-use crate::tensor::Tensor;
+use crate::tensor::{WeightError, Weights};
 use crate::{Function, Node, Type, Value};
 
 pub struct Walks<'w>(Vec<(Step, HashMap<Value, Data<'w>>)>);
@@ -42,11 +42,18 @@ impl<'w> Walks<'w> {
         }
     }
 
-    pub fn set_leaf(&mut self, value: Value, tensor: Tensor<'w>, shape: &[usize]) {
-        let data = leaf(tensor, shape);
+    pub fn set_leaf(
+        &mut self,
+        function: &Function,
+        node: &Node,
+        weights: &'w dyn Weights,
+    ) -> Result<(), WeightError> {
+        let value = node.results[0];
+        let data = leaf(&node.op, function.ty(value), weights)?;
         for (_, values) in &mut self.0 {
             values.insert(value, data.clone());
         }
+        Ok(())
     }
 
     pub fn apply(&mut self, node: &Node) {

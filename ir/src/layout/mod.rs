@@ -15,7 +15,7 @@ use rayon::prelude::*;
 pub use strips::{HALF_SCALES_BYTES, STRIP, Strips};
 
 use crate::tensor::{Tensor, WeightError, Weights};
-use crate::{Format, Op, Type};
+use crate::{Format, Op, Type, experts};
 
 /// Packing runs in parallel over about this much before it is written.
 const BATCH_BYTES: usize = 16 << 20;
@@ -34,7 +34,7 @@ pub enum WeightLayout {
     Fragments(Strips),
 }
 
-/// Leaves that are packed together.
+/// Leaves that are packed together. If they are stacks, each expert's matrices have the layout, one after another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Packed {
     pub layout: WeightLayout,
@@ -42,6 +42,21 @@ pub struct Packed {
 }
 
 impl Packed {
+    pub fn bytes(&self) -> usize {
+        let (leaf, ty) = &self.leaves[0];
+        self.layout.bytes() * experts::stack_len(leaf, ty).unwrap_or(1)
+    }
+
+    /// What is packed at a time: each expert's matrices, or else the whole. The methods below take such a part.
+    pub fn parts(&self) -> Vec<Self> {
+        let members: Vec<_> = self.leaves.iter().map(|(leaf, ty)| experts::members(leaf, ty)).collect();
+        let part = |index: usize| Self {
+            layout: self.layout.clone(),
+            leaves: members.iter().map(|stack| stack[index].clone()).collect(),
+        };
+        (0..members[0].len()).map(part).collect()
+    }
+
     pub fn tensors<'w>(&self, weights: &'w dyn Weights) -> Result<Vec<Tensor<'w>>, WeightError> {
         self.leaves.iter().map(|(leaf, ty)| Tensor::of_leaf(leaf, ty, weights)).collect()
     }

@@ -25,16 +25,19 @@ pub struct Strips {
 }
 
 impl Strips {
-    /// The op and the strips of a `linear` or `matmul`.
+    /// The op and the strips of a `linear` or `matmul`, or those of one expert.
     pub fn of(signature: &Signature) -> Option<(Matmul, Self)> {
         let op = match signature.op {
-            Op::Linear => Matmul { epilogue: Epilogue::Split, to: Format::F32 },
+            Op::Linear | Op::ExpertLinear => Matmul { epilogue: Epilogue::Split, to: Format::F32 },
             Op::Matmul(op) => op,
+            Op::ExpertSwiglu { to } => Matmul { epilogue: Epilogue::Swiglu, to },
             _ => return None,
         };
-        let later_inputs = usize::from(op.epilogue == Epilogue::Add) + usize::from(op.to.has_tensor_scale());
+        let is_routed = signature.op.reads_experts();
+        let later_inputs =
+            usize::from(is_routed || op.epilogue == Epilogue::Add) + usize::from(op.to.has_tensor_scale());
         let weights = &signature.inputs[1..signature.inputs.len() - later_inputs];
-        let widths = weights.iter().map(|weight| weight.shape()[0]).collect();
+        let widths = weights.iter().map(|weight| weight.shape()[usize::from(is_routed)]).collect();
         let swiglu = op.epilogue == Epilogue::Swiglu;
         Some((op, Self { widths, swiglu, depth: weights[0].width(), format: weights[0].format() }))
     }

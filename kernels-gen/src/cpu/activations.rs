@@ -58,6 +58,11 @@ impl<'k> Rows<'k> {
         self.format.has_blocks()
     }
 
+    /// The distance between a row's blocks.
+    pub fn block_bytes(self) -> usize {
+        block_bytes(self.format)
+    }
+
     /// The same rows from `column` on.
     pub fn starting_at(self, column: impl Operand<'k, Integer>) -> Self {
         Self { base: self.at(self.base.k.index(0), column), ..self }

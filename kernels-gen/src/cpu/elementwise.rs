@@ -16,7 +16,7 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
         let operands = Operands {
             step: f.step,
             load: &|input, row, column| f.input(input).load(row, column),
-            weight: &|input| f.pointer(input),
+            pointer: &|input| f.pointer(input),
         };
         let out = f.output(0);
         f.each_row(|row| {

@@ -15,6 +15,7 @@ mod link;
 mod matmul;
 mod norm;
 mod rope;
+mod route;
 mod top_k;
 
 pub(crate) use activations::row_bytes;
@@ -54,8 +55,11 @@ pub(crate) fn lower(signature: &Signature, isa: Isa, max_rows: usize) -> Checked
 fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
     let inputs = &signature.inputs;
     let stage = match signature.op {
-        Op::Linear | Op::Matmul(_) => return matmul::stages(signature, max_rows),
+        Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
+            return matmul::stages(signature, max_rows);
+        }
         Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
+        Op::Route { .. } => return route::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => norm::stage(signature),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, max_rows),
@@ -72,6 +76,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         | Op::Add
         | Op::Bias
         | Op::Mul
+        | Op::MulRows
         | Op::Silu
         | Op::Sigmoid
         | Op::Decay
@@ -79,6 +84,8 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         | Op::Slice(_)
         | Op::Quantize { .. }
         | Op::Widen
+        | Op::Combine
+        | Op::FusedCombine
         | Op::Pick => elementwise::stage(signature),
         Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };

@@ -124,11 +124,11 @@ impl Summaries {
 }
 
 /// The numbers from `first` on, as 32-bit lanes.
-fn numbered(first: Int<'_>, lanes: usize) -> Int<'_> {
+pub fn numbered(first: Int<'_>, lanes: usize) -> Int<'_> {
     first.k.ints(32, 0..lanes as i64) + first.truncate(32)
 }
 
 /// The least id for which `condition` holds. It is at most `last` even if NaN makes none hold.
-fn first_where<'k>(condition: Int<'k>, ids: Int<'k>, last: usize) -> Int<'k> {
+pub fn first_where<'k>(condition: Int<'k>, ids: Int<'k>, last: usize) -> Int<'k> {
     condition.select(ids, last).reduce(Int::min).min(last)
 }

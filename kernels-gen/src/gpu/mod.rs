@@ -20,6 +20,7 @@ mod prefetch;
 pub(crate) mod probe;
 pub(crate) mod ptx;
 mod rope;
+mod route;
 mod rowwise;
 mod target;
 mod team;
@@ -189,9 +190,12 @@ pub(crate) fn lower(signature: &Signature, gpu: &'static GpuSpec, max_rows: usiz
 fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     let inputs = &signature.inputs;
     let stage = match signature.op {
-        Op::Linear | Op::Matmul(_) => return matmul::stages(signature, bucket),
+        Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
+            return matmul::stages(signature, bucket);
+        }
         Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, bucket),
         Op::GatedDelta(op) => return delta::gated_stages(signature, op, bucket),
+        Op::Route { .. } => return route::stages(signature, bucket),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => rowwise::norm_stage(signature, bucket),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, bucket),
@@ -207,6 +211,7 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         | Op::Add
         | Op::Bias
         | Op::Mul
+        | Op::MulRows
         | Op::Silu
         | Op::Sigmoid
         | Op::Decay
@@ -214,6 +219,8 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         | Op::Slice(_)
         | Op::Quantize { .. }
         | Op::Widen
+        | Op::Combine
+        | Op::FusedCombine
         | Op::Pick => rowwise::elementwise_stage(signature, bucket),
         Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };

@@ -23,7 +23,7 @@ pub fn elementwise_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage
         let operands = Operands {
             step: f.step,
             load: &|input, row, column| f.input(input).load(row, column),
-            weight: &|input| f.pointer(input),
+            pointer: &|input| f.pointer(input),
         };
         f.each_item(f.step.count(extent) * blocks, |item| {
             let row = item / blocks;

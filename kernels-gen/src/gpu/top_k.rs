@@ -11,7 +11,7 @@ use super::frame::Frame;
 use super::ptx::{self, WARP};
 use super::{Bucket, Stage, Stages};
 use crate::emit::{Float, Int, Ptr};
-use crate::math::{exp, ln};
+use crate::math::{exp, ln, reordered};
 
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / WARP;
@@ -117,37 +117,36 @@ impl Summaries {
 
 /// A logit and an id as one integer, which is greater for the greater logit and then the lower id.
 #[derive(Clone, Copy)]
-struct Rank<'k>(Int<'k>);
+pub struct Rank<'k>(pub Int<'k>);
 
 impl<'k> Rank<'k> {
-    fn of(logit: Float<'k>, id: Int<'k>) -> Self {
-        Self(Int::of_lanes([id ^ u32::MAX as usize, Self::reordered(logit.as_ints(32))]).as_ints(64))
+    pub fn of(logit: Float<'k>, id: Int<'k>) -> Self {
+        Self(Int::of_lanes([id ^ u32::MAX as usize, reordered(logit.as_ints(32))]).as_ints(64))
     }
 
-    /// Turns a float's bits into an integer of the same order, and back.
-    fn reordered(bits: Int<'k>) -> Int<'k> {
-        bits.lt(0).select(bits ^ i32::MAX as usize, bits)
+    pub fn logit(self) -> Float<'k> {
+        reordered(self.0.as_ints(32).lane(1)).as_floats()
     }
 
-    fn logit(self) -> Float<'k> {
-        Self::reordered(self.0.as_ints(32).lane(1)).as_floats()
-    }
-
-    fn lowest(f: &Frame<'k>) -> Self {
+    pub fn lowest(f: &Frame<'k>) -> Self {
         Self(f.k.int(64, i64::MIN))
     }
 
-    fn id(self) -> Int<'k> {
+    pub fn id(self) -> Int<'k> {
         self.0.truncate(32) ^ u32::MAX as usize
+    }
+
+    pub fn greatest_in_warp(self) -> Self {
+        Self((0..WARP.ilog2()).fold(self.0, |own, bit| {
+            let halves =
+                own.as_ints(32).each_lane().map(|half| ptx::exchange(half, 1 << bit, own.k.int(32, -1)));
+            own.max(Int::of_lanes(halves).as_ints(64))
+        }))
     }
 
     /// Returns the greatest rank of all the block's threads.
     fn greatest(self, f: &Frame<'k>) -> Self {
-        let in_warp = (0..WARP.ilog2()).fold(self.0, |own, bit| {
-            let halves =
-                own.as_ints(32).each_lane().map(|half| ptx::exchange(half, 1 << bit, f.k.int(32, -1)));
-            own.max(Int::of_lanes(halves).as_ints(64))
-        });
+        let in_warp = self.greatest_in_warp().0;
         f.k.when(f.lane.eq(0), || (f.shared + f.warp * size_of::<u64>()).store(in_warp));
         f.sync();
         let greatest = f.shared.ints(64, WARPS).reduce(Int::max);

@@ -29,7 +29,7 @@ impl RandomFills {
         let packings = packings(manifest);
         let mut spans: BTreeMap<usize, &Packed> = BTreeMap::new();
         for (parameter, span) in manifest.launches().flat_map(weight_arguments) {
-            let packed = packings.get(&parameter).filter(|packed| packed.layout.bytes() == span.len);
+            let packed = packings.get(&parameter).filter(|packed| packed.bytes() == span.len);
             spans.insert(
                 span.offset,
                 packed.context("the artifact does not say how to pack its weights; compile it again")?,
@@ -40,27 +40,32 @@ impl RandomFills {
         for (to, packed) in spans {
             match *first_offsets.entry(packed).or_insert(to) {
                 from if from == to => weights.make(to, packed)?,
-                from => weights.fills.push(Fill::Copy { to, from, len: packed.layout.bytes() }),
+                from => weights.fills.push(Fill::Copy { to, from, len: packed.bytes() }),
             }
         }
         Ok(weights)
     }
 
     fn make(&mut self, offset: usize, packed: &Packed) -> Result<()> {
-        let sample = packed.sample();
+        let sample = packed.parts()[0].sample();
         let mut bytes = vec![];
         sample.layout.write(&sample.tensors(&RandomWeights(offset as u64))?, &mut bytes)?;
         let (header, rest) = bytes.split_at(sample.layout.header_bytes());
         let header_bytes = packed.layout.header_bytes();
         self.repeat(header, Span { offset, len: header_bytes });
         self.repeat(rest, Span { offset: offset + header_bytes, len: packed.layout.bytes() - header_bytes });
+        self.extend(Span { offset, len: packed.bytes() }, packed.layout.bytes());
         Ok(())
     }
 
-    /// Each copy doubles what has been filled.
-    fn repeat(&mut self, pattern: &[u8], Span { offset, len }: Span) {
-        let mut done = pattern.len().min(len);
-        self.fills.push(Fill::Bytes { to: offset, bytes: pattern[..done].to_vec() });
+    fn repeat(&mut self, pattern: &[u8], span: Span) {
+        let done = pattern.len().min(span.len);
+        self.fills.push(Fill::Bytes { to: span.offset, bytes: pattern[..done].to_vec() });
+        self.extend(span, done);
+    }
+
+    /// Repeats the first `done` bytes of a span over the rest. Each copy doubles what has been filled.
+    fn extend(&mut self, Span { offset, len }: Span, mut done: usize) {
         while done < len {
             self.fills.push(Fill::Copy { to: offset + done, from: offset, len: done.min(len - done) });
             done *= 2;

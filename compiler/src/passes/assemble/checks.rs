@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use eitri_ir::experts::EACH;
 use eitri_ir::operands::delta_rule;
 use eitri_ir::{Format, Function, L2Norm, Node, Op, Signature, Type, Value};
 use indexmap::IndexMap;
@@ -80,8 +81,15 @@ impl Check {
         match ty {
             Type::Weight { .. } if rounds && position + 1 == signature.inputs.len() => self.tensor_scale(),
             Type::Weight { .. } => {
-                let name = format!("weight{}", self.function.nodes.len());
+                let mut name = format!("weight{}", self.function.nodes.len());
+                if signature.op.reads_experts() {
+                    name.extend(['.', EACH]);
+                }
                 self.function.push(Op::Weight { name }, vec![], vec![ty])[0]
+            }
+            Type::Routes { experts, chosen } => {
+                let logits = self.function.add_param(Type::rows(experts));
+                self.function.push(Op::Route { chosen }, vec![logits], vec![ty])[0]
             }
             Type::Rows { format, .. } => {
                 let x = self.function.add_param(ty.with_format(Format::F32));

@@ -105,6 +105,7 @@ impl Linker<'_> {
             launched(function).map(|node| (node, &lowered(node).lowering)).collect();
         let memory = Memory::plan(function, &ops, self.target, max_rows);
         let mut launches: Vec<Launch> = vec![];
+        let mut stacks = vec![];
         for (index, &(node, lowering)) in ops.iter().enumerate() {
             let input =
                 |(position, &value)| match lowering.packings.iter().find(|p| p.inputs.contains(&position)) {
@@ -116,11 +117,16 @@ impl Linker<'_> {
             let args =
                 node.inputs.iter().enumerate().map(input).chain(results.map(|&result| memory.arg(result)));
             launches.extend(lowered(node).launches(args.chain(memory.temporary(index)).collect()));
+            if node.op.reads_experts() {
+                stacks.extend(
+                    lowering.packings.iter().map(|packing| self.packed.span(function, node, packing)),
+                );
+            }
         }
         let stages = ops.iter().flat_map(|(_, lowering)| &lowering.stages);
         // A dry run has no kernels, and so no launches.
         let wishes: Vec<_> = stages.map(|stage| stage.prefetch).take(launches.len()).collect();
-        prefetch::assign(&mut launches, &wishes, max_rows > eitri_ir::step::MAX_TREE_ROWS);
+        prefetch::assign(&mut launches, &wishes, &stacks, max_rows > eitri_ir::step::MAX_TREE_ROWS);
         let inputs = memory.ports(&function.params)?;
         let outputs = memory.ports(&function.results)?;
         Ok(Plan { max_rows, arena_bytes: memory.arena_bytes, inputs, outputs, launches })

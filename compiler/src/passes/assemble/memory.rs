@@ -36,7 +36,7 @@ impl<'f> Memory<'f> {
         let activations = |values: &[Value]| -> Vec<(Owner, usize)> {
             values
                 .iter()
-                .filter(|&&value| matches!(function.ty(value), Type::Rows { .. } | Type::Top { .. }))
+                .filter(|&&value| function.ty(value).row_words().is_some())
                 .map(|&value| (Owner::Value(value), target.buffer_bytes(function.ty(value), max_rows)))
                 .collect()
         };
@@ -84,14 +84,11 @@ impl<'f> Memory<'f> {
         let mut ports = vec![];
         for &value in values {
             let ty = self.function.ty(value);
-            let words = match *ty {
-                Type::Rows { format: Format::F32, width, .. } => width,
-                Type::Top { k } => 2 * k + 1,
-                Type::Rows { .. } | Type::Weight { .. } => {
-                    bail!("the entry point @{} cannot take or return {ty}", self.function.name)
-                }
-                _ => continue,
-            };
+            let is_rounded = ty.format() != Format::F32 && !ty.is_state();
+            if is_rounded || matches!(ty, Type::Weight { .. }) {
+                bail!("the entry point @{} cannot take or return {ty}", self.function.name)
+            }
+            let Some(words) = ty.row_words() else { continue };
             ports.push(Port {
                 offset: self.offsets[&Owner::Value(value)],
                 row_bytes: self.target.row_bytes(ty),

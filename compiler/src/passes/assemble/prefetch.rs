@@ -10,8 +10,8 @@ use super::weights::ALIGNMENT;
 /// Stripes go to the largest matrix of this many. Later ones would have to stay in the cache too long.
 const MATRICES_AHEAD: usize = 2;
 
-/// `wishes` has one item for each launch.
-pub fn assign(launches: &mut [Launch], wishes: &[Option<Prefetch>], is_prefill: bool) {
+/// `wishes` has one item for each launch. Nothing asks for `stacks`, since it is not known which experts are needed.
+pub fn assign(launches: &mut [Launch], wishes: &[Option<Prefetch>], stacks: &[Span], is_prefill: bool) {
     // A prefill's activations would push out weights that had to wait for another matmul.
     let matrices_ahead = if is_prefill { 1 } else { MATRICES_AHEAD };
     let next_bytes =
@@ -21,7 +21,8 @@ pub fn assign(launches: &mut [Launch], wishes: &[Option<Prefetch>], is_prefill: 
     let mut asked: HashMap<usize, usize> = HashMap::new();
     for (index, wish) in wishes.iter().enumerate() {
         let own: Vec<Span> = launches[index].weights().collect();
-        let later = launches[index + 1..].iter().flat_map(Launch::weights).filter(|span| !own.contains(span));
+        let later = launches[index + 1..].iter().flat_map(Launch::weights);
+        let later = later.filter(|span| !own.contains(span) && !stacks.contains(span));
         let span = match *wish {
             None => continue,
             // A mixer's first loads would wait behind a long request, and it has time for its own.

@@ -1,4 +1,4 @@
-//! Packs each distinct weight once, in the order of first use, with one op's worth in memory at a time.
+//! Packs each distinct weight once, in the order of first use, with one op's or one expert's worth in memory at a time.
 
 use std::io::{self, Read};
 
@@ -14,6 +14,7 @@ use crate::progress;
 
 /// A GPU's memory moves whole lines of 128 bytes, two at a time.
 pub const ALIGNMENT: usize = 256;
+const UNWRITABLE: &str = "cannot write the artifact";
 
 /// Returns `None` if one of the weights is a parameter rather than a leaf.
 fn packed(function: &Function, node: &Node, packing: &Packing) -> Option<Packed> {
@@ -35,7 +36,7 @@ impl PackedWeights {
         let packed = packed(function, node, packing).with_context(|| {
             format!("@{} takes a weight as a parameter; load it with `weight`", function.name)
         })?;
-        let span = Span { offset: self.bytes().next_multiple_of(ALIGNMENT), len: packed.layout.bytes() };
+        let span = Span { offset: self.bytes().next_multiple_of(ALIGNMENT), len: packed.bytes() };
         self.spans.entry(packed).or_insert(span);
         Ok(())
     }
@@ -46,9 +47,9 @@ impl PackedWeights {
 
     /// Checks that the weights exist with the right shapes, without reading them.
     pub fn check(&self, weights: &dyn Weights) -> Result<()> {
-        for (leaf, ty) in self.spans.keys().flat_map(|packed| &packed.leaves) {
+        for (leaf, ty) in self.spans.keys().flat_map(Packed::parts).flat_map(|part| part.leaves) {
             if let Op::Weight { name } = leaf {
-                weights.find(name, &ty.with_format(Format::F32))?;
+                weights.find(&name, &ty.with_format(Format::F32))?;
             }
         }
         Ok(())
@@ -59,11 +60,10 @@ impl PackedWeights {
         let mut end = 0;
         let span = out.stream(|out| {
             for (packed, span) in &self.spans {
-                let tensors = packed.tensors(weights)?;
-                let padded = io::copy(&mut io::repeat(0).take((span.offset - end) as u64), out);
-                padded
-                    .and_then(|_| packed.layout.write(&tensors, out))
-                    .context("cannot write the artifact")?;
+                io::copy(&mut io::repeat(0).take((span.offset - end) as u64), out).context(UNWRITABLE)?;
+                for part in packed.parts() {
+                    part.layout.write(&part.tensors(weights)?, out).context(UNWRITABLE)?;
+                }
                 end = span.offset + span.len;
                 bar.set_position(end as u64);
             }

@@ -1,6 +1,7 @@
 //! Runs sample text through the model, op by op. That sets the scales of activations and of the KV
 //! cache, and lets each NVFP4 weight be rounded for the inputs that it really gets, which already
-//! carry the errors of the weights before it.
+//! carry the errors of the weights before it. An expert sees too few rows for that, or none, so
+//! experts are rounded as they would be without samples.
 
 mod rounding;
 mod samples;
@@ -93,10 +94,7 @@ impl<'a> Calibrated<'a> {
                     &mut inputs,
                     last_use.contains_key(&node.results[0]),
                 )?,
-                leaf if leaf.is_leaf() => {
-                    let ty = function.ty(node.results[0]);
-                    walks.set_leaf(node.results[0], Tensor::of_leaf(leaf, ty, self.weights)?, &ty.shape());
-                }
+                leaf if leaf.is_leaf() => walks.set_leaf(function, node, self.weights)?,
                 op => {
                     for (&value, part) in
                         node.inputs[1..].iter().zip(kv_scales::SCALES).filter(|_| *op == Op::KvAppend)
@@ -144,7 +142,7 @@ impl<'a> Calibrated<'a> {
         let name = function
             .weight_name(node.inputs[1])
             .context("--calibration needs each linear to load its weight by name")?;
-        let format = recipe.linear(name, ty)?.weight;
+        let format = recipe.formats(function, node, name)?.weight;
         let given = self.weights.find(name, ty)?;
         self.fit_scale(
             sibling(name, INPUT_SCALE),

@@ -23,6 +23,8 @@ pub fn rules() -> Vec<Rule> {
         gated_delta(),
         delta_quantize(),
         read_halves(),
+        expert_swiglu(),
+        combine_shared(),
     ]
 }
 
@@ -44,24 +46,32 @@ fn norm_quantize() -> Rule {
     })
 }
 
-/// Merges all the linears of one input and one format at once. Merging pairs would create every order and
-/// subset.
+/// Merges all the linears of one input and one format at once, or all that no SwiGLU takes. Merging pairs would
+/// create every order and subset.
 fn merge_linears() -> Rule {
     Rule::new("merge-linears", ["?y = (linear ?x ?w)"], |m| {
         let x = m.class("x");
         let format = m.ty(m.class("w")).format();
-        let mut linears = m.all_ops();
+        let all = m.all_ops();
+        let is_in_swiglu = |linear: &Application| {
+            let is_swiglu =
+                |a: &&Application| matches!(a.op, Op::Matmul(Matmul { epilogue: Epilogue::Swiglu, .. }));
+            all.iter().filter(is_swiglu).any(|swiglu| swiglu.inputs.contains(&linear.inputs[1]))
+        };
+        let mut linears = all.clone();
         linears.retain(|a| a.op == Op::Linear && a.inputs[0] == x && m.ty(a.inputs[1]).format() == format);
         linears.sort_by_key(|linear| linear.inputs[1]);
-        if linears.len() < 2 {
-            return vec![];
-        }
-        let fused = Application {
-            op: Op::Matmul(Matmul { epilogue: Epilogue::Split, to: Format::F32 }),
-            inputs: [x].into_iter().chain(linears.iter().map(|linear| linear.inputs[1])).collect(),
-            results: linears.iter().map(|linear| linear.results[0]).collect(),
+        let mut others = linears.clone();
+        others.retain(|linear| !is_in_swiglu(linear));
+        let merge = |linears: Vec<Application>| {
+            let fused = Application {
+                op: Op::Matmul(Matmul { epilogue: Epilogue::Split, to: Format::F32 }),
+                inputs: [x].into_iter().chain(linears.iter().map(|linear| linear.inputs[1])).collect(),
+                results: linears.iter().map(|linear| linear.results[0]).collect(),
+            };
+            Proposal { fused, grown_from: None }
         };
-        vec![Proposal { fused, grown_from: None }]
+        [linears, others].into_iter().filter(|linears| linears.len() > 1).map(merge).collect()
     })
 }
 
@@ -131,6 +141,7 @@ fn matmul_quantize() -> Rule {
             Op::Matmul(op @ Matmul { epilogue: Epilogue::Swiglu, .. }) => {
                 Some(Op::Matmul(Matmul { to, ..op }))
             }
+            Op::ExpertSwiglu { .. } => Some(Op::ExpertSwiglu { to }),
             _ => None,
         })
     })
@@ -225,6 +236,22 @@ fn delta_quantize() -> Rule {
             Op::GatedDelta(op) => Some(Op::GatedDelta(GatedDelta { to, ..op })),
             _ => None,
         })
+    })
+}
+
+/// Each expert's gate and up are interleaved as a dense MLP's are.
+fn expert_swiglu() -> Rule {
+    let patterns = product("", "(silu (expert-linear ?x ?gate ?routes))", "(expert-linear ?x ?up ?routes)");
+    Rule::new("expert-swiglu", patterns, |m| {
+        m.fuse(Op::ExpertSwiglu { to: Format::F32 }, "x gate up routes", "y")
+    })
+}
+
+/// The routed experts and the shared one join the residual stream in one pass.
+fn combine_shared() -> Rule {
+    let pattern = "?y = (add ?residual (add (combine ?results ?routes) (mul-rows ?shared (sigmoid ?gate))))";
+    Rule::new("combine-shared", [pattern], |m| {
+        m.fuse(Op::FusedCombine, "results routes shared gate residual", "y")
     })
 }
 

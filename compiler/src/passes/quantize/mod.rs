@@ -137,8 +137,8 @@ impl Pass<'_> {
         let name = format!("{}{own_name}", self.prefix);
         match (&node.op, inputs) {
             (Op::Embed, [_, table]) => self.store_as(*table, self.recipe.embedding(&name)),
-            (Op::Linear, [x, weight]) => {
-                let formats = self.recipe.linear(&name, self.old.ty(node.inputs[1]))?;
+            (Op::Linear | Op::ExpertLinear, [x, weight, ..]) => {
+                let formats = self.recipe.formats(self.old, node, &name)?;
                 *x = self.round(
                     *x,
                     formats.activations,
@@ -160,6 +160,9 @@ impl Pass<'_> {
 
     /// A scale is loaded by name, so that layers which differ only in their scales stay one function.
     fn round(&mut self, x: Value, to: Format, scale: Option<(String, f32)>) -> Value {
+        if to == Format::F32 {
+            return x;
+        }
         *self.rounded.entry((x, to, scale.as_ref().map(|(_, scale)| scale.to_bits()))).or_insert_with(|| {
             let mut inputs = vec![x];
             if to.has_tensor_scale() {

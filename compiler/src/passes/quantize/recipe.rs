@@ -1,10 +1,11 @@
 //! Which formats each linear gets.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use eitri_ir::number::BLOCK;
 use eitri_ir::tensor::{WeightError, Weights};
-use eitri_ir::{Format, Module, Op, STEP, Type};
+use eitri_ir::{Format, Function, Module, Node, Op, STEP, Type, Value, experts};
 
 pub const INPUT_SCALE: &str = "input_scale";
 
@@ -28,6 +29,8 @@ pub struct Recipe<'a> {
     pub precision: Precision,
     /// The inputs of any other linear get this 16-bit format.
     pub sixteen: Format,
+    /// A router's input gets this format.
+    pub router: Format,
     /// This names the LM head's weight, if that has a format of its own.
     pub head: Option<(String, Format)>,
     pub weights: Option<&'a dyn Weights>,
@@ -41,7 +44,7 @@ pub struct Formats {
 
 impl Recipe<'_> {
     pub fn uniform(precision: Precision) -> Self {
-        Self { precision, sixteen: precision.activations, head: None, weights: None }
+        Self { precision, sixteen: precision.activations, router: Format::F32, head: None, weights: None }
     }
 
     /// An embedding that is tied to an int8 LM head shares its table, since int8 is exact enough.
@@ -49,13 +52,55 @@ impl Recipe<'_> {
         if self.head == Some((name.into(), Format::Int8)) { Format::Int8 } else { Format::Bf16 }
     }
 
-    /// A published format is kept. Published weights without an input scale take no 4- or 8-bit floats.
-    pub fn linear(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
-        let (published, scale) = match self.weights {
-            Some(weights) if ty.width().is_multiple_of(BLOCK) => {
-                (weights.find(name, ty)?.format(), weights.scale(&sibling(name, INPUT_SCALE))?)
+    /// The formats of a `linear` or an `expert-linear`, whose weight has the full name `name`.
+    pub fn formats(&self, function: &Function, node: &Node, name: &str) -> Result<Formats, WeightError> {
+        let ty = function.ty(node.inputs[1]);
+        if node.op.reads_experts() {
+            self.experts(name, ty)
+        } else if weighs_experts(function, node.results[0]) {
+            let weight = self.published(name, ty)?.unwrap_or(Format::Bf16);
+            Ok(Formats { weight, activations: self.router, input_scale: None })
+        } else {
+            self.linear(name, ty)
+        }
+    }
+
+    fn published(&self, name: &str, ty: &Type) -> Result<Option<Format>, WeightError> {
+        match self.weights {
+            Some(weights) if ty.width().is_multiple_of(BLOCK) => Ok(weights.find(name, ty)?.format()),
+            _ => Ok(None),
+        }
+    }
+
+    /// Each expert gets so few rows that reading it takes longer than multiplying. Narrow floats would only cost
+    /// precision, so their inputs are int8 or have 16 bits.
+    fn experts(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
+        let mut published = BTreeSet::new();
+        for (member, ty) in experts::members(&Op::Weight { name: name.into() }, ty) {
+            if let Op::Weight { name } = member {
+                published.insert(self.published(&name, &ty)?);
             }
-            _ => (None, None),
+        }
+        if published.len() > 1 {
+            let problem = "has experts in different formats; use a checkpoint with one for all of a layer's";
+            return Err(WeightError { name: name.into(), problem: problem.into() });
+        }
+        let weight = published.pop_first().flatten().unwrap_or(self.precision.weights);
+        let activations = match (weight, self.precision.activations) {
+            (Format::Nvfp4, Format::Int8) => Format::Int8,
+            _ => self.sixteen,
+        };
+        Ok(Formats { weight, activations, input_scale: None })
+    }
+
+    /// A published format is kept. Published weights without an input scale take no 4- or 8-bit floats.
+    fn linear(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
+        let published = self.published(name, ty)?;
+        let scale = match self.weights {
+            Some(weights) if ty.width().is_multiple_of(BLOCK) => {
+                weights.scale(&sibling(name, INPUT_SCALE))?
+            }
+            _ => None,
         };
         let head = self.head.as_ref().filter(|(head, _)| head == name).map(|&(_, format)| format);
         let weight = published.or(head).unwrap_or(self.precision.weights);
@@ -74,6 +119,17 @@ impl Recipe<'_> {
         };
         Ok(Formats { weight, activations, input_scale: scale.filter(|_| activations.has_tensor_scale()) })
     }
+}
+
+/// Whether a value is a router's logits or a shared expert's gate. Their weights are tiny, and an error in them
+/// swaps whole experts, so they are not rounded further.
+fn weighs_experts(function: &Function, value: Value) -> bool {
+    function.readers(value).any(|reader| match reader.op {
+        Op::Route { .. } => true,
+        Op::MulRows => reader.inputs[1] == value,
+        Op::Sigmoid => weighs_experts(function, reader.results[0]),
+        _ => false,
+    })
 }
 
 /// The name of another tensor of a weight's module.

@@ -4,30 +4,27 @@
 //! the work of decoding each block of weights. With more rows than that, a run of NVFP4 blocks is
 //! unpacked once, into the nearest cache, for all of them.
 
+mod batch;
 mod weights;
 
 use std::ops::Range;
 
-use eitri_ir::artifact::Grid;
-use eitri_ir::layout::lanes::{INT8_OFFSET, strip_bytes};
+use batch::{Batch, Tasks};
+use eitri_ir::layout::lanes::INT8_OFFSET;
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
-use eitri_ir::operands::matmul::{RESIDUAL, WEIGHTS, X};
+use eitri_ir::operands::matmul::{RESIDUAL, X};
 use eitri_ir::{Epilogue, Format, Signature};
 use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
 use super::activations::{CARRIER, ELEMENT_OFFSET, IntBlock, Rows};
-use super::frame::Frame;
 use super::isa::Tile;
 use super::top_k::Summaries;
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
+use crate::routes::Routing;
 use crate::{epilogue, not_lowerable};
 
-const TILE_ROWS: usize = 128;
-const SUMS_BYTES: usize = TILE_ROWS * STRIP * size_of::<f32>();
-/// A task gets at least this many bytes of weights, so that taking it costs little beside doing it.
-const TASK_BYTES: usize = 16 << 10;
 /// This many blocks are unpacked at a time.
 const RUN_BLOCKS: usize = 20;
 
@@ -51,89 +48,91 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
         }
     };
 
-    let strips_per_task = TASK_BYTES.div_ceil(strip_bytes(&strips));
-    let tasks_per_tile = strips.count().div_ceil(strips_per_task);
-    let grid = Grid { extent: x.extent(), tile_rows: TILE_ROWS, tasks_per_tile };
+    let tasks = Tasks { routing: Routing::of(signature, &strips, max_rows)?, strips: strips.clone() };
+    let sums_bytes = tasks.sums_bytes();
     let top = match op.epilogue {
         Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
         _ => None,
     };
     let results = signature.outputs.len();
-    let product = Stage::new(grid, move |f| {
-        let first = f.part * strips_per_task;
+    let product = Stage::new(tasks.grid(x.extent()), move |f| {
         let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
         let residual = (op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL));
-        f.k.each(first..(first + strips_per_task).min(strips.count()), |strip| {
-            let weights = Strip::new(f.isa, &strips, f.pointer(WEIGHTS) + strip * strip_bytes(&strips));
-            multiply_strip(f, &strips, weights, accumulate);
+        tasks.each_strip(f, |batch, strip, start| {
+            let weights = Strip::new(f.isa, &strips, start);
+            multiply_strip(batch, &strips, weights, f.scratch + sums_bytes, accumulate);
             let factors = weights.factors();
-            f.each_row(|row| {
-                staged_sums(f, row).store(staged_sums(f, row).floats(STRIP) * factors);
-                let sums = [0, BLOCK].map(|column| staged_sums(f, row).words(column).floats(BLOCK));
+            batch.each_member(|member| {
+                let (row, first_column) = batch.destination(member);
+                let staged = batch.sums(member);
+                staged.store(staged.floats(STRIP) * factors);
+                let sums = [0, BLOCK].map(|column| staged.words(column).floats(BLOCK));
                 epilogue::finish(&strips, strip, sums, |result, column, block| {
                     let block =
                         residual.as_ref().map_or(block, |residual| residual.load(row, column) + block);
-                    outputs[result].store(row, column, block)
+                    outputs[result].store(row, first_column + column, block)
                 });
                 if let Some((summaries, _)) = top {
-                    summaries.record(f, row, strip, staged_sums(f, row));
+                    summaries.record(f, row, strip, staged);
                 }
             });
         });
     });
-    let product = product.with_scratch(SUMS_BYTES + RUN_BLOCKS * UNPACKED_BLOCK_BYTES);
+    let product = product.with_scratch(sums_bytes + RUN_BLOCKS * UNPACKED_BLOCK_BYTES);
     Ok(match top {
         Some((summaries, k)) => (vec![product, summaries.select_stage(k, true)], summaries.bytes(max_rows)),
         None => (vec![product], 0),
     })
 }
 
-/// Where a row's sums over the current strip wait for the epilogue.
-fn staged_sums<'k>(f: &Frame<'k>, row: Int<'k>) -> Ptr<'k> {
-    f.scratch.words((row - f.rows.start) * STRIP)
-}
-
-/// Leaves each row's sums, before the columns' factors, at [`staged_sums`].
-fn multiply_strip<'k>(f: &Frame<'k>, strips: &Strips, weights: Strip<'k>, accumulate: Accumulate) {
+/// Leaves each member's sums, before the columns' factors, at [`Batch::sums`]. Weights are unpacked into `buffer`.
+fn multiply_strip<'k>(
+    batch: &Batch<'_, 'k>,
+    strips: &Strips,
+    weights: Strip<'k>,
+    buffer: Ptr<'k>,
+    accumulate: Accumulate,
+) {
+    let f = batch.f;
     let k = f.k;
     let blocks = strips.depth / BLOCK;
     let tiles = f.isa.matmul_tiles();
-    f.each_row(|row| staged_sums(f, row).store(k.zeros(STRIP)));
-    let directly = || multiply(f, weights, k.index(0)..k.index(blocks), accumulate);
+    batch.each_member(|member| batch.sums(member).store(k.zeros(STRIP)));
+    let directly = || multiply(batch, weights, k.index(0)..k.index(blocks), accumulate);
     if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
         return directly();
     }
-    let rows = f.rows.end - f.rows.start;
+    let rows = batch.members.end - batch.members.start;
     k.when(rows.lt(tiles[0].rows + 1), directly);
     k.when(rows.gt(tiles[0].rows), || {
         k.each_by(0..blocks, RUN_BLOCKS, |first| {
             let run = first..(first + RUN_BLOCKS).min(blocks);
-            multiply(f, weights.unpack(run.clone(), f.scratch + SUMS_BYTES), run, accumulate);
+            multiply(batch, weights.unpack(run.clone(), buffer), run, accumulate);
         });
     });
 }
 
-/// Adds the products of some blocks to each row's sums, a register tile at a time.
-fn multiply<'k>(f: &Frame<'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accumulate: Accumulate) {
+/// Adds the products of some blocks to each member's sums, a register tile at a time.
+fn multiply<'k>(batch: &Batch<'_, 'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accumulate: Accumulate) {
+    let f = batch.f;
     let k = f.k;
-    let x = f.input(X);
+    let block_bytes = f.input(X).block_bytes();
     let lanes = f.isa.lanes();
     let tiles = f.isa.matmul_tiles();
     let heights: Vec<usize> = tiles.iter().map(|tile| tile.rows).collect();
-    k.each_tile(f.rows.clone(), &heights, |first_row, height| {
+    k.each_tile(batch.members.clone(), &heights, |first, height| {
         let Tile { rows, vectors } =
             *tiles.iter().find(|tile| tile.rows == height).expect("a tile of this height");
+        let starts = batch.inputs(first, rows);
         k.each_by(0..STRIP, vectors * lanes, |first_column| {
             let columns: Vec<Int> = (0..vectors).map(|vector| first_column + vector * lanes).collect();
-            let place =
-                |index: usize| staged_sums(f, first_row + index / vectors).words(columns[index % vectors]);
+            let place = |index: usize| batch.sums(first + index / vectors).words(columns[index % vectors]);
             let earlier: Vec<Float> = (0..rows * vectors).map(|index| place(index).floats(lanes)).collect();
             let sums = k.fold(blocks.clone(), 1, &earlier, |block, sums| {
                 weights.prefetch(block);
                 let weights: Vec<WeightBlock> =
                     columns.iter().map(|&column| weights.block(block, column)).collect();
-                let inputs: Vec<Ptr> =
-                    (0..rows).map(|row| x.at(first_row, block * BLOCK) + row * x.stride).collect();
+                let inputs: Vec<Ptr> = starts.iter().map(|&start| start + block * block_bytes).collect();
                 accumulate(&weights, &inputs, sums)
             });
             for (index, sum) in sums.into_iter().enumerate() {

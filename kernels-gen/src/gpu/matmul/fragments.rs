@@ -2,24 +2,29 @@
 //!
 //! A warp takes one strip through a tile of rows. With few rows there would be too few warps to
 //! keep memory busy, so four share a strip, each taking every fourth fragment.
+//!
+//! For experts, a tile is a group of the rows that chose one of them. Those are gathered as they are staged.
 
-use eitri_ir::layout::STRIP;
 use eitri_ir::layout::fragments::{DEPTH, PIECE, code_bytes, fragment_bytes, strip_bytes};
 use eitri_ir::layout::slabs::CHUNK;
+use eitri_ir::layout::{STRIP, WeightLayout};
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Extent, Format, Type};
 use half::bf16;
 
-use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, staged};
+use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, group_rows, staged};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::pipeline::Pipeline;
 use crate::gpu::ptx::{self, Half, Tile, WARP};
 use crate::gpu::{Bucket, Stage};
+use crate::routes::{Choice, Routing};
 
 const WARPS: usize = 8;
 const FEW_ROW_PARTS: usize = 4;
+/// Even one row brings several experts, so fewer warps need share a strip.
+const EXPERT_PARTS: usize = 2;
 /// One `mma` takes this many rows, and a lane holds as many of their sums.
 const GROUP_ROWS: usize = 8;
 const GROUP_SUMS: usize = STRIP * GROUP_ROWS / WARP;
@@ -30,15 +35,21 @@ const PIPELINE_BYTES: usize = 72 << 10;
 /// Decoded NVFP4 weights are this much too small, which keeps their scales within bf16's range.
 const NVFP4_REDUCTION: f32 = 256.0;
 
-pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
+pub fn stage(finish: Finish, routing: Option<Routing>, x: &Type, bucket: Bucket) -> Stage {
     let max_rows = bucket.rows(x.extent());
     let parts = if max_rows > MAX_TREE_ROWS { 1 } else { FEW_ROW_PARTS };
-    let mut tiling = Tiling { finish, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
-    while tiling.pipeline().bytes() > bucket.gpu.shared_bytes {
+    let mut tiling = Tiling { finish, routing, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
+    if routing.is_some() {
+        tiling.parts = parts.min(EXPERT_PARTS);
+        tiling.rows = group_rows(bucket);
+    }
+    while routing.is_none() && tiling.pipeline().bytes() > bucket.gpu.shared_bytes {
         tiling.rows /= 2;
     }
     let shared_bytes = tiling.pipeline().bytes().max(WARPS * tiling.rows * STAGED_ROW_BYTES);
-    let max_tiles = tiling.column_tiles() * max_rows.div_ceil(tiling.rows);
+    let row_tiles =
+        routing.map_or(max_rows.div_ceil(tiling.rows), |routing| routing.layout.max_groups(tiling.rows));
+    let max_tiles = tiling.column_tiles() * row_tiles;
     let stage = Stage::new(max_tiles, WARPS * WARP, move |f| tiling.run(f));
     stage.with_shared(shared_bytes).on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops)
 }
@@ -46,6 +57,7 @@ pub fn stage(finish: Finish, x: &Type, bucket: Bucket) -> Stage {
 /// A stage holds a fragment for each warp, then the activations of each part, chunk by chunk.
 struct Tiling {
     finish: Finish,
+    routing: Option<Routing>,
     extent: Extent,
     /// This many warps share a strip.
     parts: usize,
@@ -54,9 +66,11 @@ struct Tiling {
 
 #[derive(Clone, Copy)]
 struct Place<'k> {
+    matrix: Ptr<'k>,
     first_strip: Int<'k>,
-    first_row: Int<'k>,
     rows: Int<'k>,
+    /// A thread stages and finishes one of the tile's rows. In a dense matmul, its rank is 0.
+    own: Choice<'k>,
 }
 
 impl Tiling {
@@ -97,14 +111,38 @@ impl Tiling {
         [strip, fragment, strip.lt(self.finish.strips.count()) & fragment.lt(self.fragments())]
     }
 
+    /// Neighbouring blocks take the same weights through different rows, so memory sends them once.
+    fn each_place<'k>(&self, f: &Frame<'k>, body: impl FnOnce(Place<'k>)) {
+        let within = f.thread % self.rows;
+        let Some(routing) = self.routing else {
+            let rows = f.step.count(self.extent);
+            let row_tiles = rows.div_ceil(self.rows);
+            return f.each_task(row_tiles * self.column_tiles(), |task| {
+                let first_row = task % row_tiles * self.rows;
+                body(Place {
+                    matrix: f.pointer(WEIGHTS),
+                    first_strip: task / row_tiles * self.tile_strips(),
+                    rows: (rows - first_row).min(self.rows),
+                    own: Choice { row: first_row + within, rank: f.k.index(0) },
+                });
+            });
+        };
+        let routes = routing.layout.at(f.pointer(routing.operand));
+        let matrix_bytes = WeightLayout::Fragments(self.finish.strips.clone()).bytes();
+        f.each_task(routes.group_count().index() * self.column_tiles(), |task| {
+            let group = routes.group(task / self.column_tiles());
+            body(Place {
+                matrix: f.pointer(WEIGHTS).nth(group.expert, matrix_bytes),
+                first_strip: task % self.column_tiles() * self.tile_strips(),
+                rows: group.rows,
+                own: routes.sorted(group.first + within.min(group.rows - 1)),
+            });
+        });
+    }
+
     fn run(&self, f: &Frame) {
         let k = f.k;
-        let rows = f.step.count(self.extent);
-        let row_tiles = rows.div_ceil(self.rows);
-        f.each_task(row_tiles * self.column_tiles(), |task| {
-            let first_strip = task / row_tiles * self.tile_strips();
-            let first_row = task % row_tiles * self.rows;
-            let place = Place { first_strip, first_row, rows: (rows - first_row).min(self.rows) };
+        self.each_place(f, |place| {
             let sums = self.pipeline().run(
                 f,
                 (f.shared, k.index(self.fragments().div_ceil(self.parts))),
@@ -123,8 +161,7 @@ impl Tiling {
         let strips = &self.finish.strips;
         let bytes = fragment_bytes(self.format());
         let [strip, fragment, exists] = self.share(f, place, round);
-        let from =
-            (f.pointer(WEIGHTS) + strips.factor_bytes()).nth(strip, strip_bytes(strips)) + fragment * bytes;
+        let from = (place.matrix + strips.factor_bytes()).nth(strip, strip_bytes(strips)) + fragment * bytes;
         for first in (0..bytes).step_by(WARP * PIECE) {
             let offset = f.lane * PIECE + first;
             f.k.when(exists & offset.lt(bytes), || {
@@ -133,14 +170,16 @@ impl Tiling {
         }
 
         let chunks = self.parts * FRAGMENT_CHUNKS;
+        let rank_bytes = self.routing.map_or(0, |routing| routing.input_stride) * size_of::<bf16>();
         for first in (0..chunks * self.rows).step_by(f.threads) {
             let chunk = (f.thread + first) / self.rows;
             let row = f.thread % self.rows;
             let source = round * chunks + chunk;
             let is_read = row.lt(place.rows.div_ceil(GROUP_ROWS) * GROUP_ROWS)
-                & source.lt(self.fragments() * FRAGMENT_CHUNKS);
+                & source.lt(self.fragments() * FRAGMENT_CHUNKS)
+                & (f.k.truth(first + f.threads <= chunks * self.rows) | chunk.lt(chunks));
             f.k.when(is_read, || {
-                let from = f.input(X).byte(place.first_row + row, source * CHUNK);
+                let from = f.input(X).byte(place.own.row, place.own.rank * rank_bytes + source * CHUNK);
                 ptx::copy_async(self.staged_x(stage, chunk, row), from, Some(row.lt(place.rows)));
             });
         }
@@ -194,9 +233,10 @@ impl Tiling {
                 let part = |part: usize, half: usize| of_warp(within * self.parts + part).load(row, half);
                 let sums = [0, BLOCK].map(|half| {
                     let sum = (1..self.parts).fold(part(0, half), |sum, next| sum + part(next, half));
-                    sum * (Finish::weight_scale(f, strip, half).floats(BLOCK) * factor)
+                    sum * (Finish::weight_scale(place.matrix, strip, half).floats(BLOCK) * factor)
                 });
-                self.finish.run(f, strip, place.first_row + row, sums);
+                let first_column = place.own.rank * self.routing.map_or(0, |routing| routing.result_stride);
+                self.finish.run(f, strip, [place.own.row, first_column], sums);
             });
         });
     }

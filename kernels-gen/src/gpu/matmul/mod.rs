@@ -8,8 +8,10 @@ mod slabs;
 mod sums;
 
 use eitri_ir::gpu::{GpuSpec, MatmulKind};
+use eitri_ir::layout::fragments::DEPTH;
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
 use eitri_ir::operands::matmul::{RESIDUAL, WEIGHTS, X};
+use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Epilogue, Format, Matmul, Signature};
 
 use super::activations::{Floats, Rows};
@@ -17,23 +19,35 @@ use super::frame::Frame;
 use super::top_k::Summaries;
 use super::{Bucket, Stages, target};
 use crate::emit::{Float, Int, Integer, Operand, Ptr};
+use crate::routes::Routing;
 use crate::{Checked, epilogue, not_lowerable};
 
 /// A strip's sums are transposed in shared memory, in rows that start in different banks.
 const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
 
-/// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16.
+/// An expert takes at most this many rows at a time.
+pub fn group_rows(bucket: Bucket) -> usize {
+    bucket.max_rows.min(MAX_TREE_ROWS)
+}
+
+/// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16. So are experts:
+/// their rows must be gathered, which a bulk copy cannot do, and are too few to keep tcgen05 busy.
 pub fn weight_layout(signature: &Signature, gpu: &'static GpuSpec, strips: Strips) -> Checked<WeightLayout> {
     let x = signature.inputs[X].format();
     let is_known = |format| matches!(format, Format::Nvfp4 | Format::Fp8 | Format::Bf16);
     if !is_known(x) || !(is_known(strips.format) || strips.format == Format::BlockFp8) {
         return Err("its operands must be nvfp4, fp8 or bf16".into());
     }
+    if !strips.depth.is_multiple_of(DEPTH) {
+        return Err(format!("its inputs must come in multiples of {DEPTH}, and there are {}", strips.depth));
+    }
+    let is_routed = signature.op.reads_experts();
     match target::storage(gpu, x) {
-        stored if gpu.matmul == MatmulKind::Tcgen05 && stored == strips.format => {
+        stored if gpu.matmul == MatmulKind::Tcgen05 && stored == strips.format && !is_routed => {
             Ok(WeightLayout::Slabs(strips))
         }
         Format::Bf16 => Ok(WeightLayout::Fragments(strips)),
+        _ if is_routed => Err("experts need bf16 activations".into()),
         _ => Err(format!("{x} activations need {x} weights")),
     }
 }
@@ -45,9 +59,10 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         _ => None,
     };
     let finish = Finish { strips: strips.clone(), op, summaries: top.map(|(summaries, _)| summaries) };
+    let routing = Routing::of(signature, &strips, bucket.max_rows)?;
     let product = match weight_layout(signature, bucket.gpu, strips)? {
         WeightLayout::Slabs(_) => slabs::stage(finish, &signature.inputs[X], bucket),
-        _ => fragments::stage(finish, &signature.inputs[X], bucket),
+        _ => fragments::stage(finish, routing, &signature.inputs[X], bucket),
     };
     Ok(match top {
         Some((summaries, k)) => {
@@ -75,15 +90,21 @@ impl Finish {
     }
 
     /// Where the tensor scale of one of the merged weights' rows lies.
-    fn weight_scale<'k>(f: &Frame<'k>, strip: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
-        f.pointer(WEIGHTS).words(strip * STRIP + column)
+    fn weight_scale<'k>(matrix: Ptr<'k>, strip: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
+        matrix.words(strip * STRIP + column)
     }
 
-    /// One thread finishes the scaled sums of one row of one strip.
-    fn run<'k>(&self, f: &Frame<'k>, strip: Int<'k>, row: Int<'k>, sums: [Float<'k>; 2]) {
+    /// One thread finishes the scaled sums of one row of one strip. The results start at `first_column`.
+    fn run<'k>(
+        &self,
+        f: &Frame<'k>,
+        strip: Int<'k>,
+        [row, first_column]: [Int<'k>; 2],
+        sums: [Float<'k>; 2],
+    ) {
         epilogue::finish(&self.strips, strip, sums, |result, column, block| {
             let block = self.residual(f).map_or(block, |residual| residual.load(row, column) + block);
-            f.output(result).store(row, column, block)
+            f.output(result).store(row, first_column + column, block)
         });
         if let Some(summaries) = self.summaries {
             summaries.record(f, row, strip, sums);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use eitri_ir::layout::STRIP;
 use eitri_ir::number::BLOCK;
 
-use super::{Finish, STAGED_ROW_BYTES, X, staged};
+use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, staged};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::activations::ROW_STEP;
 use crate::gpu::frame::Frame;
@@ -34,7 +34,8 @@ pub struct Sums<'a, 'k> {
 impl<'a, 'k> Sums<'a, 'k> {
     /// It starts some loads, so it should come before the wait for the sums. The strip may lie beyond the last.
     pub fn new(f: &'a Frame<'k>, finish: &'a Finish, strip: Int<'k>, rows: Range<Int<'k>>) -> Self {
-        let weight_scale = Finish::weight_scale(f, strip.min(finish.strips.count() - 1), f.lane).floats(1);
+        let weight_scale =
+            Finish::weight_scale(f.pointer(WEIGHTS), strip.min(finish.strips.count() - 1), f.lane).floats(1);
         let factor = weight_scale * f.input(X).tensor_scale();
         let sums = Self { f, finish, strip, rows, factor, first_residuals: vec![] };
         Self { first_residuals: sums.residuals(sums.rows.start), ..sums }
@@ -134,7 +135,7 @@ impl<'a, 'k> Sums<'a, 'k> {
                 self.finish.run(
                     f,
                     self.strip,
-                    first + f.lane,
+                    [first + f.lane, k.index(0)],
                     [0, BLOCK].map(|half| staged.load(f.lane, half)),
                 );
             });

@@ -111,6 +111,11 @@ pub fn in_any_lane(condition: Int<'_>) -> Int<'_> {
     compute(condition.k, text, 1, &[word(condition.zero_extend(32))])[0].ne(0)
 }
 
+/// Adds one to a word of shared memory, atomically, and returns what it held before.
+pub fn count_up(counter: Ptr<'_>) -> Int<'_> {
+    access(counter.k, "atom.shared.add.u32 $0, [$1], 1;", 1, &[shared(counter)])[0]
+}
+
 /// Has a number computed by this point. LLVM would put that off until its use, and keep all its inputs alive.
 pub fn settled(x: Float<'_>) -> Float<'_> {
     compute(x.k, "mov.b32 $0, $1;", 1, &[word(x)])[0].as_floats()

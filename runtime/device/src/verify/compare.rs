@@ -3,6 +3,7 @@
 //! Errors are relative to the root mean square of the row. Where a result is rounded, a small error
 //! now and then flips the rounding, so a few numbers may be off by one step of the format.
 
+use eitri_ir::experts::Choices;
 use eitri_ir::interp::Rows;
 use eitri_ir::number::BLOCK;
 use eitri_ir::step::Top;
@@ -39,6 +40,10 @@ impl Difference {
                 let limit = tally.add(&actual[k..], &expected[k..], Format::F32, tolerance);
                 tally.is_wrong |=
                     !has_same_ranking(Top::from_words(actual), Top::from_words(expected), limit);
+            } else if let Type::Routes { .. } = ty {
+                let [actual, expected] = [actual, &expected[..]].map(Choices::from_words);
+                tally.add(actual.weights, expected.weights, Format::F32, tolerance);
+                tally.is_wrong |= actual.experts != expected.experts;
             } else {
                 tally.add(actual, expected, ty.format(), tolerance);
             }

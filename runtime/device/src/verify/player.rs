@@ -112,7 +112,10 @@ fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
     let len = check.weights.iter().map(|(span, _)| span.offset + span.len).max().unwrap_or(1);
     let mut bytes = MmapMut::map_anon(len).context("there is too little memory for the check's weights")?;
     for (span, packed) in &check.weights {
-        packed.layout.write(&packed.tensors(weights)?, &mut &mut bytes[span.offset..][..span.len])?;
+        let mut out = &mut bytes[span.offset..][..span.len];
+        for part in packed.parts() {
+            part.layout.write(&part.tensors(weights)?, &mut out)?;
+        }
     }
     Ok(bytes)
 }
