@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::Config;
 use crate::family::merged;
 
-pub const BUILT_IN: [&str; 2] = ["qwen3.6-27b", "qwen3.5-0.8b"];
+pub const BUILT_IN: [&str; 3] = ["qwen3.6-27b", "qwen3.6-35b-a3b", "qwen3.5-0.8b"];
 
 impl Config {
     pub fn built_in(name: &str) -> Option<Self> {
@@ -13,6 +13,12 @@ impl Config {
             "qwen3.6-27b" => json!({
                 "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17408, "tie_word_embeddings": false,
                 "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+            }),
+            "qwen3.6-35b-a3b" => json!({
+                "model_type": "qwen3_5_moe", "num_hidden_layers": 40, "hidden_size": 2048, "tie_word_embeddings": false,
+                "num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32,
+                "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+                "shared_expert_intermediate_size": 512,
             }),
             "qwen3.5-0.8b" => json!({
                 "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584, "tie_word_embeddings": true,

@@ -8,13 +8,16 @@ use crate::{Config, Definition, ModelError, rope};
 /// How many of the best tokens the device reports for each row.
 const TOP_K: usize = 8;
 
+/// What a layer applies after its mixer.
+pub(crate) type Mlp = Box<dyn Fn(&mut Builder, Value) -> Value>;
+
 pub(crate) struct Decoder {
     /// What the names of the embedding, the layers and the final norm start with.
     pub prefix: &'static str,
     pub vocabulary: usize,
     pub max_context: usize,
     pub hidden: usize,
-    pub intermediate: usize,
+    mlp: Mlp,
     pub layers: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -31,6 +34,7 @@ impl Decoder {
         config: &Config,
         prefix: &'static str,
         norm_offset: f64,
+        mlp: Mlp,
         has_tensor: &dyn Fn(&str) -> bool,
     ) -> Result<Self, ModelError> {
         config.only("hidden_act", &["silu".into(), "swish".into()], "SiLU")?;
@@ -50,7 +54,7 @@ impl Decoder {
             vocabulary: config.size("vocab_size")?,
             max_context: rope::max_context(config, rope)?,
             hidden,
-            intermediate: config.size("intermediate_size")?,
+            mlp,
             layers: config.size("num_hidden_layers")?,
             heads,
             kv_heads: config.size_or("num_key_value_heads", heads)?,
@@ -89,18 +93,10 @@ impl Decoder {
             let mixed = mixer(b, y);
             let x = b.add(x, mixed);
             let y = b.rms_norm("post_attention_layernorm", x, self.hidden, self.norm);
-            let y = b.scope("mlp", |b| self.mlp(b, y));
+            let y = b.scope("mlp", |b| (self.mlp)(b, y));
             [b.add(x, y)]
         });
         x
-    }
-
-    fn mlp(&self, b: &mut Builder, x: Value) -> Value {
-        let gate = b.linear("gate_proj", x, self.intermediate);
-        let up = b.linear("up_proj", x, self.intermediate);
-        let gate = b.silu(gate);
-        let hidden = b.mul(gate, up);
-        b.linear("down_proj", hidden, self.hidden)
     }
 
     /// Causal attention with RoPE, over a KV cache of its own.
@@ -125,4 +121,17 @@ impl Decoder {
             });
         vec![hidden, logits, top]
     }
+}
+
+pub(crate) fn read_dense_mlp(config: &Config) -> Result<Mlp, ModelError> {
+    let width = config.size("intermediate_size")?;
+    Ok(Box::new(move |b, x| dense_mlp(b, x, width)))
+}
+
+pub(crate) fn dense_mlp(b: &mut Builder, x: Value, width: usize) -> Value {
+    let gate = b.linear("gate_proj", x, width);
+    let up = b.linear("up_proj", x, width);
+    let gate = b.silu(gate);
+    let inner = b.mul(gate, up);
+    b.linear("down_proj", inner, b.width(x))
 }

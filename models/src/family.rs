@@ -10,6 +10,7 @@ pub(crate) enum Family {
     Qwen2,
     Qwen3,
     Qwen3_5,
+    Qwen3_5Moe,
 }
 
 impl Family {
@@ -19,9 +20,10 @@ impl Family {
             "qwen2" => Ok(Self::Qwen2),
             "qwen3" => Ok(Self::Qwen3),
             "qwen3_5" | "qwen3_5_text" => Ok(Self::Qwen3_5),
+            "qwen3_5_moe" | "qwen3_5_moe_text" => Ok(Self::Qwen3_5Moe),
             other => Err(ModelError::Unsupported {
                 found: format!("the model type `{other}`"),
-                supported: "`llama`, `qwen2`, `qwen3` and `qwen3_5`, and a definition of your own with --graph",
+                supported: "`llama`, `qwen2`, `qwen3`, `qwen3_5` and `qwen3_5_moe`, and a definition of your own with --graph",
             }),
         }
     }
@@ -49,6 +51,13 @@ impl Family {
             Self::Qwen3_5 => merged([
                 hybrid,
                 json!({ "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4 }),
+            ]),
+            Self::Qwen3_5Moe => merged([
+                hybrid,
+                json!({
+                    "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256,
+                    "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+                }),
             ]),
         }
     }

@@ -11,6 +11,7 @@ mod files;
 mod llama;
 mod methods;
 mod qwen3_5;
+mod qwen3_5_moe;
 mod rope;
 mod stand_in;
 mod text_files;
@@ -49,6 +50,7 @@ pub struct Definition {
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
         family::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),
+        family::Family::Qwen3_5Moe => qwen3_5_moe::define(config, has_tensor),
         family => llama::define(config, family, has_tensor),
     }
 }

@@ -2,7 +2,7 @@
 
 use eitri_ir::{Builder, Module, Op, STEP, Type, Value};
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, read_dense_mlp};
 use crate::family::Family;
 use crate::{Config, Definition, ModelError};
 
@@ -20,7 +20,7 @@ pub(crate) fn define(
 ) -> Result<Definition, ModelError> {
     let has_biases = family != Family::Qwen2 && config.optional("attention_bias")?.unwrap_or(false);
     let model = Llama {
-        decoder: Decoder::read(config, "model.", 0.0, has_tensor)?,
+        decoder: Decoder::read(config, "model.", 0.0, read_dense_mlp(config)?, has_tensor)?,
         has_input_biases: has_biases || family == Family::Qwen2,
         has_output_bias: has_biases,
         has_qk_norm: family == Family::Qwen3,

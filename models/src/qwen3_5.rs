@@ -3,7 +3,7 @@
 use eitri_ir::{Builder, DRAFT, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
 use serde::Deserialize;
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Mlp, read_dense_mlp};
 use crate::{Config, Definition, ModelError};
 
 const L2_EPS: f64 = 1e-6;
@@ -26,8 +26,16 @@ struct Hybrid {
 }
 
 pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
+    define_with(config, has_tensor, read_dense_mlp(config)?)
+}
+
+pub(crate) fn define_with(
+    config: &Config,
+    has_tensor: &dyn Fn(&str) -> bool,
+    mlp: Mlp,
+) -> Result<Definition, ModelError> {
     let prefix = if has_tensor("model.embed_tokens.weight") { "model." } else { "model.language_model." };
-    let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, has_tensor)?)?;
+    let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, mlp, has_tensor)?)?;
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;
     // transformers drops the MTP layer when it saves a model, but leaves it in the config.

@@ -71,7 +71,8 @@ enum Command {
 
 #[derive(Args)]
 struct Compile {
-    /// A hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, a checkpoint folder, qwen3.6-27b or qwen3.5-0.8b
+    /// A hub id such as HuggingFaceTB/SmolLM2-360M-Instruct, a checkpoint folder, qwen3.6-27b, qwen3.6-35b-a3b or
+    /// qwen3.5-0.8b
     model: PathBuf,
     /// Where to write the artifact [default: the model's name with .eitri]
     #[arg(short, long, value_name = "FILE.eitri")]

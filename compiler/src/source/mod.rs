@@ -76,7 +76,7 @@ impl Source {
             _ => bail!(
                 "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct or one of {}",
                 model.display(),
-                BUILT_IN.join(" and ")
+                BUILT_IN.join(", ")
             ),
         }
     }

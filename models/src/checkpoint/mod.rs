@@ -1,6 +1,7 @@
 //! Reads the safetensors files of a checkpoint folder, without copying them.
 
 mod quantized;
+mod stacked;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
@@ -13,9 +14,10 @@ use memmap2::Mmap;
 pub use quantized::RECIPE_FILE;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
+use stacked::Slot;
 
-use crate::ModelError;
 use crate::files::{LFS_POINTER, LFS_PROBLEM, read_json, unreadable};
+use crate::{Config, ModelError};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -49,14 +51,20 @@ pub struct Checkpoint {
     shards: Vec<Mmap>,
     tensors: BTreeMap<String, Stored>,
     recipe: quantized::Recipe,
+    /// The config's `num_experts`, if it has that.
+    expert_count: Option<usize>,
 }
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let index = folder.join(INDEX_FILE);
         let files = if index.exists() { shard_names(&index)? } else { [SINGLE_FILE.into()].into() };
-        let mut checkpoint =
-            Self { shards: vec![], tensors: BTreeMap::new(), recipe: quantized::Recipe::read(folder)? };
+        let mut checkpoint = Self {
+            shards: vec![],
+            tensors: BTreeMap::new(),
+            recipe: quantized::Recipe::read(folder)?,
+            expert_count: Config::read(&folder.join(Config::FILE))?.optional("num_experts")?,
+        };
         for file in files.iter() {
             checkpoint.add_shard(&folder.join(file))?;
         }
@@ -92,14 +100,33 @@ impl Checkpoint {
 
     /// The language model's tensors that are neither one of `used` nor a scale of one.
     pub fn unused<'a>(&'a self, used: &'a HashSet<&str>) -> impl Iterator<Item = &'a str> {
-        let is_used = |name: &str| {
+        let stacks: HashSet<String> =
+            used.iter().filter_map(|name| Some(self.slot_of(name)?.stack)).collect();
+        let is_used = move |name: &str| {
             let (module, part) = name.rsplit_once('.').unwrap_or_default();
             let serves = |weight: &str| used.contains(&*format!("{module}.{weight}"));
             used.contains(name)
+                || stacks.contains(name)
                 || quantized::PARTS.contains(&part) && (serves("weight") || serves("k_proj.weight"))
         };
         let is_vision = |name: &str| name.trim_start_matches("model.").starts_with("visual.");
         self.tensors.keys().map(String::as_str).filter(move |name| !is_vision(name) && !is_used(name))
+    }
+
+    /// Where an expert's matrix lies, if it is stored in a stack and not by itself.
+    fn slot_of(&self, name: &str) -> Option<Slot> {
+        Slot::of(name).filter(|slot| !self.has(name) && self.tensors.contains_key(&slot.stack))
+    }
+
+    fn in_stack(&self, slot: &Slot, [rows, depth]: [usize; 2]) -> Result<SourceTensor<'_>, WeightError> {
+        let stored_count = self.tensors[&slot.stack].shape.first().copied();
+        let count = self.expert_count.or(stored_count).unwrap_or(0).max(slot.expert + 1);
+        let shape = [count, slot.parts * rows, depth];
+        let element = self.element(&slot.stack)?;
+        let (_, bytes) = self.bytes(&slot.stack, &shape)?;
+        let len = bytes.len() / (count * slot.parts);
+        let matrix = &bytes[(slot.expert * slot.parts + slot.part) * len..][..len];
+        Ok(SourceTensor::Stored { element, bytes: matrix.into() })
     }
 
     /// The bytes of a tensor that must have this shape.
@@ -119,18 +146,19 @@ impl Checkpoint {
     }
 
     fn dense(&self, name: &str, shape: &[usize]) -> Result<SourceTensor<'_>, WeightError> {
-        let element = match self.tensors.get(name).map(|stored| stored.dtype) {
-            Some(Dtype::F32) | None => Element::F32,
-            Some(Dtype::F16) => Element::F16,
-            Some(Dtype::BF16) => Element::Bf16,
-            Some(other) => {
-                return Err(fault(
-                    name,
-                    format!("is stored as {other}; use a checkpoint of {}", crate::methods::SUPPORTED),
-                ));
-            }
-        };
-        Ok(SourceTensor::Stored { element, bytes: self.bytes(name, shape)?.1.into() })
+        Ok(SourceTensor::Stored { element: self.element(name)?, bytes: self.bytes(name, shape)?.1.into() })
+    }
+
+    fn element(&self, name: &str) -> Result<Element, WeightError> {
+        match self.tensors.get(name).map(|stored| stored.dtype) {
+            Some(Dtype::F32) | None => Ok(Element::F32),
+            Some(Dtype::F16) => Ok(Element::F16),
+            Some(Dtype::BF16) => Ok(Element::Bf16),
+            Some(other) => Err(fault(
+                name,
+                format!("is stored as {other}; use a checkpoint of {}", crate::methods::SUPPORTED),
+            )),
+        }
     }
 }
 
@@ -141,6 +169,9 @@ fn fault(name: &str, problem: String) -> WeightError {
 impl Weights for Checkpoint {
     fn find(&self, name: &str, ty: &Type) -> Result<SourceTensor<'_>, WeightError> {
         let shape = ty.shape();
+        if let (Some(slot), &[rows, depth]) = (self.slot_of(name), &shape[..]) {
+            return self.in_stack(&slot, [rows, depth]);
+        }
         if let (Some(module), &[rows, depth]) = (name.strip_suffix(".weight"), &shape[..])
             && let Some(given) = self.quantized(module, rows, depth)?
         {
