@@ -17,7 +17,7 @@ const SPARE_SLOT: usize = 0;
 
 /// After the same prefill, one runner takes trees. The other decodes two paths of each, row by
 /// row: one that it then forgets, and the accepted one.
-fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usize, trees: &[usize]) {
+pub fn compare(runners: [Compiled; 2], prompt: &[u32], widths: &[usize], result: usize, trees: &[usize]) {
     let [mut drafted, mut plain] = runners;
     let mut source = random::seeded("trees");
     let inputs = |source: &mut _, rows| -> Vec<Rows> {

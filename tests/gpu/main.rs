@@ -3,6 +3,7 @@
 
 mod drafts;
 mod exactness;
+mod experts;
 mod kernels;
 mod models;
 mod replay;
@@ -78,6 +79,11 @@ const TESTS: &[Test] = tests! {
     models::sixteen_bits_match_the_goldens on LOOSE,
     models::block_fp8_matches_the_goldens on LOOSE,
     models::yarn_matches_the_goldens on LOOSE,
+    experts::logits_and_choices_match_the_goldens on LOOSE,
+    experts::trees_and_forests_give_the_logits_of_lone_decoding on LOOSE,
+    experts::kernels_are_right_in_every_format on LOOSE,
+    experts::kernels_are_right_with_the_35b_sizes on &[LOOSE_THOR],
+    experts::a_router_breaks_ties_by_number_and_survives_nan on BOTH,
     models::w4a4_is_as_close_as_modelopt on BOTH,
     models::every_format_follows_the_interpreter on BOTH,
     models::published_checkpoints_keep_their_numbers on BOTH,
@@ -108,6 +114,7 @@ const TESTS: &[Test] = tests! {
 /// These take minutes, and run only with `--ignored`.
 const SLOW_TESTS: &[Test] = tests! {
     kernels::at_the_27b_dimensions on BOTH,
+    experts::kernels_are_right_at_the_35b_dimensions on BOTH,
 };
 
 fn main() {

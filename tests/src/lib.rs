@@ -6,6 +6,7 @@ pub mod crowds;
 pub mod drafting;
 pub mod emulated;
 pub mod engines;
+pub mod experts;
 pub mod fixtures;
 pub mod forests;
 pub mod histories;

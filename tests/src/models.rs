@@ -6,6 +6,8 @@ use eitri_models::Config;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
+use crate::api::with;
+
 /// Qwen3.6-27B's config.json with one layer of each kind, and a small vocabulary.
 pub fn slice_of_the_27b() -> Value {
     json!({
@@ -14,6 +16,25 @@ pub fn slice_of_the_27b() -> Value {
         "num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "rope_theta": 1e7,
         "linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
+    })
+}
+
+/// The same for Qwen3.6-35B-A3B.
+pub fn slice_of_the_35b() -> Value {
+    let own = json!({
+        "model_type": "qwen3_5_moe", "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2,
+        "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    });
+    with(slice_of_the_27b(), own)
+}
+
+/// One small layer of attention, whose rows choose three of five experts.
+pub fn odd_moe() -> Value {
+    json!({
+        "model_type": "qwen3_5_moe", "num_hidden_layers": 1, "full_attention_interval": 1, "vocab_size": 50,
+        "hidden_size": 320, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64,
+        "num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 192, "shared_expert_intermediate_size": 64,
     })
 }
 

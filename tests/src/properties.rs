@@ -9,18 +9,20 @@ use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::{Snapshot, Step};
 use eitri_ir::{DRAFT, Module, STEP};
 
-use crate::compare::assert_within;
+use crate::compare::{assert_within, max_error};
 use crate::fixtures::Case;
 use crate::random::{self, RandomWeights};
 use crate::runners::{CHUNK, Compiled, HIDDEN, LOGITS, Runner};
 
-/// Compares a fixture's logits, and its MTP layer's, with transformers'.
-pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R, tolerance: f32) {
-    for case in cases {
+/// Compares a fixture's logits, and its MTP layer's, with transformers'. It returns each case's largest error.
+pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R, tolerance: f32) -> Vec<f32> {
+    let mut errors = vec![0.0; cases.len()];
+    for (case, error) in cases.iter().zip(&mut errors) {
         let golden = case.golden();
-        let check = |actual, name: &str| {
+        let mut check = |actual, name: &str| {
             let name = format!("{}.{name}", case.name);
             assert_within(actual, &golden.rows(&name), tolerance, &name);
+            *error = max_error(actual, &golden.rows(&name)).max(*error);
         };
         let tokens = case.sequence();
         let (hidden, logits) = fresh(STEP).prefill(&tokens, &[CHUNK], &case.logit_positions);
@@ -49,6 +51,7 @@ pub fn matches_the_goldens<R: Runner>(cases: &[Case], fresh: impl Fn(&str) -> R,
         check(&depth1, "mtp.depth1");
         check(&depth2, "mtp.depth2");
     }
+    errors
 }
 
 /// Checks every kernel of an artifact against the interpreter, as `verify` judges them.

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rand::RngExt;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
 use crate::fixtures;
+use crate::random::seeded;
 
 const FILE: &str = "model.safetensors";
 
@@ -100,6 +102,51 @@ pub fn row_scaled_fp8() -> [TempDir; 2] {
                         &codes.iter().enumerate().map(decode).collect::<Vec<_>>(),
                     );
                     tensors.0.remove(&scale_name);
+                }
+            }
+        })
+    })
+}
+
+/// Gives each matrix of tiny-moe's stacks a name of its own.
+pub fn split_experts(tensors: &mut Tensors) {
+    let stacks: Vec<String> = tensors.0.keys().filter(|name| name.contains(".experts.")).cloned().collect();
+    for name in stacks {
+        let (dtype, shape, bytes) = tensors.0.remove(&name).unwrap();
+        let (layer, kind) = name.rsplit_once('.').unwrap();
+        let parts = if kind == "down_proj" { &["down_proj"][..] } else { &["gate_proj", "up_proj"] };
+        for (index, matrix) in bytes.chunks(bytes.len() / shape[0] / parts.len()).enumerate() {
+            let own_name = format!("{layer}.{}.{}.weight", index / parts.len(), parts[index % parts.len()]);
+            tensors.0.insert(own_name, (dtype, vec![shape[1] / parts.len(), shape[2]], matrix.into()));
+        }
+    }
+}
+
+/// tiny-moe with random experts in the layout of Qwen's FP8 release, and then the same numbers in f32.
+pub fn block_fp8_moe() -> [TempDir; 2] {
+    let table: Vec<f32> = fixtures::Golden::open("quant").flat("e4m3.decode_table");
+    [true, false].map(|stays_quantized| {
+        Tensors::changed("tiny-moe", |tensors| {
+            split_experts(tensors);
+            let names: Vec<String> =
+                tensors.0.keys().filter(|name| name.contains(".experts.")).cloned().collect();
+            for name in names {
+                let mut random = seeded(&name);
+                let [rows, width] = tensors.0[&name].1[..] else { panic!("{name} is no matrix") };
+                let [down, across] = [rows, width].map(|size| size.div_ceil(128));
+                let scales: Vec<f32> = (0..down * across).map(|_| random.random_range(5e-5..5e-4)).collect();
+                let codes: Vec<u8> = (0..rows * width).map(|_| random.random::<u8>() & 0xfe).collect();
+                if stays_quantized {
+                    tensors.set_floats(&format!("{name}_scale_inv"), &[down, across], &scales);
+                    tensors.0.insert(name, (Dtype::F8_E4M3, vec![rows, width], codes));
+                } else {
+                    let scale = |index: usize| scales[index / width / 128 * across + index % width / 128];
+                    let decode = |(index, &code): (usize, &u8)| table[usize::from(code)] * scale(index);
+                    tensors.set_floats(
+                        &name,
+                        &[rows, width],
+                        &codes.iter().enumerate().map(decode).collect::<Vec<_>>(),
+                    );
                 }
             }
         })

@@ -126,7 +126,7 @@ fn a_step_that_does_not_fit_is_refused() {
         program.step(Sequence { pages, slot }, &step, &[]).unwrap_err().to_string()
     };
     assert!(refusal(&[0], 0, Step::chain(64, &[1], true)).contains("needs 2 pages"));
-    assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 48"));
+    assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 72"));
     assert!(refusal(&[0], 5, Step::chain(0, &[1], true)).contains("slot 5"));
     for (row, slot, reason) in [(0, 5, "slot 5"), (0, 0, "own slot"), (1, 1, "its own rows")] {
         let step = Step { snapshots: vec![Snapshot { row, slot }], ..Step::chain(0, &[1], true) };

@@ -208,6 +208,21 @@ fn matmul_epilogues() {
     }
 }
 
+/// A flipped rounding between an expert's two layers moves all of its result, a little.
+#[test]
+fn experts() {
+    let module = region(|b| vec![eitri_tests::experts::block(b, [20, 3], [160, 96])]);
+    for precision in [DEFAULT, SIXTEEN, Precision { weights: Format::BlockFp8, ..SIXTEEN }] {
+        let kernels = "route expert-linear combine mul-rows expert-swiglu fused-combine";
+        check(
+            &module,
+            precision,
+            kernels,
+            Tolerance { usual: 1e-3, outlier: 0.02, outlier_share: 0.002, ..TIGHT },
+        );
+    }
+}
+
 #[test]
 fn head_and_top_k() {
     let module = region(|b| {

@@ -13,6 +13,7 @@ mod disk;
 mod drafts;
 mod embedding;
 mod exactness;
+mod experts;
 mod fleet;
 mod formats;
 mod fp8;
