@@ -127,7 +127,7 @@ def replay(urls: list[str], picks: list[int], turns: int) -> dict[str, list[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", choices=["smol360", "hybrid"])
+    parser.add_argument("model", choices=["smol360", "hybrid", "moe"])
     parser.add_argument("part", choices=["kernels", "replay"], help="replay needs the hybrid's chat template")
     parser.add_argument("--eitri", help="path of the binary; without it the peer races itself, to show the noise")
     parser.add_argument("--conversations", type=int, nargs="+", default=[0, 1])
@@ -136,7 +136,7 @@ def main() -> None:
     args = parser.parse_args()
 
     threads = str(os.cpu_count())
-    context = "8192" if args.model == "smol360" else "32768"
+    context = "32768" if args.model == "hybrid" else "8192"
     peers = [[str(HOME / "bin/llama-server"), "-m", str(HOME / f"{args.model}-Q4_0.gguf"), "-t", threads,
               "-c", context, "-np", "1", "-fa", flash, "--reasoning", "off", "--skip-chat-parsing"]
              for flash in (("on", "off") if args.part == "kernels" else ("on",))]

@@ -5,6 +5,8 @@
 #                          (conda-forge's build is SSE3 only and eight times slower at decoding)
 #   smol360/  hybrid/      checkpoints that both engines load; hybrid has Qwen3.5-0.8B's dimensions,
 #                          a Qwen tokenizer and Qwen3.6's chat template, with random weights
+#   moe/                   only with MOE_LAYERS=N: the first N layers of Qwen3.6-35B-A3B's dimensions, likewise.
+#                          Each layer takes 4 GB of disk for a while, and 1.5 GB of memory in the race
 #   *-Q4_0.gguf            the same checkpoints in llama.cpp's fastest format on x86
 set -euo pipefail
 EITRI_TEST_DATA=$(realpath "${EITRI_TEST_DATA:?must name a folder with qwen36/; see docs/testing.md}")
@@ -38,10 +40,16 @@ fi
 [[ -f hybrid/model.safetensors ]] || PYTHONPATH=$source/gguf-py python "$here/make_hybrid.py" \
   "$source/models/ggml-vocab-qwen35.gguf" hybrid
 
-for model in smol360 hybrid; do
+models=(smol360 hybrid)
+if [[ -n ${MOE_LAYERS:-} ]]; then
+  [[ -f moe/model.safetensors.index.json ]] || python "$here/make_moe.py" hybrid moe "$MOE_LAYERS"
+  models+=(moe)
+fi
+
+for model in "${models[@]}"; do
   [[ -f $model-Q4_0.gguf ]] && continue
   flags=(--outtype f16 --outfile "$model-F16.gguf")
-  [[ $model == hybrid ]] && flags+=(--no-mtp)
+  [[ $model != smol360 ]] && flags+=(--no-mtp)
   python "$source/convert_hf_to_gguf.py" "$model" "${flags[@]}"
   bin/llama-quantize "$model-F16.gguf" "$model-Q4_0.gguf" Q4_0
   rm "$model-F16.gguf"

@@ -151,7 +151,9 @@ fn elements_moved(signature: &Signature, ty: &Type, access: Access, size: StepSi
         Type::Routes { chosen, .. } => size.rows * 2 * chosen,
         Type::Kv { heads, dim, .. } => {
             let positions = match (op, access) {
-                (Op::Attention | Op::FusedAttention(_), _) => size.sequences * size.committed + size.rows,
+                (Op::Attention(_) | Op::FusedAttention(_), _) => {
+                    size.sequences * earlier_keys(op, size) + size.rows
+                }
                 (Op::Commit, _) | (_, Access::Write) => size.rows,
                 (_, Access::Read) => 0,
             };
@@ -161,6 +163,11 @@ fn elements_moved(signature: &Signature, ty: &Type, access: Access, size: StepSi
         Type::Conv { channels, taps } => size.sequences * channels * (taps - 1),
         Type::Recurrent { heads, key_dim, value_dim } => size.sequences * heads * key_dim * value_dim,
     }
+}
+
+/// How many of a sequence's committed positions attention reads.
+fn earlier_keys(op: &Op, size: StepSize) -> usize {
+    op.scores().and_then(|scores| scores.window).map_or(size.committed, |window| window.min(size.committed))
 }
 
 fn bits_per_element(ty: &Type) -> f64 {
@@ -183,8 +190,8 @@ fn products(signature: &Signature, size: StepSize) -> usize {
             let weights: usize = inputs[1..].iter().map(elements).sum();
             size.count(inputs[0].extent()) * weights
         }
-        Op::Attention | Op::FusedAttention(_) => {
-            let mean_keys = size.committed + size.rows / size.sequences / 2;
+        Op::Attention(_) | Op::FusedAttention(_) => {
+            let mean_keys = earlier_keys(op, size) + size.rows / size.sequences / 2;
             size.rows * mean_keys * 2 * inputs[0].width()
         }
         // Each row recalls from a recurrent state, updates it and reads it.

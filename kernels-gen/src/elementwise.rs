@@ -7,7 +7,7 @@ use eitri_ir::operands::combine;
 use eitri_ir::{Format, Op, Signature, Slice};
 
 use crate::emit::{Float, Int, Ptr};
-use crate::math::{decay, sigmoid, silu};
+use crate::math::{decay, gelu, gelu_by_tanh, sigmoid, silu, soft_cap};
 use crate::rounding::decode_bf16;
 use crate::routes::RouteLayout;
 use crate::shapes::check_slice;
@@ -22,6 +22,10 @@ pub enum Elementwise {
     MulRows,
     Silu,
     Sigmoid,
+    Gelu,
+    GeluByTanh,
+    Scale(f32),
+    SoftCap(f32),
     Decay,
     /// Loading and storing do the work of `quantize` and `widen`.
     Convert,
@@ -50,6 +54,10 @@ impl Elementwise {
             (Op::MulRows, _) => Self::MulRows,
             (Op::Silu, _) => Self::Silu,
             (Op::Sigmoid, _) => Self::Sigmoid,
+            (Op::Gelu { tanh: false }, _) => Self::Gelu,
+            (Op::Gelu { tanh: true }, _) => Self::GeluByTanh,
+            (Op::Scale { factor }, _) => Self::Scale(factor.0 as f32),
+            (Op::SoftCap { limit }, _) => Self::SoftCap(limit.0 as f32),
             (Op::Decay, _) => Self::Decay,
             (Op::Quantize { .. } | Op::Widen, _) => Self::Convert,
             (Op::Pick, _) => Self::Pick,
@@ -102,6 +110,10 @@ impl<'k> Operands<'_, 'k> {
             Elementwise::MulRows => x(0) * only_number(1),
             Elementwise::Silu => silu(x(0)),
             Elementwise::Sigmoid => sigmoid(x(0)),
+            Elementwise::Gelu => gelu(x(0)),
+            Elementwise::GeluByTanh => gelu_by_tanh(x(0)),
+            Elementwise::Scale(factor) => x(0) * factor,
+            Elementwise::SoftCap(limit) => soft_cap(x(0), limit),
             Elementwise::Decay => decay(x(0), vector(1), vector(2)),
             Elementwise::Convert => x(0),
             Elementwise::Slice(slice) => load(0, row, source_column(slice, column)),

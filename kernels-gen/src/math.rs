@@ -1,7 +1,7 @@
 //! Elementary functions, accurate to a few units in the last place of an f32. They need no
 //! library. On CPUs they use only IEEE arithmetic, and so give the same bits on all.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{LN_2, LOG2_E, TAU};
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
 use crate::emit::{Dialect, Float, Int};
@@ -66,6 +66,29 @@ pub fn silu(x: Float<'_>) -> Float<'_> {
         Dialect::Cpu => x / (exp(-x) + 1.0),
         Dialect::Gpu => x * sigmoid(x),
     }
+}
+
+/// The normal distribution's tail is Abramowitz and Stegun's formula 26.2.17, which is within 1e-7.
+pub fn gelu(x: Float<'_>) -> Float<'_> {
+    const COEFFICIENTS: [f32; 5] = [0.319_381_54, -0.356_563_78, 1.781_477_9, -1.821_256, 1.330_274_5];
+    let t = x.k.float(1.0) / x.abs().mul_add(0.231_641_9, 1.0);
+    let density = exp(x * x * -0.5) * TAU.sqrt().recip();
+    let tail = density * t * polynomial(t, COEFFICIENTS.into_iter());
+    x * x.lt(0.0).select(tail, -tail + 1.0)
+}
+
+/// `(1 + tanh y) / 2` is the sigmoid of `2y`.
+pub fn gelu_by_tanh(x: Float<'_>) -> Float<'_> {
+    x * sigmoid(x * (x * x).mul_add(0.044_715, 1.0) * (2.0 * FRAC_2_PI.sqrt()) as f32)
+}
+
+/// `limit tanh(x / limit)`. Near 0 the exponential would cancel, so a series takes over.
+pub fn soft_cap(x: Float<'_>, limit: f32) -> Float<'_> {
+    const SERIES: [f32; 5] = [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0];
+    let y = x * limit.recip();
+    let power = exp(y.abs() * -2.0);
+    let far = ((-power + 1.0) / (power + 1.0) * limit).with_sign_of(x);
+    y.abs().gt(0.25).select(far, x * polynomial(y * y, SERIES.into_iter()))
 }
 
 /// Divides a block by one number, rounding as IEEE division does. A GPU divides in a slow subroutine, so it

@@ -1,4 +1,4 @@
-//! The three ops that normalise runs of columns, in the terms that every target's kernel needs.
+//! The ops that normalise runs of columns, in the terms that every target's kernel needs.
 
 use eitri_ir::{FusedNorm, L2Norm, Op, RmsNorm, Signature};
 
@@ -10,6 +10,8 @@ pub enum Norm {
     L2(L2Norm),
     /// `(x, weight) -> y`.
     Rms(RmsNorm),
+    /// The same, after the mean is taken away.
+    Layer(RmsNorm),
     /// `(residual, x, weight) -> (sum, y)`.
     AddRms(RmsNorm),
 }
@@ -21,6 +23,7 @@ impl Norm {
     pub fn of(op: &Op) -> Checked<Self> {
         match *op {
             Op::L2Norm(norm) => Ok(Self::L2(norm)),
+            Op::LayerNorm { eps } => Ok(Self::Layer(RmsNorm { eps, offset: 0.0.into() })),
             Op::RmsNorm(norm) | Op::FusedNorm(FusedNorm { add: false, norm, .. }) => Ok(Self::Rms(norm)),
             Op::FusedNorm(FusedNorm { add: true, norm, .. }) => Ok(Self::AddRms(norm)),
             _ => not_lowerable(),
@@ -31,7 +34,7 @@ impl Norm {
     pub fn run_len(self, signature: &Signature) -> usize {
         match self {
             Self::L2(norm) => norm.dim,
-            Self::Rms(_) => signature.inputs[Self::RMS_WEIGHT].width(),
+            Self::Rms(_) | Self::Layer(_) => signature.inputs[Self::RMS_WEIGHT].width(),
             Self::AddRms(_) => signature.inputs[Self::ADD_RMS_WEIGHT].width(),
         }
     }

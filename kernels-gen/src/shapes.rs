@@ -2,7 +2,7 @@
 
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::{gated_delta, rope_append};
-use eitri_ir::{Format, FusedAttention, GatedDelta, Op, Rope, Signature, Slice, Type};
+use eitri_ir::{Format, FusedAttention, GatedDelta, Op, Rope, Scores, Signature, Slice, Type};
 
 use crate::{Checked, not_lowerable};
 
@@ -42,6 +42,11 @@ pub fn attention_gate(signature: &Signature) -> Checked<Option<Slice>> {
     let Op::FusedAttention(FusedAttention { gate: Some(gate), .. }) = signature.op else { return Ok(None) };
     check_slice(gate)?;
     Ok(Some(gate))
+}
+
+/// Multiplies `factor` by what the products of queries and keys are scaled by.
+pub fn with_score_scale(factor: f32, scores: Scores, dim: usize) -> f32 {
+    scores.scale.map_or(factor / (dim as f32).sqrt(), |scale| factor * scale.0 as f32)
 }
 
 /// The rotation of a `rope` or a `rope-append`.

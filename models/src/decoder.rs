@@ -105,7 +105,7 @@ impl Decoder {
         let cache = b.param(Type::Kv { format: Format::F32, heads: self.kv_heads, dim: self.rope.dim });
         let cache = b.op(Op::KvAppend, &[cache, k, v]);
         b.keep(cache);
-        b.op(Op::Attention, &[q, cache])
+        b.attention(q, cache)
     }
 
     /// Applies the final norm, named `{scope}norm`, and the LM head. It returns `(hidden, logits, top)`.

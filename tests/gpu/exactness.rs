@@ -92,6 +92,7 @@ pub fn trees_and_forests_match_decoding_with_the_27b_heads(bench: Bench) {
         DeltaNet { key_heads: 1, heads: 3, key_dim: 128, value_dim: 128, taps: 4, ..DeltaNet::SMALL };
     let regions = [
         (region(|b| vec![Attention::qwen(24, 4, 256).build(b)]), 470),
+        (region(|b| vec![Attention::sliding(100).build(b)]), 900),
         (region(|b| vec![delta_net.build(b)[0]]), 70),
     ];
     for (definition, context) in regions {

@@ -8,7 +8,9 @@ use eitri_tests::compare::{assert_within, errors};
 use eitri_tests::fixtures::{Golden, W4A4, W8A8};
 use eitri_tests::models::{compile, odd_hybrid, odd_llama, slice_of_the_27b};
 use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
-use eitri_tests::regions::{Attention, DeltaNet, SCRIPT, input, interpret, play, region, rounded};
+use eitri_tests::regions::{
+    Attention, DeltaNet, SCRIPT, foreign_ops, input, interpret, play, region, rounded,
+};
 use eitri_tests::runners::{Compiled, Runner};
 use serde_json::{Value, json};
 
@@ -84,6 +86,8 @@ pub fn attention_and_delta_net_in_ragged_chains_and_trees(bench: Bench) {
     for (definition, precision) in [
         (attention(Attention::LLAMA), W4A16),
         (attention(Attention::qwen(6, 1, 64)), W4A4),
+        (attention(Attention::sliding(20)), W4A16),
+        (attention(Attention::sliding(100)), W4A4),
         (delta_net, W4A4),
     ] {
         let (module, mut compiled) = compiled(&definition, bench.options(precision));
@@ -94,6 +98,14 @@ pub fn attention_and_delta_net_in_ragged_chains_and_trees(bench: Bench) {
         let worst = errors[errors.len() - 1];
         println!("99% within {usual}, and all within {worst}");
         assert!(usual < 4e-3 && worst < 0.06);
+    }
+}
+
+pub fn the_ops_of_other_families(bench: Bench) {
+    let (module, mut compiled) = compiled(&region(foreign_ops), bench.options(W4A16));
+    let script = [(70, false), (5, true)];
+    for (actual, expected) in play(&module, &mut compiled, &script).iter().zip(interpret(&module, &script)) {
+        assert_within(actual, &expected, 1e-4, "a result");
     }
 }
 

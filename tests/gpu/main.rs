@@ -100,6 +100,7 @@ const TESTS: &[Test] = tests! {
     kernels::in_every_format on LOOSE,
     kernels::under_each_schedule on SCHEDULES,
     kernels::unfused on BOTH,
+    kernels::the_ops_of_other_families on LOOSE,
     kernels::attention_and_delta_net_in_ragged_chains_and_trees on BOTH,
     kernels::snapshots_are_taken_inside_a_chain on BOTH,
     kernels::nvfp4_rounding_matches_modelopt on BOTH,

@@ -1,7 +1,9 @@
 //! Small graphs of plain ops, for testing rules and kernels, and a script of steps to run them on.
 
 use eitri_ir::interp::{Interpreter, Rows};
-use eitri_ir::{Builder, Format, GatedDelta, L2Norm, Module, Op, RmsNorm, Rope, STEP, Slice, Type, Value};
+use eitri_ir::{
+    Builder, Format, GatedDelta, L2Norm, Module, Op, RmsNorm, Rope, STEP, Scores, Slice, Type, Value,
+};
 use rand::RngExt;
 
 use crate::random::{self, IDENTITY, RandomWeights};
@@ -26,6 +28,22 @@ pub fn norm(eps: f64, offset: f64) -> RmsNorm {
     RmsNorm { eps: eps.into(), offset: offset.into() }
 }
 
+/// The elementwise ops and the norm that only other families' definitions use.
+pub fn foreign_ops(b: &mut Builder) -> Vec<Value> {
+    let x = input(b, 1344);
+    let large = b.op(Op::Scale { factor: 3.0.into() }, &[x]);
+    let offset = b.weight("offset", &[1344]);
+    let shifted = b.op(Op::Bias, &[large, offset]);
+    let [whole, head] = [1344, 48].map(|len| b.weight(&format!("norm{len}"), &[len]));
+    vec![
+        b.op(Op::Gelu { tanh: false }, &[large]),
+        b.op(Op::Gelu { tanh: true }, &[large]),
+        b.op(Op::SoftCap { limit: 5.0.into() }, &[large]),
+        b.op(Op::LayerNorm { eps: 1e-5.into() }, &[shifted, whole]),
+        b.op(Op::LayerNorm { eps: 0.1.into() }, &[shifted, head]),
+    ]
+}
+
 pub fn swiglu(b: &mut Builder, [x, y]: [Value; 2], width: usize) -> Value {
     let gate = b.linear("gate", x, width);
     let gate = b.silu(gate);
@@ -44,16 +62,31 @@ pub struct Attention {
     pub norms: Option<[RmsNorm; 2]>,
     /// How many query columns alternate with as many of the gate, and the gate's function.
     pub gate: Option<(usize, fn() -> Op)>,
+    pub scores: Scores,
 }
 
 impl Attention {
-    pub const LLAMA: Self =
-        Self { heads: 6, kv_heads: 2, dim: 48, rotary: 48, thetas: [1e5; 2], norms: None, gate: None };
+    pub const LLAMA: Self = Self {
+        heads: 6,
+        kv_heads: 2,
+        dim: 48,
+        rotary: 48,
+        thetas: [1e5; 2],
+        norms: None,
+        gate: None,
+        scores: Scores { window: None, scale: None, cap: None },
+    };
 
     pub fn qwen(heads: usize, kv_heads: usize, dim: usize) -> Self {
         let norms = Some([norm(1e-6, 1.0); 2]);
         let gate = Some((dim, (|| Op::Sigmoid) as fn() -> Op));
-        Self { heads, kv_heads, dim, rotary: dim / 4, thetas: [1e7; 2], norms, gate }
+        Self { heads, kv_heads, dim, rotary: dim / 4, thetas: [1e7; 2], norms, gate, ..Self::LLAMA }
+    }
+
+    /// Heads whose scores have every attribute. The cap is low enough to bite.
+    pub fn sliding(window: usize) -> Self {
+        let scores = Scores { window: Some(window), scale: Some(0.2.into()), cap: Some(1.5.into()) };
+        Self { scores, ..Self::LLAMA }
     }
 
     pub fn build(self, b: &mut Builder) -> Value {
@@ -71,7 +104,7 @@ impl Attention {
         let cache = b.param(Type::Kv { format: Format::F32, heads: kv_heads, dim });
         let cache = b.op(Op::KvAppend, &[cache, k, v]);
         b.keep(cache);
-        let mixed = b.op(Op::Attention, &[q, cache]);
+        let mixed = b.op(Op::Attention(self.scores), &[q, cache]);
         self.gate.map_or(mixed, |(len, function)| {
             let gate = part(b, 1, len);
             let gate = b.op(function(), &[gate]);

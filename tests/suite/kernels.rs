@@ -15,7 +15,7 @@ use eitri_tests::models;
 use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
 use eitri_tests::random::RandomWeights;
 use eitri_tests::regions::{
-    Attention, DeltaNet, SCRIPT, input, interpret, norm, play, region, rounded, swiglu,
+    Attention, DeltaNet, SCRIPT, foreign_ops, input, interpret, norm, play, region, rounded, swiglu,
 };
 use eitri_tests::runners::{Compiled, Runner, VOCABULARY, runnable_isas};
 
@@ -112,11 +112,20 @@ fn elementwise() {
 }
 
 #[test]
+fn the_ops_of_other_families() {
+    check(&region(foreign_ops), DEFAULT, "gelu scale soft-cap layer-norm", TIGHT);
+}
+
+#[test]
 fn activation_functions_hold_at_the_extremes() {
     let module = region(|b| {
         let x = input(b, 16);
         let [a_log, bias] = ["a_log", "bias"].map(|name| b.weight(name, &[16]));
-        vec![b.silu(x), b.sigmoid(x), b.op(Op::Decay, &[x, a_log, bias])]
+        let mut results = vec![b.silu(x), b.sigmoid(x), b.op(Op::Decay, &[x, a_log, bias])];
+        for op in [Op::Gelu { tanh: false }, Op::Gelu { tanh: true }, Op::SoftCap { limit: 30.0.into() }] {
+            results.push(b.op(op, &[x]));
+        }
+        results
     });
     let magnitudes = [0.0, 1e-30, 0.3, 17.0, 86.9, 88.8, 200.0, 1e4];
     let step = Step::chain(0, &[0], false);
@@ -279,6 +288,13 @@ fn attention_with_llama_heads() {
     }
 }
 
+#[test]
+fn attention_over_the_latest_positions() {
+    for window in [1, 40, 100] {
+        check(&region(|b| vec![Attention::sliding(window).build(b)]), DEFAULT, ATTENTION, CACHED);
+    }
+}
+
 /// With nothing computed before the cache's rounding, no rounding can flip.
 #[test]
 fn attention_alone() {
@@ -288,7 +304,7 @@ fn attention_alone() {
             let cache = b.param(Type::Kv { format: Format::F32, heads: kv_heads, dim });
             let cache = b.op(Op::KvAppend, &[cache, k, v]);
             b.keep(cache);
-            vec![b.op(Op::Attention, &[q, cache])]
+            vec![b.attention(q, cache)]
         });
         for precision in [DEFAULT, W4A4] {
             check(&module, precision, "kv-append attention", TIGHT);

@@ -154,7 +154,7 @@ let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
         let cache = b.param(Type::Kv { format: Format::F32, heads: 2, dim: 32 });
         let cache = b.op(Op::KvAppend, &[cache, k, v]);
         b.keep(cache);
-        vec![b.op(Op::Attention, &[q, cache])]
+        vec![b.attention(q, cache)]
     };
 }
 

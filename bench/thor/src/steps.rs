@@ -43,7 +43,7 @@ impl Kind {
         match op {
             Op::Matmul(matmul) if matches!(matmul.epilogue, Epilogue::TopK(_)) => Self::Head,
             Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => Self::Matmuls,
-            Op::Attention | Op::FusedAttention(_) => Self::Attention,
+            Op::Attention(_) | Op::FusedAttention(_) => Self::Attention,
             Op::GatedDelta(_) | Op::DeltaRule | Op::Conv => Self::DeltaNet,
             Op::Commit => Self::Commit,
             _ => Self::Others,

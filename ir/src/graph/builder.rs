@@ -1,6 +1,6 @@
 //! Builds functions so that model code reads as the maths.
 
-use super::{Format, Function, Module, Op, RmsNorm, Rope, Slice, Type, Value, VerifyError};
+use super::{Format, Function, Module, Op, RmsNorm, Rope, Scores, Slice, Type, Value, VerifyError};
 
 /// Keeps the first type error and reports it when the function is finished.
 pub struct Builder<'m> {
@@ -177,6 +177,10 @@ impl<'m> Builder<'m> {
 
     pub fn sigmoid(&mut self, x: Value) -> Value {
         self.op(Op::Sigmoid, &[x])
+    }
+
+    pub fn attention(&mut self, q: Value, cache: Value) -> Value {
+        self.op(Op::Attention(Scores::default()), &[q, cache])
     }
 
     pub fn slice(&mut self, x: Value, columns: Slice) -> Value {

@@ -101,7 +101,7 @@ fn rope_append(b: &mut Builder, op: &RopeAppend, inputs: &[Value]) -> Option<Vec
 
 fn attention(b: &mut Builder, op: &FusedAttention, inputs: &[Value]) -> Option<Vec<Value>> {
     let (operands, gate) = inputs.split_at_checked(2)?;
-    let mixed = b.op(Op::Attention, operands);
+    let mixed = b.op(Op::Attention(op.scores), operands);
     match (op.gate, gate) {
         (None, []) => Some(vec![mixed]),
         (Some(columns), &[gate]) => {

@@ -1,5 +1,6 @@
 //! The typing rule of each op.
 
+use super::verify::MAX_DIMENSION;
 use super::{Extent, Format, Op, Type};
 use crate::experts::MAX_EXPERTS;
 use crate::number::BLOCK;
@@ -27,7 +28,7 @@ impl Op {
                 require!(depth == x.width(), "the weight {w} does not take {x}");
                 resized(x, outputs)
             }
-            (Op::RmsNorm(_), [x, w]) => in_runs_of(x, weight::<1>(w)?[0])?,
+            (Op::RmsNorm(_) | Op::LayerNorm { .. }, [x, w]) => in_runs_of(x, weight::<1>(w)?[0])?,
             (Op::L2Norm(norm), [x]) => in_runs_of(x, norm.dim)?,
             (Op::Add | Op::Mul, [a, b]) => {
                 require!(a == b, "the operands differ: {a} and {b}");
@@ -41,7 +42,11 @@ impl Op {
                 require!(weight(w)? == [x.width()], "{w} must be as wide as {x}");
                 unrounded(x)?
             }
-            (Op::Silu | Op::Sigmoid, [x]) => unrounded(x)?,
+            (Op::Silu | Op::Sigmoid | Op::Gelu { .. } | Op::Scale { .. }, [x]) => unrounded(x)?,
+            (Op::SoftCap { limit }, [x]) => {
+                require!(limit.0 > 0.0, "`limit` must be positive");
+                unrounded(x)?
+            }
             (Op::Decay, [x, a_log, bias]) => {
                 require!(
                     [weight(a_log)?, weight(bias)?] == [[x.width()]; 2],
@@ -80,7 +85,15 @@ impl Op {
                 every_row(v, heads * dim, *format)?;
                 cache.clone()
             }
-            (Op::Attention, [q, Type::Kv { heads, dim, .. }]) => {
+            (Op::Attention(scores), [q, Type::Kv { heads, dim, .. }]) => {
+                require!(
+                    scores.window.is_none_or(|window| (1..=MAX_DIMENSION).contains(&window)),
+                    "`window` must be between 1 and {MAX_DIMENSION}"
+                );
+                require!(
+                    [scores.scale, scores.cap].iter().flatten().all(|number| number.0 > 0.0),
+                    "`scale` and `cap` must be positive"
+                );
                 every_row(q, q.width(), Format::F32)?;
                 in_runs_of(q, heads * dim)?
             }

@@ -31,6 +31,8 @@ attributes! {
         /// `(x, w)`: normalises each run of `len(w)` columns.
         RmsNorm(RmsNorm),
         L2Norm(L2Norm),
+        /// `(x, w)`: the same as `rms-norm`, after each run's mean is taken away.
+        LayerNorm { eps: Real },
         Add,
         /// `(x, w)`: adds the vector to each row.
         Bias,
@@ -39,6 +41,11 @@ attributes! {
         MulRows,
         Silu,
         Sigmoid,
+        /// `x Φ(x)`, or its usual approximation by a tanh.
+        Gelu { tanh: bool },
+        Scale { factor: Real },
+        /// `limit tanh(x / limit)`.
+        SoftCap { limit: Real },
         /// `(a, a_log, bias)`: `exp(-exp(a_log) softplus(a + bias))`.
         Decay,
         /// `(a, b)`: the columns of `a`, then those of `b`.
@@ -52,7 +59,7 @@ attributes! {
         /// `(cache, k, v) -> cache`.
         KvAppend,
         /// `(q, cache)`: each row attends to the committed positions, its ancestors and itself.
-        Attention,
+        Attention(Scores),
         /// `(x, w, history) -> (y, history)`: depthwise causal convolution along a row's ancestors.
         Conv,
         /// `(q, k, v, decay, beta, state) -> (o, state)`: the gated delta rule.
@@ -108,6 +115,17 @@ attributes! {
         pub start: usize,
         pub len: usize,
         pub period: usize,
+    }
+
+    /// How attention departs from `softmax(q Kᵀ / √dim)` over all positions.
+    #[derive(Copy, Default)]
+    pub struct Scores {
+        /// A row sees only this many of the latest positions, its own included.
+        pub window: Option<usize>,
+        /// It takes the place of `1 / √dim`.
+        pub scale: Option<Real>,
+        /// The scaled scores are soft-capped at this limit.
+        pub cap: Option<Real>,
     }
 
     /// Turns the first `rotary` of each head's `dim` columns, pairing j with j + rotary / 2.
@@ -196,6 +214,8 @@ attributes! {
     pub struct FusedAttention {
         /// The columns of `gate` whose sigmoid scales the result.
         pub gate: Option<Slice>,
+        #[serde(default, skip_serializing_if = "Scores::is_plain")]
+        pub scores: Scores,
         pub to: Format,
     }
 
@@ -218,12 +238,16 @@ impl Op {
             Self::Linear => "linear",
             Self::RmsNorm(_) => "rms-norm",
             Self::L2Norm(_) => "l2-norm",
+            Self::LayerNorm { .. } => "layer-norm",
             Self::Add => "add",
             Self::Bias => "bias",
             Self::Mul => "mul",
             Self::MulRows => "mul-rows",
             Self::Silu => "silu",
             Self::Sigmoid => "sigmoid",
+            Self::Gelu { .. } => "gelu",
+            Self::Scale { .. } => "scale",
+            Self::SoftCap { .. } => "soft-cap",
             Self::Decay => "decay",
             Self::Concat => "concat",
             Self::Slice(_) => "slice",
@@ -231,7 +255,7 @@ impl Op {
             Self::Quantize { .. } => "quantize",
             Self::Widen => "widen",
             Self::KvAppend => "kv-append",
-            Self::Attention => "attention",
+            Self::Attention(_) => "attention",
             Self::Conv => "conv",
             Self::DeltaRule => "delta-rule",
             Self::Route { .. } => "route",
@@ -266,7 +290,6 @@ impl Op {
             Concat,
             Widen,
             KvAppend,
-            Attention,
             Conv,
             DeltaRule,
             ExpertLinear,
@@ -301,6 +324,14 @@ impl Op {
         )
     }
 
+    /// The scores of an op that attends.
+    pub fn scores(&self) -> Option<Scores> {
+        match *self {
+            Self::Attention(scores) | Self::FusedAttention(FusedAttention { scores, .. }) => Some(scores),
+            _ => None,
+        }
+    }
+
     /// Whether its weights are stacks, of which it reads only the chosen experts.
     pub fn reads_experts(&self) -> bool {
         matches!(self, Self::ExpertLinear | Self::ExpertSwiglu { .. })
@@ -309,6 +340,12 @@ impl Op {
     /// Whether the result is known at compile time, so that the op launches nothing.
     pub fn is_leaf(&self) -> bool {
         matches!(self, Self::Weight { .. } | Self::Constant { .. })
+    }
+}
+
+impl Scores {
+    pub fn is_plain(&self) -> bool {
+        *self == Self::default()
     }
 }
 

@@ -14,7 +14,7 @@ use crate::experts::EACH;
 use crate::list;
 use crate::number::BLOCK;
 
-const MAX_DIMENSION: usize = 1 << 24;
+pub(super) const MAX_DIMENSION: usize = 1 << 24;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("in @{function}, {place}: {cause}")]

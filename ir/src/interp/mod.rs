@@ -184,12 +184,18 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Linear => rows::linear(x(0), inputs[1].matrix()),
         Op::RmsNorm(norm) => each(&|row| rows::rms_norm(row, vector(1), norm)),
         Op::L2Norm(norm) => each(&|row| rows::l2_norm(row, norm)),
+        Op::LayerNorm { eps } => each(&|row| rows::layer_norm(row, vector(1), *eps)),
         Op::Add => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a + b).collect()),
         Op::Bias => each(&|row| row.iter().zip(vector(1)).map(|(x, bias)| x + bias).collect()),
         Op::Mul => pairs(|a, b| a.iter().zip(b).map(|(a, b)| a * b).collect()),
         Op::MulRows => pairs(|row, factor| row.iter().map(|x| x * factor[0]).collect()),
         Op::Silu => each(&|row| row.iter().map(|&x| x * rows::sigmoid(x)).collect()),
         Op::Sigmoid => each(&|row| row.iter().map(|&x| rows::sigmoid(x)).collect()),
+        Op::Gelu { tanh } => each(&|row| row.iter().map(|&x| rows::gelu(x.into(), *tanh) as f32).collect()),
+        Op::Scale { factor } => each(&|row| row.iter().map(|&x| x * factor.0 as f32).collect()),
+        Op::SoftCap { limit } => {
+            each(&|row| row.iter().map(|&x| rows::soft_cap(x.into(), *limit) as f32).collect())
+        }
         Op::Decay => each(&|row| rows::decay(row, vector(1), vector(2))),
         Op::Concat => pairs(|a, b| [a, b].concat()),
         Op::Slice(slice) => each(&|row| {
@@ -208,7 +214,9 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Combine => pairs(experts::combine),
         Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
-        Op::Attention => state::attention(x(attention::QUERIES), inputs[attention::CACHE].state(), step),
+        Op::Attention(scores) => {
+            state::attention(x(attention::QUERIES), inputs[attention::CACHE].state(), scores, step)
+        }
         Op::KvAppend => {
             use kv_append::{CACHE, KEYS, VALUES};
             let cache = state::kv_append(inputs[CACHE].state(), x(KEYS), x(VALUES), step);

@@ -1,10 +1,12 @@
 //! The ops that look at one row at a time.
 
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
 use rayon::prelude::*;
 
 use super::Rows;
 use crate::tensor::Tensor;
-use crate::{L2Norm, RmsNorm, Rope};
+use crate::{L2Norm, Real, RmsNorm, Rope};
 
 pub(super) struct Matrix<'w> {
     pub tensor: Tensor<'w>,
@@ -43,6 +45,16 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     (1.0 / (1.0 + f64::from(-x).exp())) as f32
 }
 
+pub(super) fn gelu(x: f64, by_tanh: bool) -> f64 {
+    let centred_share =
+        if by_tanh { (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh() } else { libm::erf(x / SQRT_2) };
+    x * (1.0 + centred_share) / 2.0
+}
+
+pub(super) fn soft_cap(x: f64, limit: Real) -> f64 {
+    limit.0 * (x / limit.0).tanh()
+}
+
 pub(super) fn rms_norm(row: &[f32], w: &[f32], norm: &RmsNorm) -> Vec<f32> {
     let normalise = |run: &[f32]| {
         let rms = (dot(run, run) / run.len() as f64 + norm.eps.0).sqrt();
@@ -52,6 +64,15 @@ pub(super) fn rms_norm(row: &[f32], w: &[f32], norm: &RmsNorm) -> Vec<f32> {
             .collect::<Vec<_>>()
     };
     row.chunks(w.len()).flat_map(normalise).collect()
+}
+
+pub(super) fn layer_norm(row: &[f32], w: &[f32], eps: Real) -> Vec<f32> {
+    let centre = |run: &[f32]| {
+        let mean = run.iter().map(|&x| f64::from(x)).sum::<f64>() / run.len() as f64;
+        run.iter().map(|&x| (f64::from(x) - mean) as f32).collect::<Vec<_>>()
+    };
+    let centred: Vec<f32> = row.chunks(w.len()).flat_map(centre).collect();
+    rms_norm(&centred, w, &RmsNorm { eps, offset: 0.0.into() })
 }
 
 pub(super) fn l2_norm(row: &[f32], norm: &L2Norm) -> Vec<f32> {

@@ -3,9 +3,9 @@
 use rayon::prelude::*;
 
 use super::Rows;
-use super::rows::{dot, log_sum_exp};
-use crate::Type;
+use super::rows::{dot, log_sum_exp, soft_cap};
 use crate::step::Step;
+use crate::{Scores, Type};
 
 /// Every state is a list with one record for each row seen: its key and value, its convolution
 /// input, or the recurrent matrices after it. Records that no later row can read are dropped.
@@ -54,21 +54,24 @@ pub(super) fn kv_append(cache: &State, k: &Rows, v: &Rows, step: &Step) -> State
     cache.settle(step)
 }
 
-pub(super) fn attention(q: &Rows, cache: &State, step: &Step) -> Rows {
+pub(super) fn attention(q: &Rows, cache: &State, kind: &Scores, step: &Step) -> Rows {
     let Type::Kv { heads, dim, .. } = cache.ty else { unreachable!("attention reads a KV cache") };
+    let window = kind.window.unwrap_or(usize::MAX);
+    let scale = kind.scale.map_or((dim as f64).sqrt().recip(), |scale| scale.0);
+    let score = |product: f64| kind.cap.map_or(product * scale, |limit| soft_cap(product * scale, limit));
     let attend = |(row, queries): (usize, &Vec<f32>)| {
         let seen: Vec<&Vec<f32>> = if step.is_tree {
-            cache.seen_from(step, row).collect()
+            cache.seen_from(step, row).take(window).collect()
         } else {
-            cache.committed[..=step.committed + row].iter().collect()
+            let end = step.committed + row + 1;
+            cache.committed[end.saturating_sub(window)..end].iter().collect()
         };
         let group = queries.len() / dim / heads;
         let mut out = vec![];
         for (head, query) in queries.chunks(dim).enumerate() {
             let key = head / group * dim;
             let value = (heads + head / group) * dim;
-            let scores: Vec<f64> =
-                seen.iter().map(|record| dot(query, &record[key..]) / (dim as f64).sqrt()).collect();
+            let scores: Vec<f64> = seen.iter().map(|record| score(dot(query, &record[key..]))).collect();
             let total = log_sum_exp(scores.iter().copied());
             let mut mixed = vec![0.0; dim];
             for (score, record) in scores.iter().zip(&seen) {

@@ -21,7 +21,8 @@ impl Function {
     /// One node as it is printed, without its result types.
     pub fn node_text(&self, node: &Node) -> String {
         let name = node.op.name();
-        let fields = node.op.attributes();
+        let mut fields = node.op.attributes();
+        fields.retain(|_, value| !value.is_null());
         let inputs =
             if node.inputs.is_empty() { String::new() } else { format!("({})", self.names(&node.inputs)) };
         let attributes =

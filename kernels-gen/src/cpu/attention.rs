@@ -11,7 +11,7 @@ use eitri_ir::artifact::Grid;
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::attention::{CACHE, GATE, QUERIES};
 use eitri_ir::step::PAGE_TOKENS;
-use eitri_ir::{Extent, Slice};
+use eitri_ir::{Extent, Scores, Slice};
 use half::f16;
 
 use super::activations::each_block;
@@ -20,7 +20,7 @@ use super::kv::{Cache, HeadPage, Pages};
 use super::{Checked, Stage, even_part};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
-use crate::math::{exp, sigmoid};
+use crate::math::{exp, sigmoid, soft_cap};
 use crate::shapes;
 use crate::step::SegmentView;
 
@@ -38,6 +38,7 @@ struct Attention {
     /// Each KV head serves this many query heads. A task numbers its queries row by row, then head by head.
     group: usize,
     gate: Option<Slice>,
+    scores: Scores,
     tile_rows: usize,
 }
 
@@ -45,7 +46,8 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     let pages = Pages::of(&signature.inputs[CACHE])?;
     let gate = shapes::attention_gate(signature)?;
     let group = signature.inputs[QUERIES].width() / (pages.heads * pages.dim);
-    let op = Attention { pages, group, gate, tile_rows: max_rows.min(TILE_ROWS) };
+    let scores = signature.op.scores().unwrap_or_default();
+    let op = Attention { pages, group, gate, scores, tile_rows: max_rows.min(TILE_ROWS) };
     let grid = |tasks_per_tile| Grid { extent: Extent::Rows, tile_rows: op.tile_rows, tasks_per_tile };
     let head_bytes = SPLITS * op.split_bytes();
 
@@ -154,7 +156,7 @@ impl<'f, 'k> Task<'f, 'k> {
     fn load_queries(&self) {
         let q = self.f.input(QUERIES);
         let pages = self.op.pages;
-        let scale = pages.reduction() / (pages.dim as f32).sqrt();
+        let scale = shapes::with_score_scale(pages.reduction(), self.op.scores, pages.dim);
         self.each_query(|query| {
             let (row, first) = self.locate(query);
             let out = self.queries + query * self.op.record_bytes();
@@ -186,7 +188,12 @@ impl<'f, 'k> Task<'f, 'k> {
         let first_query = |row: Int<'k>| (row - self.f.rows.start) * group;
         let last = segment.kv_index(rows.end - 1) / PAGE_TOKENS;
         let afterwards = self.page_after(rows.end, split);
-        k.each_by(split..last + 1, SPLITS, |index| {
+        // No row lies before the step's first, so none sees a page before that row's window.
+        let first = self.op.scores.window.map_or(split, |window| {
+            let oldest_page = (segment.next_kv_index + 1 - window).max(0) / PAGE_TOKENS;
+            oldest_page / SPLITS * SPLITS + split
+        });
+        k.each_by(first..last + 1, SPLITS, |index| {
             let own_next = cache.page(self.head, (index + SPLITS).min(last));
             let next =
                 HeadPage { pages, keys: last.ge(index + SPLITS).select(own_next.keys, afterwards.keys) };
@@ -252,6 +259,10 @@ impl<'f, 'k> Task<'f, 'k> {
         k.each(queries.clone(), |query| {
             let oldest = segment.first_kv_index - page_start;
             let newest = oldest + self.f.step.position(self.locate(query).0);
+            let oldest = self.op.scores.window.map_or(oldest, |window| oldest.max(newest + 1 - window));
+            if let Some(limit) = self.op.scores.cap {
+                scores(query).store(soft_cap(scores(query).floats(PAGE_TOKENS), limit.0 as f32));
+            }
             self.weigh(scores(query), [oldest, newest], &self.running(records, query))
         });
 

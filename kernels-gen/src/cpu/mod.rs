@@ -58,10 +58,10 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
             return matmul::stages(signature, max_rows);
         }
-        Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
+        Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
         Op::Route { .. } => return route::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
-        Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => norm::stage(signature),
+        Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => norm::stage(signature),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, max_rows),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE]),
         Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
@@ -79,6 +79,9 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         | Op::MulRows
         | Op::Silu
         | Op::Sigmoid
+        | Op::Gelu { .. }
+        | Op::Scale { .. }
+        | Op::SoftCap { .. }
         | Op::Decay
         | Op::Concat
         | Op::Slice(_)

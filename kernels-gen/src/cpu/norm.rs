@@ -1,4 +1,4 @@
-//! RMS and L2 normalisation, alone and as steps of other kernels.
+//! RMS, L2 and layer normalisation, alone and as steps of other kernels.
 
 use eitri_ir::Signature;
 use eitri_ir::number::BLOCK;
@@ -30,6 +30,16 @@ fn normalise_run<'k>(f: &Frame<'k>, norm: Norm, row: Int<'k>, start: Int<'k>, ru
         Norm::L2(norm) => l2_norm(f.input(0).at(row, start), norm, into(0)),
         Norm::Rms(norm) => {
             rms_norm(f.input(0).at(row, start), run, f.pointer(Norm::RMS_WEIGHT), norm, into(0))
+        }
+        Norm::Layer(norm) => {
+            let x = f.input(0).starting_at(start);
+            let sums = f
+                .k
+                .fold(0..run, BLOCK, &[f.k.zeros(BLOCK)], |column, sums| vec![sums[0] + x.load(row, column)]);
+            let mean = sums[0].sum() / run as f32;
+            let put_centred = into(0);
+            each_block(f.k, run, |column| put_centred(column, x.load(row, column) - mean));
+            rms_norm(f.output(0).at(row, start), run, f.pointer(Norm::RMS_WEIGHT), norm, into(0));
         }
         Norm::AddRms(norm) => {
             let [residual, x] = [0, 1].map(|input| f.input(input).starting_at(start));

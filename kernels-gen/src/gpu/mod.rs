@@ -193,11 +193,13 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
             return matmul::stages(signature, bucket);
         }
-        Op::Attention | Op::FusedAttention(_) => return attention::stages(signature, bucket),
+        Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, bucket),
         Op::GatedDelta(op) => return delta::gated_stages(signature, op, bucket),
         Op::Route { .. } => return route::stages(signature, bucket),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
-        Op::RmsNorm(_) | Op::L2Norm(_) | Op::FusedNorm(_) => rowwise::norm_stage(signature, bucket),
+        Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => {
+            rowwise::norm_stage(signature, bucket)
+        }
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, bucket),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE], bucket),
         Op::Conv => conv::stage(&inputs[operands::conv::HISTORY], bucket),
@@ -214,6 +216,9 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         | Op::MulRows
         | Op::Silu
         | Op::Sigmoid
+        | Op::Gelu { .. }
+        | Op::Scale { .. }
+        | Op::SoftCap { .. }
         | Op::Decay
         | Op::Concat
         | Op::Slice(_)

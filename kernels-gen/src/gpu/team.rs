@@ -88,10 +88,18 @@ impl<'k> Member<'_, 'k> {
         self.f.k.when(self.has_block, body);
     }
 
+    pub fn mean(self, block: Float<'k>) -> Float<'k> {
+        self.sum(block) * (self.teams.len as f32).recip()
+    }
+
     fn sum_of_squares(self, block: Float<'k>) -> Float<'k> {
+        self.sum(block * block)
+    }
+
+    fn sum(self, block: Float<'k>) -> Float<'k> {
         let f = self.f;
         let size = self.teams.size;
-        let own = self.has_block.select((block * block).sum(), 0.0);
+        let own = self.has_block.select(block.sum(), 0.0);
         let sum = ptx::across(f.lane, size.min(WARP), own, |a, b| a + b);
         if size <= WARP {
             return sum;

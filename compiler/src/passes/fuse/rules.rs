@@ -157,7 +157,7 @@ fn head_top_k() -> Rule {
 
 /// Queries and keys share their sines and cosines, and keys go straight to the cache.
 fn rope_append() -> Rule {
-    let pattern = "?mixed = (attention ?turned ?next), ?turned = (rope ?rope ?q),
+    let pattern = "?mixed = (attention ?scores ?turned ?next), ?turned = (rope ?rope ?q),
                    ?next = (kv-append ?cache (quantize ?to (rope ?rope ?k)) (quantize ?to ?v))";
     Rule::new("rope-append", [pattern], |m| {
         let &Op::Rope(rope) = m.op("rope") else { return vec![] };
@@ -189,11 +189,13 @@ fn query_slice() -> Rule {
 fn attention_gate() -> Rule {
     Rule::new(
         "attention-gate",
-        product("", "(attention ?q ?cache)", "(sigmoid (slice ?columns ?gate))"),
+        product("", "(attention ?scores ?q ?cache)", "(sigmoid (slice ?columns ?gate))"),
         |m| {
-            let &Op::Slice(columns) = m.op("columns") else { return vec![] };
+            let (&Op::Slice(columns), &Op::Attention(scores)) = (m.op("columns"), m.op("scores")) else {
+                return vec![];
+            };
             m.fuse(
-                Op::FusedAttention(FusedAttention { gate: Some(columns), to: Format::F32 }),
+                Op::FusedAttention(FusedAttention { gate: Some(columns), scores, to: Format::F32 }),
                 "q cache gate",
                 "y",
             )
@@ -204,7 +206,7 @@ fn attention_gate() -> Rule {
 fn attention_quantize() -> Rule {
     Rule::new("attention-quantize", QUANTIZE, |m| {
         round_in_producer(m, |producer, to| match *producer {
-            Op::Attention => Some(Op::FusedAttention(FusedAttention { gate: None, to })),
+            Op::Attention(scores) => Some(Op::FusedAttention(FusedAttention { gate: None, scores, to })),
             Op::FusedAttention(op) => Some(Op::FusedAttention(FusedAttention { to, ..op })),
             _ => None,
         })

@@ -28,7 +28,7 @@ impl<'a> Rescaled<'a> {
     pub fn new(definition: &Module, weights: &'a dyn Weights) -> Result<Self, WeightError> {
         let mut rescaled = Self { weights, changes: HashMap::new() };
         for function in definition.entries().map(|entry| definition.inline(entry)) {
-            for attention in function.nodes.iter().filter(|node| node.op == Op::Attention) {
+            for attention in function.nodes.iter().filter(|node| node.op.scores().is_some()) {
                 rescaled.fold(&function, attention)?;
             }
         }
@@ -96,7 +96,7 @@ fn carriers(function: &Function, value: Value) -> Option<Vec<Carrier>> {
     let node = only_reader(function, value).and(function.producer(value))?;
     let own = |offset: f32| Some(vec![(function.weight_name(node.inputs[1])?.into(), offset)]);
     match node.op {
-        Op::Rope(_) => carriers(function, node.inputs[0]),
+        Op::Rope(_) | Op::Scale { .. } => carriers(function, node.inputs[0]),
         Op::Bias => Some([own(0.0)?, carriers(function, node.inputs[0])?].concat()),
         Op::Linear => own(0.0),
         Op::RmsNorm(norm) => own(norm.offset.0 as f32),

@@ -67,10 +67,11 @@ impl Tiling {
         let k = f.k;
         let shares = self.shares;
         let own = [0, 8].map(|half| f.warp * WARP_QUERIES + f.lane / 4 + half);
+        let starts = own.map(|query| shares.visible_start(f, task, query));
         let ends = own.map(|query| shares.visible_end(f, task, query));
         let named = (f.warp * WARP_QUERIES + f.lane % WARP_QUERIES).min(task.queries - 1);
         let query = f.shared + named * warp_softmax::query_stride(shares.pages);
-        let softmax = Softmax { f, shares, query, visible: (task.segment.first_kv_index, ends) };
+        let softmax = Softmax { f, shares, query, visible: (starts, ends) };
 
         warp_softmax::stage_queries(f, shares, task, f.shared);
         let has_queries = (f.warp * WARP_QUERIES).lt(task.queries);

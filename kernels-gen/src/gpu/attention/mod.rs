@@ -5,7 +5,8 @@
 //! which are gathered row by row. So they share every other read, and still sum exactly what plain decoding
 //! would, in the same order.
 //!
-//! Windows always run on `mma.sync`. The splits run on tcgen05 where there is one.
+//! Windows always run on `mma.sync`. The splits run on tcgen05 where there is one, unless the scores are
+//! capped, scaled in their own way or limited to the latest positions.
 
 mod fragments;
 mod shares;
@@ -23,7 +24,9 @@ use crate::Checked;
 
 pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     let shares = Shares::of(signature, bucket)?;
-    let has_tcgen05 = bucket.gpu.matmul == MatmulKind::Tcgen05 && tensor_memory::takes(shares.pages);
+    let has_tcgen05 = bucket.gpu.matmul == MatmulKind::Tcgen05
+        && tensor_memory::takes(shares.pages)
+        && shares.scores.is_plain();
     let stages = match (has_tcgen05, bucket.is_prefill()) {
         (true, true) => return Ok((vec![tensor_memory::stage(shares, bucket)], 0)),
         (true, false) => vec![

@@ -6,7 +6,7 @@
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::attention::{CACHE, GATE, QUERIES};
 use eitri_ir::step::MAX_TREE_ROWS;
-use eitri_ir::{Format, Signature, Slice};
+use eitri_ir::{Format, Scores, Signature, Slice};
 
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Integer, Operand, Ptr};
@@ -36,6 +36,7 @@ pub struct Shares {
     /// Prefill has no trees, so its rows need no windows.
     pub has_windows: bool,
     pub gate: Option<Slice>,
+    pub scores: Scores,
 }
 
 /// Some queries of one KV head, counted row by row, and the KV indices that they go through.
@@ -123,7 +124,14 @@ impl Shares {
         }
         let has_windows = !bucket.is_prefill();
         let splits = if has_windows { bucket.gpu.nominal_sm_count.div_ceil(pages.heads) } else { 1 };
-        Ok(Self { pages, group, splits, has_windows, gate })
+        Ok(Self {
+            pages,
+            group,
+            splits,
+            has_windows,
+            gate,
+            scores: signature.op.scores().unwrap_or_default(),
+        })
     }
 
     fn heads(self) -> usize {
@@ -164,7 +172,22 @@ impl Shares {
         // No row lies deeper in a tree than its place among the tree's rows.
         let end = segment.kv_index(last_row) + 1 - lag;
         let stride = k.index(self.splits * tile.keys);
-        Task { segment, head, first_query, queries, share, start: share * tile.keys, stride, end, lag }
+        // Whole rounds of blocks are skipped, so each key stays in its split. Only prefill's rows are in order.
+        let earliest =
+            if self.has_windows { segment.next_kv_index } else { segment.kv_index(first_query / self.group) };
+        let skipped =
+            self.scores.window.map_or(k.index(0), |latest| (earliest + 1 - latest).max(0) / stride * stride);
+        Task {
+            segment,
+            head,
+            first_query,
+            queries,
+            share,
+            start: skipped + share * tile.keys,
+            stride,
+            end,
+            lag,
+        }
     }
 
     /// Each row has a window for each KV head.
@@ -202,6 +225,14 @@ impl Shares {
     pub fn visible_end<'k>(self, f: &Frame<'k>, task: Task<'k>, query: Int<'k>) -> Int<'k> {
         let (row, _) = self.locate(task, query);
         task.segment.first_kv_index + f.step.position(row) + 1 - task.lag
+    }
+
+    /// The first KV index that one of a task's queries sees.
+    pub fn visible_start<'k>(self, f: &Frame<'k>, task: Task<'k>, query: Int<'k>) -> Int<'k> {
+        let first = task.segment.first_kv_index;
+        let Some(latest) = self.scores.window else { return first };
+        let (row, _) = self.locate(task, query);
+        first + (f.step.position(row) + 1 - latest).max(0)
     }
 
     /// The temporary has a table for each block of a head's columns, and then one of summaries. Each has every

@@ -14,6 +14,8 @@ use crate::gpu::frame::Frame;
 use crate::gpu::kv::{Entry, Pages};
 use crate::gpu::ptx::{self, Half, Tile, VECTOR_BYTES, WARP};
 use crate::gpu_math::exp2;
+use crate::math::soft_cap;
+use crate::shapes::with_score_scale;
 
 pub const WARP_QUERIES: usize = 16;
 pub const KEYS: usize = WARP;
@@ -62,8 +64,8 @@ pub struct Softmax<'f, 'k> {
     pub shares: Shares,
     /// The staged query that this lane names to `ldmatrix`: that of its number modulo 16.
     pub query: Ptr<'k>,
-    /// This is the first visible KV index, and for each of the lane's queries the end of the visible ones.
-    pub visible: (Int<'k>, [Int<'k>; 2]),
+    /// For each of the lane's queries, the first visible KV index, and then the end of the visible ones.
+    pub visible: ([Int<'k>; 2], [Int<'k>; 2]),
 }
 
 impl<'k> Softmax<'_, 'k> {
@@ -111,7 +113,7 @@ impl<'k> Softmax<'_, 'k> {
 
     /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
     fn scores(&self, block_start: Int<'k>, entries: Entries<'_, 'k>) -> [Tile<'k>; KEY_TILES] {
-        let Self { f, shares, visible: (start, ends), .. } = *self;
+        let Self { f, shares, visible: (starts, ends), .. } = *self;
         let pages = shares.pages;
         let queries = self.query + f.lane / WARP_QUERIES * VECTOR_BYTES;
         let key_rows = self.key_rows(entries);
@@ -121,12 +123,18 @@ impl<'k> Softmax<'_, 'k> {
                 let keys = self.keys(&key_rows, column);
                 std::array::from_fn(|tile| ptx::mma(Half::F16, a, keys[tile], tiles[tile]))
             });
-        let scale = LOG2_E * shares.reduction(f) / (pages.dim as f32).sqrt();
+        let scale = with_score_scale(LOG2_E * shares.reduction(f), shares.scores, pages.dim);
+        let score = |product: Float<'k>| {
+            shares
+                .scores
+                .cap
+                .map_or(product * scale, |limit| soft_cap(product * scale, LOG2_E * limit.0 as f32))
+        };
         std::array::from_fn(|tile| {
             std::array::from_fn(|index| {
                 let kv_index = block_start + f.lane % 4 * 2 + (8 * tile + index % 2);
-                (kv_index.ge(start) & kv_index.lt(ends[index / 2]))
-                    .select(products[tile][index] * scale, f32::NEG_INFINITY)
+                (kv_index.ge(starts[index / 2]) & kv_index.lt(ends[index / 2]))
+                    .select(score(products[tile][index]), f32::NEG_INFINITY)
             })
         })
     }

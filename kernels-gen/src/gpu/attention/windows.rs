@@ -86,7 +86,7 @@ impl<'k> Windows<'_, 'k> {
         let end = segment.first_kv_index + f.step.position(row) + 1;
         let named = row_query + (first_member + f.lane % WARP_QUERIES).min(shares.group - 1);
         let query = self.queries + named * warp_softmax::query_stride(shares.pages);
-        let softmax = Softmax { f, shares, query, visible: (segment.first_kv_index, [end; 2]) };
+        let softmax = Softmax { f, shares, query, visible: ([segment.first_kv_index; 2], [end; 2]) };
 
         let state = f.k.fold(end - WINDOW..end, KEYS, &softmax.start(), |block_start, state| {
             // Each lane finds one entry, and tells the lanes that need it.

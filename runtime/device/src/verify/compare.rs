@@ -17,7 +17,7 @@ const MAX_FLIPPED_SHARE: f32 = 0.02;
 
 pub fn tolerance(function: &Function) -> f32 {
     let uses_f16 =
-        |op: &Op| matches!(op, Op::Attention | Op::FusedAttention(_) | Op::DeltaRule | Op::GatedDelta(_));
+        |op: &Op| matches!(op, Op::Attention(_) | Op::FusedAttention(_) | Op::DeltaRule | Op::GatedDelta(_));
     if function.nodes.iter().any(|node| uses_f16(&node.op)) { F16_TOLERANCE } else { F32_TOLERANCE }
 }
 

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use eitri_ir::Op;
 use eitri_ir::artifact::{Check, Launch};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::interp::Rows;
@@ -40,8 +39,7 @@ impl Player {
         let pages: Vec<u32> = (0..(SEQUENCES * positions.div_ceil(PAGE_TOKENS)) as u32).rev().collect();
         let capacity = Capacity { pages: pages.len(), slots: SEQUENCES, sequences: SEQUENCES };
         let program = device.program_with(&check.entry, Box::new(pack(check, weights)?), capacity)?;
-        let attends =
-            |&index: &usize| matches!(kernels[index].signature.op, Op::Attention | Op::FusedAttention(_));
+        let attends = |&index: &usize| kernels[index].signature.op.scores().is_some();
         Ok(Self { program, pages, attention: (0..kernels.len()).filter(attends).collect() })
     }
 
