@@ -21,6 +21,61 @@ func @step(%x: f32[rows x 32], %cache: kv.f16[1 x 32]) {
 }
 "#;
 
+/// The same in the briefer spellings, twice over.
+const BRIEF: &str = r#"eitri-ir 2
+let width = 4 * 8  # A comment.
+
+func @mixer(%x: f32[rows x $width]) {
+  %y = linear(%x, "proj.weight"[$width x $(64 / 2)])
+  %1 = quantize(%y) {to="f16"}
+  %cache = state : kv.f16[1 x $width]
+  %next = kv-append(%cache, %1, %1)
+  %out = attention(%y, %next)
+  return(%out)
+}
+
+func @step(%x: f32[rows x $width]) {
+  %y = repeat i < 2 in "layers.*." (%in = %x) {
+    %out = call(%in) {function="mixer", scope=$("even." if i is even else "odd.")}
+    return(%out)
+  }
+  return(%y)
+}
+"#;
+
+#[test]
+fn brief_text_expands_to_what_the_printer_writes() {
+    let module: Module = BRIEF.parse().unwrap();
+    module.verify().unwrap();
+    let names: Vec<String> = module.weights().into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names, ["layers.0.even.proj.weight", "layers.1.odd.proj.weight"]);
+    let printed = module.to_string();
+    for line in [
+        "eitri-ir 1",
+        "func @mixer(%x: f32[rows x 32], %cache: kv.f16[1 x 32]) {",
+        "  %1_ = weight {name=\"proj.weight\"} : f32[32 x 32]",
+        "  return(%out, %next)",
+        "func @step(%x: f32[rows x 32], %1: kv.f16[1 x 32], %4: kv.f16[1 x 32]) {",
+        "  return(%y, %3, %6)",
+    ] {
+        assert!(printed.lines().any(|own| own == line), "{line} is not in {printed}");
+    }
+}
+
+#[test]
+fn a_text_that_would_grow_without_bound_is_refused() {
+    let mut text = String::from("eitri-ir 2 func @f0(%x: f32[rows x 16]) { %y = silu(%x) return(%y) }");
+    for depth in 1..40 {
+        let call = format!("{{function=\"f{}\", scope=\"\"}}", depth - 1);
+        text += &format!(
+            "func @f{depth}(%x: f32[rows x 16]) {{ %y = call(%x) {call} %z = call(%y) {call} return(%z) }}"
+        );
+    }
+    assert!(text.parse::<Module>().unwrap_err().cause.contains("over 200000 statements"));
+    let nested = BRIEF.replace("call(%in)", "repeat j < 2 in \"\" (%a = %in)");
+    assert!(nested.parse::<Module>().unwrap_err().cause.contains("cannot be inside another"));
+}
+
 fn complaint(from: &str, to: &str) -> String {
     assert!(SAMPLE.contains(from));
     match SAMPLE.replacen(from, to, 1).parse::<Module>() {
@@ -43,7 +98,7 @@ fn text_keeps_its_names_and_ignores_comments_and_spacing() {
 #[test]
 fn syntax_errors_name_the_line() {
     for (from, to, expected) in [
-        ("eitri-ir 1", "eitri-ir 2", "line 1: this is version 2"),
+        ("eitri-ir 1", "eitri-ir 3", "line 1: this is version 3"),
         ("linear(%x, %w)", "linear(%x, %v)", "line 5: %v is not defined"),
         ("= linear", "= lineal", "line 5: in `lineal`"),
         ("linear(%x, %w)", "linear(%x, %w) {bias=1}", "line 5: `linear` has no attribute `bias`"),
@@ -114,6 +169,16 @@ proptest! {
         };
         module.define("step", body).unwrap();
         prop_assert_eq!(module.to_string().parse::<Module>().unwrap(), module);
+    }
+
+    #[test]
+    fn damaged_brief_text_is_refused_or_verifies_alike(start in 0..BRIEF.len(), cut in 0..8usize, added in "[%$(){}\\[\\]=:,\"#x0-9é \n]{0,3}") {
+        let text = format!("{}{added}{}", &BRIEF[..start], &BRIEF[BRIEF.len().min(start + cut)..]);
+        match text.parse::<Module>() {
+            Ok(module) if module.verify().is_ok() => module.to_string().parse::<Module>().unwrap().verify().unwrap(),
+            Ok(_) => {}
+            Err(error) => prop_assert!(error.line <= text.lines().count() + 1),
+        }
     }
 
     #[test]

@@ -38,6 +38,10 @@ impl Config {
         self.required("max_position_embeddings")
     }
 
+    pub fn to_json(&self) -> Json {
+        self.0.clone().into()
+    }
+
     /// A null gets no default: it means that the field follows from others.
     pub fn of_model(fields: Map<String, Json>) -> Self {
         let family = fields.get("model_type").and_then(Json::as_str).and_then(|name| Family::of(name).ok());

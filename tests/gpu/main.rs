@@ -109,6 +109,7 @@ const TESTS: &[Test] = tests! {
     exactness::a_chunk_that_is_cut_between_tiles_keeps_its_bits on LOOSE,
     exactness::prefill_does_not_depend_on_what_memory_held on &[LOOSE_THOR],
     models::random_weights_give_finite_and_varied_logits on BOTH,
+    models::the_gemma_example_matches_transformers on BOTH,
     models::too_little_memory_is_refused on &[THOR],
 };
 

@@ -8,8 +8,9 @@ use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::MAX_ROWS;
 use eitri_ir::{Format, STEP, gpu};
+use eitri_tests::binaries::compile_with;
 use eitri_tests::compare::{assert_within, errors, mean_divergence};
-use eitri_tests::fixtures::{self, Case, Golden, W4A4, W8A8};
+use eitri_tests::fixtures::{self, Case, DENSE_POSITIONS, Golden, W4A4, W8A8, gemma_example};
 use eitri_tests::models::{compile, odd_hybrid};
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{CHUNK, Compiled, Runner};
@@ -129,6 +130,13 @@ pub fn published_checkpoints_keep_their_numbers(bench: Bench) {
             .map(|runner| runner.prefill(ids, &[CHUNK], &[0, 16]).1);
         assert_within(&actual, &expected, 0.1, "logits");
     }
+}
+
+pub fn the_gemma_example_matches_transformers(bench: Bench) {
+    let (folder, ids, expected) = fixtures::dense("gemma3_text");
+    let flags = format!("--target {} --weights bf16 --graph {}", bench.gpu.target, gemma_example().display());
+    let mut compiled = Compiled::load(&compile_with(folder.path(), &flags).0, STEP, 1);
+    assert_within(&compiled.prefill(&ids, &[70, 1, 17], &DENSE_POSITIONS).1, &expected, 0.1, "logits");
 }
 
 /// A step's time may depend on its numbers, so they must be as lively as a real model's.

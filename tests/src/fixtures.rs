@@ -172,6 +172,13 @@ impl Case {
     }
 }
 
+/// The positions whose logits [`dense`] gives.
+pub const DENSE_POSITIONS: [usize; 10] = [9, 19, 29, 39, 49, 59, 69, 79, 89, 99];
+
+pub fn gemma_example() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/gemma3.ir")
+}
+
 /// One of the random dense checkpoints, with a tokenizer, and a sequence with every tenth row's logits.
 pub fn dense(family: &str) -> (TempDir, Vec<u32>, Rows) {
     let folder = copy_of(&format!("tiny-{family}"));

@@ -47,4 +47,5 @@ mod time_model;
 mod tools;
 mod trial;
 mod turns;
+mod written;
 mod yarn;

@@ -1,4 +1,4 @@
-//! Every op, as version 1 of IR text spells it, through the parser and each target's dispatch.
+//! Every op, as the version of IR text that brought it spells it, through the parser and each target's dispatch.
 
 use std::collections::BTreeSet;
 
@@ -7,31 +7,48 @@ use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_tests::fixtures;
 
-fn text() -> String {
-    std::fs::read_to_string(fixtures::path("formats/v1-ops.ir")).unwrap()
+fn texts() -> [String; 2] {
+    [1, 2].map(|version| {
+        std::fs::read_to_string(fixtures::path(&format!("formats/v{version}-ops.ir"))).unwrap()
+    })
 }
 
 fn signatures() -> Vec<Signature> {
-    let module: Module = text().parse().unwrap();
+    let modules = texts().map(|text| text.parse::<Module>().unwrap());
     let mut all = vec![];
-    for function in &module.functions {
+    for function in modules.iter().flat_map(|module| &module.functions) {
         all.extend(function.nodes.iter().map(|node| Signature::of(function, node)));
     }
     all
 }
 
 #[test]
-fn version_1_text_of_every_op_parses_and_prints_unchanged() {
-    let module: Module = text().parse().unwrap();
-    module.verify().unwrap();
-    assert_eq!(module.to_string(), text());
+fn the_text_of_every_op_parses_and_prints_unchanged() {
+    for text in texts() {
+        let module: Module = text.parse().unwrap();
+        module.verify().unwrap();
+        assert_eq!(module.to_string(), text);
+    }
 
     // The parser's refusal lists the ops that it knows, so a new op fails here until a file spells it.
-    let refusal = text().replace("= silu", "= unknown").parse::<Module>().unwrap_err().to_string();
+    let refusal = texts()[0].replace("= silu", "= unknown").parse::<Module>().unwrap_err().to_string();
     let (_, listed) = refusal.split_once("expected one of").unwrap();
     let known: BTreeSet<&str> = listed.split('`').skip(1).step_by(2).collect();
     let spelt: BTreeSet<&str> = signatures().iter().map(|signature| signature.op.name()).collect();
     assert_eq!(spelt, known);
+}
+
+/// A runner takes an artifact's format version from its kernels' texts, each of which has one op.
+#[test]
+fn each_op_prints_with_the_lowest_version_that_has_it() {
+    for (text, header) in texts().iter().zip(["eitri-ir 1", "eitri-ir 2"]) {
+        for function in &text.parse::<Module>().unwrap().functions {
+            for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
+                let printed = Signature::of(function, node).module().to_string();
+                assert!(printed.starts_with(header), "{printed}");
+            }
+        }
+    }
 }
 
 #[test]

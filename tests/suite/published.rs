@@ -8,7 +8,7 @@ use eitri_ir::step::Step;
 use eitri_ir::{DRAFT, STEP};
 use eitri_tests::binaries::{assert_refused, compile_with, eitri};
 use eitri_tests::compare::{assert_same_bits, assert_within, mean_divergence};
-use eitri_tests::fixtures::{self, Case, Golden, SIXTEEN};
+use eitri_tests::fixtures::{self, Case, DENSE_POSITIONS, Golden, SIXTEEN};
 use eitri_tests::runners::{CHUNK, Compiled, LOGITS, Runner};
 use eitri_tests::tensors::{Tensors, uneven_nvfp4};
 use safetensors::Dtype;
@@ -193,15 +193,14 @@ fn an_unusable_scale_or_tensor_is_refused_by_name() {
 
 #[test]
 fn the_dense_families_match_transformers() {
-    let positions: Vec<usize> = (9..100).step_by(10).collect();
     for family in ["qwen2", "qwen3", "llama"] {
         let (folder, ids, expected) = fixtures::dense(family);
         let (module, checkpoint) = fixtures::definition(folder.path());
         let mut interpreter = Interpreter::new(&module, module.function(STEP).unwrap(), &checkpoint).unwrap();
-        assert_within(&interpreter.prefill(&ids, &[CHUNK], &positions).1, &expected, 1e-4, family);
+        assert_within(&interpreter.prefill(&ids, &[CHUNK], &DENSE_POSITIONS).1, &expected, 1e-4, family);
         let mut compiled =
             Compiled::load(&fixtures::compile(folder.path(), fixtures::options(SIXTEEN)), STEP, 2);
-        assert_within(&compiled.prefill(&ids, &[7, 64], &positions).1, &expected, 0.02, family);
+        assert_within(&compiled.prefill(&ids, &[7, 64], &DENSE_POSITIONS).1, &expected, 0.02, family);
     }
     // Llama 3 was published with this older spelling of the same options.
     let folder = fixtures::dense("llama").0;

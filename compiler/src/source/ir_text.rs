@@ -7,8 +7,8 @@ use eitri_ir::{DRAFT, Extent, Format, Function, Module, Op, STEP, Type, VerifyEr
 use eitri_models::{Config, Definition, read_text};
 
 pub fn read(file: &Path, config: &Config) -> Result<Definition> {
-    let module =
-        Module::read(&read_text(file)?, check).with_context(|| format!("cannot use {}", file.display()))?;
+    let module = Module::read(&read_text(file)?, &config.to_json(), check)
+        .with_context(|| format!("cannot use {}", file.display()))?;
     let vocabulary = module.function(STEP).map_or(0, |step| step.ty(step.results[1]).width());
     Ok(Definition { module, vocabulary, max_context: config.max_context()? })
 }

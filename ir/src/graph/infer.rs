@@ -72,6 +72,7 @@ impl Op {
                 in_runs_of(x, rope.dim)?
             }
             (Op::Quantize { to }, [x, scale @ ..]) => {
+                require!(*to != Format::BlockFp8, "only weights can be {to}");
                 require!(
                     scale.len() == usize::from(to.has_tensor_scale()),
                     "nvfp4 and fp8 take a tensor scale, and other formats take none"

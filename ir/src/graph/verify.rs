@@ -83,19 +83,24 @@ fn check_defined(function: &Function, values: &[Value], defined: &HashSet<Value>
 }
 
 fn check_shapes(function: &Function, values: &[Value]) -> Result<(), String> {
-    for ty in function.types(values) {
-        if ty.shape().iter().any(|dim| !(1..=MAX_DIMENSION).contains(dim)) {
-            return Err(format!("the dimensions of {ty} must be between 1 and {MAX_DIMENSION}"));
+    function.types(values).iter().try_for_each(Type::check)
+}
+
+impl Type {
+    /// The typing rules take this for granted.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.shape().iter().any(|dim| !(1..=MAX_DIMENSION).contains(dim)) {
+            return Err(format!("the dimensions of {self} must be between 1 and {MAX_DIMENSION}"));
         }
-        let is_matrix = matches!(&ty, Type::Weight { shape, .. } if shape.len() > 1);
-        if ty.format() == Format::BlockFp8 && !is_matrix {
-            return Err(format!("{ty} is no matrix of weights, so it cannot have that format"));
+        let is_matrix = matches!(self, Type::Weight { shape, .. } if shape.len() > 1);
+        if self.format() == Format::BlockFp8 && !is_matrix {
+            return Err(format!("{self} is no matrix of weights, so it cannot have that format"));
         }
-        if ty.format().has_blocks() && !ty.width().is_multiple_of(BLOCK) {
-            return Err(format!("the last dimension of {ty} must be a multiple of {BLOCK}"));
+        if self.format().has_blocks() && !self.width().is_multiple_of(BLOCK) {
+            return Err(format!("the last dimension of {self} must be a multiple of {BLOCK}"));
         }
+        Ok(())
     }
-    Ok(())
 }
 
 fn check_types(function: &Function, node: &Node, earlier: &[Function]) -> Result<(), String> {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use serde_json::Value as Json;
 
-use super::{HEADER, VERSION};
+use super::{HEADER, version};
 use crate::{Function, Module, Node, Value, list};
 
 fn attribute(value: &Json) -> String {
@@ -49,7 +49,7 @@ impl Display for Function {
 
 impl Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{HEADER} {VERSION}")?;
+        writeln!(f, "{HEADER} {}", version::lowest(self))?;
         for function in self.functions.iter() {
             write!(f, "\n{function}")?;
         }

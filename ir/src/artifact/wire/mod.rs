@@ -6,6 +6,7 @@
 //!
 //! Version 2 has the manifest of version 1. Its kernels take forests, and so read a longer descriptor.
 //! Version 3 only adds to it: deferred commits, prefetches and the shortlist.
+//! Version 4 may have IR text of version 2, and so stacks of experts and the format `block_fp8`.
 
 mod convert;
 mod v1;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 use serde_json::error::Category;
 
 use super::{Entry, Manifest};
+use crate::text::is_of_version_1;
 
 /// The features that an artifact may name in `requires`. No kernel needs one so far.
 ///
@@ -48,7 +50,9 @@ fn lowest_version(manifest: &Manifest) -> u32 {
     let is_of_version_3 = |entry: &Entry| {
         !entry.deferred_commit.is_empty() || entry.launches().any(|launch| launch.prefetch.is_some())
     };
-    if manifest.shortlist.is_some() || entries.any(is_of_version_3) {
+    if !manifest.kernels.iter().all(|kernel| is_of_version_1(&kernel.ir)) {
+        4
+    } else if manifest.shortlist.is_some() || entries.any(is_of_version_3) {
         3
     } else if manifest.limits.max_segments > 1 {
         2
@@ -63,7 +67,7 @@ pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable>
         return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
     }
     let decoded = match version {
-        1..=3 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        1..=4 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
         _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
     };
     decoded.map_err(|error| match error.classify() {

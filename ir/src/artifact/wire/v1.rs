@@ -1,4 +1,4 @@
-//! The manifest of format versions 1 to 3. Users have stored files of them, so nothing here may change or go.
+//! The manifest of format versions 1 to 4. Users have stored files of them, so nothing here may change or go.
 //! What version 3 added is left out where it is empty, so a manifest without it is one of version 2.
 //! `docs/artifact.md` says what each field means.
 
@@ -203,7 +203,7 @@ frozen! {
 
     struct Packed {
         layout: WeightLayout,
-        /// A type is spelt as in version 1 of the IR text, which every later Eitri parses.
+        /// A type is spelt as in the IR text, which every later Eitri parses.
         leaves: Vec<(Leaf, Type)>,
     }
 
