@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::ModelError;
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
+pub(crate) const ADAPTER_FILE: &str = "adapter_config.json";
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
 pub(crate) const LFS_PROBLEM: &str = "it is a Git LFS pointer; run `git lfs pull` in that folder";
@@ -30,6 +31,9 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelErro
 
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> ModelError {
     let problem = match error.kind() {
+        io::ErrorKind::NotFound if path.with_file_name(ADAPTER_FILE).exists() => {
+            "it is missing, and the folder has an adapter; merge that into its base model first".into()
+        }
         io::ErrorKind::NotFound => format!(
             "it is missing; a checkpoint needs {CONFIG_FILE}, {TOKENIZER_FILE} and safetensors weights"
         ),

@@ -19,7 +19,7 @@ mod text_files;
 use std::path::PathBuf;
 
 pub use built_in::BUILT_IN;
-pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, SINGLE_FILE, shard_names};
+pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, Shard};
 pub use config::Config;
 use eitri_ir::{Module, VerifyError};
 pub use files::{TOKENIZER_FILE, read_text};
@@ -45,8 +45,7 @@ pub struct Definition {
     pub max_context: usize,
 }
 
-/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: the prefix of the
-/// weights' names, and whether an LM head and an MTP layer were saved.
+/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: whether an LM head and an MTP layer were saved.
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
         family::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),

@@ -34,7 +34,8 @@ pub(crate) fn define_with(
     has_tensor: &dyn Fn(&str) -> bool,
     mlp: Mlp,
 ) -> Result<Definition, ModelError> {
-    let prefix = if has_tensor("model.embed_tokens.weight") { "model." } else { "model.language_model." };
+    let is_text_only = config.required::<String>("model_type")?.ends_with("_text");
+    let prefix = if is_text_only { "model." } else { "model.language_model." };
     let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, mlp, has_tensor)?)?;
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use eitri_ir::artifact::{ChatInfo, SamplingDefaults};
 use serde::Deserialize;
 
+use crate::family::Family;
 use crate::files::{TOKENIZER_FILE, read_json, read_text};
 use crate::{Config, ModelError};
 
@@ -53,6 +54,8 @@ enum Token {
 #[derive(Default, Deserialize)]
 struct GenerationConfig {
     eos_token_id: Option<TokenIds>,
+    /// vLLM writes -1 for no limit.
+    top_k: Option<i64>,
     #[serde(flatten)]
     sampling: SamplingDefaults,
 }
@@ -79,13 +82,29 @@ impl TextFiles {
             None => vec![],
         };
         let tokenizer = folder.join(TOKENIZER_FILE);
+        let mut tokenizer =
+            (needs_tokenizer || tokenizer.exists()).then(|| read_text(&tokenizer)).transpose()?;
+        if matches!(config.family(), Ok(Family::Qwen3_5 | Family::Qwen3_5Moe)) {
+            tokenizer = tokenizer.map(|json| with_marks_in_words(&json));
+        }
         Ok(Self {
-            tokenizer: (needs_tokenizer || tokenizer.exists()).then(|| read_text(&tokenizer)).transpose()?,
+            tokenizer,
             chat: ChatInfo { template, bos_token, eos_token },
             stop_tokens,
-            sampling: generation.sampling,
+            sampling: SamplingDefaults {
+                top_k: generation.top_k.and_then(|top_k| top_k.try_into().ok()),
+                ..generation.sampling
+            },
         })
     }
+}
+
+/// Qwen3.5 keeps combining marks with their letters. Tools that took its tokenizer for Qwen2's saved a pattern that
+/// does not, and transformers puts the right one back.
+fn with_marks_in_words(tokenizer: &str) -> String {
+    const OF_QWEN2: &str = r"?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+";
+    const OF_QWEN3_5: &str = r"?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+";
+    tokenizer.replacen(OF_QWEN2, OF_QWEN3_5, 1)
 }
 
 /// Template files win over the settings, as in transformers.

@@ -36,6 +36,12 @@ pub fn json<T: DeserializeOwned>(name: &str) -> T {
     serde_json::from_slice(&fs::read(path(name)).unwrap()).unwrap()
 }
 
+pub fn edit_json(file: &Path, edit: impl FnOnce(&mut serde_json::Value)) {
+    let mut json = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    edit(&mut json);
+    fs::write(file, json.to_string()).unwrap();
+}
+
 pub fn options(precision: Precision) -> Options {
     Options {
         precision,

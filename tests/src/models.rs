@@ -1,7 +1,7 @@
 //! Models that have a config and no checkpoint.
 
 use eitri::{Options, Source, WeightSource};
-use eitri_ir::Module;
+use eitri_ir::{Module, Op, Rope};
 use eitri_models::Config;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir, TempPath};
@@ -69,6 +69,11 @@ pub fn define(config: &Value) -> Module {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
     eitri_models::define_without_checkpoint(&Config::read(file.path()).unwrap()).unwrap().module
+}
+
+pub fn rope_of(module: &Module) -> Rope {
+    let mut nodes = module.functions.iter().flat_map(|function| &function.nodes);
+    nodes.find_map(|node| if let Op::Rope(rope) = node.op { Some(rope) } else { None }).unwrap()
 }
 
 pub fn the_27b() -> Module {

@@ -22,7 +22,9 @@ fn refused_after(damage: impl FnOnce(&Path), phrases: &[&str]) {
 
 fn set_config(folder: &Path, key: &str, value: Value) {
     let mut config: Value = fixtures::json("tiny-hybrid/config.json");
-    config["text_config"][key] = value;
+    // As in transformers, the outer level names the family.
+    let level = if key == "model_type" { &mut config } else { &mut config["text_config"] };
+    level[key] = value;
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
 }
 

@@ -2,20 +2,13 @@
 
 use eitri_ir::artifact::Artifact;
 use eitri_ir::interp::Interpreter;
-use eitri_ir::{Op, Rope};
 use eitri_tests::fixtures::{self, Case, SIXTEEN};
-use eitri_tests::models::{define, odd_hybrid};
+use eitri_tests::models::{define, odd_hybrid, rope_of};
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::Compiled;
 use serde_json::Value;
 
 const VARIANTS: [&str; 2] = ["yarn", "yarn_256"];
-
-fn rope_of(config: &Value) -> Rope {
-    let module = define(config);
-    let mut nodes = module.functions.iter().flat_map(|function| &function.nodes);
-    nodes.find_map(|node| if let Op::Rope(rope) = node.op { Some(rope) } else { None }).unwrap()
-}
 
 #[test]
 fn frequencies_at_real_sizes_are_those_of_transformers() {
@@ -24,7 +17,7 @@ fn frequencies_at_real_sizes_are_those_of_transformers() {
         config["partial_rotary_factor"] = 1.into();
         config["head_dim"] = table["head_dim"].clone();
         config["rope_parameters"] = table["rope_parameters"].clone();
-        let rope = rope_of(&config);
+        let rope = rope_of(&define(&config));
         let expected: Vec<f32> = serde_json::from_value(table["inv_freq"].clone()).unwrap();
         assert_eq!(rope.frequencies().len(), expected.len());
         for (ours, theirs) in rope.frequencies().into_iter().zip(expected) {

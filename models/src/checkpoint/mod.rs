@@ -1,129 +1,111 @@
-//! Reads the safetensors files of a checkpoint folder, without copying them.
+//! Finds a checkpoint's tensors in its safetensors files, without copying them.
 
+mod names;
+mod open;
 mod quantized;
+mod shard;
 mod stacked;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
-use std::path::{Component, Path};
 
 use eitri_ir::Type;
-use eitri_ir::artifact::map_file;
 use eitri_ir::tensor::{Element, SourceTensor, WeightError, Weights};
-use memmap2::Mmap;
+use names::bare;
+pub use open::INDEX_FILE;
 pub use quantized::RECIPE_FILE;
-use safetensors::{Dtype, SafeTensors};
-use serde::Deserialize;
+use safetensors::Dtype;
+pub use shard::Shard;
 use stacked::Slot;
 
-use crate::files::{LFS_POINTER, LFS_PROBLEM, read_json, unreadable};
-use crate::{Config, ModelError};
+use crate::methods::SUPPORTED;
 
-pub const SINGLE_FILE: &str = "model.safetensors";
-pub const INDEX_FILE: &str = "model.safetensors.index.json";
+const SAME_REVISION: &str = "check that config.json and the weights come from the same revision";
 
-/// The files that a sharded checkpoint's index names.
-pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, ModelError> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let names: BTreeSet<String> = read_json::<Index>(index)?.weight_map.into_values().collect();
-    let is_inside =
-        |name: &&String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    match names.iter().find(|name| !is_inside(name)) {
-        Some(name) => Err(ModelError::File {
-            path: index.into(),
-            problem: format!("it names {name}, outside its folder; use another checkpoint"),
-        }),
-        None => Ok(names),
-    }
-}
-
+#[derive(Clone)]
 struct Stored {
+    /// The name as it was saved.
+    name: String,
     shard: usize,
     bytes: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
 }
 
+/// Some of its files may be only headers. Their tensors are then found and checked as usual, but have no numbers.
 pub struct Checkpoint {
-    shards: Vec<Mmap>,
+    shards: Vec<(String, Shard)>,
+    /// They are listed by their bare names.
     tensors: BTreeMap<String, Stored>,
     recipe: quantized::Recipe,
     /// The config's `num_experts`, if it has that.
     expert_count: Option<usize>,
+    /// Whether the saved LM head is the embedding over again.
+    head_is_tied: bool,
+    /// What the user should know of how it is read.
+    pub notes: Vec<&'static str>,
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self, ModelError> {
-        let index = folder.join(INDEX_FILE);
-        let files = if index.exists() { shard_names(&index)? } else { [SINGLE_FILE.into()].into() };
-        let mut checkpoint = Self {
-            shards: vec![],
-            tensors: BTreeMap::new(),
-            recipe: quantized::Recipe::read(folder)?,
-            expert_count: Config::read(&folder.join(Config::FILE))?.optional("num_experts")?,
-        };
-        for file in files.iter() {
-            checkpoint.add_shard(&folder.join(file))?;
-        }
-        Ok(checkpoint)
+    /// The files of which only the headers are at hand.
+    pub fn absent_files(&self) -> Vec<&str> {
+        self.shards.iter().filter(|(_, shard)| shard.file.is_none()).map(|(name, _)| name.as_str()).collect()
     }
 
-    fn add_shard(&mut self, path: &Path) -> Result<(), ModelError> {
-        let shard = map_file(path).map_err(|error| unreadable(path, &error))?;
-        let (header_len, metadata) = SafeTensors::read_metadata(&shard).map_err(|error| {
-            let problem = if shard.starts_with(LFS_POINTER.as_bytes()) {
-                LFS_PROBLEM.into()
-            } else {
-                format!("it is not a whole safetensors file ({error}); download it again")
-            };
-            ModelError::File { path: path.into(), problem }
-        })?;
-        let data = size_of::<u64>() + header_len;
-        for (name, info) in metadata.tensors() {
-            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            self.tensors.insert(
-                name,
-                Stored { shard: self.shards.len(), bytes, dtype: info.dtype, shape: info.shape.clone() },
-            );
-        }
-        self.shards.push(shard);
-        Ok(())
-    }
-
-    /// Whether the tensor is stored, under its own name or as a quantized weight.
+    /// Whether the tensor is stored, under its own name or as a quantized weight. A mere copy of the embedding is not.
     pub fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name) || self.tensors.contains_key(&format!("{name}_packed"))
+        let is_copy = self.head_is_tied && bare(name) == names::HEAD;
+        !is_copy && (self.stored(name).is_some() || self.stored(&format!("{name}_packed")).is_some())
     }
 
-    /// The language model's tensors that are neither one of `used` nor a scale of one.
-    pub fn unused<'a>(&'a self, used: &'a HashSet<&str>) -> impl Iterator<Item = &'a str> {
+    /// The language model's tensors that are neither one of `used` nor a scale of one. It is an error if one of
+    /// those, such as a bias, would change what a used module computes.
+    pub fn unused(&self, used: &[&str]) -> Result<Vec<&str>, WeightError> {
         let stacks: HashSet<String> =
-            used.iter().filter_map(|name| Some(self.slot_of(name)?.stack)).collect();
-        let is_used = move |name: &str| {
+            used.iter().filter_map(|name| Some(self.slot_of(bare(name))?.stack)).collect();
+        let used: HashSet<&str> = used.iter().map(|name| bare(name)).collect();
+        let mut unused = vec![];
+        for (name, stored) in &self.tensors {
             let (module, part) = name.rsplit_once('.').unwrap_or_default();
             let serves = |weight: &str| used.contains(&*format!("{module}.{weight}"));
-            used.contains(name)
+            let is_scale = quantized::PARTS.contains(&part) && (serves("weight") || serves("k_proj.weight"));
+            let is_copy = self.head_is_tied && name == names::HEAD;
+            if used.contains(name.as_str())
                 || stacks.contains(name)
-                || quantized::PARTS.contains(&part) && (serves("weight") || serves("k_proj.weight"))
-        };
-        let is_vision = |name: &str| name.trim_start_matches("model.").starts_with("visual.");
-        self.tensors.keys().map(String::as_str).filter(move |name| !is_vision(name) && !is_used(name))
+                || is_scale
+                || is_copy
+                || names::is_passed_over(name)
+            {
+                continue;
+            }
+            if serves("weight") || stacks.contains(&format!("{module}.down_proj")) {
+                let problem = "is in the checkpoint, but the model's definition does not apply it; use a checkpoint without it, or --graph";
+                return Err(fault(&stored.name, problem.into()));
+            }
+            unused.push(stored.name.as_str());
+        }
+        Ok(unused)
+    }
+
+    fn stored(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(bare(name))
+    }
+
+    fn contents(&self, stored: &Stored) -> Option<&[u8]> {
+        let (_, shard) = &self.shards[stored.shard];
+        shard.file.as_ref().map(|file| &file[stored.bytes.clone()])
     }
 
     /// Where an expert's matrix lies, if it is stored in a stack and not by itself.
     fn slot_of(&self, name: &str) -> Option<Slot> {
-        Slot::of(name).filter(|slot| !self.has(name) && self.tensors.contains_key(&slot.stack))
+        Slot::of(name).filter(|slot| !self.has(name) && self.stored(&slot.stack).is_some())
     }
 
     fn in_stack(&self, slot: &Slot, [rows, depth]: [usize; 2]) -> Result<SourceTensor<'_>, WeightError> {
-        let stored_count = self.tensors[&slot.stack].shape.first().copied();
+        let stored_count = self.stored(&slot.stack).and_then(|stack| stack.shape.first().copied());
         let count = self.expert_count.or(stored_count).unwrap_or(0).max(slot.expert + 1);
-        let shape = [count, slot.parts * rows, depth];
         let element = self.element(&slot.stack)?;
-        let (_, bytes) = self.bytes(&slot.stack, &shape)?;
+        let (_, bytes) = self.bytes(&slot.stack, &[count, slot.parts * rows, depth])?;
         let len = bytes.len() / (count * slot.parts);
         let matrix = &bytes[(slot.expert * slot.parts + slot.part) * len..][..len];
         Ok(SourceTensor::Stored { element, bytes: matrix.into() })
@@ -131,18 +113,34 @@ impl Checkpoint {
 
     /// The bytes of a tensor that must have this shape.
     fn bytes(&self, name: &str, shape: &[usize]) -> Result<(Dtype, &[u8]), WeightError> {
-        const REMEDY: &str = "check that config.json and the weights come from the same revision";
-        let stored = self
-            .tensors
-            .get(name)
-            .ok_or_else(|| fault(name, format!("is not in the checkpoint; {REMEDY}")))?;
-        if stored.shape != shape {
-            return Err(fault(
-                name,
-                format!("has shape {:?}, but config.json implies {shape:?}; {REMEDY}", stored.shape),
-            ));
+        let stored = self.stored(name).ok_or_else(|| self.absence(name))?;
+        if stored.shape == shape {
+            return Ok((stored.dtype, self.contents(stored).unwrap_or_default()));
         }
-        Ok((stored.dtype, &self.shards[stored.shard][stored.bytes.clone()]))
+        let problem = match (shape, &stored.shape[..]) {
+            (&[channels, 1, taps], found) if found == [channels, taps, 1] => {
+                "is transposed, as in a conversion for MLX, which also shifts the norms' weights; use the checkpoint that it was converted from".into()
+            }
+            (_, found) => format!("has shape {found:?}, but config.json implies {shape:?}; {SAME_REVISION}"),
+        };
+        Err(fault(&stored.name, problem))
+    }
+
+    /// What a module has in place of its weight tells more than that the weight is missing.
+    fn absence(&self, name: &str) -> WeightError {
+        let stand_in = name.strip_suffix("weight").and_then(|module| {
+            let inside = self.tensors.range(bare(module).to_string()..);
+            let mut inside = inside.take_while(|(other, _)| other.starts_with(bare(module)));
+            inside.find(|(other, _)| other.ends_with(".qweight") || other.contains(".base_layer."))
+        });
+        let cause = match stand_in {
+            Some((_, other)) if other.name.ends_with(".qweight") => {
+                format!(", which has `{}` as GPTQ and AWQ do; use a checkpoint of {SUPPORTED}", other.name)
+            }
+            Some((_, other)) => format!(", which has `{}`; merge the adapter into the weights", other.name),
+            None => format!("; {SAME_REVISION}"),
+        };
+        fault(name, format!("is not in the checkpoint{cause}"))
     }
 
     fn dense(&self, name: &str, shape: &[usize]) -> Result<SourceTensor<'_>, WeightError> {
@@ -150,15 +148,19 @@ impl Checkpoint {
     }
 
     fn element(&self, name: &str) -> Result<Element, WeightError> {
-        match self.tensors.get(name).map(|stored| stored.dtype) {
+        match self.stored(name).map(|stored| stored.dtype) {
             Some(Dtype::F32) | None => Ok(Element::F32),
             Some(Dtype::F16) => Ok(Element::F16),
             Some(Dtype::BF16) => Ok(Element::Bf16),
-            Some(other) => Err(fault(
-                name,
-                format!("is stored as {other}; use a checkpoint of {}", crate::methods::SUPPORTED),
-            )),
+            Some(other) => Err(fault(name, format!("is stored as {other}; use a checkpoint of {SUPPORTED}"))),
         }
+    }
+
+    /// All of a small tensor. Where there is only a header, ones stand in, so that the model can be planned.
+    fn numbers(&self, stored: &Stored) -> Result<Vec<f32>, WeightError> {
+        let tensor = self.dense(&stored.name, &stored.shape)?;
+        let len = stored.shape.iter().product();
+        Ok(if self.contents(stored).is_some() { tensor.values(0..len) } else { vec![1.0; len] })
     }
 }
 

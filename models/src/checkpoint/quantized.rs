@@ -1,6 +1,7 @@
 //! Linears as ModelOpt, compressed-tensors and Qwen's FP8 releases store them. The tensors present decide a
 //! module's format, since published lists of excluded modules have been wrong.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use eitri_ir::number::{BLOCK, Fp8, Granularity, Nvfp4, TensorScale};
@@ -8,12 +9,14 @@ use eitri_ir::tensor::{SourceTensor, WeightError};
 use safetensors::Dtype;
 use serde_json::Value as Json;
 
-use super::{Checkpoint, fault};
+use super::names::bare;
+use super::{Checkpoint, Stored, fault};
 use crate::files::read_json;
 use crate::methods::{SUPPORTED, check_method};
 use crate::{Config, ModelError};
 
 pub const RECIPE_FILE: &str = "hf_quant_config.json";
+const WEIGHT_ONLY: &str = "W4A16_NVFP4";
 /// A module may have these tensors beside its weight. Queries are never rounded, so they need no scale.
 pub const PARTS: [&str; 10] = [
     "weight_packed",
@@ -29,24 +32,32 @@ pub const PARTS: [&str; 10] = [
 ];
 
 /// The checkpoint's quantization recipe. It is read only for what the tensors themselves cannot tell.
-pub struct Recipe(Json);
+pub struct Recipe {
+    fields: Json,
+    /// The bare names of the weights whose modules leave their inputs alone.
+    weight_only: HashSet<String>,
+}
 
 impl Recipe {
-    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+    pub fn read(folder: &Path, config: &Config) -> Result<Self, ModelError> {
         let own = folder.join(RECIPE_FILE);
-        let recipe = if own.exists() {
-            read_json::<Json>(&own)?.get("quantization").cloned()
+        let fields = if own.exists() {
+            let whole: Json = read_json(&own)?;
+            whole.get("quantization").cloned().unwrap_or(whole)
         } else {
-            Config::read(&folder.join(Config::FILE))?.optional("quantization_config")?
+            config.optional("quantization_config")?.unwrap_or_default()
         };
-        let recipe = recipe.unwrap_or_default();
-        check_method(&recipe)?;
-        Ok(Self(recipe))
+        check_method(&fields)?;
+        let layers = fields["quantized_layers"].as_object().into_iter().flatten();
+        let weight_only = layers.filter(|(_, layer)| layer["quant_algo"] == WEIGHT_ONLY);
+        let weight_only = weight_only.map(|(module, _)| bare(&format!("{module}.weight")).into()).collect();
+        Ok(Self { fields, weight_only })
     }
 
     /// Weight-only modules have been published with an `input_scale`, which they must not use.
     fn is_weight_only(&self, module: &str) -> bool {
-        [&self.0, &self.0["quantized_layers"][module]].iter().any(|part| part["quant_algo"] == "W4A16_NVFP4")
+        self.fields["quant_algo"] == WEIGHT_ONLY
+            || self.weight_only.contains(bare(&format!("{module}.weight")))
     }
 }
 
@@ -64,7 +75,7 @@ impl Checkpoint {
 
     /// A recipe that only casts the cache stores no scales.
     pub fn has_fp8_kv(&self) -> bool {
-        let recipe = &self.recipe.0;
+        let recipe = &self.recipe.fields;
         recipe["kv_cache_quant_algo"] == "FP8"
             || recipe["kv_cache_scheme"]["num_bits"] == 8
             || self.tensors.keys().any(|name| name.ends_with(".k_scale"))
@@ -85,15 +96,21 @@ impl Checkpoint {
             )),
         };
         let scalar = |part: &str| self.scalar(&name(part))?.ok_or_else(|| missing_scale(&name(part)));
-        let (codes, tensor_scale) = match self.tensors.get(&name("weight")).map(|stored| stored.dtype) {
+        let (codes, tensor_scale) = match self.stored(&name("weight")).map(|stored| stored.dtype) {
             Some(Dtype::F8_E4M3) => {
                 let codes = part("weight", Dtype::F8_E4M3, depth)?.into();
                 let (scales, granularity) = self.fp8_scales(module, [rows, depth])?;
                 return Ok(Some(SourceTensor::Fp8(Fp8 { codes, scales, granularity, width: depth })));
             }
             Some(Dtype::U8) => ("weight", TensorScale::Multiplier(scalar("weight_scale_2")?)),
-            None if self.tensors.contains_key(&name("weight_packed")) => {
+            None if self.stored(&name("weight_packed")).is_some() => {
                 ("weight_packed", TensorScale::Divisor(scalar("weight_global_scale")?))
+            }
+            Some(dtype) if self.stored(&name("weight_scale_inv")).is_some() => {
+                let problem = format!(
+                    "is stored as {dtype}, so its `weight_scale_inv` may or may not be applied already; use a checkpoint of {SUPPORTED}"
+                );
+                return Err(fault(&name("weight"), problem));
             }
             _ => return Ok(None),
         };
@@ -109,12 +126,18 @@ impl Checkpoint {
     /// The shape of the scales tells what each covers. Despite its name, `weight_scale_inv` multiplies too.
     fn fp8_scales(&self, module: &str, matrix: [usize; 2]) -> Result<(Vec<f32>, Granularity), WeightError> {
         let names = ["weight_scale", "weight_scale_inv"].map(|part| format!("{module}.{part}"));
-        let mut stored = names.iter().filter_map(|name| Some((name, &self.tensors.get(name)?.shape)));
-        let (name, shape) = stored.next().ok_or_else(|| missing_scale(&names[0]))?;
-        if let Some((other, _)) = stored.next() {
-            return Err(fault(name, format!("and `{other}` are both stored; use another checkpoint")));
-        }
-        if shape.iter().product::<usize>() == 1 && name == &names[0] {
+        let stored = match names.each_ref().map(|name| self.stored(name)) {
+            [Some(stored), None] | [None, Some(stored)] => stored,
+            [None, None] => return Err(missing_scale(&names[0])),
+            _ => {
+                return Err(fault(
+                    &names[0],
+                    "has a `weight_scale_inv` beside it; use another checkpoint".into(),
+                ));
+            }
+        };
+        let Stored { name, shape, .. } = stored;
+        if shape.iter().product::<usize>() == 1 && name.ends_with(".weight_scale") {
             return Ok((self.scalar(name)?.into_iter().collect(), Granularity::Tensor));
         }
         let found = match shape[..] {
@@ -129,11 +152,7 @@ impl Checkpoint {
             let remedy = "use a checkpoint with an FP8 scale for each tensor, row, or block of 128 x 128";
             return Err(fault(name, format!("has shape {shape:?} for a weight of {matrix:?}; {remedy}")));
         };
-        Ok((self.numbers(name, shape)?, granularity))
-    }
-
-    fn numbers(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
-        Ok(self.dense(name, shape)?.values(0..shape.iter().product()))
+        Ok((self.numbers(stored)?, granularity))
     }
 
     /// Finds a scale in either dialect, given ModelOpt's name for it.
@@ -150,14 +169,14 @@ impl Checkpoint {
     }
 
     fn scalar(&self, name: &str) -> Result<Option<f32>, WeightError> {
-        let Some(shape) = self.tensors.get(name).map(|stored| &stored.shape) else { return Ok(None) };
+        let Some(stored @ Stored { shape, .. }) = self.stored(name) else { return Ok(None) };
         if shape.iter().product::<usize>() != 1 {
             return Err(fault(
                 name,
                 format!("has shape {shape:?}; use a checkpoint with one scale for each tensor"),
             ));
         }
-        match self.numbers(name, shape)?[0] {
+        match self.numbers(stored)?[0] {
             scale if scale.is_normal() && scale > 0.0 => Ok(Some(scale)),
             scale => Err(fault(
                 name,
