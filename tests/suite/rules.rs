@@ -2,7 +2,7 @@
 //! changes the result.
 
 use eitri::passes::fuse::{Rule, fuse, rules};
-use eitri::passes::quantize::quantize;
+use eitri::passes::quantize::{Recipe, quantize};
 use eitri_ir::{Builder, Format, Module, Op, Rope, Type, Value, gpu};
 use eitri_kernels_gen::Target;
 use eitri_tests::compare::assert_same_bits;
@@ -21,7 +21,8 @@ fn fires(rule: &str, definition: &Module) -> bool {
     let cases =
         [(cpu(), DEFAULT), (cpu(), W4A4), (Target::Gpu(gpu::THOR), W4A4), (Target::Gpu(gpu::SM80), W4A4)];
     let answers = cases.map(|(target, precision)| {
-        let plain = quantize(definition, precision);
+        let sixteen = if target == cpu() { Format::F16 } else { Format::Bf16 };
+        let plain = Recipe { sixteen, ..Recipe::uniform(precision) }.apply(definition).unwrap();
         let fused = |rules: &[Rule]| fuse(&plain, rules, target).unwrap();
         let all = fused(&rules());
         let script = [(5, false), (4, true), (2, false)];
@@ -90,6 +91,12 @@ fn qwen() -> Attention {
     Attention::qwen(4, 2, 32)
 }
 
+/// The routes of three of five experts.
+fn routes(b: &mut Builder) -> Value {
+    let logits = input(b, 5);
+    b.op(Op::Route { chosen: 3 }, &[logits])
+}
+
 rule_tests! {
     add_norm: |b, fits| {
         let both = two_inputs(b, false);
@@ -156,6 +163,24 @@ let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
         b.keep(cache);
         vec![b.attention(q, cache)]
     };
+    expert_swiglu: |b, fits| {
+        let x = input(b, 64);
+        let gate_routes = routes(b);
+        let up_routes = if fits { gate_routes } else { routes(b) };
+        let gate = b.expert_linear("gate.*", x, gate_routes, [32, 64]);
+        let up = b.expert_linear("up.*", x, up_routes, [32, 64]);
+        let gate = b.silu(gate);
+        vec![b.mul(up, gate)]
+    };
+    combine_shared: |b, fits| {
+        let [results, shared, gate, residual] = [96, 32, 1, 32].map(|width| input(b, width));
+        let routes = routes(b);
+        let routed = b.op(Op::Combine, &[results, routes]);
+        let gate = if fits { b.sigmoid(gate) } else { b.silu(gate) };
+        let shared = b.op(Op::MulRows, &[shared, gate]);
+        let sum = b.add(routed, shared);
+        vec![b.add(residual, sum)]
+    };
 }
 
 #[test]
@@ -198,4 +223,16 @@ fn the_best_program_differs_by_target() {
     let targets = [cpu(), Target::Gpu(gpu::SM80), Target::Gpu(gpu::THOR)];
     assert_eq!(targets.map(|target| program(target, 300)), [merged, swiglu, swiglu]);
     assert_eq!(targets.map(|target| program(target, 3000)), [merged; 3]);
+}
+
+/// In a sparse layer with 16-bit weights, the router and the shared expert have one input and one format.
+#[test]
+fn the_linears_that_no_swiglu_takes_are_merged_beside_it() {
+    let definition = region(|b| {
+        let x = input(b, 64);
+        vec![swiglu(b, [x; 2], 48), b.linear("a", x, 32), b.linear("b", x, 1)]
+    });
+    let module = eitri::optimise(&definition, options(DEFAULT)).unwrap();
+    let launched = module.functions[0].nodes.iter().filter(|node| !node.op.is_leaf());
+    assert_eq!(launched.map(|node| node.op.name()).collect::<Vec<_>>(), ["quantize", "matmul", "matmul"]);
 }
