@@ -1,9 +1,9 @@
 //! The pipeline from a checkpoint to an artifact.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_ir::artifact::ModelInfo;
 use eitri_ir::layout::Strips;
@@ -11,7 +11,7 @@ use eitri_ir::tensor::{RandomWeights, Weights};
 use eitri_ir::{Format, Module, Signature, Type};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
-use eitri_models::{Checkpoint, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
+use eitri_models::{Checkpoint, Config, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
 
 use crate::passes::assemble::ptxas::Ptxas;
 use crate::passes::assemble::{Contents, assemble, plan};
@@ -41,8 +41,39 @@ pub fn host_isa() -> Result<Isa> {
     )
 }
 
+/// What a compile is for.
+#[derive(Clone, Copy)]
+enum Goal<'a> {
+    Artifact(&'a Path),
+    /// All is done that reads no matrix and makes no code.
+    Plan,
+    /// The same without warnings, since a compile follows.
+    QuietPlan,
+}
+
+pub(crate) struct Outcome {
+    /// The number formats, for people to read.
+    pub formats: String,
+    pub weight_bytes: usize,
+}
+
 /// Writes the artifact, and returns a description of its number formats.
 pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String> {
+    download(source, options)?;
+    Ok(run(source, options, Goal::Artifact(path))?.formats)
+}
+
+/// It needs only the headers of the weights' files.
+pub(crate) fn dry_run(source: &Source, options: Options) -> Result<Outcome> {
+    run(source, options, Goal::Plan)
+}
+
+/// Weights are downloaded only once a dry run has passed.
+pub(crate) fn download(source: &Source, options: Options) -> Result<()> {
+    source.download_weights(|| run(source, options, Goal::QuietPlan).map(drop))
+}
+
+fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
     let Loaded { config, definition: Definition { module: definition, vocabulary, max_context }, checkpoint } =
         source.load()?;
     let random = match source.weights {
@@ -51,18 +82,19 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
     };
     let mut weights = random.as_ref().map(|random| random as &dyn Weights);
     if let Some(checkpoint) = &checkpoint {
-        check_tensors(&definition, checkpoint)?;
+        let warnings = check_tensors(&definition, checkpoint)?;
+        if !matches!(goal, Goal::QuietPlan) {
+            warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        }
         weights = Some(checkpoint);
     }
-    let mut text = TextFiles::default();
-    let mut tokenizer = None;
-    if let Some(folder) = &source.folder {
-        text = TextFiles::read(folder, &config, checkpoint.is_some())?;
-        let parsed = text.tokenizer.as_ref().map(|json| Tokenizer::from_json(json.as_bytes())).transpose();
-        tokenizer = parsed.with_context(|| {
-            format!("cannot use {}; download it again", folder.join(TOKENIZER_FILE).display())
-        })?;
-    }
+    let (text, tokenizer) = read_text_files(source, &config, checkpoint.is_some())?;
+    let ptxas = match options.target {
+        Target::Gpu(gpu) if options.assembles => {
+            Ptxas::find(gpu.cubin_architectures, matches!(goal, Goal::Artifact(_)))?
+        }
+        _ => None,
+    };
 
     let is_plain = ir_text::is_plain(&definition);
     let (calibrated, rescaled);
@@ -70,11 +102,13 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
         let tokenizer = tokenizer.context("--calibration needs a checkpoint with a tokenizer")?;
         let samples = calibration.samples(&tokenizer, &text.chat, vocabulary)?;
-        // Planning comes first, so that a shape without a kernel is refused before hours of calibration.
-        plan(&optimise(&definition, options)?, None, options.target)?;
-        let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
-        calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
-        weights = Some(&calibrated);
+        if let Goal::Artifact(path) = goal {
+            // Planning comes first, so that a shape without a kernel is refused before hours of calibration.
+            plan(&optimise(&definition, options)?, None, options.target)?;
+            let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
+            calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
+            weights = Some(&calibrated);
+        }
     }
     if is_plain
         && options.precision.kv == Format::E4m3
@@ -90,6 +124,10 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         warn_of_unused_scales(&definition, checkpoint)?;
     }
     let Fused { module, fusions } = optimise_with(&definition, options, weights)?;
+    let formats = formats_of(&module);
+    let Goal::Artifact(path) = goal else {
+        return Ok(Outcome { formats, weight_bytes: plan(&module, weights, options.target)? });
+    };
 
     let model = ModelInfo {
         name: source.name.clone(),
@@ -105,28 +143,26 @@ pub fn compile(source: &Source, options: Options, path: &Path) -> Result<String>
         model,
         tokenizer: text.tokenizer.or_else(|| random.as_ref().map(|_| stand_in_tokenizer(vocabulary))),
         definition: is_plain.then_some(&definition),
-        formats: formats_of(&module),
+        formats: formats.clone(),
         fusions,
         weights,
         has_checks: true,
-        ptxas: match options.target {
-            Target::Gpu(gpu) if options.assembles => Ptxas::find(gpu.cubin_architectures)?,
-            _ => None,
-        },
+        ptxas,
     };
-    assemble(&module, contents, options.target, path)?;
-    Ok(formats_of(&module))
+    let weight_bytes = assemble(&module, contents, options.target, path)?;
+    Ok(Outcome { formats, weight_bytes })
 }
 
-/// Does all of a compile that reads no weight. It returns the size of the packed weights, and the formats.
-pub(crate) fn dry_run(source: &Source, options: Options) -> Result<(usize, String)> {
-    let Loaded { definition, checkpoint, .. } = source.load()?;
-    if let Some(checkpoint) = &checkpoint {
-        check_tensors(&definition.module, checkpoint)?;
-    }
-    let weights = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn Weights);
-    let module = optimise_with(&definition.module, options, weights)?.module;
-    Ok((plan(&module, weights, options.target)?, formats_of(&module)))
+fn read_text_files(
+    source: &Source,
+    config: &Config,
+    needs_tokenizer: bool,
+) -> Result<(TextFiles, Option<Tokenizer>)> {
+    let Some(folder) = &source.folder else { return Ok(Default::default()) };
+    let text = TextFiles::read(folder, config, needs_tokenizer)?;
+    let tokenizer = text.tokenizer.as_ref().map(|json| Tokenizer::from_json(json.as_bytes())).transpose();
+    let unusable = || format!("cannot use {}; download it again", folder.join(TOKENIZER_FILE).display());
+    Ok((text, tokenizer.with_context(unusable)?))
 }
 
 fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Weights>) -> Recipe<'a> {
@@ -178,7 +214,7 @@ pub fn compile_module(
     path: &Path,
 ) -> Result<()> {
     module.verify()?;
-    assemble(module, Contents { model, weights, ..Contents::default() }, target, path)
+    assemble(module, Contents { model, weights, ..Contents::default() }, target, path).map(drop)
 }
 
 /// Describes a module's number formats for people to read.
@@ -211,25 +247,17 @@ fn kv_formats(module: &Module) -> BTreeSet<Format> {
     formats
 }
 
-/// An unknown tensor of a module that is used, such as a bias, would change what that computes.
-fn check_tensors(definition: &Module, checkpoint: &Checkpoint) -> Result<()> {
+/// Checks every tensor's name, type and shape, and returns what to warn of.
+fn check_tensors(definition: &Module, checkpoint: &Checkpoint) -> Result<Vec<String>> {
     let weights = definition.weights();
     for (name, ty) in &weights {
         checkpoint.find(name, ty)?;
     }
-    let used: HashSet<&str> = weights.iter().map(|(name, _)| name.as_str()).collect();
-    let unused: Vec<&str> = checkpoint.unused(&used).collect();
-    let is_beside_a_weight = |name: &&&str| {
-        name.rsplit_once('.').is_some_and(|(module, _)| used.contains(&*format!("{module}.weight")))
-    };
-    if let Some(name) = unused.iter().find(is_beside_a_weight) {
-        bail!(
-            "the checkpoint has `{name}`, which the model's definition does not apply; use a checkpoint without it, or --graph"
-        );
-    }
-    if let [first, rest @ ..] = &unused[..] {
+    let mut warnings: Vec<String> = checkpoint.notes.iter().map(|&note| note.into()).collect();
+    let used: Vec<&str> = weights.iter().map(|(name, _)| name.as_str()).collect();
+    if let [first, rest @ ..] = &checkpoint.unused(&used)?[..] {
         let others = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        log::warn!("the model's definition does not use the tensor `{first}`{others}");
+        warnings.push(format!("the model's definition does not use the tensor `{first}`{others}"));
     }
-    Ok(())
+    Ok(warnings)
 }

@@ -10,6 +10,7 @@ pub mod experts;
 pub mod fixtures;
 pub mod forests;
 pub mod histories;
+pub mod hub;
 pub mod mock;
 pub mod models;
 pub mod mutation;

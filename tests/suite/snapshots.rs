@@ -15,7 +15,7 @@ fn llama() -> Module {
         "model_type": "llama", "vocab_size": 300, "max_position_embeddings": 512, "hidden_size": 192, "intermediate_size": 512,
         "num_hidden_layers": 3, "num_attention_heads": 3, "num_key_value_heads": 1, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
     });
-    eitri_models::define(&Config::of_model(serde_json::from_value(config).unwrap()), &|_| true)
+    eitri_models::define(&Config::of_model(serde_json::from_value(config).unwrap()), &|_| false)
         .unwrap()
         .module
 }

@@ -8,7 +8,7 @@ use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_models::Checkpoint;
 
-use crate::compile::sixteen_bits;
+use crate::compile::{download, sixteen_bits};
 use crate::passes::quantize::{Precision, head_of};
 use crate::source::Loaded;
 use crate::{Options, Source, WeightSource, host_isa};
@@ -141,6 +141,12 @@ impl Choices {
             (Some(gpu), None) => Target::Gpu(gpu),
             (Some(_), Some(_)) => bail!("--cpu goes with --target cpu; leave it out"),
         })
+    }
+
+    /// Headers cannot tell whether a saved LM head is a copy of the embedding, so the choice is made again.
+    pub fn download_and_choose(&self, source: &Source) -> Result<Options> {
+        download(source, self.options(source)?)?;
+        self.options(source)
     }
 
     /// A flag that was not given follows the checkpoint. A model without a checkpoint takes MLPerf's recipe.

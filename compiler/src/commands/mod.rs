@@ -20,7 +20,7 @@ use crate::commands::bundle::Bundle;
 use crate::commands::cache::Cache;
 use crate::commands::choices::Choices;
 use crate::commands::eval::Eval;
-use crate::compile::dry_run;
+use crate::compile::{Outcome, dry_run};
 use crate::passes::calibrate::Calibration;
 use crate::{Extras, Source, WeightSource, compile};
 
@@ -95,7 +95,7 @@ struct Compile {
     /// The most records to use, each with up to 512 tokens
     #[arg(long, value_name = "N", default_value = "64", requires = "calibration")]
     calibration_samples: NonZero<usize>,
-    /// Check the checkpoint and plan the model, but write nothing
+    /// Check the checkpoint and plan the model, but write nothing and download no weights
     #[arg(long, conflicts_with = "calibration")]
     dry_run: bool,
     #[command(flatten)]
@@ -121,10 +121,9 @@ impl Compile {
             weights,
             Extras { revision: self.revision, graph: self.graph, calibration },
         )?;
-        let options = self.choices.options(&source)?;
         if self.dry_run {
-            let (bytes, formats) = dry_run(&source, options)?;
-            return Ok(writeln!(io::stdout(), "{bytes} bytes of weights; {formats}")?);
+            let Outcome { formats, weight_bytes } = dry_run(&source, self.choices.options(&source)?)?;
+            return Ok(writeln!(io::stdout(), "{weight_bytes} bytes of weights; {formats}")?);
         }
         let path = self.output.unwrap_or_else(|| format!("{}.eitri", source.short_name()).into());
         ensure!(
@@ -132,6 +131,7 @@ impl Compile {
             "{} is part of the checkpoint or another input; choose another --output",
             path.display()
         );
+        let options = self.choices.download_and_choose(&source)?;
         let formats = compile(&source, options, &path)?;
         let size = human_bytes(path.metadata()?.len() as usize);
         let seconds = started.elapsed().as_secs_f64();

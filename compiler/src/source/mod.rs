@@ -44,6 +44,8 @@ pub struct Source {
     pub revision: Option<String>,
     pub weights: WeightSource,
     pub extras: Extras,
+    /// Where the weights come from, if they may not be in the folder yet.
+    hub: Option<hub::Snapshot>,
 }
 
 impl Source {
@@ -62,7 +64,7 @@ impl Source {
         if model.is_dir() {
             let folder = model.canonicalize().with_context(|| format!("cannot open {}", model.display()))?;
             let name = folder.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
-            return Ok(Self { name, folder: Some(folder), revision: None, weights, extras });
+            return Ok(Self { name, folder: Some(folder), revision: None, weights, extras, hub: None });
         }
         if model.exists() {
             bail!("{} is a file; name the checkpoint's folder, which holds config.json", model.display());
@@ -71,8 +73,10 @@ impl Source {
             (Some(name), _) if weights == WeightSource::Checkpoint => bail!(
                 "{name} is a definition without weights; name a checkpoint, or run `eitri compile {name}` with --no-weights or --random-weights SEED"
             ),
-            (Some(name), _) => Ok(Self { name: name.into(), folder: None, revision: None, weights, extras }),
-            (_, Some((owner, name))) => hub::download(owner, name, weights, extras),
+            (Some(name), _) => {
+                Ok(Self { name: name.into(), folder: None, revision: None, weights, extras, hub: None })
+            }
+            (_, Some((owner, name))) => hub::open(owner, name, weights, extras),
             _ => bail!(
                 "{} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct or one of {}",
                 model.display(),
@@ -81,22 +85,37 @@ impl Source {
         }
     }
 
-    /// It maps the weights, and reads none.
+    /// It maps the weights, or has only their headers if they are yet to be downloaded.
     pub(crate) fn load(&self) -> Result<Loaded> {
         let config = self.config()?;
         let graph = self.extras.graph.as_ref().map(|file| ir_text::read(file, &config));
         let definition = graph.unwrap_or_else(|| Ok(define_without_checkpoint(&config)?))?;
-        let checkpoint = self
-            .folder
-            .as_deref()
-            .filter(|_| self.weights == WeightSource::Checkpoint)
-            .map(Checkpoint::open)
-            .transpose()?;
+        let checkpoint = self.checkpoint()?;
         let definition = match &checkpoint {
             Some(checkpoint) if self.extras.graph.is_none() => define(&config, &|name| checkpoint.has(name))?,
             _ => definition,
         };
         Ok(Loaded { config, definition, checkpoint })
+    }
+
+    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let (Some(folder), WeightSource::Checkpoint) = (&self.folder, self.weights) else { return Ok(None) };
+        let Some(hub) = &self.hub else { return Ok(Some(Checkpoint::open(folder)?)) };
+        match (Checkpoint::open_with(folder, |file| hub.shard(file)), hub.offline_remedy()) {
+            (Err(error), Some(remedy)) => Err(error.context(remedy)),
+            (opened, _) => opened.map(Some),
+        }
+    }
+
+    /// Downloads any weights that are not on this machine yet, unless `check` refuses them first.
+    pub(crate) fn download_weights(&self, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(hub) = &self.hub else { return Ok(()) };
+        let checkpoint = self.checkpoint()?;
+        let absent = checkpoint.as_ref().map(Checkpoint::absent_files).unwrap_or_default();
+        if !absent.is_empty() {
+            check()?;
+        }
+        absent.into_iter().try_for_each(|file| hub.required(file).map(drop))
     }
 
     fn config(&self) -> Result<Config> {

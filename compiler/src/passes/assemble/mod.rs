@@ -38,21 +38,39 @@ pub struct Contents<'a> {
     pub ptxas: Option<Ptxas>,
 }
 
-pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<()> {
-    let mut entries = flat_entries(module)?;
-    let heads = entries.iter().find(|entry| entry.name == DRAFT).and_then(Heads::of);
-    entries.extend(heads.iter().flat_map(|heads| [heads.whole.clone(), heads.shortlist.clone()]));
-    let checks = if contents.has_checks { checks::checks(&entries) } else { vec![] };
+/// All that is settled before the long work, and so all that can be refused quickly.
+struct Outline {
+    entries: Vec<Function>,
+    heads: Option<Heads>,
+    kernels: Kernels,
+    packed: PackedWeights,
+    checks: Vec<(Function, PackedWeights)>,
+}
 
-    // All the quick checks come before the long work.
-    let mut kernels = Kernels::new(target);
-    let packed = request(&entries, target, &mut kernels)?;
-    let checks_packed: Vec<PackedWeights> =
-        checks.chunks(1).map(|check| request(check, target, &mut kernels)).collect::<Result<_>>()?;
-    if let Some(weights) = contents.weights {
-        packed.check(weights)?;
+impl Outline {
+    fn of(module: &Module, weights: Option<&dyn Weights>, has_checks: bool, target: Target) -> Result<Self> {
+        let mut entries = flat_entries(module)?;
+        let heads = entries.iter().find(|entry| entry.name == DRAFT).and_then(Heads::of);
+        entries.extend(heads.iter().flat_map(|heads| [heads.whole.clone(), heads.shortlist.clone()]));
+
+        let mut kernels = Kernels::new(target);
+        let packed = request(&entries, target, &mut kernels)?;
+        let mut checks = vec![];
+        for check in if has_checks { checks::checks(&entries) } else { vec![] } {
+            let own = request(std::slice::from_ref(&check), target, &mut kernels)?;
+            checks.push((check, own));
+        }
+        if let Some(weights) = weights {
+            packed.check(weights)?;
+        }
+        Ok(Self { entries, heads, kernels, packed, checks })
     }
+}
 
+/// It returns the bytes of the packed weights.
+pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<usize> {
+    let Outline { entries, heads, mut kernels, packed, checks } =
+        Outline::of(module, contents.weights, contents.has_checks, target)?;
     let unwritable = || format!("cannot write {}", path.display());
     let mut out = ArtifactWriter::create(path).with_context(unwritable)?;
     let kernel_table = kernels.compile(&contents.fusions, contents.ptxas.as_ref(), &mut out)?;
@@ -84,20 +102,16 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
         weights,
         kernels: kernel_table,
         entries: entries.iter().map(|function| link(function, &packed)).collect::<Result<_>>()?,
-        checks: checks.into_iter().zip(checks_packed).map(check).collect::<Result<_>>()?,
+        checks: checks.into_iter().map(check).collect::<Result<_>>()?,
         shortlist: heads.map(|heads| Linker { target, kernels: &kernels, packed: &packed }.shortlist(&heads)),
     };
-    out.finish(&manifest).with_context(unwritable)
+    out.finish(&manifest).with_context(unwritable)?;
+    Ok(packed.bytes())
 }
 
 /// Plans a module without making code or reading weights, and returns the bytes that those will take.
 pub fn plan(module: &Module, weights: Option<&dyn Weights>, target: Target) -> Result<usize> {
-    let entries = flat_entries(module)?;
-    let mut kernels = Kernels::new(target);
-    let packed = request(&entries, target, &mut kernels)?;
-    if let Some(weights) = weights {
-        packed.check(weights)?;
-    }
+    let Outline { entries, kernels, packed, .. } = Outline::of(module, weights, true, target)?;
     let linker = Linker { target, kernels: &kernels, packed: &packed };
     for function in entries.iter() {
         linker.entry(function)?;

@@ -20,7 +20,7 @@ pub struct Assembled {
 impl Ptxas {
     /// Takes the program that `PTXAS` names, or else `ptxas` from the path. An empty `PTXAS` asks for none.
     /// Architectures that it does not know are left to the driver.
-    pub fn find(wanted: &[&'static str]) -> Result<Option<Self>> {
+    pub fn find(wanted: &[&'static str], notes_absence: bool) -> Result<Option<Self>> {
         let program = match env::var_os("PTXAS") {
             Some(named) if named.is_empty() => return Ok(None),
             Some(named) => which::which(&named).with_context(|| {
@@ -28,9 +28,11 @@ impl Ptxas {
             })?,
             None => {
                 let Ok(program) = which::which("ptxas") else {
-                    log::info!(
-                        "note: there is no ptxas on the path, so the driver will compile the kernels at the first start; to avoid that, set PTXAS, for example to /usr/local/cuda/bin/ptxas"
-                    );
+                    if notes_absence {
+                        log::info!(
+                            "note: there is no ptxas on the path, so the driver will compile the kernels at the first start; to avoid that, set PTXAS, for example to /usr/local/cuda/bin/ptxas"
+                        );
+                    }
                     return Ok(None);
                 };
                 program

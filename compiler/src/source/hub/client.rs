@@ -1,36 +1,34 @@
 //! The two requests that a download needs: `HEAD` and `GET` of `/OWNER/NAME/resolve/REVISION/FILE`.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::thread;
+use std::io::{Read, Write};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
+use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode, header};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
+use super::retry::{Failure, Retries, TRY_AGAIN};
 use super::settings::Settings;
 use super::store::is_commit;
 use crate::progress;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// A mirror may stay silent for minutes while it fetches a large file for itself.
-const READ_TIMEOUT: Duration = Duration::from_secs(300);
-/// The pauses before each further try, when the hub says that it is busy.
-const RETRY_PAUSES: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(3), Duration::from_secs(9)];
+const BUFFER_BYTES: usize = 256 << 10;
 const MAX_REDIRECTS: usize = 5;
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
-const TRY_AGAIN: &str = "check the network and the disk, and try again";
 
 pub struct Client {
     agent: Agent,
     endpoint: String,
     id: String,
     token: Option<String>,
+    metadata_timeout: Duration,
 }
 
 pub struct Metadata {
@@ -49,18 +47,19 @@ impl Client {
             // Large files come from a CDN, which must not see the token.
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(READ_TIMEOUT));
+            .timeout_per_read(Some(settings.download_timeout));
         Self {
             agent: config.build().into(),
             endpoint: settings.endpoint.clone(),
             id: id.into(),
             token: settings.token.clone(),
+            metadata_timeout: settings.metadata_timeout,
         }
     }
 
     /// It gives `None` if the repository has no such file.
-    pub fn metadata(&self, revision: &str, file: &str) -> Result<Option<Metadata>> {
-        let response = self.head(self.url(revision, file))?;
+    pub fn metadata(&self, revision: &str, file: &str, retries: Retries) -> Result<Option<Metadata>> {
+        let response = retries.run(|| self.head(self.url(revision, file)))?;
         let header = |name: &str| header_text(&response, name);
         let is_missing = matches!(header("x-error-code"), None | Some("EntryNotFound"));
         if response.status() == StatusCode::NOT_FOUND && is_missing {
@@ -81,33 +80,66 @@ impl Client {
         }
     }
 
-    /// Appends to `out` what it still lacks of a file of `bytes` bytes.
+    /// Appends to `out` what it still lacks of a file of `bytes` bytes. It goes on for as long as tries get further.
     pub fn download(&self, commit: &str, file: &str, bytes: u64, out: &mut File) -> Result<()> {
-        let mut done = out.metadata()?.len();
+        let url = self.url(commit, file);
+        let bar = progress::bytes(file, bytes);
+        let mut retries = Retries::SOME;
+        let mut furthest = out.metadata()?.len();
+        while let Err(failure) = self.resume(&url, bytes, out, &bar) {
+            let done = out.metadata()?.len();
+            if done > furthest {
+                furthest = done;
+                retries = Retries::SOME;
+            }
+            retries.pause_after(failure)?;
+        }
+        Ok(())
+    }
+
+    fn resume(&self, url: &str, bytes: u64, out: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
+        let mut done = out.metadata().map_err(Failure::of_disk)?.len();
         if done == bytes {
             return Ok(());
         }
-        let url = self.url(commit, file);
-        let response = self.send(|| {
-            let request = self.agent.get(&url);
-            if (1..bytes).contains(&done) {
-                request.header(header::RANGE, format!("bytes={done}-"))
-            } else {
-                request
+        let response = self.get(url, (1..bytes).contains(&done).then(|| format!("bytes={done}-")))?;
+        if response.status() == StatusCode::PARTIAL_CONTENT {
+            let range = header_text(&response, "content-range");
+            if range.is_some_and(|range| !range.starts_with(&format!("bytes {done}-"))) {
+                return Err(Failure::Lasting(anyhow!(
+                    "another part was sent than was asked for; check any proxy"
+                )));
             }
-        })?;
-        check_status(&response)?;
-        if response.status() != StatusCode::PARTIAL_CONTENT && done > 0 {
-            log::warn!("the download of {file} cannot be resumed, so it starts again");
-            out.set_len(0)?;
+        } else if done > 0 {
+            log::warn!("the download cannot be resumed, so it starts again");
+            out.set_len(0).map_err(Failure::of_disk)?;
             done = 0;
         }
 
-        let bar = progress::bytes(file, bytes).with_position(done);
-        let mut body = bar.wrap_read(response.into_body().into_reader().take(bytes - done));
-        done += io::copy(&mut body, out).map_err(|error| anyhow!("{error}; {TRY_AGAIN}"))?;
-        ensure!(done == bytes, "it broke off after {done} of {bytes} bytes; {TRY_AGAIN}");
+        bar.set_position(done);
+        let mut body = response.into_body().into_reader().take(bytes - done);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while done < bytes {
+            let len = body.read(&mut buffer).map_err(Failure::passing)?;
+            if len == 0 {
+                return Err(Failure::passing(format!("it broke off after {done} of {bytes} bytes")));
+            }
+            out.write_all(&buffer[..len]).map_err(Failure::of_disk)?;
+            done += len as u64;
+            bar.set_position(done);
+        }
         Ok(())
+    }
+
+    /// The first `len` bytes of a file, which must have so many. No more is read even if the server sends it all.
+    pub fn start_of(&self, commit: &str, file: &str, len: usize) -> Result<Vec<u8>> {
+        let url = self.url(commit, file);
+        Retries::SOME.run(|| {
+            let response = self.get(&url, Some(format!("bytes=0-{}", len.saturating_sub(1))))?;
+            let mut start = vec![0; len];
+            response.into_body().into_reader().read_exact(&mut start).map_err(Failure::passing)?;
+            Ok(start)
+        })
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
@@ -117,9 +149,11 @@ impl Client {
     }
 
     /// Follows redirects within the hub, as to a renamed repository, but not those to the CDN.
-    fn head(&self, mut url: String) -> Result<Response<Body>> {
+    fn head(&self, mut url: String) -> Result<Response<Body>, Failure> {
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.send(|| self.agent.head(&url).config().max_redirects(0).build())?;
+            let config = self.agent.head(&url).config().max_redirects(0);
+            let timeout = Some(self.metadata_timeout);
+            let response = self.send(config.timeout_global(timeout).timeout_per_read(timeout).build())?;
             let location = header_text(&response, "location").filter(|_| response.status().is_redirection());
             match location {
                 Some(path) if path.starts_with('/') && !path.starts_with("//") => {
@@ -129,27 +163,32 @@ impl Client {
                 _ => return Ok(response),
             }
         }
-        bail!("the hub redirects more than {MAX_REDIRECTS} times; check HF_ENDPOINT and any proxy")
+        Err(Failure::Lasting(anyhow!(
+            "the hub redirects more than {MAX_REDIRECTS} times; check HF_ENDPOINT and any proxy"
+        )))
     }
 
-    fn send(&self, build: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
-        let mut pauses = RETRY_PAUSES.into_iter();
-        loop {
-            let mut request = build();
-            if let Some(token) = &self.token {
-                request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
-            }
-            let response = request.call().map_err(|error| anyhow!("{error}; {TRY_AGAIN}"))?;
-            let status = response.status();
-            let is_busy = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
-            match pauses.next() {
-                Some(pause) if is_busy => {
-                    log::warn!("the hub answered {status}; trying again in {} s", pause.as_secs());
-                    thread::sleep(pause);
-                }
-                _ => return Ok(response),
-            }
+    /// Each request goes to the hub again, since the addresses that it redirects to expire.
+    fn get(&self, url: &str, range: Option<String>) -> Result<Response<Body>, Failure> {
+        let mut request = self.agent.get(url);
+        if let Some(range) = range {
+            request = request.header(header::RANGE, range);
         }
+        let response = self.send(request)?;
+        check_status(&response).map_err(Failure::Lasting)?;
+        Ok(response)
+    }
+
+    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Failure> {
+        if let Some(token) = &self.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        }
+        let response = request.call().map_err(Failure::passing)?;
+        let status = response.status();
+        if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
+            return Err(Failure::passing(format!("the hub answered {status}")));
+        }
+        Ok(response)
     }
 }
 

@@ -4,17 +4,20 @@
 //! and async I/O, and it cannot resume a download.
 
 mod client;
+mod retry;
 mod settings;
 mod store;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use client::Client;
 use eitri_models::{
-    Config, INDEX_FILE, OPTIONAL_FILES, RECIPE_FILE, SINGLE_FILE, TOKENIZER_FILE, define_without_checkpoint,
-    shard_names,
+    Config, INDEX_FILE, OPTIONAL_FILES, RECIPE_FILE, Shard, TOKENIZER_FILE, define_without_checkpoint,
 };
+use retry::Retries;
 use settings::Settings;
 use store::{Store, is_commit};
 
@@ -22,7 +25,8 @@ use super::{Extras, Source, WeightSource};
 
 const DEFAULT_REVISION: &str = "main";
 
-pub fn download(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> Result<Source> {
+/// Downloads all but the weights.
+pub fn open(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> Result<Source> {
     let id = format!("{owner}/{name}");
     let revision = extras.revision.as_deref().unwrap_or(DEFAULT_REVISION);
     let snapshot = Snapshot::open(&id, revision, &Settings::from_env()?)?;
@@ -33,67 +37,104 @@ pub fn download(owner: &str, name: &str, weights: WeightSource, extras: Extras) 
         define_without_checkpoint(&config)?;
     }
     snapshot.required(TOKENIZER_FILE)?;
-    for file in OPTIONAL_FILES.into_iter().chain([RECIPE_FILE]) {
+    for file in OPTIONAL_FILES.into_iter().chain([RECIPE_FILE, INDEX_FILE]) {
         snapshot.optional(file)?;
     }
-    let shards = match snapshot.optional(INDEX_FILE)? {
-        Some(index) => shard_names(&index)?,
-        None => [SINGLE_FILE.into()].into(),
-    };
-    if weights == WeightSource::Checkpoint {
-        for shard in shards {
-            snapshot.required(&shard)?;
-        }
-    }
-    let folder = snapshot.store.snapshot_folder(&snapshot.commit);
-    Ok(Source { name: id.clone(), folder: Some(folder), revision: Some(snapshot.commit), weights, extras })
+    let folder = Some(snapshot.folder());
+    Ok(Source {
+        name: id,
+        folder,
+        revision: Some(snapshot.commit.clone()),
+        weights,
+        extras,
+        hub: Some(snapshot),
+    })
 }
 
+/// The start of a safetensors file up to the end of its header, and the size of the whole.
+type Header = (Vec<u8>, u64);
+
 /// The files of one commit of a repository.
-struct Snapshot<'a> {
-    id: &'a str,
+pub struct Snapshot {
+    id: String,
     commit: String,
     store: Store,
     /// There is no client when only the cache may be used.
     client: Option<Client>,
+    /// What the hub has said of the weights that are not cached. A file that it lacks has no header.
+    headers: Mutex<HashMap<String, Option<Header>>>,
 }
 
-impl<'a> Snapshot<'a> {
+impl Snapshot {
     /// Finds the commit that a revision stands for, so that all the files come from the same one.
-    fn open(id: &'a str, revision: &str, settings: &Settings) -> Result<Self> {
+    fn open(id: &str, revision: &str, settings: &Settings) -> Result<Self> {
         let store = Store::new(&settings.cache, id);
         let cached = store.commit_of(revision)?.filter(|commit| store.file(commit, Config::FILE).is_some());
+        let at =
+            |commit, store, client| Self { id: id.into(), commit, store, client, headers: Mutex::default() };
         if settings.is_offline {
-            let commit = cached.with_context(|| not_cached(id, Config::FILE))?;
-            return Ok(Self { id, commit, store, client: None });
+            return Ok(at(cached.with_context(|| not_cached(id, Config::FILE))?, store, None));
         }
         let client = Client::new(settings, id);
-        if is_commit(revision) {
-            return Ok(Self { id, commit: revision.into(), store, client: Some(client) });
+        if is_commit(revision) && cached.is_none() {
+            return Ok(at(revision.into(), store, Some(client)));
         }
 
+        // With a copy at hand, a hub that fails is not worth waiting for.
+        let retries = if cached.is_some() { Retries::NONE } else { Retries::SOME };
         let config = client
-            .metadata(revision, Config::FILE)
+            .metadata(revision, Config::FILE, retries)
             .with_context(|| cannot_download(id, Config::FILE))
             .and_then(|found| found.with_context(|| not_on_hub(id, Config::FILE)));
         match (config, cached) {
             (Ok(config), _) => {
                 store.set_commit(revision, &config.commit).with_context(|| store.unwritable())?;
-                Ok(Self { id, commit: config.commit, store, client: Some(client) })
+                Ok(at(config.commit, store, Some(client)))
             }
             (Err(error), Some(commit)) => {
                 log::warn!("using the cached copy of {id}, which may be outdated: {error:#}");
-                Ok(Self { id, commit, store, client: None })
+                Ok(at(commit, store, None))
             }
             (Err(error), None) => Err(error),
         }
     }
 
-    fn required(&self, file: &str) -> Result<PathBuf> {
+    fn folder(&self) -> PathBuf {
+        self.store.snapshot_folder(&self.commit)
+    }
+
+    /// Maps a safetensors file if it is cached, and otherwise fetches only its header.
+    pub fn shard(&self, file: &str) -> Result<Option<Shard>> {
+        let path = self.folder().join(file);
+        let (false, Some(client)) = (path.exists(), &self.client) else { return Ok(Shard::map(&path)?) };
+        let mut headers = self.headers.lock().unwrap_or_else(PoisonError::into_inner);
+        if !headers.contains_key(file) {
+            headers.insert(
+                file.into(),
+                self.header(client, file).with_context(|| cannot_download(&self.id, file))?,
+            );
+        }
+        let header = headers[file].as_ref();
+        Ok(header.map(|(start, bytes)| Shard::describe(file.as_ref(), start, *bytes)).transpose()?)
+    }
+
+    fn header(&self, client: &Client, file: &str) -> Result<Option<Header>> {
+        let Some(metadata) = client.metadata(&self.commit, file, Retries::SOME)? else { return Ok(None) };
+        let start = |len: usize| client.start_of(&self.commit, file, len.min(metadata.bytes as usize));
+        let end = Shard::header_end(file.as_ref(), &start(Shard::PREFIX_BYTES)?)?;
+        Ok(Some((start(end)?, metadata.bytes)))
+    }
+
+    /// What to add to an error that may only mean that a file has not been downloaded yet.
+    pub fn offline_remedy(&self) -> Option<String> {
+        self.client.is_none().then(|| not_cached(&self.id, "a whole copy"))
+    }
+
+    pub fn required(&self, file: &str) -> Result<PathBuf> {
         match (self.optional(file)?, &self.client) {
             (Some(path), _) => Ok(path),
-            (None, Some(_)) => bail!(not_on_hub(self.id, file)),
-            (None, None) => bail!(not_cached(self.id, file)),
+            (None, Some(_)) => bail!(not_on_hub(&self.id, file)),
+            (None, None) => bail!(not_cached(&self.id, file)),
         }
     }
 
@@ -102,13 +143,13 @@ impl<'a> Snapshot<'a> {
             return Ok(Some(path));
         }
         match &self.client {
-            Some(client) => self.fetch(client, file).with_context(|| cannot_download(self.id, file)),
+            Some(client) => self.fetch(client, file).with_context(|| cannot_download(&self.id, file)),
             None => Ok(None),
         }
     }
 
     fn fetch(&self, client: &Client, file: &str) -> Result<Option<PathBuf>> {
-        let Some(metadata) = client.metadata(&self.commit, file)? else { return Ok(None) };
+        let Some(metadata) = client.metadata(&self.commit, file, Retries::SOME)? else { return Ok(None) };
         let unwritable = || self.store.unwritable();
         if let Some(mut blob) = self.store.start_blob(&metadata.etag).with_context(unwritable)? {
             client.download(&self.commit, file, metadata.bytes, &mut blob.file)?;

@@ -1,6 +1,7 @@
 //! The environment variables that the hub's own clients heed.
 
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
@@ -12,6 +13,9 @@ pub struct Settings {
     pub token: Option<String>,
     pub cache: PathBuf,
     pub is_offline: bool,
+    /// How long the hub may take to describe a file, and how long a download may stay silent.
+    pub metadata_timeout: Duration,
+    pub download_timeout: Duration,
 }
 
 impl Settings {
@@ -26,6 +30,9 @@ impl Settings {
             token: token(),
             cache: std::path::absolute(cache)?,
             is_offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+            metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT", 20)?,
+            // A mirror may stay silent for a long while as it fetches a large file for itself.
+            download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT", 60)?,
         })
     }
 }
@@ -54,6 +61,15 @@ fn token() -> Option<String> {
             None
         }
     }
+}
+
+fn timeout(variable: &str, default_seconds: u64) -> Result<Duration> {
+    const LONGEST: f64 = 86_400.0;
+    let Some(given) = text(variable) else { return Ok(Duration::from_secs(default_seconds)) };
+    let seconds = given.parse::<f64>().ok().filter(|&seconds| seconds > 0.0);
+    let seconds =
+        seconds.with_context(|| format!("{variable} is `{given}`; set it to a number of seconds"))?;
+    Ok(Duration::from_secs_f64(seconds.min(LONGEST)))
 }
 
 fn path(variable: &str) -> Option<PathBuf> {
