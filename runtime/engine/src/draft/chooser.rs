@@ -3,6 +3,7 @@
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::acceptance::AcceptanceModel;
+use super::load::RowLoad;
 use super::lookup::{Continuation, Cursor, Lookup};
 use super::tree::{ROOT, Tree};
 
@@ -20,6 +21,7 @@ pub struct Choice {
 pub struct Chooser {
     lookup: Option<Lookup>,
     pub(super) acceptance: AcceptanceModel,
+    pub(super) load: RowLoad,
     // These two are kept between lookups, so that a lookup does not allocate.
     recent: Vec<u32>,
     found: Vec<Continuation>,
@@ -30,18 +32,23 @@ impl Chooser {
         Self { lookup: uses_lookup.then(Lookup::default), ..Self::default() }
     }
 
+    pub fn with_load(self, load: RowLoad) -> Self {
+        Self { load, ..self }
+    }
+
     /// Takes each root and then the likeliest nodes of any tree, for as long as each raises the tokens expected
-    /// for the time: a step, `spent` steps of drafting, and `row_cost` for each further row.
+    /// for the time: a step, `spent` steps of drafting, and `row_cost` for each unit of the further rows' load.
     pub fn choose(&mut self, trees: &mut [Tree], spent: f32, row_cost: f32) -> Choice {
         for tree in trees.iter_mut() {
             tree.clear_choice();
             self.take(tree, ROOT);
         }
         let mut tokens = trees.len() as f32;
-        let mut time = 1.0 + spent + row_cost * (trees.len() - 1) as f32;
+        let mut time = 1.0 + spent + row_cost * self.load.of_rows(trees.len());
         let mut last_reach = 1.0;
-        for _ in trees.len()..MAX_TREE_ROWS {
-            let price = row_cost * tokens / time;
+        for rows in trees.len()..MAX_TREE_ROWS {
+            let next_cost = row_cost * self.load.of_next(rows);
+            let price = next_cost * tokens / time;
             let offers = trees.iter_mut().filter_map(|tree| Some((tree.best_offer()?, tree)));
             let best = offers.max_by(|((_, a), _), ((_, b), _)| a.total_cmp(b));
             let Some(((node, reach), tree)) = best.filter(|((_, reach), _)| *reach > price) else {
@@ -49,7 +56,7 @@ impl Chooser {
             };
             self.take(tree, node);
             tokens += reach;
-            time += row_cost;
+            time += next_cost;
             last_reach = reach;
         }
         // In a full step, a new node must push the least likely out.

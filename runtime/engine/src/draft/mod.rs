@@ -9,6 +9,7 @@ mod chains;
 pub mod chooser;
 mod fixed;
 mod heads;
+mod load;
 mod lookup;
 mod mtp;
 mod options;
@@ -26,6 +27,7 @@ use chooser::Chooser;
 use eitri_device::{Capacity, Clock, Device, Links};
 use eitri_ir::step::Step;
 use fixed::FixedTree;
+pub use load::RowLoad;
 pub use lookup::Cursor;
 use mtp::Mtp;
 pub use options::{DraftHead, DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH, Strategy};
@@ -82,15 +84,16 @@ impl Drafter {
             Some(mtp) if strategy.is_fixed => Some(FixedTree::new(device, mtp, strategy.limits)?),
             _ => None,
         };
+        let load = RowLoad::of(&device.artifact.manifest, device.row_cost_prior())?;
         Ok(Self {
             mtp,
             counts: DraftCounts::default(),
-            chooser: Chooser::new(strategy.uses_lookup),
+            chooser: Chooser::new(strategy.uses_lookup).with_load(load),
             limits: strategy.limits,
             fixed,
             trees: vec![],
             clock: device.clock(),
-            timer: StepTimer::new(device.row_cost_prior()),
+            timer: StepTimer::new(load.first_cost()),
             max_costs: strategy.max_costs,
             mtp_chance: 1.0,
             rounds_without_mtp: 0,
@@ -124,7 +127,7 @@ impl Drafter {
 
     /// Learns what rows cost from the time that the model took over a proposal.
     pub fn record_step(&mut self, rows: usize, time: Duration) {
-        self.timer.record_step(rows, time);
+        self.timer.record_step(self.chooser.load.of_rows(rows), time);
     }
 
     /// Learns from the tokens that one of the last proposal's rounds gave.

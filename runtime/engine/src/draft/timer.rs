@@ -28,7 +28,7 @@ impl Costs {
     }
 }
 
-/// Weighted sums over recent steps, where x is a step's further rows and y its seconds.
+/// Weighted sums over recent steps, where x is the load of a step's further rows and y its seconds.
 #[derive(Clone, Copy, Default)]
 struct Sums {
     count: f32,
@@ -38,7 +38,7 @@ struct Sums {
     xy: f32,
 }
 
-/// A step takes `seconds * (1 + row_cost * further rows)`.
+/// A step takes `seconds * (1 + row_cost * load)`.
 struct Line {
     seconds: f32,
     row_cost: f32,
@@ -88,8 +88,8 @@ impl StepTimer {
         }
     }
 
-    pub fn record_step(&mut self, rows: usize, time: Duration) {
-        let x = (rows - 1) as f32;
+    pub fn record_step(&mut self, load: f32, time: Duration) {
+        let x = load;
         let limit =
             self.line().map_or(f32::INFINITY, |line| MAX_SURPRISE * line.seconds * (1.0 + line.row_cost * x));
         let y = time.as_secs_f32().min(limit).max(1e-9);
@@ -128,8 +128,8 @@ mod tests {
     fn it_learns_the_costs_whatever_it_first_assumed() {
         for (first, row) in [(0.01, 0.3), (0.25, 0.02)] {
             let mut timer = StepTimer::new(first);
-            for rows in [1, 9, 4, 16, 2].into_iter().cycle().take(200) {
-                timer.record_step(rows, Duration::from_secs_f32(0.05 * (1.0 + row * (rows - 1) as f32)));
+            for load in [0.0, 8.0, 3.0, 15.0, 1.0].into_iter().cycle().take(200) {
+                timer.record_step(load, Duration::from_secs_f32(0.05 * (1.0 + row * load)));
                 timer.passes.record(Duration::from_millis(5));
             }
             let costs = timer.costs();
