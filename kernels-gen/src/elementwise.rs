@@ -1,6 +1,7 @@
 //! Ops whose result is made block by block, with no reduction and no state.
 
 use eitri_ir::layout::lanes::{FACTOR_BYTES, INT8_OFFSET, strip_bytes};
+use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::combine;
@@ -9,7 +10,7 @@ use eitri_ir::{Format, Op, Signature, Slice};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, gelu, gelu_by_tanh, sigmoid, silu, soft_cap};
 use crate::rounding::decode_bf16;
-use crate::routes::RouteLayout;
+use crate::routes::{Routes, route_layout};
 use crate::shapes::check_slice;
 use crate::step::StepView;
 use crate::{Checked, not_lowerable, whole_blocks};
@@ -77,7 +78,7 @@ impl Elementwise {
                 let width = signature.outputs[0].width();
                 whole_blocks("the width of an expert's result", &[width])?;
                 // It reads only the choices, whose places do not depend on the plan.
-                let routes = RouteLayout::of(&inputs[combine::ROUTES], 1)?;
+                let routes = route_layout(&inputs[combine::ROUTES], 1)?;
                 Self::Combine { routes, width, has_shared: signature.op.is_fused() }
             }
             _ => return not_lowerable(),
@@ -139,8 +140,8 @@ impl<'k> Operands<'_, 'k> {
             }
             Elementwise::Combine { routes, width, has_shared } => {
                 use combine::{GATE, RESIDUAL, RESULTS, ROUTES, SHARED};
-                let routed =
-                    routes.at(pointer(ROUTES)).combine(row, |rank| load(RESULTS, row, column + rank * width));
+                let routed = Routes::at(pointer(ROUTES), routes)
+                    .combine(row, |rank| load(RESULTS, row, column + rank * width));
                 if has_shared {
                     x(RESIDUAL) + (routed + x(SHARED) * sigmoid(only_number(GATE)))
                 } else {

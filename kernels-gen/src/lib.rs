@@ -27,7 +27,7 @@ use eitri_ir::{Signature, Type};
 pub use emit::CODE_CACHE_VARIABLE;
 pub use gpu::probe::probe_ptx;
 pub use packing::Packing;
-use routes::RouteLayout;
+use routes::route_layout;
 use shapes::{even_part, whole_blocks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -136,7 +136,7 @@ impl Target {
 
     /// The distance between rows of f32 activations, or of a `top` or `routes` value.
     pub fn row_bytes(self, ty: &Type) -> usize {
-        if let Ok(routes) = RouteLayout::of(ty, 1) {
+        if let Ok(routes) = route_layout(ty, 1) {
             return routes.row_bytes();
         }
         match self {
@@ -147,7 +147,7 @@ impl Target {
 
     /// The size of activations or such a value, in steps of up to `max_rows` rows.
     pub fn buffer_bytes(self, ty: &Type, max_rows: usize) -> usize {
-        if let Ok(routes) = RouteLayout::of(ty, max_rows) {
+        if let Ok(routes) = route_layout(ty, max_rows) {
             return routes.bytes();
         }
         match self {

@@ -1,8 +1,6 @@
-//! How a `routes` value lies in memory, on every target.
-//!
-//! Each row's choices come first. Then come the same choices sorted by expert, and a table of groups: runs of those
-//! that share an expert. A matmul takes a group as it would a tile of rows, so it reads each chosen expert once.
+//! How kernels read and write a `routes` value.
 
+use eitri_ir::layout::routes::{GROUP_BYTES, GROUP_WORDS, MAX_CHOSEN, RouteLayout};
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::matmul::X;
@@ -11,55 +9,12 @@ use eitri_ir::{Signature, Type};
 use crate::emit::{Float, Int, Integer, Operand, Ptr};
 use crate::{Checked, not_lowerable};
 
-const MAX_CHOSEN: usize = 32;
-const WORD: usize = size_of::<u32>();
-/// A group has its expert, its first sorted choice, its number of rows and a spare word.
-const GROUP_WORDS: usize = 4;
-const GROUP_BYTES: usize = GROUP_WORDS * WORD;
-
-#[derive(Clone, Copy)]
-pub struct RouteLayout {
-    pub experts: usize,
-    pub chosen: usize,
-    pub max_rows: usize,
-}
-
-impl RouteLayout {
-    pub fn of(ty: &Type, max_rows: usize) -> Checked<Self> {
-        let Type::Routes { experts, chosen } = *ty else { return not_lowerable() };
-        if chosen > MAX_CHOSEN {
-            return Err(format!("a row chooses at most {MAX_CHOSEN} experts"));
-        }
-        Ok(Self { experts, chosen, max_rows })
+pub fn route_layout(ty: &Type, max_rows: usize) -> Checked<RouteLayout> {
+    let Type::Routes { experts, chosen } = *ty else { return not_lowerable() };
+    if chosen > MAX_CHOSEN {
+        return Err(format!("a row chooses at most {MAX_CHOSEN} experts"));
     }
-
-    pub fn row_bytes(self) -> usize {
-        2 * self.chosen * WORD
-    }
-
-    /// The most groups, if one has at most `group_rows` rows.
-    pub fn max_groups(self, group_rows: usize) -> usize {
-        let choices = self.max_rows * self.chosen;
-        let further = if group_rows < self.max_rows { choices / group_rows } else { 0 };
-        choices.min(self.experts + further)
-    }
-
-    fn sorted_offset(self) -> usize {
-        self.max_rows * self.row_bytes()
-    }
-
-    /// The table starts with a record that has only the number of groups.
-    fn table_offset(self) -> usize {
-        (self.sorted_offset() + self.max_rows * self.chosen * WORD).next_multiple_of(GROUP_BYTES)
-    }
-
-    pub fn bytes(self) -> usize {
-        self.table_offset() + (1 + self.max_groups(1)) * GROUP_BYTES
-    }
-
-    pub fn at(self, base: Ptr<'_>) -> Routes<'_> {
-        Routes { layout: self, base }
-    }
+    Ok(RouteLayout { experts, chosen, max_rows })
 }
 
 /// One row's choice of one expert.
@@ -84,6 +39,10 @@ pub struct Routes<'k> {
 }
 
 impl<'k> Routes<'k> {
+    pub fn at(base: Ptr<'k>, layout: RouteLayout) -> Self {
+        Self { layout, base }
+    }
+
     /// Where the number of a chosen expert lies.
     pub fn expert(self, row: Int<'k>, rank: impl Operand<'k, Integer>) -> Ptr<'k> {
         (self.base + row * self.layout.row_bytes()).words(rank)
@@ -144,7 +103,7 @@ impl Routing {
             return Ok(None);
         }
         let operand = strips.inputs().end;
-        let layout = RouteLayout::of(&signature.inputs[operand], max_rows)?;
+        let layout = route_layout(&signature.inputs[operand], max_rows)?;
         let result_stride = signature.outputs[0].width() / layout.chosen;
         // A strip's padding would land on the next rank's result.
         let unit = if strips.swiglu { BLOCK } else { STRIP };

@@ -15,6 +15,7 @@ mod memory;
 pub mod profile;
 mod replay;
 pub mod residual;
+mod routes;
 mod sass;
 pub mod steps;
 pub mod turns;

@@ -8,14 +8,16 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use eitri_device::Cut;
-use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Span};
+use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Plan, Span};
 use eitri_ir::cost::KernelOp;
+use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
-use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, WHOLE_HEAD};
+use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, Signature, Type, WHOLE_HEAD};
 
 use crate::constants::Constants;
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy, cycles, seconds};
-use crate::replay::{Counts, Kernel, address_of};
+use crate::replay::{Counts, Kernel, Known, address_of};
+use crate::routes;
 
 /// Layers repeat, so a launch takes what the first one took that followed the same kernels. This many count, since a
 /// prefetch reaches that far.
@@ -117,7 +119,7 @@ pub struct Machine {
     pub artifact: Arc<Artifact>,
     nvdisasm: PathBuf,
     kernels: Vec<OnceLock<Kernel>>,
-    kinds: Vec<Kind>,
+    signatures: Vec<Signature>,
     /// Whether launches get the spans that they prefetch.
     pub prefetches: bool,
 }
@@ -126,8 +128,8 @@ impl Machine {
     pub fn new(artifact: Arc<Artifact>, nvdisasm: &Path) -> Result<Self> {
         let all = &artifact.manifest.kernels;
         let kernels = all.iter().map(|_| OnceLock::new()).collect();
-        let kinds = KernelOp::all(all)?.iter().map(|kernel| Kind::of(&kernel.signature.op)).collect();
-        Ok(Self { artifact, nvdisasm: nvdisasm.into(), kernels, kinds, prefetches: true })
+        let signatures = KernelOp::all(all)?.into_iter().map(|kernel| kernel.signature).collect();
+        Ok(Self { artifact, nvdisasm: nvdisasm.into(), kernels, signatures, prefetches: true })
     }
 
     pub fn without_prefetches(&self) -> Result<Self> {
@@ -186,7 +188,7 @@ impl<'a> StepReplay<'a> {
     pub fn times(&mut self, work: Work) -> Result<Times> {
         let mut times = Times::default();
         for launch in self.launches(work)? {
-            times[self.machine.kinds[launch.kernel]] += launch.seconds;
+            times[Kind::of(&self.machine.signatures[launch.kernel].op)] += launch.seconds;
             times[Kind::Gaps] += self.memory.constants.between_launches();
         }
         Ok(times)
@@ -207,7 +209,12 @@ impl<'a> StepReplay<'a> {
         let entry = self.machine.artifact.manifest.entry(name);
         let entry = entry.with_context(|| format!("the artifact has no entry point `{name}`"))?;
         let entry = if self.machine.prefetches { entry.clone() } else { entry.without_prefetches() };
-        let launches = self.launches_of(&entry, work)?;
+        let plan = entry
+            .plans
+            .iter()
+            .find(|plan| self.rows() <= plan.max_rows)
+            .context("no plan takes so many rows")?;
+        let launches = self.launches_of(&entry, plan, work)?;
         let descriptor = describe(&entry, self.step, self.sequences);
 
         if let (Work::MtpAfterWait(_), Some(weights)) =
@@ -225,7 +232,10 @@ impl<'a> StepReplay<'a> {
             let mut coming = (index..launches.len()).take(HISTORY + 1);
             let is_new = !known.contains_key(history(index));
             if coming.any(|later| !known.contains_key(history(later))) {
-                let time = self.replay(launch, most_blocks(index), &descriptor)?;
+                let routes = self.routes_of(launch, plan);
+                let mut buffers = vec![Known { arg: Arg::Descriptor, bytes: &descriptor }];
+                buffers.extend(routes.iter().map(|(arg, bytes)| Known { arg: *arg, bytes }));
+                let time = self.replay(launch, most_blocks(index), &buffers)?;
                 if is_new {
                     known.insert(history(index), time);
                 }
@@ -242,10 +252,21 @@ impl<'a> StepReplay<'a> {
             lines.map(|line| self.memory.read(line, self.now, Policy::Usual)).fold(self.now, Cycle::max);
     }
 
-    fn launches_of(&self, entry: &Entry, work: Work) -> Result<Vec<Launch>> {
-        let rows = self.sequences * self.step.rows.len();
-        let plan =
-            entry.plans.iter().find(|plan| rows <= plan.max_rows).context("no plan takes so many rows")?;
+    fn rows(&self) -> usize {
+        self.sequences * self.step.rows.len()
+    }
+
+    /// The argument through which a launch reads or writes routes, with their contents.
+    fn routes_of(&self, launch: &Launch, plan: &Plan) -> Option<(Arg, Vec<u8>)> {
+        let Signature { inputs, outputs, .. } = &self.machine.signatures[launch.kernel];
+        inputs.iter().chain(outputs).zip(&launch.args).find_map(|(ty, &arg)| {
+            let Type::Routes { experts, chosen } = *ty else { return None };
+            let layout = RouteLayout { experts, chosen, max_rows: plan.max_rows };
+            Some((arg, routes::scripted(layout, self.rows())))
+        })
+    }
+
+    fn launches_of(&self, entry: &Entry, plan: &Plan, work: Work) -> Result<Vec<Launch>> {
         Ok(match work {
             Work::Model if self.step.is_tree => [&plan.launches[..], &entry.commit].concat(),
             Work::DeferredCommit => entry.deferred_commit.clone(),
@@ -256,13 +277,13 @@ impl<'a> StepReplay<'a> {
         })
     }
 
-    fn replay(&mut self, launch: &Launch, most_blocks: usize, descriptor: &[u8]) -> Result<LaunchTime> {
+    fn replay(&mut self, launch: &Launch, most_blocks: usize, known: &[Known]) -> Result<LaunchTime> {
         let kernel = launch.kernel;
         let start = self.now + cycles(self.memory.constants.between_launches());
         let replay = self
             .machine
             .kernel(kernel)
-            .and_then(|code| code.replay(launch, most_blocks, descriptor, start, &mut self.memory));
+            .and_then(|code| code.replay(launch, most_blocks, known, start, &mut self.memory));
         let name = &self.machine.artifact.manifest.kernels[kernel].name;
         let (end, counts) = replay.with_context(|| format!("in the kernel {kernel:03} {name}"))?;
         self.now = end;

@@ -5,6 +5,7 @@
 
 pub mod fragments;
 pub mod lanes;
+pub mod routes;
 mod rows;
 pub mod slabs;
 mod strips;

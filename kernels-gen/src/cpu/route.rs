@@ -1,5 +1,6 @@
 //! The router: each row chooses its experts, and then one task groups the choices by expert.
 
+use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::number::BLOCK;
 use eitri_ir::{Extent, Signature};
 
@@ -8,13 +9,13 @@ use super::top_k::{first_where, numbered};
 use super::{Checked, Stage};
 use crate::emit::{Float, Int};
 use crate::math::{exp, reordered};
-use crate::routes::{Choice, Group, RouteLayout, Routes};
+use crate::routes::{Choice, Group, Routes, route_layout};
 
 /// The result's argument follows the logits'.
 const ROUTES: usize = 1;
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
-    let layout = RouteLayout::of(&signature.outputs[0], max_rows)?;
+    let layout = route_layout(&signature.outputs[0], max_rows)?;
     let choose = Stage::new(by_rows(Extent::Rows), move |f| f.each_row(|row| choose(f, layout, row)));
     let group = Stage::new(by_parts(1), move |f| group(f, layout));
     let scratch_bytes = layout.experts.next_multiple_of(BLOCK) * size_of::<u32>();
@@ -25,7 +26,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
 fn choose<'k>(f: &Frame<'k>, layout: RouteLayout, row: Int<'k>) {
     let k = f.k;
     let RouteLayout { experts, chosen, .. } = layout;
-    let routes = layout.at(f.pointer(ROUTES));
+    let routes = Routes::at(f.pointer(ROUTES), layout);
     let logits = f.input(0);
     let keys = f.scratch;
     let taken = k.int(32, i32::MIN.into());
@@ -57,7 +58,7 @@ fn choose<'k>(f: &Frame<'k>, layout: RouteLayout, row: Int<'k>) {
 /// A counting sort. Scratch holds each expert's count, and then the place of its next choice.
 fn group(f: &Frame, layout: RouteLayout) {
     let k = f.k;
-    let routes = layout.at(f.pointer(ROUTES));
+    let routes = Routes::at(f.pointer(ROUTES), layout);
     k.each(0..layout.experts, |expert| f.scratch.words(expert).store(k.int(32, 0)));
     count_choices(f, layout, routes, |_, _| ());
     let totals = k.fold(0..layout.experts, 1, &[k.index(0); 2], |expert, totals| {

@@ -3,16 +3,16 @@
 //! The order within a group depends on timing. No result does, since a matmul's rows do not meet.
 
 use eitri_ir::Signature;
+use eitri_ir::layout::routes::RouteLayout;
 
 use super::frame::Frame;
-use super::matmul::group_rows;
 use super::ptx::{self, WARP};
 use super::top_k::Rank;
 use super::{Bucket, Stage, Stages};
 use crate::Checked;
 use crate::emit::{Int, Ptr};
 use crate::math::exp;
-use crate::routes::{Choice, Group, RouteLayout};
+use crate::routes::{Choice, Group, Routes, route_layout};
 
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / WARP;
@@ -20,7 +20,7 @@ const WARPS: usize = THREADS / WARP;
 const ROUTES: usize = 1;
 
 pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
-    let layout = RouteLayout::of(&signature.outputs[0], bucket.max_rows)?;
+    let layout = route_layout(&signature.outputs[0], bucket.max_rows)?;
     let counter_bytes = layout.experts.next_multiple_of(WARP) * size_of::<u32>();
     // With few rows, a second launch would take longer than one block does over all of them.
     if !bucket.is_prefill() {
@@ -63,7 +63,7 @@ fn choose<'k>(f: &Frame<'k>, layout: RouteLayout, row: Int<'k>) {
     let greatest = ptx::of_lane(own.logit().as_ints(32), k.index(0)).as_floats();
     let power = is_chosen.select(exp(own.logit() - greatest), 0.0);
     let total = ptx::across(f.lane, WARP, power, |a, b| a + b);
-    let routes = layout.at(f.pointer(ROUTES));
+    let routes = Routes::at(f.pointer(ROUTES), layout);
     k.when(is_chosen, || {
         routes.expert(row, f.lane).store(own.id());
         routes.weight(row, f.lane).store(power / total);
@@ -73,7 +73,7 @@ fn choose<'k>(f: &Frame<'k>, layout: RouteLayout, row: Int<'k>) {
 
 /// A counting sort. Shared memory holds each expert's count, and then the place of its next choice.
 fn group(f: &Frame, layout: RouteLayout) {
-    let routes = layout.at(f.pointer(ROUTES));
+    let routes = Routes::at(f.pointer(ROUTES), layout);
     f.spread(layout.experts.next_multiple_of(WARP), |expert| f.shared.words(expert).store(f.k.index(0)));
     f.sync();
     count_choices(f, layout, |_, _| ());
@@ -87,7 +87,7 @@ fn group(f: &Frame, layout: RouteLayout) {
 fn count_choices<'k>(f: &Frame<'k>, layout: RouteLayout, visit: impl FnOnce(Int<'k>, Choice<'k>)) {
     f.spread(f.rows * layout.chosen, |index| {
         let choice = Choice { row: index / layout.chosen, rank: index % layout.chosen };
-        let expert = layout.at(f.pointer(ROUTES)).expert(choice.row, choice.rank).index();
+        let expert = Routes::at(f.pointer(ROUTES), layout).expert(choice.row, choice.rank).index();
         visit(ptx::count_up(f.shared.words(expert)), choice);
     });
 }
@@ -95,8 +95,8 @@ fn count_choices<'k>(f: &Frame<'k>, layout: RouteLayout, visit: impl FnOnce(Int<
 /// Each lane of one warp takes a run of experts. One with more rows than a matmul's tile gets several groups.
 fn list_groups<'k>(f: &Frame<'k>, layout: RouteLayout) {
     let k = f.k;
-    let routes = layout.at(f.pointer(ROUTES));
-    let most_rows = group_rows(f.bucket);
+    let routes = Routes::at(f.pointer(ROUTES), layout);
+    let most_rows = layout.gpu_group_rows();
     let run = layout.experts.div_ceil(WARP);
     let own = f.lane * run..(f.lane + 1) * run;
     let counter = |expert: Int<'k>| -> Ptr<'k> { f.shared.words(expert) };

@@ -153,7 +153,7 @@ impl Sm<'_> {
         (addresses, known)
     }
 
-    /// Only the step's descriptor has known contents. An address that depends on the model's numbers is taken to
+    /// Only the step's descriptor and its routes are known. An address that depends on the model's numbers is taken to
     /// hit the L2 cache.
     fn load(&mut self, issued: Issued, width: u64, memory: &mut Memory) -> Timing {
         let Issued { warp, instruction, active, now } = issued;
@@ -185,13 +185,13 @@ impl Sm<'_> {
 
         let registers = &mut self.warps[warp].registers;
         let first = addresses[issued.first_lane()];
-        if width < 4 || self.grid.descriptor_word(first).is_none() {
+        if width < 4 || self.grid.known_word(first).is_none() {
             registers.forget(instruction, active);
             return timing;
         }
         for index in 0..instruction.results.len() {
             let words = each_lane(|lane| {
-                self.grid.descriptor_word(addresses[lane].wrapping_add(4 * index as u64)).unwrap_or(0)
+                self.grid.known_word(addresses[lane].wrapping_add(4 * index as u64)).unwrap_or(0)
             });
             registers.set(instruction, index, &words, active, known);
         }

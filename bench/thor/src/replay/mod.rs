@@ -1,6 +1,6 @@
 //! Replays one launch's machine code on 20 SMs, cycle by cycle and on one timeline with the memory.
 //!
-//! It computes only what follows from the step's descriptor: addresses, loop counts and barriers. The model's
+//! It computes only what follows from the step's descriptor and its routes: addresses, loop counts and barriers. The model's
 //! numbers stay unknown, which makes it a hundred times faster than a simulation, and needs no weights.
 
 mod access;
@@ -47,6 +47,12 @@ pub struct Kernel {
     threads: usize,
     shared_bytes: usize,
     blocks: usize,
+}
+
+/// A buffer whose contents a replay can read.
+pub struct Known<'a> {
+    pub arg: Arg,
+    pub bytes: &'a [u8],
 }
 
 /// What a launch did, on all SMs together.
@@ -104,13 +110,13 @@ impl Kernel {
         &self,
         launch: &Launch,
         most_blocks: usize,
-        descriptor: &[u8],
+        known: &[Known],
         start: Cycle,
         memory: &mut Memory,
     ) -> Result<(Cycle, Counts)> {
         let arguments = launch.parameters().map(address_of).collect();
         let blocks = self.blocks.min(most_blocks);
-        let grid = Grid { kernel: self, blocks, arguments, descriptor };
+        let grid = Grid { kernel: self, blocks, arguments, known };
         let earlier_bytes = memory.moved_bytes;
         let mut sms: Vec<Sm> = (0..SMS).map(|sm| Sm::new(&grid, (sm..blocks).step_by(SMS), start)).collect();
         while let Some(now) = sms.iter().map(Sm::next_time).min().filter(|&time| time != NEVER) {
@@ -152,7 +158,7 @@ struct Grid<'a> {
     kernel: &'a Kernel,
     blocks: usize,
     arguments: Vec<u64>,
-    descriptor: &'a [u8],
+    known: &'a [Known<'a>],
 }
 
 impl Grid<'_> {
@@ -166,8 +172,10 @@ impl Grid<'_> {
         }
     }
 
-    fn descriptor_word(&self, address: u64) -> Option<u32> {
-        let offset = address.checked_sub(DESCRIPTOR << REGION_BITS)? as usize;
-        self.descriptor.get(offset..)?.first_chunk().map(|&bytes| u32::from_le_bytes(bytes))
+    fn known_word(&self, address: u64) -> Option<u32> {
+        self.known.iter().find_map(|&Known { arg, bytes }| {
+            let offset = address.checked_sub(address_of(arg))? as usize;
+            bytes.get(offset..)?.first_chunk().map(|&bytes| u32::from_le_bytes(bytes))
+        })
     }
 }

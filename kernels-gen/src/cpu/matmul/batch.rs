@@ -10,7 +10,7 @@ use eitri_ir::operands::matmul::{WEIGHTS, X};
 
 use crate::cpu::frame::{Frame, by_parts};
 use crate::emit::{Int, Ptr};
-use crate::routes::{Choice, Routing};
+use crate::routes::{Choice, Routes, Routing};
 
 const TILE_ROWS: usize = 128;
 /// A task gets at least this many bytes of weights, so that taking it costs little beside doing it.
@@ -53,7 +53,7 @@ impl Tasks {
             let own = first..(first + self.strips_per_task()).min(count);
             return f.k.each(own, |strip| body(&batch, strip, start(strip)));
         };
-        let routes = routing.layout.at(f.pointer(routing.operand));
+        let routes = Routes::at(f.pointer(routing.operand), routing.layout);
         let all = routes.group_count().index() * count;
         let tasks = self.grid(Extent::Rows).tasks_per_tile;
         f.k.each(all * f.part / tasks..all * (f.part + 1) / tasks, |index| {
@@ -75,7 +75,7 @@ pub struct Batch<'f, 'k> {
 
 impl<'k> Batch<'_, 'k> {
     fn choice(&self, routing: Routing, member: Int<'k>) -> Choice<'k> {
-        routing.layout.at(self.f.pointer(routing.operand)).sorted(member)
+        Routes::at(self.f.pointer(routing.operand), routing.layout).sorted(member)
     }
 
     /// Where the inputs of `count` members start.

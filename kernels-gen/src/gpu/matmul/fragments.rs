@@ -13,13 +13,13 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Extent, Format, Type};
 use half::bf16;
 
-use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, group_rows, staged};
+use super::{Finish, STAGED_ROW_BYTES, WEIGHTS, X, staged};
 use crate::emit::{Float, Int, Ptr};
 use crate::gpu::frame::Frame;
 use crate::gpu::pipeline::Pipeline;
 use crate::gpu::ptx::{self, Half, Tile, WARP};
 use crate::gpu::{Bucket, Stage};
-use crate::routes::{Choice, Routing};
+use crate::routes::{Choice, Routes, Routing};
 
 const WARPS: usize = 8;
 const FEW_ROW_PARTS: usize = 4;
@@ -39,9 +39,9 @@ pub fn stage(finish: Finish, routing: Option<Routing>, x: &Type, bucket: Bucket)
     let max_rows = bucket.rows(x.extent());
     let parts = if max_rows > MAX_TREE_ROWS { 1 } else { FEW_ROW_PARTS };
     let mut tiling = Tiling { finish, routing, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
-    if routing.is_some() {
+    if let Some(routing) = routing {
         tiling.parts = parts.min(EXPERT_PARTS);
-        tiling.rows = group_rows(bucket);
+        tiling.rows = routing.layout.gpu_group_rows();
     }
     while routing.is_none() && tiling.pipeline().bytes() > bucket.gpu.shared_bytes {
         tiling.rows /= 2;
@@ -127,7 +127,7 @@ impl Tiling {
                 });
             });
         };
-        let routes = routing.layout.at(f.pointer(routing.operand));
+        let routes = Routes::at(f.pointer(routing.operand), routing.layout);
         let matrix_bytes = WeightLayout::Fragments(self.finish.strips.clone()).bytes();
         f.each_task(routes.group_count().index() * self.column_tiles(), |task| {
             let group = routes.group(task / self.column_tiles());

@@ -11,7 +11,6 @@ use eitri_ir::gpu::{GpuSpec, MatmulKind};
 use eitri_ir::layout::fragments::DEPTH;
 use eitri_ir::layout::{STRIP, Strips, WeightLayout};
 use eitri_ir::operands::matmul::{RESIDUAL, WEIGHTS, X};
-use eitri_ir::step::MAX_TREE_ROWS;
 use eitri_ir::{Epilogue, Format, Matmul, Signature};
 
 use super::activations::{Floats, Rows};
@@ -24,11 +23,6 @@ use crate::{Checked, epilogue, not_lowerable};
 
 /// A strip's sums are transposed in shared memory, in rows that start in different banks.
 const STAGED_ROW_BYTES: usize = (STRIP + 4) * size_of::<f32>();
-
-/// An expert takes at most this many rows at a time.
-pub fn group_rows(bucket: Bucket) -> usize {
-    bucket.max_rows.min(MAX_TREE_ROWS)
-}
 
 /// tcgen05 multiplies operands of one format. Other weights are decoded in registers to meet bf16. So are experts:
 /// their rows must be gathered, which a bulk copy cannot do, and are too few to keep tcgen05 busy.
