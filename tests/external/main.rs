@@ -5,6 +5,7 @@
 
 mod aarch64;
 mod agents;
+mod layouts;
 mod mlperf;
 mod qwen36;
 mod smollm2;
@@ -29,7 +30,8 @@ fn main() {
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates", qwen36_files, qwen36::templates_render_as_transformers_renders_them),
-        trial("qwen36_layouts", qwen36_files, qwen36::the_published_layouts_load_and_plan),
+        trial("qwen36_layouts_27b", qwen36_files, layouts::the_27b_loads_and_plans),
+        trial("qwen36_layouts_35b", qwen36_files, layouts::the_35b_loads_and_plans),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
         trial("mlperf_trees", dataset, mlperf::the_mlperf_tree_beats_a_chain),
         trial("mlperf_deferred_head", dataset, mlperf::the_deferred_head_drafts_as_well_as_the_full_one),

@@ -71,6 +71,8 @@ macro_rules! tests {
 /// The longest come first.
 const TESTS: &[Test] = tests! {
     traffic::a_verify_step_of_the_27b_is_near_the_floor on &[THOR],
+    traffic::one_row_of_the_35b_is_near_the_floor on BOTH,
+    traffic::an_expert_is_read_once_however_many_rows_chose_it on &[THOR],
     kernels::with_the_27b_mixers_and_mlp on BOTH,
     kernels::with_the_27b_hidden_size on LOOSE,
     exactness::a_tree_gives_the_logits_of_plain_decoding on LOOSE,

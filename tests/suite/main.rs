@@ -36,6 +36,7 @@ mod protocols;
 mod published;
 mod quality;
 mod qwen27b;
+mod qwen35b;
 mod requests;
 mod resaved;
 mod reuse;

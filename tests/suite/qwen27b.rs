@@ -18,14 +18,18 @@ pub static THOR: LazyLock<Arc<Artifact>> =
     LazyLock::new(|| Arc::new(Artifact::open(&compile("--target thor")).unwrap()));
 
 fn compile(flags: &str) -> TempPath {
+    compile_built_in("qwen3.6-27b", flags)
+}
+
+pub fn compile_built_in(model: &str, flags: &str) -> TempPath {
     let path = NamedTempFile::new().unwrap().into_temp_path();
     let mut command = eitri();
-    command.env("PTXAS", installed("ptxas")).args(["compile", "qwen3.6-27b", "--no-weights"]);
+    command.env("PTXAS", installed("ptxas")).args(["compile", model, "--no-weights"]);
     succeed(command.args(flags.split(' ')).arg("-o").arg(&path));
     path
 }
 
-fn assert_no_spills(artifact: &Artifact, architectures: &[&str]) {
+pub fn assert_no_spills(artifact: &Artifact, architectures: &[&str]) {
     for Kernel { name, cubins, ir, .. } in &artifact.manifest.kernels {
         assert_eq!(cubins.iter().map(|cubin| &cubin.architecture).collect::<Vec<_>>(), architectures);
         assert!(
