@@ -41,7 +41,9 @@ pub fn execute(
     match op {
         Arithmetic::LoadConstant => load_constants(registers, instruction, active, grid),
         Arithmetic::SpreadToPredicates => spread_to_predicates(registers, instruction, active, known),
-        Arithmetic::GatherPredicates => gather_predicates(registers, instruction, active, known),
+        Arithmetic::GatherPredicates { first } => {
+            gather_predicates(registers, instruction, first, active, known)
+        }
         Arithmetic::Succeed => {
             registers.forget(instruction, active);
             registers.set_predicate(instruction.result_predicates[0], Truth::ALWAYS, active);
@@ -192,7 +194,7 @@ fn evaluate(
         ToFloat => Value::Word(a.map(|word| rounded_up(word).to_bits())),
         Reciprocal => Value::Word(a.map(|word| f32::from_bits(word).recip().to_bits())),
         ToInteger => Value::Word(a.map(|word| f32::from_bits(word) as u32)),
-        LoadConstant | SpreadToPredicates | GatherPredicates | Succeed => {
+        LoadConstant | SpreadToPredicates | GatherPredicates { .. } | Succeed => {
             unreachable!("`execute` does these itself")
         }
     }
@@ -246,10 +248,16 @@ fn spread_to_predicates(registers: &mut Registers, instruction: &Instruction, ac
 }
 
 /// The chosen bits of the first operand are replaced.
-fn gather_predicates(registers: &mut Registers, instruction: &Instruction, active: Mask, mut known: Mask) {
+fn gather_predicates(
+    registers: &mut Registers,
+    instruction: &Instruction,
+    first: usize,
+    active: Mask,
+    mut known: Mask,
+) {
     let [mut words, chosen] = [0, 1].map(|index| registers.get(instruction.sources[index]));
     for index in (0..TRUE_PREDICATE).filter(|index| chosen[0] >> index & 1 == 1) {
-        let truth = registers.truth(Predicate { index, is_negated: false });
+        let truth = registers.truth(Predicate { index: first + index, is_negated: false });
         words = each_lane(|lane| words[lane] & !(1 << index) | (truth.holds >> lane & 1) << index);
         known &= truth.known;
     }

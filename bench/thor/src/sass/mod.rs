@@ -142,7 +142,10 @@ pub enum Arithmetic {
     ReverseBits,
     HighestBit,
     SpreadToPredicates,
-    GatherPredicates,
+    /// It reads the predicates from this one on.
+    GatherPredicates {
+        first: usize,
+    },
     Ballot {
         needs_all: bool,
     },

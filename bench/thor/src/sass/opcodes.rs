@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Arithmetic, Async, Flow, Memory, Op, Pipe, Special};
+use super::{Arithmetic, Async, FIRST_UNIFORM_PREDICATE, Flow, Memory, Op, Pipe, Special};
 
 /// An opcode with its modifiers, such as `IMAD.WIDE.U32`.
 #[derive(Clone, Copy)]
@@ -127,7 +127,8 @@ impl Opcode<'_> {
             "BREV" => ReverseBits,
             "FLO" if !self.has("SH") => HighestBit,
             "R2P" => SpreadToPredicates,
-            "P2R" if self.0 == "P2R" => GatherPredicates,
+            "P2R" if self.0 == "P2R" => GatherPredicates { first: 0 },
+            "P2UR" if self.0 == "UP2UR" => GatherPredicates { first: FIRST_UNIFORM_PREDICATE },
             "VOTE" | "VOTEU" if self.has("ANY") || self.has("ALL") => Ballot { needs_all: self.has("ALL") },
             "ELECT" => Elect,
             "TCATOMSWS" if self.has("FIND_AND_SET") => Succeed,
