@@ -8,7 +8,8 @@ use eitri_engine::draft::chooser::Chooser;
 use eitri_engine::draft::tree::{Limits, Tree};
 use eitri_ir::artifact::Artifact;
 use eitri_ir::{Function, Module};
-use eitri_tests::binaries::installed;
+use eitri_tests::binaries::{compile_using, installed};
+use eitri_tests::tensors::block_fp8_moe;
 use thor_model::constants::FITTED;
 use thor_model::profile::tree;
 use thor_model::steps::{Machine, StepReplay, Work};
@@ -28,6 +29,14 @@ fn open(flags: &str) -> Artifact {
 fn ptxas_assembles_every_kernel_without_spills() {
     assert_no_spills(&THOR, &["sm_110a"]);
     assert_no_spills(&open("--target sm80"), &["sm_87", "sm_90", "sm_121"]);
+}
+
+#[test]
+fn experts_in_eight_and_sixteen_bits_do_not_spill_either() {
+    let [blocks, _] = block_fp8_moe();
+    let (artifact, _) = compile_using(&installed("ptxas"), blocks.path(), "--target thor");
+    assert_no_spills(&Artifact::open(&artifact).unwrap(), &["sm_110a"]);
+    assert_no_spills(&open("--target thor --weights bf16"), &["sm_110a"]);
 }
 
 #[test]

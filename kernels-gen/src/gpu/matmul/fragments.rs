@@ -23,8 +23,6 @@ use crate::routes::{Choice, Routes, Routing};
 
 const WARPS: usize = 8;
 const FEW_ROW_PARTS: usize = 4;
-/// Even one row brings several experts, so fewer warps need share a strip.
-const EXPERT_PARTS: usize = 2;
 /// One `mma` takes this many rows, and a lane holds as many of their sums.
 const GROUP_ROWS: usize = 8;
 const GROUP_SUMS: usize = STRIP * GROUP_ROWS / WARP;
@@ -40,7 +38,8 @@ pub fn stage(finish: Finish, routing: Option<Routing>, x: &Type, bucket: Bucket)
     let parts = if max_rows > MAX_TREE_ROWS { 1 } else { FEW_ROW_PARTS };
     let mut tiling = Tiling { finish, routing, extent: x.extent(), parts, rows: max_rows.min(MAX_TREE_ROWS) };
     if let Some(routing) = routing {
-        tiling.parts = parts.min(EXPERT_PARTS);
+        // Even one row brings enough experts to keep memory busy.
+        tiling.parts = 1;
         tiling.rows = routing.layout.gpu_group_rows();
     }
     while routing.is_none() && tiling.pipeline().bytes() > bucket.gpu.shared_bytes {
@@ -50,7 +49,10 @@ pub fn stage(finish: Finish, routing: Option<Routing>, x: &Type, bucket: Bucket)
     let row_tiles =
         routing.map_or(max_rows.div_ceil(tiling.rows), |routing| routing.layout.max_groups(tiling.rows));
     let max_tiles = tiling.column_tiles() * row_tiles;
-    let stage = Stage::new(max_tiles, WARPS * WARP, move |f| tiling.run(f));
+    // Where a second block fits, it covers the start and the end of the first one's tasks.
+    let resident_blocks = if shared_bytes <= PIPELINE_BYTES { 2 } else { 1 };
+    let stage =
+        Stage::new(max_tiles, WARPS * WARP, move |f| tiling.run(f)).with_resident_blocks(resident_blocks);
     stage.with_shared(shared_bytes).on_tensor_cores(bucket.gpu.rates.mma_sync_teraflops)
 }
 
