@@ -46,7 +46,8 @@ pub fn run(device: &Device, options: Options, out: &mut dyn Write) -> Result<Rep
             launched.filter(|kernel| served.contains(kernel) && !report.has(*kernel)).collect();
         let names: Vec<String> =
             new.iter().map(|&kernel| format!("{kernel:03} {}", kernels[kernel].kernel.name)).collect();
-        log::info!("check {} of {}: {}", index + 1, manifest.checks.len(), names.join(", "));
+        let subject = if names.is_empty() { "kernels from above".into() } else { names.join(", ") };
+        log::info!("check {} of {}: {subject}", index + 1, manifest.checks.len());
 
         let rows: Vec<Row> = match (verify::run(device, check, options), device.failure()) {
             (Ok(findings), _) => findings.iter().map(|finding| Row::of(device, &kernels, finding)).collect(),

@@ -299,7 +299,7 @@ impl Program {
         self.executor.watch(is_watched);
     }
 
-    /// Runs only the launches of a chain that come before the first that `is_end` accepts. It has no results.
+    /// Runs only the launches of a step that come before the first that `is_end` accepts. It has no results.
     pub(crate) fn run_until(
         &mut self,
         part: Part,

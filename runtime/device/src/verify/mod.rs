@@ -12,7 +12,6 @@ pub use compare::Difference;
 use eitri_ir::artifact::{Check, Launch, StateLayout};
 use eitri_ir::cost::{KernelOp, StepSize};
 use eitri_ir::interp::Interpreter;
-use eitri_ir::step::Step;
 use eitri_ir::tensor::RandomWeights;
 use eitri_ir::{Function, Module, Op, Type};
 use player::{Player, Results, have_same_bits};
@@ -59,7 +58,7 @@ pub struct Finding {
 struct Record<'a> {
     results: Results,
     /// The launches whose work shows in the results, each with the step that it ran for.
-    launches: Vec<(&'a Step, Launch)>,
+    launches: Vec<(&'a Share, Launch)>,
     difference: Difference,
     is_inexact: bool,
     varies: bool,
@@ -96,7 +95,8 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
 
     let mut findings: BTreeMap<usize, Finding> = BTreeMap::new();
     for record in &records {
-        for (step, launch) in &record.launches {
+        for (share, launch) in &record.launches {
+            let step = &share.step;
             let kernel = launch.kernel;
             let is_first = !findings.contains_key(&kernel);
             let finding = findings.entry(kernel).or_insert(Finding {
@@ -113,7 +113,7 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
             finding.is_inexact |= record.is_inexact;
             finding.varies |= record.varies;
             if is_first && options.takes_times {
-                finding.time = Some(player.time(step, launch)?);
+                finding.time = Some(player.time(share, launch)?);
             }
         }
     }
@@ -155,11 +155,11 @@ fn compare_with_interpreter<'a>(
         }
         let step = &shares[0].step;
         let mut launches: Vec<_> =
-            player.program.plan().launches.iter().map(|launch| (step, launch.clone())).collect();
+            player.program.plan().launches.iter().map(|launch| (&shares[0], launch.clone())).collect();
         if let Some(tree) = unproven_commit {
             let deferred = check.entry.deferred_commit.iter().filter(|_| tree.settles);
             launches
-                .extend(check.entry.commit.iter().chain(deferred).map(|launch| (&tree.step, launch.clone())));
+                .extend(check.entry.commit.iter().chain(deferred).map(|launch| (tree, launch.clone())));
         }
         unproven_commit = step.is_tree.then_some(&shares[0]);
         records.push(Record {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use eitri_ir::artifact::{Check, Launch};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::interp::Rows;
-use eitri_ir::step::{PAGE_TOKENS, Step};
+use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::tensor::RandomWeights;
 use memmap2::MmapMut;
 
@@ -91,8 +91,13 @@ impl Player {
         Ok(is_alike)
     }
 
-    pub fn time(&mut self, step: &Step, launch: &Launch) -> Result<Duration> {
-        self.program.time(sequence(&self.pages, MAIN), step, launch)
+    /// The launches before it run first, since a kernel that follows routes cannot take whatever memory holds.
+    pub fn time(&mut self, share: &Share, launch: &Launch) -> Result<Duration> {
+        let part = Part { sequence: sequence(&self.pages, MAIN), step: &share.step };
+        let inputs: Vec<Vec<f32>> = share.inputs.iter().map(|rows| rows.concat()).collect();
+        let inputs: Vec<&[f32]> = inputs.iter().map(Vec::as_slice).collect();
+        self.program.run_until(part, &inputs, |next| next == launch)?;
+        self.program.time(part.sequence, &share.step, launch)
     }
 }
 
