@@ -111,6 +111,16 @@ fn a_version_3_artifact_still_defers_its_head_and_its_commits() {
 }
 
 #[test]
+fn a_version_4_artifact_still_routes_rows_to_its_experts() {
+    let path = fixtures::path("formats/v4.eitri");
+    assert_eq!(Artifact::open(&path).unwrap().format_version(), 4);
+    let (checks, _) = succeed(runner().arg("verify").arg(&path));
+    assert!(checks.contains("expert-swiglu") && checks.contains("kernels match the interpreter"), "{checks}");
+    let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
+    forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);
+}
+
+#[test]
 fn a_version_1_disk_cache_still_resumes() {
     let artifact = fixtures::path("formats/v1.eitri");
     let folder = fixtures::copy_of("formats/v1-cache");
