@@ -1,7 +1,7 @@
 """Write a checkpoint with the first layers of Qwen3.6-35B-A3B's dimensions, and random weights.
 
 It takes the tokenizer of the hybrid that make_hybrid.py wrote, and holds one layer in memory at a time.
-Usage: make_moe.py HYBRID_DIR OUT_DIR LAYERS
+Usage: make_experts.py HYBRID_DIR OUT_DIR LAYERS
 """
 
 import json

@@ -42,7 +42,7 @@ fi
 
 models=(smol360 hybrid)
 if [[ -n ${MOE_LAYERS:-} ]]; then
-  [[ -f moe/model.safetensors.index.json ]] || python "$here/make_moe.py" hybrid moe "$MOE_LAYERS"
+  [[ -f moe/model.safetensors.index.json ]] || python "$here/make_experts.py" hybrid moe "$MOE_LAYERS"
   models+=(moe)
 fi
 

@@ -158,8 +158,7 @@ fn compare_with_interpreter<'a>(
             player.program.plan().launches.iter().map(|launch| (&shares[0], launch.clone())).collect();
         if let Some(tree) = unproven_commit {
             let deferred = check.entry.deferred_commit.iter().filter(|_| tree.settles);
-            launches
-                .extend(check.entry.commit.iter().chain(deferred).map(|launch| (tree, launch.clone())));
+            launches.extend(check.entry.commit.iter().chain(deferred).map(|launch| (tree, launch.clone())));
         }
         unproven_commit = step.is_tree.then_some(&shares[0]);
         records.push(Record {
