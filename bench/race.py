@@ -133,6 +133,7 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--turns", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--head", help="the format of Eitri's LM head, if not the default")
     args = parser.parse_args()
 
     threads = str(os.cpu_count())
@@ -144,7 +145,8 @@ def main() -> None:
         ours = peers[0]
         if args.eitri:
             artifact = stack.enter_context(tempfile.TemporaryDirectory()) + "/race.eitri"
-            subprocess.run([args.eitri, "compile", str(HOME / args.model), "--target", "cpu", "-o", artifact],
+            head = ["--head", args.head] if args.head else []
+            subprocess.run([args.eitri, "compile", str(HOME / args.model), "--target", "cpu", *head, "-o", artifact],
                            check=True, stdout=subprocess.DEVNULL)
             ours = [args.eitri, "serve", artifact, "--threads", threads, "--context", context,
                     "--draft", "off", "--reasoning", "off"]
