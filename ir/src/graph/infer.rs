@@ -7,7 +7,8 @@ use crate::number::BLOCK;
 
 macro_rules! require {
     ($condition:expr, $($message:tt)*) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             return Err(format!($($message)*));
         }
     };
