@@ -68,9 +68,15 @@ pub(crate) fn dry_run(source: &Source, options: Options) -> Result<Outcome> {
     run(source, options, Goal::Plan)
 }
 
-/// Weights are downloaded only once a dry run has passed.
-pub(crate) fn download(source: &Source, options: Options) -> Result<()> {
-    source.download_weights(|| run(source, options, Goal::QuietPlan).map(drop))
+/// Downloads any weights that are not on this machine yet, once a dry run has passed. It says whether there were any.
+pub(crate) fn download(source: &Source, options: Options) -> Result<bool> {
+    let absent = source.absent_weights()?;
+    if absent.is_empty() {
+        return Ok(false);
+    }
+    run(source, options, Goal::QuietPlan)?;
+    source.download(&absent)?;
+    Ok(true)
 }
 
 fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {

@@ -143,10 +143,11 @@ impl Choices {
         })
     }
 
-    /// Headers cannot tell whether a saved LM head is a copy of the embedding, so the choice is made again.
+    /// Headers cannot tell whether a saved LM head is a copy of the embedding, so a download makes it choose again.
     pub fn download_and_choose(&self, source: &Source) -> Result<Options> {
-        download(source, self.options(source)?)?;
-        self.options(source)
+        let options = self.options(source)?;
+        let has_downloaded = download(source, options)?;
+        if has_downloaded { self.options(source) } else { Ok(options) }
     }
 
     /// A flag that was not given follows the checkpoint. A model without a checkpoint takes MLPerf's recipe.

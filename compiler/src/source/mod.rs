@@ -107,15 +107,20 @@ impl Source {
         }
     }
 
-    /// Downloads any weights that are not on this machine yet, unless `check` refuses them first.
-    pub(crate) fn download_weights(&self, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some(hub) = &self.hub else { return Ok(()) };
-        let checkpoint = self.checkpoint()?;
-        let absent = checkpoint.as_ref().map(Checkpoint::absent_files).unwrap_or_default();
-        if !absent.is_empty() {
-            check()?;
+    /// The files of weights that are still only on the hub.
+    pub(crate) fn absent_weights(&self) -> Result<Vec<String>> {
+        if self.hub.is_none() {
+            return Ok(vec![]);
         }
-        absent.into_iter().try_for_each(|file| hub.required(file).map(drop))
+        Ok(self.checkpoint()?.map(|checkpoint| checkpoint.absent_files()).unwrap_or_default())
+    }
+
+    pub(crate) fn download(&self, files: &[String]) -> Result<()> {
+        let Some(hub) = &self.hub else { return Ok(()) };
+        for file in files {
+            hub.required(file)?;
+        }
+        Ok(())
     }
 
     fn config(&self) -> Result<Config> {

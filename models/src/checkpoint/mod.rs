@@ -48,8 +48,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The files of which only the headers are at hand.
-    pub fn absent_files(&self) -> Vec<&str> {
-        self.shards.iter().filter(|(_, shard)| shard.file.is_none()).map(|(name, _)| name.as_str()).collect()
+    pub fn absent_files(&self) -> Vec<String> {
+        self.shards.iter().filter(|(_, shard)| shard.file.is_none()).map(|(name, _)| name.clone()).collect()
     }
 
     /// Whether the tensor is stored, under its own name or as a quantized weight. A mere copy of the embedding is not.
@@ -78,7 +78,8 @@ impl Checkpoint {
             {
                 continue;
             }
-            if serves("weight") || stacks.contains(&format!("{module}.down_proj")) {
+            let is_beside_stacks = stacks.contains(&format!("{module}.down_proj"));
+            if serves("weight") || is_beside_stacks {
                 let problem = "is in the checkpoint, but the model's definition does not apply it; use a checkpoint without it, or --graph";
                 return Err(fault(&stored.name, problem.into()));
             }
@@ -128,19 +129,22 @@ impl Checkpoint {
 
     /// What a module has in place of its weight tells more than that the weight is missing.
     fn absence(&self, name: &str) -> WeightError {
-        let stand_in = name.strip_suffix("weight").and_then(|module| {
-            let inside = self.tensors.range(bare(module).to_string()..);
-            let mut inside = inside.take_while(|(other, _)| other.starts_with(bare(module)));
-            inside.find(|(other, _)| other.ends_with(".qweight") || other.contains(".base_layer."))
-        });
-        let cause = match stand_in {
-            Some((_, other)) if other.name.ends_with(".qweight") => {
-                format!(", which has `{}` as GPTQ and AWQ do; use a checkpoint of {SUPPORTED}", other.name)
+        let absent = |cause: String| fault(name, format!("is not in the checkpoint{cause}"));
+        if let Some(module) = name.strip_suffix("weight").map(bare) {
+            let later = self.tensors.range(module.to_string()..);
+            for (_, other) in later.take_while(|(other, _)| other.starts_with(module)) {
+                let other = &other.name;
+                if other.ends_with(".qweight") {
+                    return absent(format!(
+                        ", which has `{other}` as GPTQ and AWQ do; use a checkpoint of {SUPPORTED}"
+                    ));
+                }
+                if other.contains(".base_layer.") {
+                    return absent(format!(", which has `{other}`; merge the adapter into the weights"));
+                }
             }
-            Some((_, other)) => format!(", which has `{}`; merge the adapter into the weights", other.name),
-            None => format!("; {SAME_REVISION}"),
-        };
-        fault(name, format!("is not in the checkpoint{cause}"))
+        }
+        absent(format!("; {SAME_REVISION}"))
     }
 
     fn dense(&self, name: &str, shape: &[usize]) -> Result<SourceTensor<'_>, WeightError> {

@@ -51,8 +51,12 @@ pub fn open(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> R
     })
 }
 
-/// The start of a safetensors file up to the end of its header, and the size of the whole.
-type Header = (Vec<u8>, u64);
+/// What the hub says of a safetensors file without sending its tensors.
+struct Header {
+    /// The file up to the end of its header.
+    start: Vec<u8>,
+    file_bytes: u64,
+}
 
 /// The files of one commit of a repository.
 pub struct Snapshot {
@@ -76,6 +80,7 @@ impl Snapshot {
             return Ok(at(cached.with_context(|| not_cached(id, Config::FILE))?, store, None));
         }
         let client = Client::new(settings, id);
+        // A cached commit is still looked up, to learn whether the hub can be asked for files that the copy lacks.
         if is_commit(revision) && cached.is_none() {
             return Ok(at(revision.into(), store, Some(client)));
         }
@@ -106,23 +111,24 @@ impl Snapshot {
     /// Maps a safetensors file if it is cached, and otherwise fetches only its header.
     pub fn shard(&self, file: &str) -> Result<Option<Shard>> {
         let path = self.folder().join(file);
-        let (false, Some(client)) = (path.exists(), &self.client) else { return Ok(Shard::map(&path)?) };
+        let client = match &self.client {
+            Some(client) if !path.exists() => client,
+            _ => return Ok(Shard::map(&path)?),
+        };
         let mut headers = self.headers.lock().unwrap_or_else(PoisonError::into_inner);
         if !headers.contains_key(file) {
-            headers.insert(
-                file.into(),
-                self.header(client, file).with_context(|| cannot_download(&self.id, file))?,
-            );
+            let header = self.header(client, file).with_context(|| cannot_download(&self.id, file))?;
+            headers.insert(file.into(), header);
         }
-        let header = headers[file].as_ref();
-        Ok(header.map(|(start, bytes)| Shard::describe(file.as_ref(), start, *bytes)).transpose()?)
+        let Some(header) = &headers[file] else { return Ok(None) };
+        Ok(Some(Shard::describe(file.as_ref(), &header.start, header.file_bytes)?))
     }
 
     fn header(&self, client: &Client, file: &str) -> Result<Option<Header>> {
         let Some(metadata) = client.metadata(&self.commit, file, Retries::SOME)? else { return Ok(None) };
         let start = |len: usize| client.start_of(&self.commit, file, len.min(metadata.bytes as usize));
         let end = Shard::header_end(file.as_ref(), &start(Shard::PREFIX_BYTES)?)?;
-        Ok(Some((start(end)?, metadata.bytes)))
+        Ok(Some(Header { start: start(end)?, file_bytes: metadata.bytes }))
     }
 
     /// What to add to an error that may only mean that a file has not been downloaded yet.
