@@ -45,7 +45,8 @@ pub struct Definition {
     pub max_context: usize,
 }
 
-/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: whether an LM head and an MTP layer were saved.
+/// Builds the model that `config` describes. `has_tensor` settles what configs leave open: whether an LM head
+/// and an MTP layer were saved.
 pub fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
     match config.family()? {
         family::Family::Qwen3_5 => qwen3_5::define(config, has_tensor),

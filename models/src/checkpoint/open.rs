@@ -18,6 +18,9 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 const MTP_FILES: [&str; 4] =
     ["model_mtp.safetensors", "model-mtp.safetensors", "mtp.safetensors", "model_extra_tensors.safetensors"];
 
+/// Every name starts with this root.
+const EVERY_TENSOR: &str = "";
+
 /// Each tensor's file.
 #[derive(Default, Deserialize)]
 struct Index {
@@ -70,32 +73,24 @@ impl Checkpoint {
         };
         let index_path = folder.join(INDEX_FILE);
         let index = if index_path.exists() { Index::read(&index_path)? } else { Index::default() };
-        let indexed = index.files("");
-        let prefers_index = indexed.contains(SINGLE_FILE)
-            || config.optional::<String>("transformers_weights")?.is_some_and(|file| file == INDEX_FILE);
+        let indexed = index.files(EVERY_TENSOR);
 
         // Saving one file leaves an earlier index behind, so the file wins over an index that does not name it.
-        match if prefers_index { None } else { find(SINGLE_FILE)? } {
-            Some(shard) => checkpoint.add(folder, SINGLE_FILE, shard, "")?,
-            None if indexed.is_empty() => return Err(no_weights(folder).into()),
-            None => {
-                for file in indexed {
-                    let shard = find(file)?.ok_or_else(|| missing_shard(&index_path, file))?;
-                    checkpoint.add(folder, file, shard, "")?;
-                }
+        let prefers_index = indexed.contains(SINGLE_FILE)
+            || config.optional::<String>("transformers_weights")?.is_some_and(|file| file == INDEX_FILE);
+        if !prefers_index && let Some(shard) = find(SINGLE_FILE)? {
+            checkpoint.add(folder, SINGLE_FILE, shard, EVERY_TENSOR)?;
+        } else if indexed.is_empty() {
+            return Err(no_weights(folder).into());
+        } else {
+            for file in indexed {
+                let shard = find(file)?.ok_or_else(|| missing_shard(&index_path, file))?;
+                checkpoint.add(folder, file, shard, EVERY_TENSOR)?;
             }
         }
 
         if config.optional::<usize>("mtp_num_hidden_layers")?.unwrap_or(0) > 0 && !checkpoint.has_mtp() {
-            for file in index.files(MTP).into_iter().chain(MTP_FILES) {
-                let is_new = checkpoint.shards.iter().all(|(name, _)| name != file);
-                if let Some(shard) = if is_new { find(file)? } else { None } {
-                    checkpoint.add(folder, file, shard, MTP)?;
-                }
-            }
-            if !checkpoint.has_mtp() {
-                checkpoint.notes.push("config.json has an MTP layer, and the weights do not, so drafts will come from lookup alone");
-            }
+            checkpoint.look_for_mtp(folder, &index, find)?;
         }
         if config.optional("tie_word_embeddings")?.unwrap_or(false) {
             checkpoint.tie_head();
@@ -106,6 +101,27 @@ impl Checkpoint {
             );
         }
         Ok(checkpoint)
+    }
+
+    /// Takes an MTP layer from the files that have not been read yet.
+    fn look_for_mtp<E: From<ModelError>>(
+        &mut self,
+        folder: &Path,
+        index: &Index,
+        find: impl Fn(&str) -> Result<Option<Shard>, E>,
+    ) -> Result<(), E> {
+        for file in index.files(MTP).into_iter().chain(MTP_FILES) {
+            let is_new = self.shards.iter().all(|(name, _)| name != file);
+            if is_new && let Some(shard) = find(file)? {
+                self.add(folder, file, shard, MTP)?;
+            }
+        }
+        if !self.has_mtp() {
+            self.notes.push(
+                "config.json has an MTP layer, and the weights do not, so drafts will come from lookup alone",
+            );
+        }
+        Ok(())
     }
 
     fn has_mtp(&self) -> bool {
@@ -138,7 +154,7 @@ impl Checkpoint {
             }
             has_any = true;
         }
-        if has_any || root.is_empty() {
+        if has_any || root == EVERY_TENSOR {
             self.shards.push((file.into(), shard));
         }
         Ok(())
@@ -148,11 +164,14 @@ impl Checkpoint {
     fn tie_head(&mut self) {
         let Some(head) = self.tensors.get(HEAD).cloned() else { return };
         let embedding = self.tensors.entry(EMBEDDING.into()).or_insert_with(|| head.clone()).clone();
-        let is_alike = (head.dtype, &head.shape) == (embedding.dtype, &embedding.shape);
-        let contents = self.contents(&head).zip(self.contents(&embedding));
-        let differs = contents.map(|(head, embedding)| !std::ptr::eq(head, embedding) && head != embedding);
-        self.head_is_tied = is_alike && differs == Some(false);
-        if is_alike && differs == Some(true) {
+        if head.dtype != embedding.dtype || head.shape != embedding.shape {
+            return;
+        }
+        // Headers alone cannot tell.
+        let (Some(head), Some(embedding)) = (self.contents(&head), self.contents(&embedding)) else { return };
+        if std::ptr::eq(head, embedding) || head == embedding {
+            self.head_is_tied = true;
+        } else {
             self.notes.push("config.json ties the LM head to the embedding, but a different head was saved, so that is used");
         }
     }
