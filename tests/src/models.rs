@@ -2,7 +2,7 @@
 
 use eitri::{Options, Source, WeightSource};
 use eitri_ir::{Module, Op, Rope};
-use eitri_models::Config;
+use eitri_models::{Config, Definition, ModelError};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
@@ -65,10 +65,14 @@ pub fn compile(config: &Value, numbers: WeightSource, options: Options) -> TempP
     artifact
 }
 
-pub fn define(config: &Value) -> Module {
+pub fn try_define(config: &Value) -> Result<Definition, ModelError> {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
-    eitri_models::define_without_checkpoint(&Config::read(file.path()).unwrap()).unwrap().module
+    eitri_models::define_without_checkpoint(&Config::read(file.path())?)
+}
+
+pub fn define(config: &Value) -> Module {
+    try_define(config).unwrap().module
 }
 
 pub fn rope_of(module: &Module) -> Rope {

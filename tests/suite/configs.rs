@@ -1,17 +1,9 @@
 //! `config.json` is read as transformers reads it, or refused by its real cause.
 
-use eitri_models::{Config, Definition, ModelError, define_without_checkpoint};
 use eitri_tests::api::with;
 use eitri_tests::fixtures;
-use eitri_tests::models::{odd_hybrid, odd_llama, odd_moe, rope_of};
+use eitri_tests::models::{odd_hybrid, odd_llama, odd_moe, rope_of, try_define};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
-
-fn define(config: &Value) -> Result<Definition, ModelError> {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, config.to_string()).unwrap();
-    define_without_checkpoint(&Config::read(file.path())?)
-}
 
 /// Each case has a config, and the same with every field as transformers settled it.
 #[test]
@@ -21,7 +13,7 @@ fn defaults_and_precedence_are_those_of_transformers() {
         // The type only decides the prefix of the weights' names.
         let resolved = with(case["resolved"].clone(), json!({ "model_type": case["config"]["model_type"] }));
         let [ours, theirs] = [&case["config"], &resolved]
-            .map(|config| define(config).unwrap_or_else(|error| panic!("{name}: {error}")));
+            .map(|config| try_define(config).unwrap_or_else(|error| panic!("{name}: {error}")));
         assert!(ours.module == theirs.module && ours.max_context == theirs.max_context, "{name}");
 
         let rope = rope_of(&ours.module);
@@ -76,6 +68,7 @@ fn what_would_be_misread_is_refused_by_its_cause() {
         (odd_moe(), json!({ "num_experts": 100_000 }), "1024 experts"),
         (odd_llama(), json!({ "quantization": { "group_size": 64, "bits": 4 } }), "MLX"),
         (odd_llama(), quantized(json!({ "quant_method": "fp8", "weight_block_size": [64, 64] })), "[64,64]"),
+        (odd_llama(), quantized(json!({ "quant_method": "auto-round", "bits": 4 })), "auto-round"),
         (odd_llama(), quantized(json!({ "quant_method": "fp8", "fmt": "e5m2" })), "e5m2"),
         (odd_llama(), quantized(json!({ "kv_cache_quant_algo": "NVFP4" })), "`kv_cache_quant_algo`"),
         (
@@ -86,7 +79,7 @@ fn what_would_be_misread_is_refused_by_its_cause() {
         (odd_llama(), group(json!({ "format": "pack-quantized" })), "\"pack-quantized\""),
         (odd_llama(), group(json!({ "weights": { "block_structure": [1, 32] } })), "`block_structure`"),
     ] {
-        let refusal = define(&with(base, changes)).err().expect(phrase).to_string();
+        let refusal = try_define(&with(base, changes)).err().expect(phrase).to_string();
         assert!(refusal.contains(phrase), "{phrase} is not in: {refusal}");
     }
 }
