@@ -115,16 +115,18 @@ fn whole_step(module: &Module, step: &Step, bench: Bench, check: impl Fn(&str, &
     };
     let mut launches = 0;
     let mut moved = 0;
+    let mut loaded = 0;
     for name in ["delta_layer", "attention_layer", "final_norm", "head"] {
         let part = Part::run(module, name, step, bench);
         check(name, &part);
         let repeats = if name == "head" { HEAD_PARTS } else { calls(name) };
         for Counters { all, .. } in &part.launches {
             moved += repeats * (all.distinct_bytes_read + all.distinct_bytes_written);
+            loaded += repeats * all.total_bytes_loaded;
         }
         launches += calls(name) * part.launches.len();
     }
-    println!("{launches} launches move {moved} bytes");
+    println!("{launches} launches move {moved} distinct bytes, and load {loaded} with repeats");
     (launches, moved)
 }
 
