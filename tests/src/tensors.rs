@@ -22,14 +22,19 @@ impl Tensors {
         let folder = fixtures::copy_of(fixture);
         let mut tensors = Self::read(folder.path());
         change(&mut tensors);
-        for file in weight_files(folder.path()) {
+        tensors.write(folder.path());
+        folder
+    }
+
+    /// Replaces the folder's weights.
+    pub fn write(&self, folder: &Path) {
+        for file in weight_files(folder) {
             fs::remove_file(file).unwrap();
         }
-        let views = tensors.0.iter().map(|(name, (dtype, shape, bytes))| {
+        let views = self.0.iter().map(|(name, (dtype, shape, bytes))| {
             (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
         });
-        safetensors::serialize_to_file(views, None, &folder.path().join(FILE)).unwrap();
-        folder
+        safetensors::serialize_to_file(views, None, &folder.join(FILE)).unwrap();
     }
 
     pub fn read(folder: &Path) -> Self {

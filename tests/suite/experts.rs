@@ -182,6 +182,18 @@ fn on_sm120_experts_share_their_greatest_input_scale_unless_they_are_weight_only
 }
 
 #[test]
+fn one_bad_input_scale_among_the_experts_is_refused_by_name() {
+    let folder = moe_with_input_scales();
+    let name = format!("{EXPERT}.down_proj.input_scale");
+    for scale in [-1.0, f32::NAN] {
+        let mut tensors = Tensors::read(folder.path());
+        tensors.set_scalar(&name, scale);
+        tensors.write(folder.path());
+        assert_refused(eitri().current_dir(&folder).args(["compile", ".", "--target", "sm120"]), &[&name]);
+    }
+}
+
+#[test]
 fn experts_that_are_missing_or_unlike_are_refused_by_name() {
     let refused = |fixture: &str, change: &dyn Fn(&mut Tensors), phrases: &[&str]| {
         let folder = Tensors::changed(fixture, change);

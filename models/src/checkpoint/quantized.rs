@@ -161,10 +161,10 @@ impl Checkpoint {
     pub(super) fn scale_of(&self, module: &str, part: &str) -> Result<Option<f32>, WeightError> {
         let other = match part {
             "input_scale" if self.recipe.is_weight_only(module) => return Ok(None),
-            "input_scale" => {
-                let inverse = self.scalar(&format!("{module}.input_global_scale"))?;
-                inverse.map(f32::recip).or_else(|| self.input_scale_of_experts(module))
-            }
+            "input_scale" => match self.scalar(&format!("{module}.input_global_scale"))? {
+                Some(inverse) => Some(inverse.recip()),
+                None => self.input_scale_of_experts(module)?,
+            },
             "k_scale" | "v_scale" => {
                 self.scalar(&format!("{}.{part}", module.rsplit_once('.').unwrap_or_default().0))?
             }
@@ -175,12 +175,26 @@ impl Checkpoint {
 
     /// A module such as `experts.up_proj` stands for all of a layer's experts, and the greatest of their scales covers
     /// all their inputs. An expert that no calibration sample chose may have no scale, or zero.
-    fn input_scale_of_experts(&self, module: &str) -> Option<f32> {
-        let (experts, projection) =
-            module.rsplit_once('.').filter(|(parent, _)| parent.ends_with(".experts"))?;
+    fn input_scale_of_experts(&self, module: &str) -> Result<Option<f32>, WeightError> {
+        let stack = module.rsplit_once('.').filter(|(parent, _)| parent.ends_with(".experts"));
+        let Some((experts, projection)) = stack else { return Ok(None) };
+        let holds = |name: String, unused: f32| {
+            self.stored(&name)
+                .is_some_and(|scale| self.numbers(scale).is_ok_and(|numbers| numbers == [unused]))
+        };
+        // One dialect stores the inverse.
+        let is_unused = |module: &str| {
+            holds(format!("{module}.input_scale"), 0.0)
+                || holds(format!("{module}.input_global_scale"), f32::INFINITY)
+        };
         let modules = (0..).map(|expert: usize| format!("{experts}.{expert}.{projection}"));
-        let stored = modules.take_while(|module| self.has(&format!("{module}.weight")));
-        stored.filter_map(|module| self.scale_of(&module, "input_scale").ok()?).reduce(f32::max)
+        let mut scales = vec![];
+        for module in modules.take_while(|module| self.has(&format!("{module}.weight"))) {
+            if !is_unused(&module) {
+                scales.extend(self.scale_of(&module, "input_scale")?);
+            }
+        }
+        Ok(scales.into_iter().reduce(f32::max))
     }
 
     fn scalar(&self, name: &str) -> Result<Option<f32>, WeightError> {
