@@ -96,18 +96,33 @@ impl Isa {
         k.intrinsic(shuffle, &overloads, &[table.raw, indices.raw])
     }
 
+    /// For each word of the register at `pairs`, the sum of its two 16-bit halves' products with those at `word`.
+    pub(super) fn pair_dot<'k>(self, pairs: Ptr<'k>, word: Ptr<'k>) -> Int<'k> {
+        let halves = pairs.ints(16, 2 * self.lanes());
+        let instruction = match self {
+            Self::Avx2 => "llvm.x86.avx2.pmadd.wd",
+            Self::Avx512 => "llvm.x86.avx512.pmaddw.d.512",
+            Self::Neon => {
+                let [even, odd] = [0, 1].map(|half| {
+                    let own = halves.shuffle((half..halves.lanes()).step_by(2));
+                    own.sign_extend(32)
+                        * (word + half * size_of::<i16>()).ints(16, 1).splat(own.lanes()).sign_extend(32)
+                });
+                return even + odd;
+            }
+        };
+        let repeated = word.ints(32, 1).splat(self.lanes()).as_ints(16);
+        pairs.k.intrinsic(instruction, &[], &[halves.raw, repeated.raw])
+    }
+
     /// Does what [`Isa::dot`] does, for weights that are any signed bytes plus 128. `correction` cancels that
     /// offset.
     pub(super) fn wide_dot<'k>(self, correction: Int<'k>, weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
-        let zero = inputs.k.int(32, 0);
-        let halves =
-            |shift: usize| weights.map(|bytes| (bytes.as_ints(32) >> shift & 0x0f0f_0f0f).as_ints(8));
+        let signed = || weights.map(|bytes| bytes ^ 0x80);
         match self {
-            // AVX2 sums in 16 bits, which leaves room for only half of each weight's byte at a time.
-            Self::Avx2 => self.dot(correction, halves(0), inputs) + self.dot(zero, halves(4), inputs) * 16,
+            Self::Avx2 => signed_dot(signed(), inputs),
             Self::Avx512 => self.dot(correction, weights, inputs),
-            // NEON takes both sides as signed, so the offset comes off first.
-            Self::Neon => self.dot(zero, weights.map(|bytes| bytes ^ 0x80), inputs),
+            Self::Neon => self.dot(inputs.k.int(32, 0), signed(), inputs),
         }
     }
 
@@ -137,4 +152,20 @@ impl Isa {
             Self::Neon => accumulate("llvm.aarch64.neon.sdot", &[k.int_type(32, 4), k.int_type(8, 16)]),
         }
     }
+}
+
+/// AVX2 adds each two products in 16 bits, and takes one side as unsigned. Two products of magnitudes up to 127 just
+/// fit, so the weights give their signs to the inputs.
+fn signed_dot<'k>(weights: [Int<'k>; 4], inputs: Ptr<'k>) -> Int<'k> {
+    let k = inputs.k;
+    let call = |name: &str, a: Int<'k>, b: Int<'k>| k.intrinsic::<Integer>(name, &[], &[a.raw, b.raw]);
+    let [a, b, c, d] = std::array::from_fn(|word| {
+        let signed = weights[word];
+        let repeated = inputs.words(word).ints(32, 1).splat(Isa::Avx2.lanes()).as_ints(8);
+        let magnitudes = call("llvm.x86.avx2.psign.b", signed, signed);
+        let pairs =
+            call("llvm.x86.avx2.pmadd.ub.sw", magnitudes, call("llvm.x86.avx2.psign.b", repeated, signed));
+        call("llvm.x86.avx2.pmadd.wd", pairs, k.int(16, 1).splat(pairs.lanes()))
+    });
+    (a + b) + (c + d)
 }

@@ -6,6 +6,7 @@
 
 mod batch;
 mod weights;
+mod widened;
 
 use std::ops::Range;
 
@@ -18,7 +19,7 @@ use eitri_ir::{Epilogue, Format, Signature};
 use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
 
 use super::activations::{CARRIER, ELEMENT_OFFSET, IntBlock, Rows};
-use super::isa::Tile;
+use super::isa::{Isa, Tile};
 use super::top_k::Summaries;
 use super::{Checked, Stage, whole_blocks};
 use crate::emit::{Float, Int, Ptr};
@@ -78,7 +79,8 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
             });
         });
     });
-    let product = product.with_scratch(sums_bytes + RUN_BLOCKS * UNPACKED_BLOCK_BYTES);
+    let product =
+        product.with_scratch(sums_bytes + widened::BUFFER_BYTES.max(RUN_BLOCKS * UNPACKED_BLOCK_BYTES));
     Ok(match top {
         Some((summaries, k)) => (vec![product, summaries.select_stage(k, true)], summaries.bytes(max_rows)),
         None => (vec![product], 0),
@@ -99,6 +101,11 @@ fn multiply_strip<'k>(
     let tiles = f.isa.matmul_tiles();
     batch.each_member(|member| batch.sums(member).store(k.zeros(STRIP)));
     let directly = || multiply(batch, weights, k.index(0)..k.index(blocks), accumulate);
+    let rows = batch.members.end - batch.members.start;
+    if strips.format == Format::Int8 && f.input(X).has_blocks() && f.isa == Isa::Avx2 {
+        k.when(rows.lt(widened::MIN_ROWS), directly);
+        return k.when(rows.ge(widened::MIN_ROWS), || widened::multiply(batch, weights, blocks, buffer));
+    }
     if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
         return directly();
     }
