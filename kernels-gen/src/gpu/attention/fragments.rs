@@ -80,7 +80,7 @@ impl Tiling {
                 k.update_when(has_queries, state, || softmax.absorb(state, task.block_start(block), &entries))
             },
         );
-        softmax.store_of_warp(task, &state);
+        softmax.store_of_warp(shares, task, &state);
     }
 
     /// Starts to copy a block of entries, as a chain would hold them. Those out of range are zeros.

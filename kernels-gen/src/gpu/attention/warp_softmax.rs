@@ -5,8 +5,8 @@
 
 use std::f32::consts::LOG2_E;
 
-use eitri_ir::Format;
 use eitri_ir::number::BLOCK;
+use eitri_ir::{Format, Scores};
 
 use super::shares::{NO_SCORE, Partial, Shares, Task, inverse_of_total};
 use crate::emit::{Float, Int, Ptr};
@@ -73,7 +73,9 @@ pub type Entries<'a, 'k> = &'a dyn Fn(Int<'k>) -> Ptr<'k>;
 /// and then its tiles of weighted values.
 pub struct Softmax<'f, 'k> {
     pub f: &'f Frame<'k>,
-    pub shares: Shares,
+    pub scores: Scores,
+    /// Keys and values come out of shared memory this much too small.
+    pub reduction: f32,
     /// How the entries lie in shared memory. FP8 may have been widened on its way there.
     pub staged: Pages,
     /// The staged query that this lane names to `ldmatrix`: that of its number modulo 16.
@@ -88,13 +90,21 @@ impl<'f, 'k> Softmax<'f, 'k> {
         let starts = own_queries(f).map(|query| shares.visible_start(f, task, query));
         let ends = own_queries(f).map(|query| shares.visible_end(f, task, query));
         let named = (f.warp * WARP_QUERIES + f.lane % WARP_QUERIES).min(task.queries - 1);
-        Self { f, shares, staged, query: f.shared + named * query_stride(staged), visible: (starts, ends) }
+        let query = f.shared + named * query_stride(staged);
+        Self {
+            f,
+            scores: shares.scores,
+            reduction: shares.reduction(f),
+            staged,
+            query,
+            visible: (starts, ends),
+        }
     }
 
     /// Stores the results of such a warp.
-    pub fn store_of_warp(&self, task: Task<'k>, state: &[Float<'k>]) {
+    pub fn store_of_warp(&self, shares: Shares, task: Task<'k>, state: &[Float<'k>]) {
         let partial =
-            |query: Int<'k>| self.shares.partial(self.f, task.share, task.head, task.first_query + query);
+            |query: Int<'k>| shares.partial(self.f, task.share, task.head, task.first_query + query);
         self.store(state, own_queries(self.f).map(|query| (query.lt(task.queries), partial(query))));
     }
 
@@ -174,9 +184,9 @@ impl<'f, 'k> Softmax<'f, 'k> {
 
     /// The scores are scaled for `exp2`, and are minus infinity where the key is not visible.
     fn scores(&self, block_start: Int<'k>, products: &[Float<'k>]) -> [Tile<'k>; KEY_TILES] {
-        let Self { f, shares, visible: (starts, ends), .. } = *self;
-        let scale = with_score_scale(LOG2_E * shares.reduction(f), shares.scores, self.staged.dim);
-        let score = |&product: &Float<'k>| match shares.scores.cap {
+        let Self { f, visible: (starts, ends), .. } = *self;
+        let scale = with_score_scale(LOG2_E * self.reduction, self.scores, self.staged.dim);
+        let score = |&product: &Float<'k>| match self.scores.cap {
             Some(limit) => soft_cap(product * scale, LOG2_E * limit.0 as f32),
             None => product * scale,
         };
@@ -232,15 +242,28 @@ impl<'f, 'k> Softmax<'f, 'k> {
         })
     }
 
+    /// For one of the lane's queries, the sum of its weights, and the lane's two columns of each eight of its result.
+    pub fn means(
+        &self,
+        state: &[Float<'k>],
+        query: usize,
+    ) -> (Float<'k>, impl Iterator<Item = [Float<'k>; 2]>) {
+        let total = ptx::across_quad(state[2 + query], |a, b| a + b);
+        let factor = inverse_of_total(total) * self.reduction;
+        (
+            total,
+            state[4..].chunks(4).map(move |tile| [tile[2 * query] * factor, tile[2 * query + 1] * factor]),
+        )
+    }
+
     /// `partials` says for each of the lane's queries whether it exists, and where its result goes.
     pub fn store(&self, state: &[Float<'k>], partials: [(Int<'k>, Partial<'k>); 2]) {
         let f = self.f;
         for (query, (exists, partial)) in partials.into_iter().enumerate() {
-            let total = ptx::across_quad(state[2 + query], |a, b| a + b);
-            let factor = inverse_of_total(total) * self.shares.reduction(f);
+            let (total, pairs) = self.means(state, query);
             f.k.when(exists, || {
-                for (index, tile) in state[4..].chunks(4).enumerate() {
-                    let pair = Half::F16.pack(tile[2 * query] * factor, tile[2 * query + 1] * factor);
+                for (index, [low, high]) in pairs.enumerate() {
+                    let pair = Half::F16.pack(low, high);
                     (partial.means(8 * index) + index % 2 * VECTOR_BYTES).words(f.lane % 4).store(pair);
                 }
                 f.k.when((f.lane % 4).eq(0), || {

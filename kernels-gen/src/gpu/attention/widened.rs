@@ -38,8 +38,9 @@ pub fn stage(shares: Shares, bucket: Bucket) -> Stage {
                 let is_last_task = (index + f.blocks).ge(tasks);
                 let run = |side: Side| {
                     let stage = f.shared + query_bytes;
-                    let rounds = Rounds { f, softmax: &softmax, task, side, stage, is_last_task };
-                    softmax.store_of_warp(task, &rounds.run());
+                    let rounds =
+                        Rounds { f, pages: shares.pages, softmax: &softmax, task, side, stage, is_last_task };
+                    softmax.store_of_warp(shares, task, &rounds.run());
                 };
                 f.k.when(f.warp.lt(SIDE_WARPS), || run(Side::Values));
                 f.k.when(f.warp.ge(SIDE_WARPS), || run(Side::Keys));
@@ -62,6 +63,8 @@ enum Side {
 /// One task's way through its blocks of entries. Each lane brings one entry, and a side's warps share its chunks.
 struct Rounds<'a, 'k> {
     f: &'a Frame<'k>,
+    /// How the entries lie in the cache.
+    pages: Pages,
     softmax: &'a Softmax<'a, 'k>,
     task: Task<'k>,
     side: Side,
@@ -169,7 +172,7 @@ impl<'k> Rounds<'_, 'k> {
     /// The chunks that this warp brings, and whether each exists.
     fn chunks(&self) -> impl Iterator<Item = (Int<'k>, Int<'k>)> {
         let f = self.f;
-        let count = self.softmax.shares.pages.chunks();
+        let count = self.pages.chunks();
         (0..count).step_by(SIDE_WARPS).map(move |first| {
             let chunk = f.warp % SIDE_WARPS + first;
             (chunk, f.k.truth(first + SIDE_WARPS <= count) | chunk.lt(count))
@@ -183,9 +186,9 @@ impl<'k> Rounds<'_, 'k> {
 
     /// Starts to load the thread's share of a block. Entries out of range are zeros.
     fn load(&self, block: Int<'k>, page: Int<'k>) -> Vec<Float<'k>> {
-        let Self { f, softmax, task, .. } = *self;
+        let Self { f, task, .. } = *self;
         let (kv_index, is_valid) = task.clamp(task.block_start(block) + f.lane);
-        let entry = softmax.shares.pages.entry_in_page(f.pointer(CACHE), page, task.head, kv_index);
+        let entry = self.pages.entry_in_page(f.pointer(CACHE), page, task.head, kv_index);
         let load_chunk = |(chunk, exists): (Int<'k>, Int<'k>)| {
             let place =
                 if self.side == Side::Keys { entry.key_chunk(chunk) } else { entry.value_chunk(chunk) };

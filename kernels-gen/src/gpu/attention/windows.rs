@@ -88,7 +88,8 @@ impl<'k> Windows<'_, 'k> {
         let query = self.queries + named * warp_softmax::query_stride(shares.pages);
         let softmax = Softmax {
             f,
-            shares,
+            scores: shares.scores,
+            reduction: shares.reduction(f),
             staged: shares.pages,
             query,
             visible: ([segment.first_kv_index; 2], [end; 2]),
