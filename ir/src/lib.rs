@@ -8,6 +8,7 @@ pub mod cost;
 pub mod experts;
 pub mod gpu;
 mod graph;
+pub mod image;
 pub mod interp;
 pub mod layout;
 pub mod number;

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::image::ImageSize;
 use crate::visits::{self, MAX_VISITS, Visit};
 
 /// The most rows in one step. An artifact's plans may take fewer.
@@ -148,6 +149,12 @@ pub struct Descriptor {
     pub log_half: u32,
     /// The order in which a GPU's recurrent kernels take the rows of a step that is no larger than a tree.
     pub visits: [Visit; MAX_VISITS],
+    /// Byte offset from the descriptor to each row's [`crate::image::Coordinates`].
+    pub coordinates: u32,
+    /// In `encode`, the size in tokens of the image whose patches the rows are.
+    pub image_height: u32,
+    pub image_width: u32,
+    pub reserved: u32,
 }
 
 // A kernel loads a visit as one vector.
@@ -189,6 +196,14 @@ impl Descriptor {
         self.segment_count = 0;
         self.segments = size_of::<Self>() as u64;
         self.segment_stride = size_of::<Segment>() as u32;
+    }
+
+    /// Makes the rows the patches of an image. They belong to no sequence.
+    pub fn describe_image(&mut self, size: ImageSize) {
+        self.clear();
+        self.row_count = size.patches() as u32;
+        self.image_height = size.height as u32;
+        self.image_width = size.width as u32;
     }
 
     /// Adds one sequence's rows, which passed [`Step::check`]. The segment that it returns still lacks

@@ -123,7 +123,7 @@ pub fn an_accepted_path_reaches_whatever_comes_next(bench: Bench) {
     type Interlude = fn(&mut Compiled, &[&[f32]]);
     let nothing: Interlude = |_, _| {};
     let another_sequence: Interlude = |runner, inputs| {
-        let sequence = Sequence { pages: &runner.pages, slot: SPARE_SLOT };
+        let sequence = Sequence::new(&runner.pages, SPARE_SLOT);
         runner.program.step(sequence, &Step::chain(0, &[0], true), inputs).unwrap();
     };
     let a_trip_to_the_host: Interlude = |runner, _| {
@@ -170,15 +170,15 @@ pub fn a_restored_slot_has_its_sources_state_whatever_comes_next(bench: Bench) {
         let [before, inputs] = [4, step.rows.len()].map(|rows| -> Vec<Vec<f32>> {
             widths.iter().map(|&width| random::rows(&mut source, rows, width).concat()).collect()
         });
-        let [actual, expected] = runners.each_mut().map(|(is_forced, Compiled { program, pages })| {
+        let [actual, expected] = runners.each_mut().map(|(is_forced, Compiled { program, pages, .. })| {
             let [before, inputs] =
                 [&before, &inputs].map(|all| all.iter().map(Vec::as_slice).collect::<Vec<_>>());
-            program.step(Sequence { pages, slot: SPARE_SLOT }, &chain(4), &before).unwrap();
+            program.step(Sequence::new(pages, SPARE_SLOT), &chain(4), &before).unwrap();
             program.set_slot(Compiled::SLOT, Some(SPARE_SLOT)).unwrap();
             if *is_forced {
                 program.read(Place::Slot(Compiled::SLOT as u32), &mut vec![]).unwrap();
             }
-            program.step(Sequence { pages, slot }, &step, &inputs).unwrap();
+            program.step(Sequence::new(pages, slot), &step, &inputs).unwrap();
             let mut bytes: Vec<u8> = program.output(0).flatten().flat_map(|x| x.to_le_bytes()).collect();
             for slot in [Compiled::SLOT, SPARE_SLOT] {
                 program.read(Place::Slot(slot as u32), &mut bytes).unwrap();

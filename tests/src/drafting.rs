@@ -19,7 +19,7 @@ pub fn listed_tokens_have_the_whole_heads_logits(artifact: &Path) {
     let width = whole.plan().inputs[0].words;
     for hidden in random::rows(&mut random::seeded("shortlist"), 3, width) {
         let best = |head: &mut Program| {
-            head.step(Sequence { pages: &[], slot: 0 }, &Step::chain(0, &[0], true), &[&hidden]).unwrap();
+            head.step(Sequence::new(&[], 0), &Step::chain(0, &[0], true), &[&hidden]).unwrap();
             let top = Top::from_words(head.output(0).next().unwrap());
             (top.tokens.to_vec(), top.logits.to_vec())
         };
@@ -46,7 +46,7 @@ pub fn a_step_that_wants_nothing_writes_the_same_keys_and_values(artifact: &Path
         let tokens: Vec<u32> = (5..).take(rows).collect();
         let hidden = random::rows(&mut source, rows, whole.program.width(Output::Hidden));
         whole.step(&Step::chain(committed, &tokens, true), std::slice::from_ref(&hidden));
-        let sequence = Sequence { pages: &cut.pages, slot: Compiled::SLOT };
+        let sequence = Sequence::new(&cut.pages, Compiled::SLOT);
         let part = Part { sequence, step: &Step::chain(committed, &tokens, false) };
         cut.program.run(&[part], &[&hidden.concat()], None).unwrap();
         committed += rows;

@@ -55,7 +55,7 @@ fn run(program: &mut Program, forest: &[Share]) -> Vec<Rows> {
     let parts: Vec<Part> = forest
         .iter()
         .map(|share| Part {
-            sequence: Sequence { pages: &tables[share.sequence], slot: share.sequence },
+            sequence: Sequence::new(&tables[share.sequence], share.sequence),
             step: &share.step,
         })
         .collect();

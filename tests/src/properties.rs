@@ -106,7 +106,7 @@ pub fn snapshots_hold_their_rows(module: &Module, compiled: &mut Compiled, rows:
     {
         let next = row as usize + 1;
         let flat: Vec<Vec<f32>> = some(next..next + 2).iter().map(|rows| rows.concat()).collect();
-        let sequence = Sequence { pages: &[], slot: slot as usize };
+        let sequence = Sequence::new(&[], slot as usize);
         let step = Step::chain(next, &[0; 2], false);
         compiled.program.step(sequence, &step, &flat.iter().map(Vec::as_slice).collect::<Vec<_>>()).unwrap();
         let actual = compiled.program.output(0).map(<[f32]>::to_vec).collect();

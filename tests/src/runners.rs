@@ -5,6 +5,7 @@ use std::path::Path;
 
 use eitri_device::{Capacity, Device, Program, Sequence, check_host};
 use eitri_ir::artifact::{Artifact, ModelInfo};
+use eitri_ir::image::ImageSpan;
 use eitri_ir::interp::{Interpreter, Rows};
 use eitri_ir::step::Step;
 use eitri_ir::{Module, STEP};
@@ -64,6 +65,7 @@ impl Runner for Interpreter<'_> {
 pub struct Compiled {
     pub program: Program,
     pub pages: Vec<u32>,
+    pub images: Vec<ImageSpan>,
 }
 
 impl Compiled {
@@ -77,7 +79,7 @@ impl Compiled {
         let device = Device::open(Artifact::open(artifact).unwrap(), NonZero::new(threads)).unwrap();
         let mut pages: Vec<u32> = (0..capacity.pages as u32).collect();
         pages.shuffle(&mut seeded("pages"));
-        Self { program: device.program(entry, capacity).unwrap(), pages }
+        Self { program: device.program(entry, capacity).unwrap(), pages, images: vec![] }
     }
 
     /// Compiles and loads the module's `step`, over [`RandomWeights`].
@@ -93,7 +95,8 @@ impl Runner for Compiled {
     fn step(&mut self, step: &Step, inputs: &[Rows]) -> Vec<Rows> {
         let inputs: Vec<Vec<f32>> = inputs.iter().map(|rows| rows.concat()).collect();
         let inputs: Vec<&[f32]> = inputs.iter().map(Vec::as_slice).collect();
-        self.program.step(Sequence { pages: &self.pages, slot: Self::SLOT }, step, &inputs).unwrap();
+        let sequence = Sequence { pages: &self.pages, slot: Self::SLOT, images: &self.images };
+        self.program.step(sequence, step, &inputs).unwrap();
         (0..self.program.result_count())
             .map(|index| self.program.output(index).map(<[f32]>::to_vec).collect())
             .collect()

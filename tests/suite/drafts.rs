@@ -48,7 +48,7 @@ fn every_draft_is_among_the_whole_heads_best_for_its_parent() {
         let mut reference = Compiled::load(&artifact, DRAFT, 1);
         let mut drafter = Drafter::new(&device, CAPACITY, options.strategy(manifest).unwrap()).unwrap();
         let round = Round {
-            sequence: Sequence { pages: &reference.pages, slot: 0 },
+            sequence: Sequence::new(&reference.pages, 0),
             tokens,
             room: 100,
             wanted: 100,

@@ -108,7 +108,7 @@ fn a_forest_gives_each_sequence_what_it_gets_alone() {
 fn a_forest_that_does_not_fit_is_refused() {
     let refusal = |artifact: &std::path::Path, slots: &[usize], rows: usize| {
         let step = Step::chain(0, &vec![1; rows], true);
-        let part = |&slot: &usize| Part { sequence: Sequence { pages: &[0], slot }, step: &step };
+        let part = |&slot: &usize| Part { sequence: Sequence::new(&[0], slot), step: &step };
         let parts: Vec<Part> = slots.iter().map(part).collect();
         Compiled::load(artifact, STEP, 1).program.run(&parts, &[], None).unwrap_err().to_string()
     };
@@ -123,7 +123,7 @@ fn a_forest_that_does_not_fit_is_refused() {
 fn a_step_that_does_not_fit_is_refused() {
     let mut program = Compiled::load(&fixtures::tiny_hybrid(fixtures::options(DEFAULT)), STEP, 1).program;
     let mut refusal = |pages: &[u32], slot, step: Step| {
-        program.step(Sequence { pages, slot }, &step, &[]).unwrap_err().to_string()
+        program.step(Sequence::new(pages, slot), &step, &[]).unwrap_err().to_string()
     };
     assert!(refusal(&[0], 0, Step::chain(64, &[1], true)).contains("needs 2 pages"));
     assert!(refusal(&[99], 0, Step::chain(0, &[1], true)).contains("pool of 72"));

@@ -10,6 +10,7 @@ use bytemuck::Zeroable;
 use eitri_device::Cut;
 use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Plan, Span};
 use eitri_ir::cost::{KernelOp, StepSize, bytes_moved};
+use eitri_ir::image::Coordinates;
 use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
 use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, Signature, Type, WHOLE_HEAD};
@@ -350,5 +351,15 @@ fn describe(entry: &Entry, step: &Step, sequences: usize) -> Vec<u8> {
         });
     }
     let tables: Vec<u32> = (0..(sequences * pages) as u32).collect();
-    [bytemuck::bytes_of(&*header), bytemuck::cast_slice(&segments), bytemuck::cast_slice(&tables)].concat()
+    header.coordinates = (first_table + size_of_val(&tables[..])) as u32;
+    let positions = &header.positions[..header.row_count as usize];
+    let coordinates: Vec<Coordinates> =
+        positions.iter().map(|&at| Coordinates::at(at as usize, &[])).collect();
+    [
+        bytemuck::bytes_of(&*header),
+        bytemuck::cast_slice(&segments),
+        bytemuck::cast_slice(&tables),
+        bytemuck::cast_slice(&coordinates),
+    ]
+    .concat()
 }

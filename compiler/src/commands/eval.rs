@@ -147,7 +147,7 @@ fn score_window(programs: &mut [Program; 2], window: &[u32], scores: &mut Vec<Sc
             row.wants_logits = position >= window.len() / 2;
         }
         for program in programs.iter_mut() {
-            program.step(Sequence { pages: &pages, slot: 0 }, &step, &[])?;
+            program.step(Sequence::new(&pages, 0), &step, &[])?;
         }
         let [expected, actual] = programs.each_ref().map(|program| program.output(Output::Logits.index()));
         let rows: Vec<_> = expected.zip(actual).zip(step.picked()).collect();

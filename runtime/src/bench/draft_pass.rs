@@ -37,7 +37,7 @@ impl DraftPass {
 
     /// `step` has one row, which asks for logits.
     pub fn time_passes(&mut self, pages: &[u32], step: &Step) -> Result<PassSeconds> {
-        let part = Part { sequence: Sequence { pages, slot: 0 }, step };
+        let part = Part { sequence: Sequence::new(pages, 0), step };
         let [usual, with_whole_head] =
             medians(|job| if job == 0 { self.with_shortlist(part) } else { self.with_whole_head(part) })?;
         Ok(PassSeconds { usual, with_whole_head })

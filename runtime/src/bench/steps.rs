@@ -152,7 +152,7 @@ impl<'a> Bench<'a> {
     }
 
     fn step(&mut self, step: &Step) -> Result<()> {
-        self.program.step(Sequence { pages: &self.pages[0], slot: 0 }, step, &[])?;
+        self.program.step(Sequence::new(&self.pages[0], 0), step, &[])?;
         self.program.commit(&[step.rows.len() - 1])
     }
 
@@ -239,5 +239,9 @@ impl<'a> Bench<'a> {
 
 /// The same step for each client.
 fn parts<'a>(pages: &'a [Vec<u32>], step: &'a Step) -> Vec<Part<'a>> {
-    pages.iter().enumerate().map(|(slot, pages)| Part { sequence: Sequence { pages, slot }, step }).collect()
+    pages
+        .iter()
+        .enumerate()
+        .map(|(slot, pages)| Part { sequence: Sequence::new(pages, slot), step })
+        .collect()
 }

@@ -91,7 +91,7 @@ fn logits(device: &Device, case: &Case) -> Result<Rows> {
         for (position, row) in (done..).zip(&mut step.rows) {
             row.wants_logits = case.logit_positions.contains(&position);
         }
-        program.step(Sequence { pages: &pages, slot: 0 }, &step, &[])?;
+        program.step(Sequence::new(&pages, 0), &step, &[])?;
         logits.extend(program.output(Output::Logits.index()).map(<[f32]>::to_vec));
         done += tokens.len();
     }

@@ -112,7 +112,7 @@ impl Program {
     fn accepted_offset(&self, segment: usize) -> usize {
         match self.kernel_segments {
             1 => offset_of!(Descriptor, accepted),
-            _ => descriptor_bytes(segment, 0) + offset_of!(Segment, accepted),
+            _ => descriptor_bytes(segment, 0, 0) + offset_of!(Segment, accepted),
         }
     }
 }

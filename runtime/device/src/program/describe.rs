@@ -3,15 +3,16 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use eitri_ir::Extent;
 use eitri_ir::artifact::StateLayout;
+use eitri_ir::image::Coordinates;
 use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, PAGE_TOKENS, Segment};
 
 use super::{Part, Program, count_rows};
 
 const WORD: usize = size_of::<u32>();
 
-/// The descriptor comes first, then the segments, and then their page tables.
-pub(super) fn descriptor_bytes(segments: usize, pages: usize) -> usize {
-    size_of::<Descriptor>() + segments * size_of::<Segment>() + pages * WORD
+/// The descriptor comes first, then the segments, their page tables, and the rows' coordinates.
+pub(super) fn descriptor_bytes(segments: usize, pages: usize, rows: usize) -> usize {
+    size_of::<Descriptor>() + segments * size_of::<Segment>() + pages * WORD + rows * size_of::<Coordinates>()
 }
 
 impl Program {
@@ -34,10 +35,10 @@ impl Program {
             self.settle()?;
         }
 
-        self.executor.resize_descriptor(descriptor_bytes(parts.len(), all_pages));
+        self.executor.resize_descriptor(descriptor_bytes(parts.len(), all_pages, rows));
         self.header().clear();
         self.header().log_half = self.commits.next_log_half();
-        let mut page_table = descriptor_bytes(parts.len(), 0);
+        let mut page_table = descriptor_bytes(parts.len(), 0, 0);
         for (index, &part) in parts.iter().enumerate() {
             let first_kv_index = self.entry.first_kv_index;
             let slot = part.sequence.slot;
@@ -51,12 +52,27 @@ impl Program {
             };
             let pages: &[u8] = bytemuck::cast_slice(self.pages_of(part)?);
             let bytes = self.executor.descriptor();
-            bytes[descriptor_bytes(index, 0)..][..size_of::<Segment>()]
+            bytes[descriptor_bytes(index, 0, 0)..][..size_of::<Segment>()]
                 .copy_from_slice(bytemuck::bytes_of(&segment));
             bytes[page_table..][..pages.len()].copy_from_slice(pages);
             page_table += pages.len();
         }
+        self.write_coordinates(parts, page_table);
         Ok(())
+    }
+
+    /// They follow from each row's position, so that drafts and forests carry the offset after an image too.
+    fn write_coordinates(&mut self, parts: &[Part], offset: usize) {
+        self.header().coordinates = offset as u32;
+        self.has_image_rows = false;
+        let images_of_rows =
+            parts.iter().flat_map(|part| part.step.rows.iter().map(|_| part.sequence.images));
+        for (row, images) in images_of_rows.enumerate() {
+            let coordinates = Coordinates::at(self.header().positions[row] as usize, images);
+            self.has_image_rows |= coordinates.is_image != 0;
+            let bytes = bytemuck::bytes_of(&coordinates);
+            self.executor.descriptor()[offset + row * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+        }
     }
 
     pub(super) fn header(&mut self) -> &mut Descriptor {

@@ -13,9 +13,10 @@ use anyhow::{Result, ensure};
 use commit::Commits;
 pub use cut::Cut;
 use describe::descriptor_bytes;
-use eitri_ir::Extent;
 use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, Span, StateLayout};
-use eitri_ir::step::{Descriptor, Output, Step};
+use eitri_ir::image::ImageSpan;
+use eitri_ir::step::{Descriptor, MAX_ROWS, Output, Step};
+use eitri_ir::Extent;
 pub use states::Place;
 use states::Restore;
 
@@ -48,7 +49,7 @@ impl Capacity {
             StateLayout::Shared { bytes } => bytes,
         };
         Sizes {
-            descriptor: descriptor_bytes(self.sequences, self.sequences * self.pages),
+            descriptor: descriptor_bytes(self.sequences, self.sequences * self.pages, MAX_ROWS),
             arena: entry.plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0),
             states: entry.states.iter().map(state_bytes).collect(),
         }
@@ -60,6 +61,15 @@ impl Capacity {
 pub struct Sequence<'a> {
     pub pages: &'a [u32],
     pub slot: usize,
+    /// Its images, in order.
+    pub images: &'a [ImageSpan],
+}
+
+impl<'a> Sequence<'a> {
+    /// A sequence without images.
+    pub fn new(pages: &'a [u32], slot: usize) -> Self {
+        Self { pages, slot, images: &[] }
+    }
 }
 
 /// One sequence's share of a step.
@@ -85,6 +95,9 @@ pub struct Program {
     first_fetched_row: usize,
     /// Whether the executor also has each [`Cut`] of the plans.
     has_cuts: bool,
+    /// Whether its input is the embeddings of images, and whether the last step had a row that reads them.
+    takes_images: bool,
+    has_image_rows: bool,
     first_weights: Option<Span>,
     commits: Commits,
     restore: Option<Restore>,
@@ -113,6 +126,8 @@ impl Program {
             results: vec![0..0; results],
             first_fetched_row: 0,
             has_cuts,
+            takes_images: false,
+            has_image_rows: false,
             first_weights: entry.first_weights(&manifest.kernels),
             commits: Commits::default(),
             restore: None,
@@ -186,6 +201,9 @@ impl Program {
 
     /// The last input may stop short, or be left out, where the relay has the remaining rows.
     fn write_inputs(&mut self, parts: &[Part], inputs: &[&[f32]], relayed: &[RowLink]) -> Result<()> {
+        if self.takes_images && !self.has_image_rows {
+            return Ok(());
+        }
         let ports = &self.entry.plans[self.last_plan].inputs;
         let fits = |(index, port): (usize, &Port)| {
             let words = inputs.get(index).map_or(0, |input| input.len());

@@ -11,7 +11,7 @@ use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::tensor::RandomWeights;
 use memmap2::MmapMut;
 
-use super::script::{Action, MAIN, SEQUENCES, Share};
+use super::script::{Action, IMAGES, MAIN, SEQUENCES, Share};
 use crate::device::Device;
 use crate::program::{Capacity, Part, Program, Sequence};
 
@@ -108,7 +108,7 @@ pub fn have_same_bits(a: &Results, b: &Results) -> bool {
 
 fn sequence(pages: &[u32], index: usize) -> Sequence<'_> {
     let own_pages = pages.len() / SEQUENCES;
-    Sequence { pages: &pages[index * own_pages..][..own_pages], slot: SEQUENCES - 1 - index }
+    Sequence { pages: &pages[index * own_pages..][..own_pages], slot: SEQUENCES - 1 - index, images: &IMAGES }
 }
 
 fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {

@@ -1,6 +1,7 @@
 //! The steps of a check, with their inputs.
 
 use eitri_ir::artifact::Plan;
+use eitri_ir::image::{ImageSize, ImageSpan};
 use eitri_ir::interp::Rows;
 use eitri_ir::step::{Row, Step};
 use eitri_ir::{Extent, Function, Type};
@@ -12,6 +13,11 @@ pub const SEQUENCES: usize = 2;
 pub const MAIN: usize = 0;
 const GUEST: usize = 1;
 const GUEST_ROWS: usize = 3;
+/// Each sequence has these images, which only the ops of a model with a tower heed.
+pub const IMAGES: [ImageSpan; 2] = [
+    ImageSpan { start: 1, size: ImageSize { height: 3, width: 5 } },
+    ImageSpan { start: 20, size: ImageSize { height: 4, width: 2 } },
+];
 
 /// One sequence's share of a step. If that is a tree, its last row is accepted.
 pub struct Share {

@@ -1,6 +1,7 @@
 //! What one running request holds of the cache, and the count of the pages that all of them hold.
 
 use eitri_device::Sequence;
+use eitri_ir::image::ImageSpan;
 
 use super::tree::Snapshot;
 
@@ -16,11 +17,12 @@ pub struct Lease {
     pub snapshots: Vec<(usize, Snapshot)>,
     /// The tokens that an earlier snapshot covers, if that one stays worth keeping. A new one saves only the rest.
     pub(super) covered: usize,
+    pub images: Vec<ImageSpan>,
 }
 
 impl Lease {
     pub fn sequence(&self) -> Sequence<'_> {
-        Sequence { pages: &self.pages, slot: self.slot as usize }
+        Sequence { pages: &self.pages, slot: self.slot as usize, images: &self.images }
     }
 }
 

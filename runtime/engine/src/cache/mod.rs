@@ -110,7 +110,7 @@ impl Cache {
         }
         let slot = self.take_slot(f32::INFINITY).expect("there was a slot");
         let covered = if moves_on { 0 } else { len };
-        let mut lease = Lease { len, pages, promised, slot, snapshots: vec![], covered };
+        let mut lease = Lease { len, pages, promised, slot, snapshots: vec![], covered, images: vec![] };
         if copies_a_page {
             restore.page_copy = Some(self.copy_last_page(&mut lease, &path));
         }

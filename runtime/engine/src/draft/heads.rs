@@ -69,7 +69,7 @@ impl Heads {
             Scope::Shortlist => self.short.send().map(|()| &mut self.short.program)?,
             Scope::Whole => &mut self.whole,
         };
-        let part = Part { sequence: Sequence { pages: &[], slot: 0 }, step: &self.step };
+        let part = Part { sequence: Sequence::new(&[], 0), step: &self.step };
         program.run(&[part], &[], Some(Links { inputs, ..Links::to(relay) }))?;
 
         self.ranked.clear();
