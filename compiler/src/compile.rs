@@ -150,6 +150,7 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
         sampling: text.sampling,
         tokenizer: None,
         chat: Some(text.chat),
+        vision: None,
     };
     let contents = Contents {
         model,

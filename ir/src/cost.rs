@@ -53,10 +53,7 @@ impl StepSize {
     }
 
     fn count(self, extent: Extent) -> usize {
-        match extent {
-            Extent::Rows => self.rows,
-            Extent::Picked => self.picked,
-        }
+        extent.count(self.rows, self.picked)
     }
 }
 
@@ -140,7 +137,9 @@ fn elements_moved(signature: &Signature, ty: &Type, access: Access, size: StepSi
     let is_deferred = access == Access::Write && size.is_tree && *op != Op::Commit;
     match *ty {
         Type::Tokens => size.rows,
-        Type::Weight { .. } if *op == Op::Embed => size.rows * ty.width(),
+        Type::Weight { .. } if op.reads_a_table() => size.rows * ty.width(),
+        // Steps are taken to be text.
+        Type::Rows { .. } if *op == Op::EmbedOrInput && access == Access::Read => 0,
         Type::Weight { ref shape, .. } => match (signature.routing(), &shape[..]) {
             (Some([experts, chosen]), &[_, outputs, depth]) => {
                 (expected_in_use(experts, chosen, size.rows) * (outputs * depth) as f64).round() as usize
@@ -196,6 +195,7 @@ fn products(signature: &Signature, size: StepSize) -> usize {
             let mean_keys = earlier_keys(op, size) + size.rows / size.sequences / 2;
             size.rows * mean_keys * 2 * inputs[0].width()
         }
+        Op::PatchAttention(_) => size.rows * size.rows * 2 * signature.outputs[0].width(),
         // Each row recalls from a recurrent state, updates it and reads it.
         _ => {
             let states = inputs.iter().filter(|ty| matches!(ty, Type::Recurrent { .. }));

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::Extent;
 use crate::image::ImageSize;
 use crate::visits::{self, MAX_VISITS, Visit};
 
@@ -93,6 +94,11 @@ impl Step {
     /// The rows that ask for logits.
     pub fn picked(&self) -> impl Iterator<Item = usize> {
         (0..self.rows.len()).filter(|&row| self.rows[row].wants_logits)
+    }
+
+    /// The rows that a value has in this step.
+    pub fn count(&self, extent: Extent) -> usize {
+        extent.count(self.rows.len(), self.picked().count())
     }
 
     pub fn check(&self) -> Result<(), String> {

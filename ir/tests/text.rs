@@ -150,7 +150,7 @@ fn grow(b: &mut Builder, x: Value, (choice, number, name): &(u8, f64, String)) -
     match choice {
         0 => b.linear(name, x, 16 * (1 + name.len() % 4)),
         1 => b.rms_norm(name, x, 16, RmsNorm { eps: (*number).into(), offset: 1.0.into() }),
-        2 => b.rope(x, Rope { dim: 16, rotary: 8, theta: (*number).into(), scaling: None }),
+        2 => b.rope(x, Rope { dim: 16, rotary: 8, theta: (*number).into(), scaling: None, axes: None }),
         3 => b.slice(x, Slice { start: 0, len: 16, period: width }),
         4 => b.op(Op::Concat, &[x, x]),
         _ => b.call("inner", name, &[x], |b, x| [b.silu(x[0])])[0],

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use eitri_ir::Extent;
+use eitri_ir::image::GROUP_PATCHES;
 use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, Segment, Snapshot};
 use eitri_ir::visits::Visit;
 
@@ -25,11 +26,11 @@ impl<'k> StepView<'k> {
     }
 
     pub fn count(self, extent: Extent) -> Int<'k> {
-        let field = match extent {
-            Extent::Rows => offset_of!(Descriptor, row_count),
-            Extent::Picked => offset_of!(Descriptor, picked_count),
-        };
-        (self.descriptor + field).index()
+        match extent {
+            Extent::Rows => (self.descriptor + offset_of!(Descriptor, row_count)).index(),
+            Extent::Picked => (self.descriptor + offset_of!(Descriptor, picked_count)).index(),
+            Extent::Groups => self.count(Extent::Rows) / GROUP_PATCHES,
+        }
     }
 
     pub fn segment_count(self) -> Int<'k> {

@@ -31,7 +31,7 @@ pub(crate) fn read(config: &Config, dim: usize) -> Result<Rope, ModelError> {
     };
     let share: f64 = options.optional("partial_rotary_factor")?.unwrap_or(1.0);
     let theta: f64 = options.optional("rope_theta")?.unwrap_or(DEFAULT_THETA);
-    Ok(Rope { dim, rotary: (dim as f64 * share) as usize, theta: theta.into(), scaling })
+    Ok(Rope { dim, rotary: (dim as f64 * share) as usize, theta: theta.into(), scaling, axes: None })
 }
 
 /// Users turn YaRN on to go beyond `max_position_embeddings`, and seldom raise that too.

@@ -9,10 +9,10 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
+use eitri_ir::STEP;
 use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Manifest, Port, Schedule, StateLayout};
 use eitri_ir::interp::Rows;
 use eitri_ir::step::{Descriptor, Segment, Step};
-use eitri_ir::{Extent, STEP};
 use tempfile::TempDir;
 
 use crate::binaries::succeed;
@@ -113,7 +113,7 @@ impl Emulated {
         for launch in launches {
             let kernel = &self.manifest.kernels[launch.kernel];
             let Schedule::Cpu { grid, .. } = kernel.schedule else { unreachable!("loading checked it") };
-            let tasks = grid.tasks(count_rows(step, grid.extent));
+            let tasks = grid.tasks(step.count(grid.extent));
             words.extend([kernel.code.offset + kernel.entry_offset, tasks, launch.args.len()]);
             words.extend(launch.args.iter().map(|arg| match *arg {
                 Arg::Descriptor => self.descriptor,
@@ -138,14 +138,7 @@ impl Emulated {
             let (words, _) = self.image[start..].as_chunks();
             words[..port.words].iter().map(|&word| f32::from_le_bytes(word)).collect()
         };
-        (0..count_rows(step, port.extent)).map(row).collect()
-    }
-}
-
-fn count_rows(step: &Step, extent: Extent) -> usize {
-    match extent {
-        Extent::Rows => step.rows.len(),
-        Extent::Picked => step.picked().count(),
+        (0..step.count(port.extent)).map(row).collect()
     }
 }
 

@@ -99,7 +99,7 @@ impl Attention {
         let q = self.gate.map_or(projected, |(len, _)| part(b, 0, len));
         let [q, k] = [(0, "q", q), (1, "k", k)].map(|(index, name, x)| {
             let x = self.norms.map_or(x, |norms| b.rms_norm(name, x, dim, norms[index]));
-            b.rope(x, Rope { dim, rotary, theta: self.thetas[index].into(), scaling: None })
+            b.rope(x, Rope { dim, rotary, theta: self.thetas[index].into(), scaling: None, axes: None })
         });
         let cache = b.param(Type::Kv { format: Format::F32, heads: kv_heads, dim });
         let cache = b.op(Op::KvAppend, &[cache, k, v]);

@@ -314,7 +314,7 @@ fn attention_alone() {
 
 #[test]
 fn rope_holds_at_far_positions() {
-    let rope = Rope { dim: 256, rotary: 64, theta: 1e7.into(), scaling: None };
+    let rope = Rope { dim: 256, rotary: 64, theta: 1e7.into(), scaling: None, axes: None };
     let module = region(|b| {
         let x = input(b, 512);
         vec![b.rope(x, rope)]

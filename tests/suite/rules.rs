@@ -155,7 +155,7 @@ let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
     };
     read_halves: |b, fits| {
         let [q, k, v] = [(); 3].map(|()| input(b, 64));
-        let [q, k] = [q, k].map(|x| b.rope(x, Rope { dim: 32, rotary: 32, theta: 1e4.into(), scaling: None }));
+        let [q, k] = [q, k].map(|x| b.rope(x, Rope { dim: 32, rotary: 32, theta: 1e4.into(), scaling: None, axes: None }));
         let v = halved(b, v);
         let v = if fits { v } else { b.sigmoid(v) };
         let cache = b.param(Type::Kv { format: Format::F32, heads: 2, dim: 32 });

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ALIGNMENT;
 use crate::Extent;
+use crate::image::Vision;
 use crate::layout::{Packed, WeightLayout};
 use crate::step::{MAX_PICKED, MAX_ROWS, MAX_SEGMENTS, MAX_SNAPSHOTS, MAX_TREE_ROWS, PAGE_TOKENS};
 
@@ -73,6 +74,8 @@ pub struct ModelInfo {
     /// Where the checkpoint's `tokenizer.json` lies.
     pub tokenizer: Option<Span>,
     pub chat: Option<ChatInfo>,
+    /// It is there if the artifact has the entry point `encode`.
+    pub vision: Option<Vision>,
 }
 
 /// What the checkpoint's `generation_config.json` recommends.
@@ -298,6 +301,12 @@ impl Launch {
 }
 
 impl Entry {
+    /// The same with only the smallest plan that takes so many rows, or else with the largest.
+    pub fn for_rows(&self, rows: usize) -> Self {
+        let plan = self.plans.iter().find(|plan| rows <= plan.max_rows).or(self.plans.last());
+        Self { plans: plan.into_iter().cloned().collect(), ..self.clone() }
+    }
+
     /// The same with every prefetch emptied.
     pub fn without_prefetches(&self) -> Self {
         let mut entry = self.clone();

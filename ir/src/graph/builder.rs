@@ -144,6 +144,11 @@ impl<'m> Builder<'m> {
         self.op(Op::Linear, &[x, w])
     }
 
+    pub fn bias(&mut self, name: &str, x: Value) -> Value {
+        let bias = self.weight(&format!("{name}.bias"), &[self.width(x)]);
+        self.op(Op::Bias, &[x, bias])
+    }
+
     /// Each chosen expert's linear. `name` has a `*` for the expert's number.
     pub fn expert_linear(
         &mut self,

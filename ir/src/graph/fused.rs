@@ -1,7 +1,7 @@
 //! Each fused op, defined in plain ops. Its types and its meaning both follow from the definition.
 
 use super::{
-    Builder, Epilogue, Format, Function, FusedAttention, FusedNorm, GatedDelta, Matmul, Module, Op,
+    Builder, Epilogue, Format, Function, FusedAttention, FusedNorm, GatedDelta, Matmul, Module, Op, Real,
     RopeAppend, Slice, Type, Value,
 };
 
@@ -11,6 +11,7 @@ impl Op {
         type Expand<'a> = &'a dyn Fn(&mut Builder, &[Value]) -> Option<Vec<Value>>;
         let (to, expand): (Format, Expand) = match self {
             Op::FusedNorm(op) => (op.to, &|b, inputs| norm(b, op, inputs)),
+            Op::FusedLayerNorm { eps, to } => (*to, &|b, inputs| layer_norm(b, *eps, inputs)),
             Op::Matmul(op) => (op.to, &|b, inputs| matmul(b, op, inputs)),
             Op::RopeAppend(op) => (Format::F32, &|b, inputs| rope_append(b, op, inputs)),
             Op::FusedAttention(op) => (op.to, &|b, inputs| attention(b, op, inputs)),
@@ -62,7 +63,28 @@ fn norm(b: &mut Builder, op: &FusedNorm, inputs: &[Value]) -> Option<Vec<Value>>
     }
 }
 
+fn layer_norm(b: &mut Builder, eps: Real, inputs: &[Value]) -> Option<Vec<Value>> {
+    let &[x, w, bias] = inputs else { return None };
+    let normed = b.op(Op::LayerNorm { eps }, &[x, w]);
+    Some(vec![b.op(Op::Bias, &[normed, bias])])
+}
+
+fn biased_matmul(b: &mut Builder, epilogue: Epilogue, inputs: &[Value]) -> Option<Value> {
+    let &[x, w, ref residual @ .., bias] = inputs else { return None };
+    let product = b.op(Op::Linear, &[x, w]);
+    let biased = b.op(Op::Bias, &[product, bias]);
+    match (epilogue, residual) {
+        (Epilogue::Bias, []) => Some(biased),
+        (Epilogue::BiasAdd, &[residual]) => Some(b.add(residual, biased)),
+        (Epilogue::BiasGelu { tanh }, []) => Some(b.op(Op::Gelu { tanh }, &[biased])),
+        _ => None,
+    }
+}
+
 fn matmul(b: &mut Builder, op: &Matmul, inputs: &[Value]) -> Option<Vec<Value>> {
+    if op.epilogue.bias().is_some() {
+        return Some(vec![biased_matmul(b, op.epilogue, inputs)?]);
+    }
     if let (Epilogue::Add, &[x, w, residual]) = (op.epilogue, inputs) {
         let product = b.op(Op::Linear, &[x, w]);
         return Some(vec![b.add(residual, product)]);

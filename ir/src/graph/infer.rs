@@ -3,6 +3,7 @@
 use super::verify::MAX_DIMENSION;
 use super::{Extent, Format, Op, Type};
 use crate::experts::MAX_EXPERTS;
+use crate::image::GROUP_PATCHES;
 use crate::number::BLOCK;
 
 macro_rules! require {
@@ -24,6 +25,10 @@ impl Op {
         let resized = |x: &Type, width: usize| Type::Rows { format: Format::F32, extent: x.extent(), width };
         let result = match (self, inputs) {
             (Op::Embed, [Type::Tokens, table]) => Type::rows(weight::<2>(table)?[1]),
+            (Op::EmbedOrInput, [Type::Tokens, table, x]) => {
+                every_row(x, weight::<2>(table)?[1], Format::F32)?;
+                x.clone()
+            }
             (Op::Linear, [x @ Type::Rows { .. }, w]) => {
                 let [outputs, depth] = weight(w)?;
                 require!(depth == x.width(), "the weight {w} does not take {x}");
@@ -134,6 +139,24 @@ impl Op {
             (Op::Combine, [results, Type::Routes { chosen, .. }]) => {
                 every_row(results, results.width(), Format::F32)?;
                 Type::rows(in_runs_of(results, *chosen)?.width() / chosen)
+            }
+            (Op::AddGrid, [x, table]) => {
+                let [points, width] = weight(table)?;
+                require!(points.isqrt().pow(2) == points, "the rows of {table} must make a square");
+                every_row(x, width, Format::F32)?;
+                x.clone()
+            }
+            (Op::PatchAttention(op), [qkv]) => {
+                require!(
+                    op.dim.is_multiple_of(4) && op.theta.0 > 0.0,
+                    "`dim` must be a multiple of 4, and `theta` must be positive"
+                );
+                every_row(qkv, qkv.width(), Format::F32)?;
+                Type::rows(in_runs_of(qkv, op.dim.saturating_mul(3))?.width() / 3)
+            }
+            (Op::Merge, [x]) => {
+                every_row(x, x.width(), Format::F32)?;
+                Type::Rows { format: Format::F32, extent: Extent::Groups, width: GROUP_PATCHES * x.width() }
             }
             (Op::Pick, [x]) => {
                 every_row(x, x.width(), Format::F32)?;

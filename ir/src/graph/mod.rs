@@ -25,6 +25,9 @@ use crate::experts;
 pub const STEP: &str = "step";
 /// The entry point that runs the MTP layer. It takes `hidden` after `tokens` and returns as `step` does.
 pub const DRAFT: &str = "draft";
+/// The entry point that runs a vision tower on one image: `(patches) -> (embeddings)`. In a model that has it, `step`
+/// takes those embeddings after `tokens`.
+pub const ENCODE: &str = "encode";
 /// The compiler cuts these two entry points from `draft`, and both are `(hidden) -> (top)`. The first ranks all
 /// tokens, and the second only the places of a shortlist, whose rows the runner copies from the LM head.
 pub const WHOLE_HEAD: &str = "whole-head";
@@ -62,10 +65,11 @@ impl Module {
         self.weights().into_iter().map(|(name, ty)| (name, ty.shape().iter().product())).collect()
     }
 
-    /// The same for the weights that one token uses, so a stack counts only as many experts as a row chooses.
+    /// The same for the weights that one token uses, so a stack counts only as many experts as a row chooses, and
+    /// a vision tower does not count.
     pub fn active_parameters(&self) -> HashMap<String, usize> {
         let mut sizes = HashMap::new();
-        for flat in self.entries().map(|entry| self.inline(entry)) {
+        for flat in self.entries().filter(|entry| entry.name != ENCODE).map(|entry| self.inline(entry)) {
             for node in &flat.nodes {
                 let routing = Signature::of(&flat, node).routing();
                 for &input in &node.inputs {

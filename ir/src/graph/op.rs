@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Format;
+use super::operands::matmul;
 
 /// A real attribute. It is ordered and hashable so that ops can be e-nodes and map keys.
 pub type Real = ordered_float::OrderedFloat<f64>;
@@ -26,6 +27,8 @@ attributes! {
 
         /// `(tokens, table)`: the table's row for each token.
         Embed,
+        /// `(tokens, table, x)`: the same, but a row that is part of an image takes its row of `x`.
+        EmbedOrInput,
         /// `(x, w)`: `x wᵀ`.
         Linear,
         /// `(x, w)`: normalises each run of `len(w)` columns.
@@ -70,6 +73,12 @@ attributes! {
         ExpertLinear,
         /// `(results, routes)`: the weighted sum of the chosen experts' results.
         Combine,
+        /// `(x, table)`: adds to each patch a square grid of vectors, sampled bilinearly at the patch's place.
+        AddGrid,
+        /// `(qkv)`: each patch attends to all of its image.
+        PatchAttention(PatchAttention),
+        /// Each group's four patches, side by side.
+        Merge,
         /// The rows that ask for logits.
         Pick,
         TopK { k: usize },
@@ -81,6 +90,8 @@ attributes! {
         // All but the matmuls also take rows of f16 in place of f32, as if after a `widen`.
         /// `([residual,] x, w) -> ([sum,] y)`.
         FusedNorm(FusedNorm),
+        /// `(x, w, bias)`.
+        FusedLayerNorm { eps: Real, to: Format },
         /// `(x, weights..)`: linears that share an input, then an epilogue.
         Matmul(Matmul),
         /// `(q, k, v, cache[, q weight, k weight]) -> (q, cache)`.
@@ -135,6 +146,24 @@ attributes! {
         pub rotary: usize,
         pub theta: Real,
         pub scaling: Option<RopeScaling>,
+        /// Without these, every pair turns by the row's position.
+        pub axes: Option<RopeAxes>,
+    }
+
+    /// Pairs turn by a row's time, height and width in rotation. Once `height` pairs have taken the height, its
+    /// turns go to the time, and likewise for the width.
+    #[derive(Copy)]
+    pub struct RopeAxes {
+        pub height: usize,
+        pub width: usize,
+    }
+
+    /// A row has all queries, then all keys and then all values, in heads of `dim` columns. Queries and keys are
+    /// turned as by `rope`: half of their pairs by the patches above, and half by the patches to the left.
+    #[derive(Copy)]
+    pub struct PatchAttention {
+        pub dim: usize,
+        pub theta: Real,
     }
 
     /// A way to slow pairs down for a longer context. The names of its attributes tell which.
@@ -200,6 +229,12 @@ attributes! {
         Swiglu,
         /// There is one weight. The results are the logits and their top k.
         TopK(usize),
+        /// There is one weight, and a bias after it.
+        Bias,
+        /// There is one weight, then an input that is added to the result, and then a bias.
+        BiasAdd,
+        /// The same as `bias`, before a `gelu`.
+        BiasGelu { tanh: bool },
     }
 
     #[derive(Copy)]
@@ -235,6 +270,7 @@ impl Op {
             Self::Constant { .. } => "constant",
             Self::Call { .. } => "call",
             Self::Embed => "embed",
+            Self::EmbedOrInput => "embed-or-input",
             Self::Linear => "linear",
             Self::RmsNorm(_) => "rms-norm",
             Self::L2Norm(_) => "l2-norm",
@@ -261,10 +297,14 @@ impl Op {
             Self::Route { .. } => "route",
             Self::ExpertLinear => "expert-linear",
             Self::Combine => "combine",
+            Self::AddGrid => "add-grid",
+            Self::PatchAttention(_) => "patch-attention",
+            Self::Merge => "merge",
             Self::Pick => "pick",
             Self::TopK { .. } => "top-k",
             Self::Commit => "commit",
             Self::FusedNorm(_) => "fused-norm",
+            Self::FusedLayerNorm { .. } => "fused-layer-norm",
             Self::Matmul(_) => "matmul",
             Self::RopeAppend(_) => "rope-append",
             Self::FusedAttention(_) => "fused-attention",
@@ -279,6 +319,7 @@ impl Op {
         use Op::*;
         let bare = [
             Embed,
+            EmbedOrInput,
             Linear,
             Add,
             Bias,
@@ -294,6 +335,8 @@ impl Op {
             DeltaRule,
             ExpertLinear,
             Combine,
+            AddGrid,
+            Merge,
             Pick,
             Commit,
             FusedCombine,
@@ -315,6 +358,7 @@ impl Op {
         matches!(
             self,
             Self::FusedNorm(_)
+                | Self::FusedLayerNorm { .. }
                 | Self::Matmul(_)
                 | Self::RopeAppend(_)
                 | Self::FusedAttention(_)
@@ -332,6 +376,11 @@ impl Op {
         }
     }
 
+    /// Whether its second input is a table, of which it reads only some rows.
+    pub fn reads_a_table(&self) -> bool {
+        matches!(self, Self::Embed | Self::EmbedOrInput | Self::AddGrid)
+    }
+
     /// Whether its weights are stacks, of which it reads only the chosen experts.
     pub fn reads_experts(&self) -> bool {
         matches!(self, Self::ExpertLinear | Self::ExpertSwiglu { .. })
@@ -340,6 +389,18 @@ impl Op {
     /// Whether the result is known at compile time, so that the op launches nothing.
     pub fn is_leaf(&self) -> bool {
         matches!(self, Self::Weight { .. } | Self::Constant { .. })
+    }
+}
+
+impl Epilogue {
+    pub fn has_residual(self) -> bool {
+        matches!(self, Self::Add | Self::BiasAdd)
+    }
+
+    /// The position of the bias among the op's inputs, if there is one.
+    pub fn bias(self) -> Option<usize> {
+        let has_bias = matches!(self, Self::Bias | Self::BiasAdd | Self::BiasGelu { .. });
+        has_bias.then_some(matmul::RESIDUAL + usize::from(self.has_residual()))
     }
 }
 

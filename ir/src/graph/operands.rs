@@ -7,7 +7,7 @@ pub mod matmul {
     pub const X: usize = 0;
     /// The first of the weights, which are packed as one.
     pub const WEIGHTS: usize = 1;
-    /// Only the epilogue `add` has it.
+    /// Only the epilogues `add` and `bias-add` have it.
     pub const RESIDUAL: usize = 2;
 }
 

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::{LinearScaling, Llama3Scaling, Rope, RopeScaling, YarnScaling};
+use super::{LinearScaling, Llama3Scaling, PatchAttention, Rope, RopeScaling, YarnScaling};
 
 impl Rope {
     /// Radians per position for each pair, computed in f32 as the models were trained.
@@ -15,6 +15,16 @@ impl Rope {
             (f64::from(plain) * (kept + (1.0 - kept) / scaling.factor())) as f32
         };
         (0..self.rotary / 2).map(frequency).collect()
+    }
+
+    /// Which of a row's coordinates a pair turns by.
+    pub fn axis_of(&self, pair: usize) -> usize {
+        let Some(axes) = self.axes else { return 0 };
+        match pair % 3 {
+            1 if pair / 3 < axes.height => 1,
+            2 if pair / 3 < axes.width => 2,
+            _ => 0,
+        }
     }
 
     /// What the columns that turn are also multiplied by.
@@ -77,6 +87,16 @@ impl Rope {
             }
             _ => Ok(()),
         }
+    }
+}
+
+impl PatchAttention {
+    /// For each pair, the axis of a patch's place that it turns by, and its radians per patch.
+    pub fn pairs(&self) -> Vec<(usize, f32)> {
+        let half = self.dim / 2;
+        let frequencies =
+            Rope { dim: half, rotary: half, theta: self.theta, scaling: None, axes: None }.frequencies();
+        (0..2).flat_map(|axis| frequencies.iter().map(move |&frequency| (axis, frequency))).collect()
     }
 }
 

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
+use crate::image::GROUP_PATCHES;
 use crate::number::BLOCK;
 use crate::step::MAX_PICKED;
 
@@ -71,12 +72,23 @@ pub enum Extent {
     Rows,
     /// The value has only the rows that ask for logits.
     Picked,
+    /// The rows are an image's patches, and the value has one row for each group of them.
+    Groups,
 }
 
 impl Extent {
     /// The most rows that a value has in steps of up to `max_rows`.
     pub fn most_rows(self, max_rows: usize) -> usize {
-        if self == Self::Picked { max_rows.min(MAX_PICKED) } else { max_rows }
+        self.count(max_rows, max_rows.min(MAX_PICKED))
+    }
+
+    /// The rows that a value has in a step of `rows`, of which `picked` ask for logits.
+    pub fn count(self, rows: usize, picked: usize) -> usize {
+        match self {
+            Self::Rows => rows,
+            Self::Picked => picked,
+            Self::Groups => rows / GROUP_PATCHES,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 //! values are f32, sums are f64, and numbers are rounded only where the IR says so.
 
 mod experts;
+mod image;
 mod rows;
 mod state;
 mod walk;
@@ -14,6 +15,7 @@ use state::State;
 pub use walk::Walks;
 
 use crate::experts::{members, stack_len};
+use crate::image::{Coordinates, GROUP_PATCHES, ImageSize, ImageSpan};
 use crate::number::round;
 use crate::operands::{attention, conv, delta_rule, kv_append};
 use crate::step::Step;
@@ -69,6 +71,8 @@ pub struct Interpreter<'w> {
     function: Function,
     leaves: HashMap<Value, Data<'w>>,
     states: Vec<Data<'w>>,
+    /// The sequence's images, in order.
+    pub images: Vec<ImageSpan>,
 }
 
 impl<'w> Interpreter<'w> {
@@ -82,7 +86,7 @@ impl<'w> Interpreter<'w> {
             .states(&function.params)
             .map(|state| Data::State(Arc::new(State::empty(function.ty(state)))))
             .collect();
-        Ok(Self { function, leaves, states })
+        Ok(Self { function, leaves, states, images: vec![] })
     }
 
     /// Runs a step. `inputs` are the entry's activation parameters; the result is all that it
@@ -95,6 +99,12 @@ impl<'w> Interpreter<'w> {
             self.states = states;
         }
         outputs.iter().map(|data| data.rows().clone()).collect()
+    }
+
+    /// Runs a function whose rows are the patches of one image.
+    pub fn encode(&mut self, size: ImageSize, inputs: &[Rows]) -> Vec<Rows> {
+        self.images = vec![ImageSpan { start: 0, size }];
+        self.step(&Step::default(), inputs)
     }
 
     /// Runs only the ops of a step that its states depend on.
@@ -117,9 +127,10 @@ impl<'w> Interpreter<'w> {
         let args = self.function.params.iter().map(|&param| match self.function.ty(param) {
             Type::Tokens => Data::Tokens,
             ty if ty.is_state() => states.next().expect("one state for each parameter").clone(),
-            _ => Data::Rows(Arc::new(inputs.next().expect("one input for each parameter").clone())),
+            // A step of text needs no embeddings of images.
+            _ => Data::Rows(Arc::new(inputs.next().cloned().unwrap_or_default())),
         });
-        run(function, args.collect(), self.leaves.clone(), step)
+        run(function, args.collect(), self.leaves.clone(), step, &self.images)
     }
 
     /// Commits the path of the last step, a tree, that ends at row `accepted`.
@@ -157,22 +168,24 @@ fn run<'w>(
     args: Vec<Data<'w>>,
     mut values: HashMap<Value, Data<'w>>,
     step: &Step,
+    images: &[ImageSpan],
 ) -> Vec<Data<'w>> {
     values.extend(function.params.iter().copied().zip(args));
     for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
         let inputs: Vec<Data> = node.inputs.iter().map(|input| values[input].clone()).collect();
         let results = match node.op.definition(&function.types(&node.inputs)) {
             Some(definition) => {
-                run(&definition.expect("the verifier typed this node"), inputs, HashMap::new(), step)
+                run(&definition.expect("the verifier typed this node"), inputs, HashMap::new(), step, images)
             }
-            None => evaluate(&node.op, &inputs, step),
+            None => evaluate(&node.op, &inputs, step, images),
         };
         values.extend(node.results.iter().copied().zip(results));
     }
     function.results.iter().map(|result| values[result].clone()).collect()
 }
 
-fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
+fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step, images: &[ImageSpan]) -> Vec<Data<'w>> {
+    let position = |row: usize| step.committed + step.lineage(row).count() - 1;
     let x = |index: usize| inputs[index].rows();
     let vector = |index: usize| &inputs[index].rows()[0][..];
     let each = |f: &dyn Fn(&[f32]) -> Vec<f32>| x(0).iter().map(|row| f(row)).collect();
@@ -181,6 +194,13 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         |(rows, state): (Rows, State)| vec![Data::Rows(Arc::new(rows)), Data::State(Arc::new(state))];
     let result: Rows = match op {
         Op::Embed => step.rows.iter().map(|row| inputs[1].matrix().row(row.token as usize)).collect(),
+        Op::EmbedOrInput => {
+            let embed = |row: usize| match Coordinates::at(position(row), images).is_image {
+                0 => inputs[1].matrix().row(step.rows[row].token as usize),
+                _ => x(2)[row].clone(),
+            };
+            (0..step.rows.len()).map(embed).collect()
+        }
         Op::Linear => rows::linear(x(0), inputs[1].matrix()),
         Op::RmsNorm(norm) => each(&|row| rows::rms_norm(row, vector(1), norm)),
         Op::L2Norm(norm) => each(&|row| rows::l2_norm(row, norm)),
@@ -202,8 +222,9 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
             row.chunks(slice.period).flat_map(|run| &run[slice.start..][..slice.len]).copied().collect()
         }),
         Op::Rope(rope) => {
-            let position = |row: usize| step.committed + step.lineage(row).count() - 1;
-            x(0).iter().enumerate().map(|(row, values)| rows::rope(values, position(row), rope)).collect()
+            let images = if rope.axes.is_some() { images } else { &[] };
+            let axes = |row: usize| Coordinates::at(position(row), images).axes;
+            x(0).iter().enumerate().map(|(row, values)| rows::rope(values, axes(row), rope)).collect()
         }
         Op::Quantize { to } => {
             each(&|row| round(row, *to, if to.has_tensor_scale() { vector(1)[0] } else { 1.0 }))
@@ -212,6 +233,9 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
         Op::Route { chosen } => each(&|row| experts::route(row, *chosen)),
         Op::ExpertLinear => experts::linear(x(0), inputs[1].stack(), x(2)),
         Op::Combine => pairs(experts::combine),
+        Op::AddGrid => image::add_grid(x(0), inputs[1].matrix(), images[0].size),
+        Op::PatchAttention(op) => image::attention(x(0), op, images[0].size),
+        Op::Merge => x(0).chunks(GROUP_PATCHES).map(<[Vec<f32>]>::concat).collect(),
         Op::Pick => step.picked().map(|row| x(0)[row].clone()).collect(),
         Op::TopK { k } => each(&|row| rows::top_k(row, *k)),
         Op::Attention(scores) => {
@@ -234,6 +258,7 @@ fn evaluate<'w>(op: &Op, inputs: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
             unreachable!("`{}` is not evaluated within a step", op.name())
         }
         Op::FusedNorm(_)
+        | Op::FusedLayerNorm { .. }
         | Op::Matmul(_)
         | Op::RopeAppend(_)
         | Op::FusedAttention(_)

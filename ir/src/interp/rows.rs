@@ -90,19 +90,23 @@ pub(super) fn decay(row: &[f32], a_log: &[f32], bias: &[f32]) -> Vec<f32> {
         .collect()
 }
 
-pub(super) fn rope(row: &[f32], position: usize, rope: &Rope) -> Vec<f32> {
+pub(super) fn rope(row: &[f32], coordinates: [u32; 3], rope: &Rope) -> Vec<f32> {
     let mut turned = row.to_vec();
-    for (first, frequency) in rope.frequencies().into_iter().enumerate() {
-        let second = first + rope.rotary / 2;
-        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+    for (pair, frequency) in rope.frequencies().into_iter().enumerate() {
+        let angle = coordinates[rope.axis_of(pair)] as f32 * frequency;
         for head in turned.chunks_mut(rope.dim) {
-            let a = f64::from(head[first]) * f64::from(rope.gain());
-            let b = f64::from(head[second]) * f64::from(rope.gain());
-            head[first] = (a * cos - b * sin) as f32;
-            head[second] = (b * cos + a * sin) as f32;
+            turn_pair(head, [pair, pair + rope.rotary / 2], angle, rope.gain());
         }
     }
     turned
+}
+
+pub(super) fn turn_pair(head: &mut [f32], [first, second]: [usize; 2], angle: f32, gain: f32) {
+    let (sin, cos) = f64::from(angle).sin_cos();
+    let a = f64::from(head[first]) * f64::from(gain);
+    let b = f64::from(head[second]) * f64::from(gain);
+    head[first] = (a * cos - b * sin) as f32;
+    head[second] = (b * cos + a * sin) as f32;
 }
 
 pub(super) fn log_sum_exp(values: impl Iterator<Item = f64> + Clone) -> f64 {

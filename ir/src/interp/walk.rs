@@ -16,18 +16,19 @@ pub struct Walks<'w>(Vec<(Step, HashMap<Value, Data<'w>>)>);
 
 impl<'w> Walks<'w> {
     /// Each sequence is one chain from its start, and all its rows are picked. `function` has only
-    /// plain ops, and its activation parameters are yet to be set.
+    /// plain ops, and its activation parameters have no rows until they are set.
     pub fn new<'t>(function: &Function, sequences: impl Iterator<Item = &'t [u32]>) -> Self {
         let start = |&param: &Value| match function.ty(param) {
-            Type::Tokens => Some((param, Data::Tokens)),
-            ty => ty.is_state().then(|| (param, Data::State(Arc::new(State::empty(ty))))),
+            Type::Tokens => (param, Data::Tokens),
+            ty if ty.is_state() => (param, Data::State(Arc::new(State::empty(ty)))),
+            _ => (param, Data::Rows(Arc::default())),
         };
         let walk = |tokens| {
             let mut step = Step::chain(0, tokens, true);
             for row in step.rows.iter_mut() {
                 row.wants_logits = true;
             }
-            (step, function.params.iter().filter_map(start).collect())
+            (step, function.params.iter().map(start).collect())
         };
         Self(sequences.map(walk).collect())
     }
@@ -59,7 +60,7 @@ impl<'w> Walks<'w> {
     pub fn apply(&mut self, node: &Node) {
         self.0.par_iter_mut().for_each(|(step, values)| {
             let inputs: Vec<Data> = node.inputs.iter().map(|input| values[input].clone()).collect();
-            values.extend(node.results.iter().copied().zip(evaluate(&node.op, &inputs, step)));
+            values.extend(node.results.iter().copied().zip(evaluate(&node.op, &inputs, step, &[])));
         });
     }
 

@@ -34,8 +34,9 @@ impl Strips {
             _ => return None,
         };
         let is_routed = signature.op.reads_experts();
-        let later_inputs =
-            usize::from(is_routed || op.epilogue == Epilogue::Add) + usize::from(op.to.has_tensor_scale());
+        let others =
+            [is_routed, op.epilogue.has_residual(), op.epilogue.bias().is_some(), op.to.has_tensor_scale()];
+        let later_inputs = others.into_iter().filter(|&is_there| is_there).count();
         let weights = &signature.inputs[1..signature.inputs.len() - later_inputs];
         let widths = weights.iter().map(|weight| weight.shape()[usize::from(is_routed)]).collect();
         let swiglu = op.epilogue == Epilogue::Swiglu;

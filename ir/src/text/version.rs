@@ -1,7 +1,7 @@
 //! Which version a text has. The printer writes the lowest that suffices, so that older runners still read it.
 
 use super::{HEADER, Parsed};
-use crate::{Format, Function, Module, Node, Op, Rope, RopeAppend, RopeScaling, Type};
+use crate::{Extent, Format, Function, Module, Op, Rope, RopeAppend, RopeScaling, Type};
 
 pub(super) fn check(word: &str, newest: u32) -> Parsed<()> {
     match word.parse::<u64>() {
@@ -14,23 +14,41 @@ pub(super) fn check(word: &str, newest: u32) -> Parsed<()> {
 }
 
 pub(super) fn lowest(module: &Module) -> u32 {
-    if module.functions.iter().any(needs_version_2) { 2 } else { 1 }
+    module.functions.iter().map(lowest_for).max().unwrap_or(1)
 }
 
-/// Whether a printed text is one that every release reads.
-pub(crate) fn is_of_version_1(text: &str) -> bool {
-    text.split_whitespace().take(2).eq([HEADER, "1"])
+/// The version that a printed text states.
+pub(crate) fn version_of(text: &str) -> Option<u32> {
+    text.strip_prefix(HEADER)?.split_whitespace().next()?.parse().ok()
 }
 
-fn needs_version_2(function: &Function) -> bool {
-    let is_new_type = |ty: &Type| matches!(ty, Type::Routes { .. }) || ty.format() == Format::BlockFp8;
-    let is_new_node =
-        |node: &Node| is_new_op(&node.op) || function.types(&node.results).iter().any(is_new_type);
-    function.types(&function.params).iter().any(is_new_type) || function.nodes.iter().any(is_new_node)
+fn lowest_for(function: &Function) -> u32 {
+    let results = function.nodes.iter().flat_map(|node| &node.results);
+    let types: Vec<&Type> = function.params.iter().chain(results).map(|&value| function.ty(value)).collect();
+    let has_type = |is_wanted: fn(&Type) -> bool| types.iter().any(|ty| is_wanted(ty));
+    let has_op = |is_wanted: fn(&Op) -> bool| function.nodes.iter().any(|node| is_wanted(&node.op));
+    if has_op(is_of_version_3) || has_type(|ty| ty.extent() == Extent::Groups) {
+        3
+    } else if has_op(is_of_version_2)
+        || has_type(|ty| matches!(ty, Type::Routes { .. }) || ty.format() == Format::BlockFp8)
+    {
+        2
+    } else {
+        1
+    }
+}
+
+fn is_of_version_3(op: &Op) -> bool {
+    match *op {
+        Op::EmbedOrInput | Op::AddGrid | Op::PatchAttention(_) | Op::FusedLayerNorm { .. } => true,
+        Op::Matmul(op) => op.epilogue.bias().is_some(),
+        Op::Rope(rope) | Op::RopeAppend(RopeAppend { rope, .. }) => rope.axes.is_some(),
+        _ => false,
+    }
 }
 
 /// The ops of experts are told by their routes.
-fn is_new_op(op: &Op) -> bool {
+fn is_of_version_2(op: &Op) -> bool {
     match *op {
         Op::LayerNorm { .. } | Op::MulRows | Op::Gelu { .. } | Op::Scale { .. } | Op::SoftCap { .. } => true,
         Op::Rope(Rope { scaling, .. }) | Op::RopeAppend(RopeAppend { rope: Rope { scaling, .. }, .. }) => {

@@ -59,6 +59,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
             return matmul::stages(signature, max_rows);
         }
         Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
+        Op::PatchAttention(_) => return not_lowerable(),
         Op::Route { .. } => return route::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => norm::stage(signature),
@@ -72,6 +73,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
             history @ Type::Conv { .. } => conv::commit_stage(history),
             state => delta::commit_stage(state),
         },
+        Op::EmbedOrInput | Op::AddGrid | Op::Merge | Op::FusedLayerNorm { .. } => return not_lowerable(),
         Op::Embed
         | Op::Add
         | Op::Bias

@@ -195,6 +195,7 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         }
         Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, bucket),
         Op::GatedDelta(op) => return delta::gated_stages(signature, op, bucket),
+        Op::PatchAttention(_) => return not_lowerable(),
         Op::Route { .. } => return route::stages(signature, bucket),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
         Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => {
@@ -209,6 +210,7 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
             history @ Type::Conv { .. } => conv::commit_stage(history, bucket),
             state => delta::commit_stage(state, bucket),
         },
+        Op::EmbedOrInput | Op::AddGrid | Op::Merge | Op::FusedLayerNorm { .. } => return not_lowerable(),
         Op::Embed
         | Op::Add
         | Op::Bias

@@ -20,7 +20,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, i32, u32, usize, f32, String, Real, Type);
+unchanged!(bool, i32, u32, usize, f32, String, [f32; 3], Real, Type);
 
 impl<A: Convert<B>, B> Convert<Option<B>> for Option<A> {
     fn convert(self) -> Option<B> {

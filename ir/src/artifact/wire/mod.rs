@@ -7,6 +7,8 @@
 //! Version 2 has the manifest of version 1. Its kernels take forests, and so read a longer descriptor.
 //! Version 3 only adds to it: deferred commits, prefetches and the shortlist.
 //! Version 4 may have IR text of version 2, and so stacks of experts and the format `block_fp8`.
+//! Version 5 may have IR text of version 3, and so a vision tower, with its `vision` and the extent `groups`.
+//! A GPU's matrices may be padded.
 
 mod convert;
 mod v1;
@@ -16,7 +18,9 @@ use serde::Deserialize;
 use serde_json::error::Category;
 
 use super::{Entry, Manifest};
-use crate::text::is_of_version_1;
+use crate::layout::WeightLayout;
+use crate::layout::fragments::DEPTH;
+use crate::text::version_of;
 
 /// The features that an artifact may name in `requires`. No kernel needs one so far.
 ///
@@ -50,7 +54,10 @@ fn lowest_version(manifest: &Manifest) -> u32 {
     let is_of_version_3 = |entry: &Entry| {
         !entry.deferred_commit.is_empty() || entry.launches().any(|launch| launch.prefetch.is_some())
     };
-    if !manifest.kernels.iter().all(|kernel| is_of_version_1(&kernel.ir)) {
+    let text_version = manifest.kernels.iter().filter_map(|kernel| version_of(&kernel.ir)).max();
+    if text_version >= Some(3) || has_padded_weights(manifest) {
+        5
+    } else if text_version == Some(2) {
         4
     } else if manifest.shortlist.is_some() || entries.any(is_of_version_3) {
         3
@@ -61,13 +68,20 @@ fn lowest_version(manifest: &Manifest) -> u32 {
     }
 }
 
+fn has_padded_weights(manifest: &Manifest) -> bool {
+    manifest.checks.iter().flat_map(|check| &check.weights).any(|(_, packed)| match &packed.layout {
+        WeightLayout::Slabs(strips) | WeightLayout::Fragments(strips) => !strips.depth.is_multiple_of(DEPTH),
+        _ => false,
+    })
+}
+
 pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable> {
     let Preamble { compiler, requires } = serde_json::from_slice(json).map_err(Undecodable::Malformed)?;
     if let Some(feature) = requires.iter().find(|feature| !KNOWN_FEATURES.contains(&feature.as_str())) {
         return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
     }
     let decoded = match version {
-        1..=4 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        1..=5 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
         _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
     };
     decoded.map_err(|error| match error.classify() {

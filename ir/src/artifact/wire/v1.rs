@@ -1,5 +1,5 @@
-//! The manifest of format versions 1 to 4. Users have stored files of them, so nothing here may change or go.
-//! What version 3 added is left out where it is empty, so a manifest without it is one of version 2.
+//! The manifest of format versions 1 to 5. Users have stored files of them, so nothing here may change or go.
+//! What later versions added is left out where it is empty, so a manifest without it is one of an earlier version.
 //! `docs/artifact.md` says what each field means.
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,7 @@ use crate::{Op, Real, Type};
 /// The types that the rest of Eitri uses.
 mod live {
     pub use crate::artifact::manifest::*;
+    pub use crate::image::Vision;
     pub use crate::layout::{Packed, Strips, WeightLayout};
     pub use crate::{Extent, Format};
 }
@@ -72,6 +73,18 @@ frozen! {
         sampling: SamplingDefaults,
         tokenizer: Option<Span>,
         chat: Option<ChatInfo>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        vision: Option<Vision>,
+    }
+
+    struct Vision {
+        token: u32,
+        patch_side: usize,
+        frames: usize,
+        min_pixels: usize,
+        max_pixels: usize,
+        mean: [f32; 3],
+        deviation: [f32; 3],
     }
 
     struct SamplingDefaults {
@@ -140,6 +153,7 @@ frozen! {
     enum Extent {
         Rows,
         Picked,
+        Groups,
     }
 
     struct Cubin {
@@ -295,7 +309,8 @@ twins!(struct Manifest {
 twins!(struct Shortlist { head, layout, places });
 twins!(struct Limits { page_tokens, max_rows, max_tree_rows, max_picked, max_snapshots, max_segments });
 twins!(struct Span { offset, len });
-twins!(struct ModelInfo { name, revision, vocabulary, max_context, stop_tokens, sampling, tokenizer, chat });
+twins!(struct ModelInfo { name, revision, vocabulary, max_context, stop_tokens, sampling, tokenizer, chat, vision });
+twins!(struct Vision { token, patch_side, frames, min_pixels, max_pixels, mean, deviation });
 twins!(struct SamplingDefaults {
     temperature, top_k, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, do_sample,
 });
@@ -309,6 +324,7 @@ twins!(
     enum Extent {
         Rows,
         Picked,
+        Groups,
     }
 );
 twins!(struct Cubin { architecture, code, registers, spill_bytes });

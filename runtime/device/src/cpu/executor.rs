@@ -5,7 +5,6 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use eitri_ir::Extent;
 use eitri_ir::artifact::{Arg, Entry, Grid, Launch, Schedule};
 use eitri_ir::step::Descriptor;
 
@@ -80,14 +79,11 @@ impl CpuExecutor {
         let step = self.descriptor.address(0);
         let mut pool = self.cpu.pool.lock().unwrap_or_else(PoisonError::into_inner);
         for launch in launches {
-            let rows = if launch.grid.extent == Extent::Picked {
-                descriptor.picked_count
-            } else {
-                descriptor.row_count
-            };
+            let rows =
+                launch.grid.extent.count(descriptor.row_count as usize, descriptor.picked_count as usize);
             // SAFETY: the device checked the CPU, `bind` resolved the arguments into memory that
             // we own, the program checked the step, and the pool gives out threads and tasks once.
-            pool.run(launch.grid.tasks(rows as usize), &|thread, task| unsafe {
+            pool.run(launch.grid.tasks(rows), &|thread, task| unsafe {
                 kernels.call(launch.kernel, &launch.args, step, thread, task)
             });
         }

@@ -16,7 +16,7 @@ use describe::descriptor_bytes;
 use eitri_ir::artifact::{Entry, Launch, Manifest, Plan, Port, Span, StateLayout};
 use eitri_ir::image::ImageSpan;
 use eitri_ir::step::{Descriptor, MAX_ROWS, Output, Step};
-use eitri_ir::Extent;
+use eitri_ir::{Extent, STEP};
 pub use states::Place;
 use states::Restore;
 
@@ -126,7 +126,7 @@ impl Program {
             results: vec![0..0; results],
             first_fetched_row: 0,
             has_cuts,
-            takes_images: false,
+            takes_images: entry.name == STEP && manifest.model.vision.is_some(),
             has_image_rows: false,
             first_weights: entry.first_weights(&manifest.kernels),
             commits: Commits::default(),
@@ -342,9 +342,5 @@ impl Program {
 }
 
 fn count_rows(parts: &[Part], extent: Extent) -> usize {
-    let count = |Part { step, .. }: &Part| match extent {
-        Extent::Rows => step.rows.len(),
-        Extent::Picked => step.picked().count(),
-    };
-    parts.iter().map(count).sum()
+    parts.iter().map(|part| part.step.count(extent)).sum()
 }
