@@ -1,11 +1,12 @@
 //! Ops whose result is made block by block, with no reduction and no state.
 
+use eitri_ir::image::{GROUP_PATCHES, GROUP_SIDE};
 use eitri_ir::layout::lanes::{FACTOR_BYTES, INT8_OFFSET, strip_bytes};
 use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::combine;
-use eitri_ir::{Format, Op, Signature, Slice};
+use eitri_ir::{Format, Op, Signature, Slice, Type};
 
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, gelu, gelu_by_tanh, sigmoid, silu, soft_cap};
@@ -35,6 +36,15 @@ pub enum Elementwise {
     EmbedInt8(Strips),
     EmbedBf16 {
         width: usize,
+    },
+    /// It has the op that embeds the rows of text.
+    EmbedOrInput(Box<Self>),
+    AddGrid {
+        side: usize,
+        width: usize,
+    },
+    Merge {
+        patch_width: usize,
     },
     Concat {
         first_width: usize,
@@ -66,10 +76,15 @@ impl Elementwise {
                 check_slice(slice)?;
                 Self::Slice(slice)
             }
-            (Op::Embed, [_, table]) if table.format() == Format::Int8 => {
-                Self::EmbedInt8(Strips::of_table(table))
+            (Op::Embed, [_, table]) => Self::embedding(table),
+            (Op::EmbedOrInput, [_, table, _]) => Self::EmbedOrInput(Box::new(Self::embedding(table))),
+            (Op::AddGrid, [_, table]) if table.format() == Format::Bf16 => {
+                Self::AddGrid { side: table.shape()[0].isqrt(), width: table.width() }
             }
-            (Op::Embed, [_, table]) => Self::EmbedBf16 { width: table.width() },
+            (Op::Merge, [x]) => {
+                whole_blocks("a patch's width", &[x.width()])?;
+                Self::Merge { patch_width: x.width() }
+            }
             (Op::Concat, [first, second]) => {
                 whole_blocks("each part's width", &[first.width(), second.width()])?;
                 Self::Concat { first_width: first.width() }
@@ -83,6 +98,13 @@ impl Elementwise {
             }
             _ => return not_lowerable(),
         })
+    }
+
+    fn embedding(table: &Type) -> Self {
+        match table.format() {
+            Format::Int8 => Self::EmbedInt8(Strips::of_table(table)),
+            _ => Self::EmbedBf16 { width: table.width() },
+        }
     }
 }
 
@@ -128,9 +150,24 @@ impl<'k> Operands<'_, 'k> {
                 let bytes = Int::of_lanes((0..BLOCK).step_by(4).map(word)).as_ints(8);
                 (bytes.zero_extend(32).to_float() - f32::from(INT8_OFFSET)) * strip.words(lane).floats(1)
             }
-            Elementwise::EmbedBf16 { width } => {
-                let embedding = pointer(1).nth(step.token(row), Format::Bf16.element_bytes(width));
-                decode_bf16((embedding + column * 2).ints(16, BLOCK))
+            Elementwise::EmbedBf16 { width } => self.table_block(width, step.token(row), column),
+            Elementwise::EmbedOrInput(ref embed) => {
+                row.k.update_when(step.is_image(row), &[self.block(embed, row, column)], || vec![x(2)])[0]
+            }
+            Elementwise::AddGrid { side, width } => {
+                let size = step.image_size();
+                let place = step.place_of(row);
+                let mut sum = x(0);
+                for (down, down_share) in grid_lines(place[0], size[0], side) {
+                    for (across, across_share) in grid_lines(place[1], size[1], side) {
+                        let point = self.table_block(width, down * side + across, column);
+                        sum = point.mul_add(down_share * across_share, sum);
+                    }
+                }
+                sum
+            }
+            Elementwise::Merge { patch_width } => {
+                load(0, row * GROUP_PATCHES + column / patch_width, column % patch_width)
             }
             Elementwise::Concat { first_width } => {
                 let is_first = column.lt(first_width);
@@ -150,4 +187,19 @@ impl<'k> Operands<'_, 'k> {
             }
         }
     }
+
+    /// A block of the table of bf16 that is the op's second input.
+    fn table_block(&self, width: usize, row: Int<'k>, column: Int<'k>) -> Float<'k> {
+        let start = (self.pointer)(1).nth(row, Format::Bf16.element_bytes(width));
+        decode_bf16((start + column * 2).ints(16, BLOCK))
+    }
+}
+
+/// Along a side of so many tokens, the two lines of a grid that are nearest to a patch, each with its share.
+fn grid_lines<'k>(place: Int<'k>, tokens: Int<'k>, side: usize) -> [(Int<'k>, Float<'k>); 2] {
+    let last_place = tokens * GROUP_SIDE - 1;
+    let stretched = place * (side - 1);
+    let before = stretched / last_place;
+    let beyond = (stretched % last_place).to_float() / last_place.to_float();
+    [(before, -beyond + 1.0), ((before + 1).min(side - 1), beyond)]
 }

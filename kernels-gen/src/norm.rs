@@ -10,20 +10,23 @@ pub enum Norm {
     L2(L2Norm),
     /// `(x, weight) -> y`.
     Rms(RmsNorm),
-    /// The same, after the mean is taken away.
-    Layer(RmsNorm),
+    /// `(x, weight[, bias]) -> y`. The mean is taken away first.
+    Layer { norm: RmsNorm, has_bias: bool },
     /// `(residual, x, weight) -> (sum, y)`.
     AddRms(RmsNorm),
 }
 
 impl Norm {
     pub const RMS_WEIGHT: usize = 1;
+    pub const LAYER_BIAS: usize = 2;
     pub const ADD_RMS_WEIGHT: usize = 2;
 
     pub fn of(op: &Op) -> Checked<Self> {
         match *op {
             Op::L2Norm(norm) => Ok(Self::L2(norm)),
-            Op::LayerNorm { eps } => Ok(Self::Layer(RmsNorm { eps, offset: 0.0.into() })),
+            Op::LayerNorm { eps } | Op::FusedLayerNorm { eps, .. } => {
+                Ok(Self::Layer { norm: RmsNorm { eps, offset: 0.0.into() }, has_bias: op.is_fused() })
+            }
             Op::RmsNorm(norm) | Op::FusedNorm(FusedNorm { add: false, norm, .. }) => Ok(Self::Rms(norm)),
             Op::FusedNorm(FusedNorm { add: true, norm, .. }) => Ok(Self::AddRms(norm)),
             _ => not_lowerable(),
@@ -34,7 +37,7 @@ impl Norm {
     pub fn run_len(self, signature: &Signature) -> usize {
         match self {
             Self::L2(norm) => norm.dim,
-            Self::Rms(_) | Self::Layer(_) => signature.inputs[Self::RMS_WEIGHT].width(),
+            Self::Rms(_) | Self::Layer { .. } => signature.inputs[Self::RMS_WEIGHT].width(),
             Self::AddRms(_) => signature.inputs[Self::ADD_RMS_WEIGHT].width(),
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use eitri_ir::layout::{Strips, WeightLayout};
-use eitri_ir::{Format, Op, Signature, Type};
+use eitri_ir::{Format, Signature, Type};
 
 use crate::{Checked, whole_blocks};
 
@@ -27,16 +27,16 @@ pub fn of(
             (_, _, Some(strips)) if strips.inputs().contains(&index) => {
                 return Err("merged weights must share a format".into());
             }
-            (Op::Embed, Format::Bf16, _) => {
+            (op, Format::Bf16, _) if op.reads_a_table() => {
                 whole_blocks("the embedding's width", &shape[1..])?;
                 WeightLayout::Table { rows: shape[0], width: shape[1] }
             }
             // It is packed as a CPU packs an LM head, so that a tied weight is stored once.
-            (Op::Embed, Format::Int8, _) => {
+            (op, Format::Int8, _) if op.reads_a_table() => {
                 whole_blocks("the embedding's width", &shape[1..])?;
                 WeightLayout::Lanes(Strips::of_table(ty))
             }
-            (Op::Embed, ..) => return Err("the embedding must be bf16 or int8".into()),
+            (op, ..) if op.reads_a_table() => return Err("the embedding must be bf16 or int8".into()),
             (_, Format::F32, _) => {
                 WeightLayout::Columns { rows: shape[0], columns: shape[1..].iter().product() }
             }

@@ -3,10 +3,10 @@
 use std::mem::offset_of;
 use std::ops::Range;
 
-use eitri_ir::Extent;
-use eitri_ir::image::GROUP_PATCHES;
+use eitri_ir::image::{Coordinates, GROUP_PATCHES, GROUP_SIDE};
 use eitri_ir::step::{Descriptor, MAX_TREE_ROWS, Segment, Snapshot};
 use eitri_ir::visits::Visit;
+use eitri_ir::{Extent, Rope};
 
 use crate::emit::{Int, Ptr};
 
@@ -59,6 +59,39 @@ impl<'k> StepView<'k> {
 
     pub fn position(self, row: Int<'k>) -> Int<'k> {
         (self.descriptor + offset_of!(Descriptor, positions)).words(row).index()
+    }
+
+    fn coordinates(self, row: Int<'k>) -> Ptr<'k> {
+        let first = self.descriptor + (self.descriptor + offset_of!(Descriptor, coordinates)).index();
+        first + row * size_of::<Coordinates>()
+    }
+
+    /// The time, the height and the width that `rope` turns a row by.
+    pub fn axes(self, row: Int<'k>, rope: Rope) -> [Int<'k>; 3] {
+        if rope.axes.is_none() {
+            return [self.position(row); 3];
+        }
+        std::array::from_fn(|axis| {
+            (self.coordinates(row) + offset_of!(Coordinates, axes)).words(axis).index()
+        })
+    }
+
+    pub fn is_image(self, row: Int<'k>) -> Int<'k> {
+        (self.coordinates(row) + offset_of!(Coordinates, is_image)).index().ne(0)
+    }
+
+    /// The height and the width, in tokens, of the image that is being encoded.
+    pub fn image_size(self) -> [Int<'k>; 2] {
+        [offset_of!(Descriptor, image_height), offset_of!(Descriptor, image_width)]
+            .map(|field| (self.descriptor + field).index())
+    }
+
+    /// How many patches lie above one of that image, and how many to its left.
+    pub fn place_of(self, patch: Int<'k>) -> [Int<'k>; 2] {
+        let [_, width] = self.image_size();
+        let group = patch / GROUP_PATCHES;
+        let within = patch % GROUP_PATCHES;
+        [group / width * GROUP_SIDE + within / GROUP_SIDE, group % width * GROUP_SIDE + within % GROUP_SIDE]
     }
 
     pub fn parent(self, row: Int<'k>) -> Int<'k> {

@@ -5,7 +5,7 @@
 //! A fragment holds each lane's first piece, then each lane's second and so on, and for NVFP4 then
 //! each lane's four scales. With block FP8, a last piece starts with the f32 scales of the strip's
 //! two halves. A word has its even elements in its low half and its odd ones in its
-//! high half, so that one shift and mask yields a pair of neighbours.
+//! high half, so that one shift and mask yields a pair of neighbours. Zeros pad the last fragment.
 
 use super::{STRIP, Strips};
 use crate::Format;
@@ -30,7 +30,7 @@ pub fn fragment_bytes(format: Format) -> usize {
 }
 
 pub fn strip_bytes(strips: &Strips) -> usize {
-    strips.depth / DEPTH * fragment_bytes(strips.format)
+    strips.depth.div_ceil(DEPTH) * fragment_bytes(strips.format)
 }
 
 /// Where the byte at `offset` among a lane's own lies in a fragment.

@@ -3,8 +3,10 @@
 //!
 //! A matrix is a header of f32 tensor scales, then tiles of rows, each a run of slabs. A slab is one
 //! instruction's share: a chunk of 16 bytes of each row, the next chunk of each row, and for NVFP4
-//! their block scales. Activations have one tensor scale; merged weights have one for each row.
+//! their block scales. Activations have one tensor scale; merged weights have one for each row. Zeros pad each row
+//! to a multiple of [`DEPTH`].
 
+use super::fragments::DEPTH;
 use super::{STRIP, Strips};
 use crate::Format;
 use crate::tensor::Tensor;
@@ -34,7 +36,7 @@ impl Slabs {
 
     /// Returns the number of slabs in a tile.
     pub fn count(self) -> usize {
-        self.format.element_bytes(self.depth) / SLAB_BYTES_A_ROW
+        self.format.element_bytes(self.depth.next_multiple_of(DEPTH)) / SLAB_BYTES_A_ROW
     }
 
     /// Returns the size of half a slab, which is one chunk of each of a tile's rows.

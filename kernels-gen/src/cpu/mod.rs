@@ -62,7 +62,11 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         Op::PatchAttention(_) => return not_lowerable(),
         Op::Route { .. } => return route::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
-        Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => norm::stage(signature),
+        Op::RmsNorm(_)
+        | Op::L2Norm(_)
+        | Op::LayerNorm { .. }
+        | Op::FusedNorm(_)
+        | Op::FusedLayerNorm { .. } => norm::stage(signature),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, max_rows),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE]),
         Op::Conv => conv::stage(&inputs[operands::conv::HISTORY]),
@@ -73,8 +77,10 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
             history @ Type::Conv { .. } => conv::commit_stage(history),
             state => delta::commit_stage(state),
         },
-        Op::EmbedOrInput | Op::AddGrid | Op::Merge | Op::FusedLayerNorm { .. } => return not_lowerable(),
         Op::Embed
+        | Op::EmbedOrInput
+        | Op::AddGrid
+        | Op::Merge
         | Op::Add
         | Op::Bias
         | Op::Mul

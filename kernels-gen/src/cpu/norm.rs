@@ -16,9 +16,11 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
     let run = norm.run_len(signature);
     whole_blocks("the length that is normalised", &[run])?;
     let width = x.width();
-    Ok(Stage::new(by_rows(x.extent()), move |f| {
+    let stage = Stage::new(by_rows(x.extent()), move |f| {
         f.each_row(|row| f.k.each_by(0..width, run, |start| normalise_run(f, norm, row, start, run)));
-    }))
+    });
+    // A layer norm keeps its centred run there.
+    Ok(stage.with_scratch(if matches!(norm, Norm::Layer { .. }) { run * size_of::<f32>() } else { 0 }))
 }
 
 fn normalise_run<'k>(f: &Frame<'k>, norm: Norm, row: Int<'k>, start: Int<'k>, run: usize) {
@@ -31,15 +33,17 @@ fn normalise_run<'k>(f: &Frame<'k>, norm: Norm, row: Int<'k>, start: Int<'k>, ru
         Norm::Rms(norm) => {
             rms_norm(f.input(0).at(row, start), run, f.pointer(Norm::RMS_WEIGHT), norm, into(0))
         }
-        Norm::Layer(norm) => {
+        Norm::Layer { norm, has_bias } => {
             let x = f.input(0).starting_at(start);
             let sums = f
                 .k
                 .fold(0..run, BLOCK, &[f.k.zeros(BLOCK)], |column, sums| vec![sums[0] + x.load(row, column)]);
             let mean = sums[0].sum() / run as f32;
-            let put_centred = into(0);
-            each_block(f.k, run, |column| put_centred(column, x.load(row, column) - mean));
-            rms_norm(f.output(0).at(row, start), run, f.pointer(Norm::RMS_WEIGHT), norm, into(0));
+            each_block(f.k, run, |column| f.scratch.words(column).store(x.load(row, column) - mean));
+            rms_norm(f.scratch, run, f.pointer(Norm::RMS_WEIGHT), norm, |column, block| {
+                let bias = || f.pointer(Norm::LAYER_BIAS).words(start + column).floats(BLOCK);
+                into(0)(column, if has_bias { block + bias() } else { block });
+            });
         }
         Norm::AddRms(norm) => {
             let [residual, x] = [0, 1].map(|input| f.input(input).starting_at(start));

@@ -34,7 +34,7 @@ fn rope_only(f: &Frame, rope: Rope, width: usize) {
     let x = f.input(0);
     let out = f.output(0);
     f.each_row(|row| {
-        let turn = Turn::at(f.step.position(row), rope);
+        let turn = Turn::at(f.step.axes(row, rope), rope);
         f.k.each_by(0..width, rope.dim, |head| turn.apply(x.at(row, head), None, out.at(row, head)));
     });
 }
@@ -45,7 +45,7 @@ fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
     let [query_norm, key_norm] =
         [QUERY_NORM, KEY_NORM].map(|weight| op.norm.map(|norm| (norm, f.pointer(weight))));
     f.each_row(|row| {
-        let turn = Turn::at(f.step.position(row), op.rope);
+        let turn = Turn::at(f.step.axes(row, op.rope), op.rope);
         f.k.each_by(0..query_width, pages.dim, |head| {
             let source = op.query.map_or(head, |slice| source_column(slice, head));
             turn.apply(q.at(row, source), query_norm, out.at(row, head));
@@ -61,7 +61,7 @@ fn rope_append(f: &Frame, op: RopeAppend, pages: Pages, query_width: usize) {
     });
 }
 
-/// The sines and cosines of one position, in vectors of consecutive pairs.
+/// The sines and cosines of one row, in vectors of consecutive pairs.
 struct Turn<'k> {
     rope: Rope,
     lanes: usize,
@@ -69,13 +69,15 @@ struct Turn<'k> {
 }
 
 impl<'k> Turn<'k> {
-    fn at(position: Int<'k>, rope: Rope) -> Self {
+    fn at(axes: [Int<'k>; 3], rope: Rope) -> Self {
         let lanes = even_part(rope.rotary / 2, BLOCK);
-        let angle = |frequencies: &[f32]| {
-            let (sin, cos) = sin_cos(position.k.floats(frequencies) * position.to_float());
+        let axes = axes.map(Int::to_float);
+        let angle = |(index, frequencies): (usize, &[f32])| {
+            let positions = Float::of_lanes((0..lanes).map(|lane| axes[rope.axis_of(index * lanes + lane)]));
+            let (sin, cos) = sin_cos(positions.k.floats(frequencies) * positions);
             (sin * rope.gain(), cos * rope.gain())
         };
-        Self { rope, lanes, angles: rope.frequencies().chunks(lanes).map(angle).collect() }
+        Self { rope, lanes, angles: rope.frequencies().chunks(lanes).enumerate().map(angle).collect() }
     }
 
     /// Copies one head to `out`, normalised if there is a norm, and turns it there.

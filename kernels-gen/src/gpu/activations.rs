@@ -32,11 +32,16 @@ fn lies_in_slabs(ty: &Type) -> bool {
     matches!(ty, Type::Rows { format: Format::Bf16 | Format::Fp8 | Format::Nvfp4, .. })
 }
 
-pub fn check(ty: &Type) -> Checked<()> {
+pub fn check(ty: &Type, max_rows: usize) -> Checked<()> {
+    // Only bf16 is padded.
+    let step = if ty.format() == Format::Bf16 { BLOCK } else { DEPTH };
     match ty {
         Type::Rows { format: Format::Int8, .. } => Err("int8 activations are for the CPU".into()),
-        Type::Rows { width, .. } if lies_in_slabs(ty) && !width.is_multiple_of(DEPTH) => {
-            Err(format!("the inputs of a linear must come in multiples of {DEPTH}, and there are {width}"))
+        Type::Rows { width, .. } if lies_in_slabs(ty) && !width.is_multiple_of(step) => {
+            Err(format!("the inputs of a linear must come in multiples of {step}, and there are {width}"))
+        }
+        Type::Rows { extent, .. } if extent.most_rows(max_rows) * row_bytes(ty) > i32::MAX as usize => {
+            Err(format!("{max_rows} rows of {ty} are beyond the 2 GiB that kernels address"))
         }
         _ => Ok(()),
     }
@@ -284,6 +289,19 @@ impl<'k> Rows<'k> {
             (Format::Fp8, _) => Half::Bf16.pack_all(round_e4m3(divide(block, self.tensor_scale()))),
             _ => Half::Bf16.pack_all(block),
         };
+        self.store_codes(row, column, codes);
+        // The weights are padded with zeros, but those would not cancel a NaN that memory held.
+        let padding = slabs.depth..slabs.depth.next_multiple_of(DEPTH);
+        if !padding.is_empty() {
+            row.k.when(column.eq(slabs.depth - BLOCK), || {
+                for column in padding.step_by(BLOCK) {
+                    self.store_codes(row, row.k.index(column), row.k.index(0).splat(codes.lanes()));
+                }
+            });
+        }
+    }
+
+    fn store_codes(self, row: Int<'k>, column: Int<'k>, codes: Int<'k>) {
         let (places, words) = self.pieces(row, column);
         for (piece, place) in places.into_iter().enumerate() {
             place.store(codes.shuffle(piece * words..(piece + 1) * words));

@@ -179,7 +179,7 @@ impl Stage {
 
 pub(crate) fn lower(signature: &Signature, gpu: &'static GpuSpec, max_rows: usize) -> Checked<Lowering> {
     let bucket = Bucket { gpu, max_rows };
-    signature.inputs.iter().chain(&signature.outputs).try_for_each(activations::check)?;
+    signature.inputs.iter().chain(&signature.outputs).try_for_each(|ty| activations::check(ty, max_rows))?;
     let (stages, temporary_bytes) = stages(signature, bucket)?;
     let stages = stages.into_iter().map(|stage| stage.finish(signature, bucket, temporary_bytes > 0));
     let packings = packing::of(signature, |strips| matmul::weight_layout(signature, gpu, strips))?;
@@ -198,9 +198,11 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         Op::PatchAttention(_) => return not_lowerable(),
         Op::Route { .. } => return route::stages(signature, bucket),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
-        Op::RmsNorm(_) | Op::L2Norm(_) | Op::LayerNorm { .. } | Op::FusedNorm(_) => {
-            rowwise::norm_stage(signature, bucket)
-        }
+        Op::RmsNorm(_)
+        | Op::L2Norm(_)
+        | Op::LayerNorm { .. }
+        | Op::FusedNorm(_)
+        | Op::FusedLayerNorm { .. } => rowwise::norm_stage(signature, bucket),
         Op::Rope(_) | Op::RopeAppend(_) => rope::stage(signature, bucket),
         Op::KvAppend => kv::append_stage(&inputs[kv_append::CACHE], bucket),
         Op::Conv => conv::stage(&inputs[operands::conv::HISTORY], bucket),
@@ -210,8 +212,10 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
             history @ Type::Conv { .. } => conv::commit_stage(history, bucket),
             state => delta::commit_stage(state, bucket),
         },
-        Op::EmbedOrInput | Op::AddGrid | Op::Merge | Op::FusedLayerNorm { .. } => return not_lowerable(),
         Op::Embed
+        | Op::EmbedOrInput
+        | Op::AddGrid
+        | Op::Merge
         | Op::Add
         | Op::Bias
         | Op::Mul

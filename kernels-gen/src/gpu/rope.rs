@@ -28,7 +28,7 @@ pub fn stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     };
     let stage = Stage::new(bucket.max_rows, THREADS, move |f| {
         f.each_task(f.rows, |row| {
-            let turn = Turn::tabulate(f, rope, f.step.position(row));
+            let turn = Turn::tabulate(f, rope, f.step.axes(row, rope));
             f.sync();
             teams.each(f, heads, |head, member| {
                 let start = head * rope.dim;
@@ -82,7 +82,7 @@ struct Turn<'k> {
 }
 
 impl<'k> Turn<'k> {
-    fn tabulate(f: &Frame<'k>, rope: Rope, position: Int<'k>) -> Self {
+    fn tabulate(f: &Frame<'k>, rope: Rope, [time, height, width]: [Int<'k>; 3]) -> Self {
         let k = f.k;
         let half = rope.rotary / 2;
         let turn = Self { rope, cosines: f.shared, sines: f.shared.words(rope.dim) };
@@ -91,6 +91,10 @@ impl<'k> Turn<'k> {
             let pair = column.lt(half).select(column, column - half);
             let choose = |others, (index, &frequency)| pair.eq(index).select(k.float(frequency), others);
             let frequency = rope.frequencies().iter().enumerate().fold(k.float(0.0), choose);
+            let position = rope.axes.map_or(time, |axes| {
+                let takes = |axis: usize, pairs: usize| (pair % 3).eq(axis) & (pair / 3).lt(pairs.min(half));
+                takes(1, axes.height).select(height, takes(2, axes.width).select(width, time))
+            });
             let (sin, cos) = sin_cos(frequency * position.to_float());
             let gain = column.lt(rope.rotary).select(k.float(rope.gain()), 1.0);
             turn.cosines.words(column).store(cos * gain);

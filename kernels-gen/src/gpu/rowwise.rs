@@ -44,7 +44,9 @@ pub fn norm_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
     let stage = Stage::new((bucket.rows(extent) * runs * teams.size).div_ceil(threads), threads, move |f| {
         let gain = match norm {
             Norm::L2(_) => f.k.float(1.0),
-            Norm::Rms(norm) | Norm::Layer(norm) => teams.member(f).gain(f.pointer(Norm::RMS_WEIGHT), norm),
+            Norm::Rms(norm) | Norm::Layer { norm, .. } => {
+                teams.member(f).gain(f.pointer(Norm::RMS_WEIGHT), norm)
+            }
             Norm::AddRms(norm) => teams.member(f).gain(f.pointer(Norm::ADD_RMS_WEIGHT), norm),
         };
         f.k.when(f.rows.lt(MAX_PREFETCHING_ROWS + 1), || prefetch::all_stripes(f));
@@ -55,7 +57,11 @@ pub fn norm_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
             let (result, normed) = match norm {
                 Norm::L2(norm) => (0, member.l2_norm(x, norm)),
                 Norm::Rms(norm) => (0, member.rms_norm(x, gain, norm)),
-                Norm::Layer(norm) => (0, member.rms_norm(x - member.mean(x), gain, norm)),
+                Norm::Layer { norm, has_bias } => {
+                    let normed = member.rms_norm(x - member.mean(x), gain, norm);
+                    let bias = || f.pointer(Norm::LAYER_BIAS).words(column).floats(BLOCK);
+                    (0, if has_bias { normed + bias() } else { normed })
+                }
                 Norm::AddRms(norm) => {
                     let sum = x + f.input(1).load(row, column);
                     member.write(|| f.output(0).store(row, column, sum));

@@ -58,7 +58,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
     let results = signature.outputs.len();
     let product = Stage::new(tasks.grid(x.extent()), move |f| {
         let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
-        let residual = (op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL));
+        let residual = op.epilogue.has_residual().then(|| f.input(RESIDUAL));
         tasks.each_strip(f, |batch, strip, start| {
             let weights = Strip::new(f.isa, &strips, start);
             multiply_strip(batch, &strips, weights, f.scratch + sums_bytes, accumulate);
@@ -69,6 +69,7 @@ pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, us
                 staged.store(staged.floats(STRIP) * factors);
                 let sums = [0, BLOCK].map(|column| staged.words(column).floats(BLOCK));
                 epilogue::finish(&strips, strip, sums, |result, column, block| {
+                    let block = epilogue::activate(op.epilogue, block, column, |input| f.pointer(input));
                     let block =
                         residual.as_ref().map_or(block, |residual| residual.load(row, column) + block);
                     outputs[result].store(row, first_column + column, block)
@@ -109,7 +110,6 @@ fn multiply_strip<'k>(
     if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
         return directly();
     }
-    let rows = batch.members.end - batch.members.start;
     k.when(rows.lt(tiles[0].rows + 1), directly);
     k.when(rows.gt(tiles[0].rows), || {
         k.each_by(0..blocks, RUN_BLOCKS, |first| {

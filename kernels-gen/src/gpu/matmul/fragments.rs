@@ -90,7 +90,7 @@ impl Tiling {
     }
 
     fn fragments(&self) -> usize {
-        self.finish.strips.depth / DEPTH
+        self.finish.strips.depth.div_ceil(DEPTH)
     }
 
     /// A spare row puts the chunks that a quad reads in different banks.

@@ -30,7 +30,8 @@ pub fn weight_layout(signature: &Signature, gpu: &'static GpuSpec, strips: Strip
     if !is_known(x) || !(is_known(strips.format) || strips.format == Format::BlockFp8) {
         return Err("its operands must be nvfp4, fp8 or bf16".into());
     }
-    if !strips.depth.is_multiple_of(DEPTH) {
+    let is_padded = strips.format == Format::Bf16 && !signature.op.reads_experts();
+    if !is_padded && !strips.depth.is_multiple_of(DEPTH) {
         return Err(format!("its inputs must come in multiples of {DEPTH}, and there are {}", strips.depth));
     }
     let takes_slabs = match gpu.matmul {
@@ -66,7 +67,8 @@ pub fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
     })
 }
 
-/// The epilogue: tensor scales, then the residual, SwiGLU, rounding and the first stage of top-k as the op asks.
+/// The epilogue: tensor scales, then SwiGLU, the bias, GELU, the residual, rounding and the first stage of
+/// top-k as the op asks.
 struct Finish {
     strips: Strips,
     op: Matmul,
@@ -76,11 +78,12 @@ struct Finish {
 impl Finish {
     /// Whether each result is one of the scaled sums, with no regard to the others.
     fn is_plain(&self) -> bool {
-        self.op.to == Format::F32 && !self.strips.swiglu && self.summaries.is_none()
+        self.op.to == Format::F32
+            && matches!(self.op.epilogue, Epilogue::Split | Epilogue::Halves | Epilogue::Add)
     }
 
     fn residual<'k>(&self, f: &Frame<'k>) -> Option<Rows<'k>> {
-        (self.op.epilogue == Epilogue::Add).then(|| f.input(RESIDUAL))
+        self.op.epilogue.has_residual().then(|| f.input(RESIDUAL))
     }
 
     /// Where the tensor scale of one of the merged weights' rows lies.
@@ -97,6 +100,7 @@ impl Finish {
         sums: [Float<'k>; 2],
     ) {
         epilogue::finish(&self.strips, strip, sums, |result, column, block| {
+            let block = epilogue::activate(self.op.epilogue, block, column, |input| f.pointer(input));
             let block = self.residual(f).map_or(block, |residual| residual.load(row, column) + block);
             f.output(result).store(row, first_column + column, block)
         });
