@@ -10,6 +10,8 @@ use crate::gpu_math;
 const MANTISSA_BITS: usize = 23;
 const EXPONENT_BIAS: usize = 127;
 const LOWEST_POWER: f32 = -87.0;
+/// Adding this rounds to an integer and leaves it in the low mantissa bits.
+const ROUNDER: f32 = (3 << (MANTISSA_BITS - 1)) as f32;
 
 /// The polynomial with these coefficients, the constant first.
 fn polynomial<'k>(x: Float<'k>, coefficients: impl DoubleEndedIterator<Item = f32>) -> Float<'k> {
@@ -27,8 +29,6 @@ fn inverse_factorial(n: u16) -> f32 {
 /// The result is exactly 1 at 0, and exactly 0 where it would be subnormal or `x` is NaN.
 pub fn exp(x: Float<'_>) -> Float<'_> {
     const HIGHEST: f32 = 88.0;
-    /// Adding this rounds to an integer and leaves it in the low mantissa bits.
-    const ROUNDER: f32 = (3 << (MANTISSA_BITS - 1)) as f32;
     const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
 
     let bounded = x.min(HIGHEST);
@@ -38,6 +38,21 @@ pub fn exp(x: Float<'_>) -> Float<'_> {
     let fraction = polynomial(rest, (0..=6).map(inverse_factorial));
     let scaled = fraction.as_ints(32) + (shifted.as_ints(32) << MANTISSA_BITS);
     x.gt(LOWEST_POWER).select(scaled.as_floats(), 0.0)
+}
+
+/// Rounds a number below 2^22 with ties to even. Unlike a conversion, it also gives some integer for NaN.
+pub fn nearest_int(x: Float<'_>) -> Int<'_> {
+    (x + ROUNDER).as_ints(32) - ROUNDER.to_bits() as usize
+}
+
+/// `2^x` within 3e-6 of its size, which is enough for weights that are then rounded. It is exact for whole numbers
+/// from -87 to 127.
+pub fn rough_exp2(x: Float<'_>) -> Float<'_> {
+    const COEFFICIENTS: [f32; 5] = [1.0, 0.693_124_2, 0.240_241, 0.055_906_43, 0.009_582_853];
+    let bounded = x.max(LOWEST_POWER);
+    let shifted = bounded + ROUNDER;
+    let fraction = polynomial(bounded - (shifted - ROUNDER), COEFFICIENTS.into_iter());
+    (fraction.as_ints(32) + (shifted.as_ints(32) << MANTISSA_BITS)).as_floats()
 }
 
 /// `ln(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`.

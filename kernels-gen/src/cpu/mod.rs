@@ -14,6 +14,7 @@ mod kv;
 mod link;
 mod matmul;
 mod norm;
+mod patch_attention;
 mod rope;
 mod route;
 mod top_k;
@@ -59,7 +60,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
             return matmul::stages(signature, max_rows);
         }
         Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, max_rows),
-        Op::PatchAttention(_) => return not_lowerable(),
+        Op::PatchAttention(op) => return Ok(patch_attention::stages(signature, op, max_rows)),
         Op::Route { .. } => return route::stages(signature, max_rows),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, max_rows)),
         Op::RmsNorm(_)
