@@ -195,7 +195,7 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         }
         Op::Attention(_) | Op::FusedAttention(_) => return attention::stages(signature, bucket),
         Op::GatedDelta(op) => return delta::gated_stages(signature, op, bucket),
-        Op::PatchAttention(_) => return not_lowerable(),
+        Op::PatchAttention(op) => return attention::patches::stages(signature, op, bucket),
         Op::Route { .. } => return route::stages(signature, bucket),
         Op::TopK { k } => return Ok(top_k::stages(inputs[0].width(), k, bucket)),
         Op::RmsNorm(_)

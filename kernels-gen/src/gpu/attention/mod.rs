@@ -10,6 +10,7 @@
 //! cache is then `widened` once for a block where the hardware converts it, and else by each warp for its `fragments`.
 
 mod fragments;
+pub mod patches;
 mod shares;
 mod tensor_memory;
 mod thread_softmax;
