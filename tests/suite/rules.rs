@@ -87,6 +87,11 @@ fn halved(b: &mut Builder, x: Value) -> Value {
     b.op(Op::Widen, &[rounded])
 }
 
+fn affine(b: &mut Builder, x: Value) -> Value {
+    let product = b.linear("affine", x, 64);
+    b.bias("affine", product)
+}
+
 fn qwen() -> Attention {
     Attention::qwen(4, 2, 32)
 }
@@ -150,7 +155,7 @@ rule_tests! {
     gated_delta: |b, fits| vec![DeltaNet { keys_come_first: !fits, ..DeltaNet::SMALL }.build(b)[0]];
     delta_quantize: |b, fits| {
         // A GPU rounds only rows whose width is a multiple of 64.
-let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
+        let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
         then_round(b, y, fits)
     };
     read_halves: |b, fits| {
@@ -180,6 +185,27 @@ let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
         let shared = b.op(Op::MulRows, &[shared, gate]);
         let sum = b.add(routed, shared);
         vec![b.add(residual, sum)]
+    };
+    layer_norm_bias: |b, fits| {
+        let x = input(b, 64);
+        let weight = b.weight("norm.weight", &[64]);
+        let normed = b.op(Op::LayerNorm { eps: 1e-6.into() }, &[x, weight]);
+        let normed = if fits { normed } else { b.silu(normed) };
+        vec![b.bias("norm", normed)]
+    };
+    matmul_bias: |b, fits| {
+        let [x, y] = two_inputs(b, !fits);
+        vec![affine(b, x), b.linear("other", y, 32)]
+    };
+    bias_add: |b, fits| {
+        let [x, residual] = two_inputs(b, false);
+        let y = affine(b, x);
+        vec![b.op(if fits { Op::Add } else { Op::Mul }, &[residual, y])]
+    };
+    bias_gelu: |b, fits| {
+        let x = input(b, 64);
+        let y = affine(b, x);
+        vec![b.op(if fits { Op::Gelu { tanh: true } } else { Op::Silu }, &[y])]
     };
 }
 

@@ -25,6 +25,10 @@ pub fn rules() -> Vec<Rule> {
         read_halves(),
         expert_swiglu(),
         combine_shared(),
+        layer_norm_bias(),
+        matmul_bias(),
+        bias_add(),
+        bias_gelu(),
     ]
 }
 
@@ -41,6 +45,7 @@ fn norm_quantize() -> Rule {
         round_in_producer(m, |producer, to| match *producer {
             Op::RmsNorm(norm) => Some(Op::FusedNorm(FusedNorm { add: false, norm, to })),
             Op::FusedNorm(op) => Some(Op::FusedNorm(FusedNorm { to, ..op })),
+            Op::FusedLayerNorm { eps, .. } => Some(Op::FusedLayerNorm { eps, to }),
             _ => None,
         })
     })
@@ -138,7 +143,7 @@ fn matmul_quantize() -> Rule {
     Rule::new("matmul-quantize", QUANTIZE, |m| {
         round_in_producer(m, |producer, to| match *producer {
             Op::Linear => Some(Op::Matmul(Matmul { epilogue: Epilogue::Split, to })),
-            Op::Matmul(op @ Matmul { epilogue: Epilogue::Swiglu, .. }) => {
+            Op::Matmul(op @ Matmul { epilogue: Epilogue::Swiglu | Epilogue::BiasGelu { .. }, .. }) => {
                 Some(Op::Matmul(Matmul { to, ..op }))
             }
             Op::ExpertSwiglu { .. } => Some(Op::ExpertSwiglu { to }),
@@ -254,6 +259,44 @@ fn combine_shared() -> Rule {
     let pattern = "?y = (add ?residual (add (combine ?results ?routes) (mul-rows ?shared (sigmoid ?gate))))";
     Rule::new("combine-shared", [pattern], |m| {
         m.fuse(Op::FusedCombine, "results routes shared gate residual", "y")
+    })
+}
+
+fn layer_norm_bias() -> Rule {
+    Rule::new("layer-norm-bias", ["?y = (bias (layer-norm ?norm ?x ?w) ?bias)"], |m| {
+        let &Op::LayerNorm { eps } = m.op("norm") else { return vec![] };
+        m.fuse(Op::FusedLayerNorm { eps, to: Format::F32 }, "x w bias", "y")
+    })
+}
+
+/// Linears that share their input gain more from being merged, so they keep their biases apart.
+fn matmul_bias() -> Rule {
+    Rule::new("matmul-bias", ["?y = (bias (linear ?x ?w) ?bias)"], |m| {
+        let reads_x = |a: &&Application| a.op == Op::Linear && a.inputs[0] == m.class("x");
+        if m.all_ops().iter().filter(reads_x).count() > 1 {
+            return vec![];
+        }
+        m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::Bias, to: Format::F32 }), "x w bias", "y")
+    })
+}
+
+fn bias_add() -> Rule {
+    Rule::new("bias-add", ["?sum = (add ?residual (matmul ?op ?x ?w ?bias))"], |m| match m.op("op") {
+        &Op::Matmul(op @ Matmul { epilogue: Epilogue::Bias, .. }) => {
+            m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::BiasAdd, ..op }), "x w residual bias", "sum")
+        }
+        _ => vec![],
+    })
+}
+
+fn bias_gelu() -> Rule {
+    Rule::new("bias-gelu", ["?y = (gelu ?gelu (matmul ?op ?x ?w ?bias))"], |m| {
+        match (m.op("op"), m.op("gelu")) {
+            (&Op::Matmul(op @ Matmul { epilogue: Epilogue::Bias, .. }), &Op::Gelu { tanh }) => {
+                m.fuse(Op::Matmul(Matmul { epilogue: Epilogue::BiasGelu { tanh }, ..op }), "x w bias", "y")
+            }
+            _ => vec![],
+        }
     })
 }
 
