@@ -6,11 +6,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use eitri_ir::DRAFT;
 use eitri_ir::artifact::{Artifact, Entry, Limits, Manifest, Span};
+use eitri_ir::{DRAFT, ENCODE};
 
-use crate::backend::{Backend, RowPrior, WeightBytes, Weights};
+use crate::backend::{Backend, Executor, RowPrior, WeightBytes, Weights};
 use crate::cuda::{Code, Probes};
+use crate::encoder::Encoder;
 use crate::failure::Failure;
 use crate::program::{Capacity, Cut, Program};
 use crate::random_weights::RandomFills;
@@ -110,11 +111,58 @@ impl Device {
         self.backend.relay(bytes)
     }
 
-    /// Loads one of the model's entry points. An artifact without weights gets random ones.
+    /// Loads one of the model's entry points.
     pub fn program(&self, name: &str, capacity: Capacity) -> Result<Program> {
         let manifest = &self.artifact.manifest;
-        let entry =
-            manifest.entry(name).with_context(|| format!("the artifact has no entry point `{name}`"))?;
+        let entry = self.entry(name)?;
+        let mut loaded = entry.clone();
+        // Only the MTP layer often runs for less than all its results.
+        if name == DRAFT {
+            loaded.plans = Cut::all_of(&loaded.plans, &manifest.kernels)?;
+        }
+        Ok(Program::new(self.executor(&loaded, capacity)?, entry, capacity, manifest, name == DRAFT))
+    }
+
+    /// Loads the vision tower, for images of up to `max_patches`.
+    pub fn encoder(&self, max_patches: usize) -> Result<Encoder> {
+        let mut entry = self.entry(ENCODE)?.for_rows(max_patches);
+        let executor = self.executor(&Encoder::in_launches(&entry), Capacity::STATELESS)?;
+        Ok(Encoder::new(executor, entry.plans.remove(0)))
+    }
+
+    /// Loads an entry point over weights of the caller's.
+    pub(crate) fn program_with(
+        &self,
+        entry: &Entry,
+        weights: Box<dyn WeightBytes>,
+        capacity: Capacity,
+    ) -> Result<Program> {
+        let executor = self.executor_with(entry, weights, capacity)?;
+        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest, false))
+    }
+
+    /// The same for an entry point whose rows are patches.
+    pub(crate) fn encoder_with(
+        &self,
+        entry: &Entry,
+        weights: Box<dyn WeightBytes>,
+        max_patches: usize,
+    ) -> Result<Encoder> {
+        let mut entry = entry.for_rows(max_patches);
+        let executor = self.executor_with(&Encoder::in_launches(&entry), weights, Capacity::STATELESS)?;
+        Ok(Encoder::new(executor, entry.plans.remove(0)))
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        self.artifact
+            .manifest
+            .entry(name)
+            .with_context(|| format!("the artifact has no entry point `{name}`"))
+    }
+
+    /// It runs over the model's weights. An artifact without weights gets random ones.
+    fn executor(&self, entry: &Entry, capacity: Capacity) -> Result<Box<dyn Executor>> {
+        let manifest = &self.artifact.manifest;
         let sizes = capacity.sizes(entry);
         self.backend
             .check_room(if self.weights.get().is_some() { 0 } else { manifest.weight_bytes() }, &sizes)?;
@@ -128,27 +176,19 @@ impl Device {
                 self.weights.get_or_init(|| Arc::new(placed))
             }
         };
-        let mut loaded = if self.prefetches { entry.clone() } else { entry.without_prefetches() };
-        // Only the MTP layer often runs for less than all its results.
-        if name == DRAFT {
-            loaded.plans = Cut::all_of(&loaded.plans, &manifest.kernels)?;
-        }
-        let executor = self.backend.clone().executor(&loaded, &sizes, weights.clone())?;
-        Ok(Program::new(executor, entry, capacity, manifest, name == DRAFT))
+        let loaded = if self.prefetches { entry } else { &entry.without_prefetches() };
+        self.backend.clone().executor(loaded, &sizes, weights.clone())
     }
 
-    /// Loads an entry point over weights of the caller's.
-    pub(crate) fn program_with(
+    fn executor_with(
         &self,
         entry: &Entry,
         weights: Box<dyn WeightBytes>,
         capacity: Capacity,
-    ) -> Result<Program> {
+    ) -> Result<Box<dyn Executor>> {
         let sizes = capacity.sizes(entry);
         self.backend.check_room(weights.bytes().len(), &sizes)?;
-        let executor =
-            self.backend.clone().executor(entry, &sizes, Arc::new(self.backend.place(weights)?))?;
-        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest, false))
+        self.backend.clone().executor(entry, &sizes, Arc::new(self.backend.place(weights)?))
     }
 }
 

@@ -16,8 +16,16 @@ const F16_TOLERANCE: f32 = 2e-2;
 const MAX_FLIPPED_SHARE: f32 = 0.02;
 
 pub fn tolerance(function: &Function) -> f32 {
-    let uses_f16 =
-        |op: &Op| matches!(op, Op::Attention(_) | Op::FusedAttention(_) | Op::DeltaRule | Op::GatedDelta(_));
+    let uses_f16 = |op: &Op| {
+        matches!(
+            op,
+            Op::Attention(_)
+                | Op::FusedAttention(_)
+                | Op::PatchAttention(_)
+                | Op::DeltaRule
+                | Op::GatedDelta(_)
+        )
+    };
     if function.nodes.iter().any(|node| uses_f16(&node.op)) { F16_TOLERANCE } else { F32_TOLERANCE }
 }
 

@@ -3,6 +3,7 @@
 mod compare;
 mod player;
 mod script;
+mod tower;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,11 +14,11 @@ use eitri_ir::artifact::{Check, Launch, StateLayout};
 use eitri_ir::cost::{KernelOp, StepSize};
 use eitri_ir::interp::Interpreter;
 use eitri_ir::tensor::RandomWeights;
-use eitri_ir::{Function, Module, Op, Type};
+use eitri_ir::{ENCODE, Function, Module, Op, Type};
 use player::{Player, Results, have_same_bits};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use script::{Action, Outline, SEQUENCES, Share};
+use script::{Action, IMAGES, Outline, SEQUENCES, Share};
 
 use crate::device::Device;
 
@@ -72,6 +73,11 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     let module: Module = check.ir.parse()?;
     module.verify()?;
     let function = module.functions.first().context("a check has no function")?;
+    let mut interpreter = Interpreter::new(&module, function, &weights)?;
+    if function.name == ENCODE {
+        return tower::run(device, check, function, interpreter, options);
+    }
+    interpreter.images = IMAGES.into();
     let states = &check.entry.states;
     let has_pages = states.iter().any(|state| matches!(state, StateLayout::Paged { .. }));
     let outline = Outline {
@@ -86,7 +92,6 @@ pub fn run(device: &Device, check: &Check, options: Options) -> Result<Vec<Findi
     let kernels = KernelOp::all(&manifest.kernels)?;
     let mut player = Player::new(device, check, &kernels, &weights, &script)?;
 
-    let interpreter = Interpreter::new(&module, function, &weights)?;
     let mut records = compare_with_interpreter(&mut player, check, &script, function, interpreter)?;
     if options.compares_with_plain_decoding {
         compare_with_plain_decoding(&mut player, &script, &mut records, !states.is_empty())?;

@@ -111,7 +111,7 @@ fn sequence(pages: &[u32], index: usize) -> Sequence<'_> {
     Sequence { pages: &pages[index * own_pages..][..own_pages], slot: SEQUENCES - 1 - index, images: &IMAGES }
 }
 
-fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
+pub fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
     let len = check.weights.iter().map(|(span, _)| span.offset + span.len).max().unwrap_or(1);
     let mut bytes = MmapMut::map_anon(len).context("there is too little memory for the check's weights")?;
     for (span, packed) in &check.weights {

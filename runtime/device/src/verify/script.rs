@@ -4,7 +4,7 @@ use eitri_ir::artifact::Plan;
 use eitri_ir::image::{ImageSize, ImageSpan};
 use eitri_ir::interp::Rows;
 use eitri_ir::step::{Row, Step};
-use eitri_ir::{Extent, Function, Type};
+use eitri_ir::{Function, Type};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
@@ -137,14 +137,20 @@ impl Writer<'_> {
         let committed = self.committed[sequence];
         let step = Step { rows: (0..rows).map(row).collect(), committed, is_tree, snapshots: vec![] };
         self.committed[sequence] += step.lineage(rows - 1).count();
-        Share { sequence, inputs: inputs(self.function, &step, random), step, settles: false }
+        Share {
+            sequence,
+            inputs: inputs(self.function, [rows, step.picked().count()], random),
+            step,
+            settles: false,
+        }
     }
 }
 
-fn inputs(function: &Function, step: &Step, random: &mut StdRng) -> Vec<Rows> {
+/// Random inputs for a step of so many rows, and so many that ask for logits.
+pub fn inputs(function: &Function, [rows, picked]: [usize; 2], random: &mut StdRng) -> Vec<Rows> {
     let input = |ty: Type| {
         let Type::Rows { extent, width, .. } = ty else { return None };
-        let rows = if extent == Extent::Picked { step.picked().count() } else { step.rows.len() };
+        let rows = extent.count(rows, picked);
         Some((0..rows).map(|_| (0..width).map(|_| random.random_range(-2.0..2.0)).collect()).collect())
     };
     function.types(&function.params).into_iter().filter_map(input).collect()
