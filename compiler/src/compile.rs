@@ -9,7 +9,7 @@ use eitri_ir::artifact::ModelInfo;
 use eitri_ir::gpu::MatmulKind;
 use eitri_ir::layout::Strips;
 use eitri_ir::tensor::{RandomWeights, Weights};
-use eitri_ir::{Format, Module, Signature, Type};
+use eitri_ir::{ENCODE, Format, Function, Module, Signature, Type};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_models::{Checkpoint, Config, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
@@ -86,19 +86,20 @@ pub(crate) fn download(source: &Source, options: Options) -> Result<bool> {
 }
 
 fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
-    let Loaded { config, definition: Definition { module: definition, vocabulary, max_context }, checkpoint } =
-        source.load()?;
+    let Loaded { config, definition, checkpoint, notes } = source.load()?;
+    let Definition { module: definition, vocabulary, max_context, vision } = definition;
+    let mut warnings = notes;
     let random = match source.weights {
         WeightSource::Random(seed) => Some(RandomWeights(seed)),
         WeightSource::Checkpoint | WeightSource::Absent => None,
     };
     let mut weights = random.as_ref().map(|random| random as &dyn Weights);
     if let Some(checkpoint) = &checkpoint {
-        let warnings = check_tensors(&definition, checkpoint)?;
-        if !matches!(goal, Goal::QuietPlan) {
-            warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        }
+        warnings.extend(check_tensors(&definition, checkpoint)?);
         weights = Some(checkpoint);
+    }
+    if !matches!(goal, Goal::QuietPlan) {
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
     }
     let (text, tokenizer) = read_text_files(source, &config, checkpoint.is_some())?;
     let ptxas = match options.target {
@@ -150,7 +151,7 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
         sampling: text.sampling,
         tokenizer: None,
         chat: Some(text.chat),
-        vision: None,
+        vision,
     };
     let contents = Contents {
         model,
@@ -233,19 +234,31 @@ pub fn compile_module(
 
 /// Describes a module's number formats for people to read.
 fn formats_of(module: &Module) -> String {
+    let names = |all: BTreeSet<Format>| all.iter().rev().map(Format::to_string).collect::<Vec<_>>().join("/");
+    let (towers, others) = module.entries().partition(|entry| entry.name == ENCODE);
+    let [weights, activations] = linear_formats(module, others).map(names);
+    let [tower, _] = linear_formats(module, towers).map(names);
+    let kv = names(kv_formats(module));
+    let text = format!(
+        "{weights} weights, {activations} activations, {} KV",
+        if kv.is_empty() { "no" } else { &kv }
+    );
+    if tower.is_empty() { text } else { format!("{text}, {tower} vision tower") }
+}
+
+/// Collects the formats of the weights, and of the activations, that some entry points' linears take.
+fn linear_formats(module: &Module, entries: Vec<&Function>) -> [BTreeSet<Format>; 2] {
     let mut weights = BTreeSet::new();
     let mut activations = BTreeSet::new();
-    for function in &module.functions {
-        for signature in function.nodes.iter().map(|node| Signature::of(function, node)) {
+    for function in entries.into_iter().map(|entry| module.inline(entry)) {
+        for signature in function.nodes.iter().map(|node| Signature::of(&function, node)) {
             if let Some((_, strips)) = Strips::of(&signature) {
                 weights.insert(strips.format);
                 activations.insert(signature.inputs[0].format());
             }
         }
     }
-    let [weights, activations, kv] = [weights, activations, kv_formats(module)]
-        .map(|all| all.iter().rev().map(Format::to_string).collect::<Vec<_>>().join("/"));
-    format!("{weights} weights, {activations} activations, {} KV", if kv.is_empty() { "no" } else { &kv })
+    [weights, activations]
 }
 
 /// Collects the formats of the KV caches that a module's ops use.

@@ -13,8 +13,15 @@ use crate::methods::{SUPPORTED, check_method};
 /// The largest size that a config may give; products of three stay within a `usize`.
 const MAX_SIZE: usize = 1 << 20;
 
-/// In a nested config, only these fields of the outer level bear on the language model.
-const OUTER_FIELDS: [&str; 4] = ["model_type", "quantization_config", "eos_token_id", "transformers_weights"];
+/// In a nested config, only these fields of the outer level count.
+const OUTER_FIELDS: [&str; 6] = [
+    "model_type",
+    "quantization_config",
+    "eos_token_id",
+    "transformers_weights",
+    "vision_config",
+    "image_token_id",
+];
 
 /// The language model's fields, with its family's defaults filled in and without nulls.
 #[derive(Clone, Debug)]
@@ -57,6 +64,15 @@ impl Config {
 
     pub(crate) fn family(&self) -> Result<Family, ModelError> {
         Family::of(&self.required::<String>("model_type")?)
+    }
+
+    pub fn has_tower(&self) -> bool {
+        self.0.contains_key("vision_config")
+    }
+
+    /// The vision tower's fields.
+    pub(crate) fn tower(&self) -> Result<Self, ModelError> {
+        self.required("vision_config").map(Self::of_fields)
     }
 
     pub(crate) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, ModelError> {

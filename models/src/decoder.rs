@@ -70,12 +70,23 @@ impl Decoder {
     }
 
     pub fn definition(&self, module: Module) -> Definition {
-        Definition { module, vocabulary: self.vocabulary, max_context: self.max_context }
+        Definition { module, vocabulary: self.vocabulary, max_context: self.max_context, vision: None }
     }
 
     pub fn embed(&self, b: &mut Builder, tokens: Value) -> Value {
-        let table = b.weight(&format!("{}embed_tokens.weight", self.prefix), &[self.vocabulary, self.hidden]);
+        let table = self.embedding(b);
         b.op(Op::Embed, &[tokens, table])
+    }
+
+    /// The same, where the rows of images come from a further parameter.
+    pub fn embed_with_images(&self, b: &mut Builder, tokens: Value) -> Value {
+        let images = b.param(Type::rows(self.hidden));
+        let table = self.embedding(b);
+        b.op(Op::EmbedOrInput, &[tokens, table, images])
+    }
+
+    fn embedding(&self, b: &mut Builder) -> Value {
+        b.weight(&format!("{}embed_tokens.weight", self.prefix), &[self.vocabulary, self.hidden])
     }
 
     /// One pre-norm layer.

@@ -1,6 +1,6 @@
 //! Llama and its dense kin: SmolLM2, Qwen2.5 with biases, and Qwen3 with normed queries and keys.
 
-use eitri_ir::{Builder, Module, Op, STEP, Type, Value};
+use eitri_ir::{Builder, Module, STEP, Type, Value};
 
 use crate::decoder::{Decoder, read_dense_mlp};
 use crate::family::Family;
@@ -82,6 +82,5 @@ fn affine(b: &mut Builder, name: &str, x: Value, outputs: usize, has_bias: bool)
     if !has_bias {
         return y;
     }
-    let bias = b.weight(&format!("{name}.bias"), &[outputs]);
-    b.op(Op::Bias, &[y, bias])
+    b.bias(name, y)
 }

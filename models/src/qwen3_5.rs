@@ -1,10 +1,12 @@
 //! The Qwen3.5 and Qwen3.6 hybrid: Gated DeltaNet and gated attention, with an MTP layer.
 
-use eitri_ir::{Builder, DRAFT, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
+use eitri_ir::image::Vision;
+use eitri_ir::{Builder, DRAFT, ENCODE, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
 use serde::Deserialize;
 
 use crate::decoder::{Decoder, Mlp, read_dense_mlp};
-use crate::{Config, Definition, ModelError};
+use crate::qwen3_5_vision::{FIRST_WEIGHT, Tower};
+use crate::{Config, Definition, ModelError, rope};
 
 const L2_EPS: f64 = 1e-6;
 
@@ -17,6 +19,7 @@ enum Mixer {
 
 struct Hybrid {
     decoder: Decoder,
+    tower: Option<Tower>,
     mixers: Vec<Mixer>,
     key_heads: usize,
     key_dim: usize,
@@ -25,18 +28,28 @@ struct Hybrid {
     conv_taps: usize,
 }
 
-pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
-    define_with(config, has_tensor, read_dense_mlp(config)?)
+pub(crate) fn define(
+    config: &Config,
+    vision: Option<&Vision>,
+    has_tensor: &dyn Fn(&str) -> bool,
+) -> Result<Definition, ModelError> {
+    define_with(config, vision, has_tensor, read_dense_mlp(config)?)
 }
 
 pub(crate) fn define_with(
     config: &Config,
+    vision: Option<&Vision>,
     has_tensor: &dyn Fn(&str) -> bool,
     mlp: Mlp,
 ) -> Result<Definition, ModelError> {
     let is_text_only = config.required::<String>("model_type")?.ends_with("_text");
     let prefix = if is_text_only { "model." } else { "model.language_model." };
-    let model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, mlp, has_tensor)?)?;
+    let mut model = Hybrid::read(config, Decoder::read(config, prefix, 1.0, mlp, has_tensor)?)?;
+    let vision = vision.filter(|_| has_tensor(FIRST_WEIGHT));
+    if let Some(vision) = vision {
+        model.tower = Some(Tower::read(&config.tower()?, vision, model.decoder.hidden)?);
+        model.decoder.rope.axes = Some(rope::axes(config)?);
+    }
     let mut module = Module::default();
     module.define(STEP, |b| model.step(b))?;
     // transformers drops the MTP layer when it saves a model, but leaves it in the config.
@@ -50,7 +63,10 @@ pub(crate) fn define_with(
         )?;
         module.define(DRAFT, |b| model.draft(b))?;
     }
-    Ok(model.decoder.definition(module))
+    if let Some(tower) = &model.tower {
+        module.define(ENCODE, |b| tower.encode(b))?;
+    }
+    Ok(Definition { vision: vision.cloned(), ..model.decoder.definition(module) })
 }
 
 impl Hybrid {
@@ -75,6 +91,7 @@ impl Hybrid {
         }
         Ok(Self {
             decoder,
+            tower: None,
             mixers,
             key_heads: config.size("linear_num_key_heads")?,
             key_dim: config.size("linear_key_head_dim")?,
@@ -87,7 +104,10 @@ impl Hybrid {
     fn step(&self, b: &mut Builder) -> Vec<Value> {
         let prefix = self.decoder.prefix;
         let tokens = b.param(Type::Tokens);
-        let mut x = self.decoder.embed(b, tokens);
+        let mut x = match self.tower {
+            Some(_) => self.decoder.embed_with_images(b, tokens),
+            None => self.decoder.embed(b, tokens),
+        };
         for (index, &mixer) in self.mixers.iter().enumerate() {
             x = self.layer(b, mixer, &format!("{prefix}layers.{index}."), x);
         }

@@ -1,5 +1,6 @@
 //! The sparse Qwen3.5 and Qwen3.6: the hybrid, with a mixture of experts in place of every MLP.
 
+use eitri_ir::image::Vision;
 use eitri_ir::{Builder, Op, Value};
 
 use crate::decoder::dense_mlp;
@@ -12,7 +13,11 @@ struct Experts {
     shared_width: usize,
 }
 
-pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Result<Definition, ModelError> {
+pub(crate) fn define(
+    config: &Config,
+    vision: Option<&Vision>,
+    has_tensor: &dyn Fn(&str) -> bool,
+) -> Result<Definition, ModelError> {
     config.only("norm_topk_prob", &[true.into()], "weights of experts that add up to 1")?;
     let experts = Experts {
         count: config.size("num_experts")?,
@@ -20,7 +25,7 @@ pub(crate) fn define(config: &Config, has_tensor: &dyn Fn(&str) -> bool) -> Resu
         width: config.size("moe_intermediate_size")?,
         shared_width: config.size("shared_expert_intermediate_size")?,
     };
-    qwen3_5::define_with(config, has_tensor, Box::new(move |b, x| experts.mix(b, x)))
+    qwen3_5::define_with(config, vision, has_tensor, Box::new(move |b, x| experts.mix(b, x)))
 }
 
 impl Experts {

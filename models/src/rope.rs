@@ -1,6 +1,6 @@
 //! RoPE's options in `config.json`, with the precedence that transformers gives their several spellings.
 
-use eitri_ir::{LinearScaling, Llama3Scaling, Real, Rope, RopeScaling, YarnScaling};
+use eitri_ir::{LinearScaling, Llama3Scaling, Real, Rope, RopeAxes, RopeScaling, YarnScaling};
 use serde_json::{Map, Value as Json};
 
 use crate::{Config, ModelError};
@@ -32,6 +32,14 @@ pub(crate) fn read(config: &Config, dim: usize) -> Result<Rope, ModelError> {
     let share: f64 = options.optional("partial_rotary_factor")?.unwrap_or(1.0);
     let theta: f64 = options.optional("rope_theta")?.unwrap_or(DEFAULT_THETA);
     Ok(Rope { dim, rotary: (dim as f64 * share) as usize, theta: theta.into(), scaling, axes: None })
+}
+
+/// How a model that takes images shares its pairs among a row's coordinates. The default is that of transformers.
+pub(crate) fn axes(config: &Config) -> Result<RopeAxes, ModelError> {
+    let options = options(config)?;
+    options.only("mrope_interleaved", &[true.into()], "pairs that take the axes in rotation")?;
+    let [_, height, width] = options.optional::<[usize; 3]>("mrope_section")?.unwrap_or([11, 11, 10]);
+    Ok(RopeAxes { height, width })
 }
 
 /// Users turn YaRN on to go beyond `max_position_embeddings`, and seldom raise that too.

@@ -44,7 +44,7 @@ pub fn the_built_in_definitions_are_the_published_ones(folder: &Path) {
                 .env("PTXAS", "")
                 .arg("compile")
                 .arg(model)
-                .args(["--target", "thor", "--no-weights", "-o"])
+                .args(["--target", "thor", "--no-weights", "--no-vision", "-o"])
                 .arg(&path),
         );
         Artifact::open(&path).unwrap().manifest

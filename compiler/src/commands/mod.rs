@@ -97,6 +97,9 @@ struct Compile {
     /// The most records to use, each with up to 512 tokens
     #[arg(long, value_name = "N", default_value = "64", requires = "calibration")]
     calibration_samples: NonZero<usize>,
+    /// Leave the vision tower out, so that the model takes only text
+    #[arg(long, conflicts_with = "graph")]
+    no_vision: bool,
     /// Check the checkpoint and plan the model, but write nothing and download no weights
     #[arg(long, conflicts_with = "calibration")]
     dry_run: bool,
@@ -121,7 +124,7 @@ impl Compile {
         let source = Source::find_with(
             &self.model,
             weights,
-            Extras { revision: self.revision, graph: self.graph, calibration },
+            Extras { revision: self.revision, graph: self.graph, calibration, no_vision: self.no_vision },
         )?;
         let choices = self.choices.resolved(&source)?;
         if self.dry_run {

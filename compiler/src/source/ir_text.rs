@@ -2,15 +2,38 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use eitri_ir::{DRAFT, Extent, Format, Function, Module, Op, STEP, Type, VerifyError};
+use anyhow::{Context, Result, ensure};
+use eitri_ir::image::Vision;
+use eitri_ir::{DRAFT, ENCODE, Extent, Format, Function, Module, Op, STEP, Type, VerifyError};
 use eitri_models::{Config, Definition, read_text};
 
-pub fn read(file: &Path, config: &Config) -> Result<Definition> {
+/// `vision` is asked only if the definition has a tower.
+pub fn read(
+    file: &Path,
+    config: &Config,
+    vision: impl FnOnce() -> Result<Option<Vision>>,
+) -> Result<Definition> {
     let module = Module::read(&read_text(file)?, &config.to_json(), check)
         .with_context(|| format!("cannot use {}", file.display()))?;
     let vocabulary = module.function(STEP).map_or(0, |step| step.ty(step.results[1]).width());
-    Ok(Definition { module, vocabulary, max_context: config.max_context()? })
+    let vision = module
+        .entries()
+        .find(|entry| entry.name == ENCODE)
+        .map(|encode| fitting_vision(encode, vision()?))
+        .transpose()?;
+    Ok(Definition { module, vocabulary, max_context: config.max_context()?, vision })
+}
+
+fn fitting_vision(encode: &Function, vision: Option<Vision>) -> Result<Vision> {
+    let vision =
+        vision.context("@encode needs a `vision_config` in config.json, and preprocessor_config.json")?;
+    let patches = [Type::rows(vision.patch_width())];
+    ensure!(
+        encode.types(&encode.params) == patches,
+        "@encode must take {}, which are the patches of preprocessor_config.json",
+        patches[0]
+    );
+    Ok(vision)
 }
 
 /// Whether it names no formats and has no fused ops, which leaves both to the compiler.
@@ -43,8 +66,15 @@ fn check(module: &Module) -> Result<(), VerifyError> {
             "it must give the hidden vectors, the picked rows' logits, their top k, and then the states";
         return Err(error(STEP, Some(step.nodes.len()), "`return`", cause.into()));
     };
+    let has_tower = module.entries().any(|entry| entry.name == ENCODE);
     for entry in module.entries() {
+        check_rows(module, entry)?;
         let params = match entry.name.as_str() {
+            ENCODE => {
+                check_encode(entry, hidden)?;
+                continue;
+            }
+            STEP if has_tower => vec![Type::Tokens, hidden.clone()],
             STEP => vec![Type::Tokens],
             DRAFT => vec![Type::Tokens, hidden.clone()],
             name => return Err(error(name, None, "its header", "nothing calls it; remove it".into())),
@@ -55,8 +85,7 @@ fn check(module: &Module) -> Result<(), VerifyError> {
             || activations(entry, &entry.params) != params
             || !has_only_kv
         {
-            let cause =
-                "@step takes tokens and then states, and @draft takes tokens, hidden vectors and KV caches";
+            let cause = "@step takes tokens, the embeddings of images if there is an @encode, and then states, and @draft takes tokens, hidden vectors and KV caches";
             return Err(error(&entry.name, None, "its parameters", cause.into()));
         }
         if !entry.types(&entry.results).starts_with(&results) || activations(entry, &entry.results) != results
@@ -74,7 +103,9 @@ fn check(module: &Module) -> Result<(), VerifyError> {
         .iter()
         .flat_map(|function| function.nodes.iter().enumerate().map(move |node| (function, node)))
     {
-        if node.op == Op::Embed && function.ty(node.inputs[1]).shape()[0] < *vocabulary {
+        if matches!(node.op, Op::Embed | Op::EmbedOrInput)
+            && function.ty(node.inputs[1]).shape()[0] < *vocabulary
+        {
             let cause = format!("the table needs a row for each of the {vocabulary} tokens");
             return Err(error(
                 &function.name,
@@ -83,6 +114,30 @@ fn check(module: &Module) -> Result<(), VerifyError> {
                 cause,
             ));
         }
+    }
+    Ok(())
+}
+
+fn check_encode(encode: &Function, hidden: &Type) -> Result<(), VerifyError> {
+    let embeddings = Type::Rows { format: Format::F32, extent: Extent::Groups, width: hidden.width() };
+    if encode.types(&encode.results) == [embeddings.clone()] {
+        return Ok(());
+    }
+    Err(error(ENCODE, Some(encode.nodes.len()), "`return`", format!("it must give {embeddings}")))
+}
+
+/// The rows of `encode` are patches and those of other entry points are tokens, and some ops suit only one kind.
+fn check_rows(module: &Module, entry: &Function) -> Result<(), VerifyError> {
+    let flat = module.inline(entry);
+    for node in flat.nodes.iter().filter(|node| !node.op.is_leaf()) {
+        let needs_patches = matches!(node.op, Op::AddGrid | Op::PatchAttention(_) | Op::Merge);
+        let needs_tokens = matches!(node.op, Op::Rope(_) | Op::Pick | Op::Route { .. });
+        let cause = match entry.name.as_str() {
+            ENCODE if needs_tokens => "its rows must be tokens, and those of @encode are patches",
+            STEP | DRAFT if needs_patches => "its rows must be patches, as those of @encode are",
+            _ => continue,
+        };
+        return Err(error(&entry.name, None, &format!("`{}`", node.op.name()), cause.into()));
     }
     Ok(())
 }

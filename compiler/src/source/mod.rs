@@ -5,9 +5,13 @@ pub mod ir_text;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use eitri_ir::artifact::GGUF_ADVICE;
-use eitri_models::{BUILT_IN, Checkpoint, Config, Definition, define, define_without_checkpoint};
+use eitri_ir::image::Vision;
+use eitri_models::{
+    BUILT_IN, Checkpoint, Config, Definition, define, define_with_vision, define_without_checkpoint,
+    is_usually_saved, read_vision,
+};
 
 use crate::passes::calibrate::Calibration;
 
@@ -27,12 +31,16 @@ pub struct Extras {
     /// A definition in IR text, in place of the one that the config names.
     pub graph: Option<PathBuf>,
     pub calibration: Option<Calibration>,
+    /// Whether to leave out a vision tower.
+    pub no_vision: bool,
 }
 
 pub(crate) struct Loaded {
     pub config: Config,
     pub definition: Definition,
     pub checkpoint: Option<Checkpoint>,
+    /// What the user should know of the definition.
+    pub notes: Vec<String>,
 }
 
 /// A model's files on this machine, or a built-in definition.
@@ -88,14 +96,43 @@ impl Source {
     /// It maps the weights, or has only their headers if they are yet to be downloaded.
     pub(crate) fn load(&self) -> Result<Loaded> {
         let config = self.config()?;
-        let graph = self.extras.graph.as_ref().map(|file| ir_text::read(file, &config));
-        let definition = graph.unwrap_or_else(|| Ok(define_without_checkpoint(&config)?))?;
+        if let Some(file) = &self.extras.graph {
+            let definition = ir_text::read(file, &config, || self.vision(&config))?;
+            return Ok(Loaded { config, definition, checkpoint: self.checkpoint()?, notes: vec![] });
+        }
+        // A config that cannot be used is refused before any fault of the weights.
+        define_without_checkpoint(&config)?;
         let checkpoint = self.checkpoint()?;
-        let definition = match &checkpoint {
-            Some(checkpoint) if self.extras.graph.is_none() => define(&config, &|name| checkpoint.has(name))?,
-            _ => definition,
+        let has_tensor =
+            |name: &str| checkpoint.as_ref().map_or(is_usually_saved(name), |saved| saved.has(name));
+        // A tower that cannot be used does not keep the model from serving text.
+        let mut notes = vec![];
+        let definition = match self.define_with_tower(&config, &has_tensor) {
+            Ok(Some(definition)) => definition,
+            Ok(None) => define(&config, &has_tensor)?,
+            Err(error) => {
+                notes.push(format!("the model will take no images: {error}"));
+                define(&config, &has_tensor)?
+            }
         };
-        Ok(Loaded { config, definition, checkpoint })
+        Ok(Loaded { config, definition, checkpoint, notes })
+    }
+
+    fn define_with_tower(
+        &self,
+        config: &Config,
+        has_tensor: &dyn Fn(&str) -> bool,
+    ) -> Result<Option<Definition>> {
+        let Some(vision) = self.vision(config)? else { return Ok(None) };
+        let definition = define_with_vision(config, Some(&vision), has_tensor)?;
+        ensure!(definition.vision.is_some(), "config.json has a vision tower, and the weights do not");
+        Ok(Some(definition))
+    }
+
+    /// How the checkpoint wants its images, if it says so and they are wanted.
+    fn vision(&self, config: &Config) -> Result<Option<Vision>> {
+        let Some(folder) = self.folder.as_ref().filter(|_| !self.extras.no_vision) else { return Ok(None) };
+        Ok(read_vision(folder, config)?)
     }
 
     fn checkpoint(&self) -> Result<Option<Checkpoint>> {

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use eitri_ir::Type;
+use eitri_ir::image::CHANNELS;
 use eitri_ir::tensor::{Element, SourceTensor, WeightError, Weights};
 use names::bare;
 pub use open::INDEX_FILE;
@@ -115,7 +116,7 @@ impl Checkpoint {
     /// The bytes of a tensor that must have this shape.
     fn bytes(&self, name: &str, shape: &[usize]) -> Result<(Dtype, &[u8]), WeightError> {
         let stored = self.stored(name).ok_or_else(|| self.absence(name))?;
-        if stored.shape == shape {
+        if stored.shape == shape || is_filter_of(&stored.shape, shape) {
             return Ok((stored.dtype, self.contents(stored).unwrap_or_default()));
         }
         let problem = match (shape, &stored.shape[..]) {
@@ -166,6 +167,11 @@ impl Checkpoint {
         let len = stored.shape.iter().product();
         Ok(if self.contents(stored).is_some() { tensor.values(0..len) } else { vec![1.0; len] })
     }
+}
+
+/// A convolution that cuts an image into patches is a matrix, saved as `[outputs, channels, frames, height, width]`.
+fn is_filter_of(stored: &[usize], matrix: &[usize]) -> bool {
+    matches!(*stored, [outputs, CHANNELS, frames, height, width] if matrix == [outputs, CHANNELS * frames * height * width])
 }
 
 fn fault(name: &str, problem: String) -> WeightError {

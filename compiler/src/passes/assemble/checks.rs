@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use eitri_ir::experts::EACH;
 use eitri_ir::operands::delta_rule;
-use eitri_ir::{Format, Function, L2Norm, Node, Op, Signature, Type, Value};
+use eitri_ir::{ENCODE, Format, Function, L2Norm, Node, Op, Signature, Type, Value};
 use indexmap::IndexMap;
 
 /// This is not a power of two, so a misapplied scale shows. It is small enough that block scales stay normal.
@@ -19,7 +19,9 @@ pub fn checks(entries: &[Function]) -> Vec<Function> {
     for function in entries {
         for nodes in groups(function) {
             let signatures: Vec<Signature> = nodes.iter().map(|node| Signature::of(function, node)).collect();
-            checks.entry(signatures).or_insert_with(|| Check::of(function, &nodes));
+            // A check of the tower has its name, and so its plans and kernels.
+            let name = if function.name == ENCODE { ENCODE } else { "check" };
+            checks.entry((name, signatures)).or_insert_with(|| Check::of(name, function, &nodes));
         }
     }
     checks.into_values().collect()
@@ -49,8 +51,8 @@ struct Check {
 }
 
 impl Check {
-    fn of(original: &Function, nodes: &[&Node]) -> Function {
-        let mut check = Self { function: Function::new("check"), states: vec![] };
+    fn of(name: &str, original: &Function, nodes: &[&Node]) -> Function {
+        let mut check = Self { function: Function::new(name), states: vec![] };
         let mut copies = HashMap::<Value, Value>::new();
         let mut results = vec![];
         for node in nodes {

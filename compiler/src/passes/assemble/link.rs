@@ -1,25 +1,27 @@
 //! Joins ops to the kernels and weights that are written for them.
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 use eitri_ir::artifact::{Arg, Entry, Launch, Plan, Shortlist, StateLayout};
 use eitri_ir::operands::matmul::WEIGHTS;
-use eitri_ir::step::MAX_PICKED;
-use eitri_ir::{DRAFT, Function, Node, Op, SHORTLIST, Signature, Value, WHOLE_HEAD};
-use eitri_kernels_gen::{Lowering, Packing, Target};
+use eitri_ir::{DRAFT, ENCODE, Function, Node, Op, SHORTLIST, Signature, Value};
+use eitri_kernels_gen::{KernelError, Lowering, Packing, Target};
 
 use super::heads::{self, Heads};
 use super::kernels::Kernels;
 use super::memory::Memory;
 use super::weights::PackedWeights;
-use super::{launched, prefetch};
+use super::{buckets, launched, prefetch};
 
 /// Asks for the kernels of some functions, and lays out the weights that they share.
 pub fn request(functions: &[Function], target: Target, kernels: &mut Kernels) -> Result<PackedWeights> {
     let mut packed = PackedWeights::default();
     for function in functions {
-        for &max_rows in buckets(function, target) {
+        for &plan_rows in buckets::of_plans(function, target) {
+            let max_rows = buckets::of_kernels(function, plan_rows);
             for node in launched(function) {
-                let lowering = kernels.request(Signature::of(function, node), max_rows)?;
+                let lowering = kernels
+                    .request(Signature::of(function, node), max_rows)
+                    .map_err(|error| with_remedy(error, function))?;
                 for packing in
                     lowering.packings.iter().filter(|packing| !is_shortlist(function, node, packing))
                 {
@@ -34,11 +36,12 @@ pub fn request(functions: &[Function], target: Target, kernels: &mut Kernels) ->
     Ok(packed)
 }
 
-/// A head takes only rows that ask for logits, so it needs no larger plan than theirs.
-fn buckets(function: &Function, target: Target) -> &'static [usize] {
-    let all = target.buckets();
-    let is_head = [WHOLE_HEAD, SHORTLIST].contains(&function.name.as_str());
-    if is_head { &all[..=all.partition_point(|&rows| rows < MAX_PICKED)] } else { all }
+fn with_remedy(error: KernelError, function: &Function) -> Error {
+    if function.name == ENCODE {
+        anyhow!("{error}; pass --no-vision to leave the vision tower out")
+    } else {
+        error.into()
+    }
 }
 
 /// The runner fills that matrix, so it is a state and not among the weights.
@@ -58,7 +61,8 @@ pub struct Linker<'a> {
 
 impl Linker<'_> {
     pub fn entry(&self, function: &Function) -> Result<Entry> {
-        let plans = buckets(function, self.target).iter().map(|&max_rows| self.plan(function, max_rows));
+        let plans =
+            buckets::of_plans(function, self.target).iter().map(|&max_rows| self.plan(function, max_rows));
         let mut entry = Entry {
             name: function.name.clone(),
             first_kv_index: usize::from(function.name == DRAFT),
@@ -100,10 +104,15 @@ impl Linker<'_> {
     }
 
     fn plan(&self, function: &Function, max_rows: usize) -> Result<Plan> {
-        let lowered = |node| self.kernels.get(&Signature::of(function, node), max_rows);
+        let kernel_rows = buckets::of_kernels(function, max_rows);
+        let lowered = |node| self.kernels.get(&Signature::of(function, node), kernel_rows);
         let ops: Vec<(&Node, &Lowering)> =
             launched(function).map(|node| (node, &lowered(node).lowering)).collect();
-        let memory = Memory::plan(function, &ops, self.target, max_rows);
+        let temporaries: Vec<(&Node, usize)> = ops
+            .iter()
+            .map(|&(node, lowering)| (node, lowering.temporary_bytes * max_rows / kernel_rows))
+            .collect();
+        let memory = Memory::plan(function, &temporaries, self.target, max_rows);
         let mut launches: Vec<Launch> = vec![];
         let mut stacks = vec![];
         for (index, &(node, lowering)) in ops.iter().enumerate() {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use eitri_ir::artifact::{Arg, Port};
 use eitri_ir::{Format, Function, Node, Type, Value};
-use eitri_kernels_gen::{Lowering, Target};
+use eitri_kernels_gen::Target;
 use indexmap::IndexMap;
 
 use crate::passes::plan::{Buffer, place};
@@ -27,7 +27,8 @@ pub struct Memory<'f> {
 }
 
 impl<'f> Memory<'f> {
-    pub fn plan(function: &'f Function, ops: &[(&Node, &Lowering)], target: Target, max_rows: usize) -> Self {
+    /// Each op comes with the bytes of its temporary.
+    pub fn plan(function: &'f Function, ops: &[(&Node, usize)], target: Target, max_rows: usize) -> Self {
         let mut buffers: IndexMap<Owner, Buffer> = IndexMap::new();
         let mut touch = |owner: Owner, bytes: usize, op: usize| {
             let buffer = buffers.entry(owner).or_insert(Buffer { bytes, live: op..=op });
@@ -45,9 +46,8 @@ impl<'f> Memory<'f> {
         for (owner, bytes) in activations(&function.params) {
             touch(owner, bytes, 0);
         }
-        for (op, (node, lowering)) in ops.iter().enumerate() {
-            let temporary =
-                (lowering.temporary_bytes > 0).then_some((Owner::Op(op), lowering.temporary_bytes));
+        for (op, &(node, temporary_bytes)) in ops.iter().enumerate() {
+            let temporary = (temporary_bytes > 0).then_some((Owner::Op(op), temporary_bytes));
             let used =
                 activations(&node.inputs).into_iter().chain(activations(&node.results)).chain(temporary);
             for (owner, bytes) in used {

@@ -1,5 +1,6 @@
 //! Writes an optimised module as an artifact: its plans, their kernels and their weights.
 
+mod buckets;
 mod checks;
 mod heads;
 mod kernels;

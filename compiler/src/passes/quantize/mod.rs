@@ -8,7 +8,7 @@ mod recipe;
 use std::collections::HashMap;
 
 use eitri_ir::tensor::WeightError;
-use eitri_ir::{Format, Function, Module, Node, Op, Type, Value};
+use eitri_ir::{ENCODE, Format, Function, Module, Node, Op, Type, Value};
 pub use recipe::{Precision, Recipe};
 pub(crate) use recipe::{head_of, input_scale_of, sibling};
 
@@ -23,8 +23,10 @@ pub fn quantize(module: &Module, precision: Precision) -> Module {
 impl Recipe<'_> {
     /// `module` must be verified, and hold no formats but f32.
     pub fn apply(&self, module: &Module) -> Result<Module, WeightError> {
+        let of_tower = self.of_tower();
         let mut versions = Versions { old: module, recipe: self, made: vec![] };
         for entry in module.entries() {
+            versions.recipe = if entry.name == ENCODE { &of_tower } else { self };
             versions.name_of(&entry.name, "")?;
         }
         Ok(Module {
@@ -136,7 +138,7 @@ impl Pass<'_> {
             node.inputs.get(1).and_then(|&weight| self.old.weight_name(weight)).unwrap_or_default();
         let name = format!("{}{own_name}", self.prefix);
         match (&node.op, inputs) {
-            (Op::Embed, [_, table]) => self.store_as(*table, self.recipe.embedding(&name)),
+            (op, [_, table, ..]) if op.reads_a_table() => self.store_as(*table, self.recipe.embedding(&name)),
             (Op::Linear | Op::ExpertLinear, [x, weight, ..]) => {
                 let formats = self.recipe.formats(self.old, node, &name)?;
                 *x = self.round(

@@ -54,6 +54,20 @@ impl Recipe<'_> {
         }
     }
 
+    /// Publishers leave a vision tower in bf16, since four bits cost it too much. Where the model multiplies
+    /// integers, the tower does too, with eight bits in each weight. No format of the checkpoint's is kept.
+    pub fn of_tower(&self) -> Self {
+        let (weights, activations) = match self.precision.activations {
+            Format::Int8 => (Format::Int8, Format::Int8),
+            _ => (Format::Bf16, self.sixteen),
+        };
+        Self {
+            precision: Precision { weights, activations, ..self.precision },
+            weights: None,
+            ..self.clone()
+        }
+    }
+
     /// An embedding that is tied to an int8 LM head shares its table, since int8 is exact enough.
     pub fn embedding(&self, name: &str) -> Format {
         if self.head == Some((name.into(), Format::Int8)) { Format::Int8 } else { Format::Bf16 }

@@ -15,7 +15,8 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail};
 use client::Client;
 use eitri_models::{
-    Config, INDEX_FILE, OPTIONAL_FILES, RECIPE_FILE, Shard, TOKENIZER_FILE, define_without_checkpoint,
+    Config, IMAGE_FILES, INDEX_FILE, OPTIONAL_FILES, RECIPE_FILE, Shard, TOKENIZER_FILE,
+    define_without_checkpoint,
 };
 use retry::Retries;
 use settings::Settings;
@@ -39,6 +40,11 @@ pub fn open(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> R
     snapshot.required(TOKENIZER_FILE)?;
     for file in OPTIONAL_FILES.into_iter().chain([RECIPE_FILE, INDEX_FILE]) {
         snapshot.optional(file)?;
+    }
+    if config.has_tower() && !extras.no_vision {
+        for file in IMAGE_FILES {
+            snapshot.optional(file)?;
+        }
     }
     let folder = Some(snapshot.folder());
     Ok(Source {
