@@ -11,6 +11,7 @@ mod dialect;
 mod escape;
 pub mod grammar;
 mod history;
+pub mod image;
 mod marks;
 mod markup;
 mod message;

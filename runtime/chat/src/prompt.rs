@@ -1,5 +1,7 @@
 //! A prompt's tokens, with the places where a later prompt is likely to part from them.
 
+use crate::image::ImageError;
+
 #[derive(Clone)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
@@ -50,4 +52,14 @@ pub enum PromptError {
     CannotContinue,
     #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]
     UnknownToken { token: u32, vocabulary: usize },
+    #[error("`{name}` {problem}")]
+    Image { name: String, problem: ImageError },
+    #[error(
+        "the chat template writes {tokens} image tokens for {images} images; supply one that takes images with --chat-template"
+    )]
+    ImageTokens { tokens: usize, images: usize },
+    #[error(
+        "the prompt has the image token {0} where there is no image; send images as parts of a chat's messages"
+    )]
+    StrayImageToken(u32),
 }
