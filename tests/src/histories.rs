@@ -66,7 +66,7 @@ impl Histories {
         let prompt = if random.random_bool(0.5) {
             Prompt::raw(tokens)
         } else {
-            Prompt { tokens, marks: marks.into() }
+            Prompt { tokens, marks: marks.into(), images: vec![] }
         };
         let mut request = greedy(prompt, random.random_range(1..self.context / 8));
         request.ignore_eos = random.random_bool(0.2);

@@ -290,11 +290,7 @@ fn each_protocol_has_its_own_errors_and_its_own_words_for_overflow() {
     assert_eq!(server.get("/v1/messages/batches").1["error"]["type"], "not_found_error");
     for (route, body, phrase) in [
         (MESSAGES, json!({ "system": "Be brief." }), "`messages`"),
-        (
-            MESSAGES,
-            chat(json!([{ "type": "image", "source": {} }])),
-            "`messages[0].content[0]` has the type `image`",
-        ),
+        (MESSAGES, chat(json!([{ "type": "image", "source": {} }])), "takes only text"),
         (MESSAGES, with(chat("hi"), json!({ "mcp_servers": [{}] })), "`mcp_servers`"),
         (MESSAGES, with(chat("hi"), json!({ "tools": [bash()] })), "`input_schema`"),
         (

@@ -104,6 +104,11 @@ fn calibration_lowers_the_divergence_however_its_file_was_saved() {
     assert!(with < 0.8 * without && said.contains("e4m3 KV"), "{with} and {without}: {said}");
     let resaved = calibrated(format!("\u{feff}\r\n{}\r\n \r\n", records().join("\r\n\r\n")), "").0;
     assert!(fs::read(resaved).unwrap() == fs::read(&artifact).unwrap());
+    let [with_image, without_image] =
+        [json!([{ "type": "image_url" }, { "type": "text", "text": "Why?" }]), json!("Why?")]
+            .map(|content| json!({ "messages": [{ "role": "user", "content": content }] }).to_string())
+            .map(|record| fs::read(calibrated(record, "").0).unwrap());
+    assert!(with_image == without_image);
     assert!(
         calibrated(records().join("\n"), "--target thor --calibration-samples 2")
             .1

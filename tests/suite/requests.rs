@@ -141,7 +141,7 @@ fn bad_requests_get_an_openai_error_and_the_server_goes_on() {
         (json!({ "messages": [] }), "`messages`"),
         (json!({ "messages": [{ "role": "wizard", "content": "hi" }] }), "wizard"),
         (json!({ "messages": [{ "role": "user" }] }), "`messages[0].content`"),
-        (chat(json!([{ "type": "image_url" }])), "image_url"),
+        (chat(json!([{ "type": "image_url" }])), "takes only text"),
         (json!({ "functions": [{}] }), "`functions`"),
         (json!({ "logit_bias": { "2048": 1 } }), "`logit_bias`"),
         (json!({ "tools": [{}] }), "`tools[0]` needs a `name`"),

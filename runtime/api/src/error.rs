@@ -86,6 +86,7 @@ impl ApiError {
             Some(PromptError::Refused(cause)) => {
                 Self::invalid("the chat template refused the messages").quoting(cause)
             }
+            Some(PromptError::Image { name, problem }) => Self::about(name, problem),
             _ => Self::invalid(error),
         }
     }

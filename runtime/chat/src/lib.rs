@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to Eitri.
 
+mod attachments;
 mod described;
 mod dialect;
 mod escape;
@@ -27,7 +28,7 @@ pub mod tools;
 pub use dialect::Dialect;
 pub use markup::Reasoning;
 pub use message::{Chat, ChatEnd, Message, Role, ToolCall};
-pub use prompt::{Mark, OVERFLOW_REMEDY, Prompt, PromptError, common_prefix, counting_limit};
+pub use prompt::{Mark, OVERFLOW_REMEDY, Prompt, PromptError, PromptImage, common_prefix, counting_limit};
 pub use prompter::Prompter;
 pub use template::ChatTemplate;
 pub use thought::Thought;

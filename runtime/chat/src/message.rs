@@ -3,6 +3,8 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use crate::attachments;
+use crate::image::ImageFile;
 use crate::markup::{END_RESPONSE, RESPONSE};
 
 #[derive(Clone, Default)]
@@ -46,7 +48,10 @@ pub enum Role {
 #[derive(Clone, Debug, Serialize)]
 pub struct Message {
     pub role: Role,
+    #[serde(serialize_with = "as_text_or_parts")]
     pub content: String,
+    #[serde(skip)]
+    pub images: Vec<Attachment>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -57,16 +62,36 @@ pub struct Message {
     pub name: Option<String>,
 }
 
+/// An image, after so many bytes of its message's content.
+#[derive(Clone, Debug)]
+pub struct Attachment {
+    pub at: usize,
+    pub file: ImageFile,
+}
+
+fn as_text_or_parts<S: Serializer>(content: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    match attachments::parts(content) {
+        Some(parts) => parts.serialize(serializer),
+        None => content.serialize(serializer),
+    }
+}
+
 impl Message {
     pub fn new(role: Role, content: &str) -> Self {
         Self {
             role,
             content: content.into(),
+            images: vec![],
             reasoning_content: None,
             tool_calls: vec![],
             tool_call_id: None,
             name: None,
         }
+    }
+
+    /// It comes after the content so far.
+    pub fn add_image(&mut self, file: ImageFile) {
+        self.images.push(Attachment { at: self.content.len(), file });
     }
 
     pub fn add_reasoning(&mut self, text: &str) {

@@ -1,18 +1,37 @@
 //! A prompt's tokens, with the places where a later prompt is likely to part from them.
 
-use crate::image::ImageError;
+use std::sync::Arc;
+
+use eitri_ir::image::ImageSpan;
+
+use crate::image::{Image, ImageError};
 
 #[derive(Clone)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
     pub marks: Vec<Mark>,
+    pub images: Vec<PromptImage>,
+}
+
+/// An image, and the first of its tokens.
+#[derive(Clone)]
+pub struct PromptImage {
+    pub start: usize,
+    pub image: Arc<Image>,
+}
+
+impl PromptImage {
+    pub fn span(&self) -> ImageSpan {
+        ImageSpan { start: self.start, size: self.image.size }
+    }
 }
 
 impl Prompt {
     /// A prompt that no template made. A later prompt that repeats or extends it needs only its last
     /// token again, since more text may merge with that.
     pub fn raw(tokens: Vec<u32>) -> Self {
-        Self { marks: vec![Mark { len: tokens.len().saturating_sub(1), is_shared: false }], tokens }
+        let marks = vec![Mark { len: tokens.len().saturating_sub(1), is_shared: false }];
+        Self { tokens, marks, images: vec![] }
     }
 }
 

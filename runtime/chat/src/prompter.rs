@@ -5,13 +5,14 @@ use eitri_ir::artifact::ChatInfo;
 
 use crate::dialect::Dialect;
 use crate::escape::escape;
+use crate::image::{ImageFile, ImageReader};
 use crate::marks::marks;
 use crate::markup::{END_THINK, Reasoning, THINK};
 use crate::message::{Chat, ChatEnd, Role};
 use crate::prompt::{Prompt, PromptError, common_prefix, counting_limit};
 use crate::template::{ChatTemplate, Rendering};
 use crate::tokenizer::{BREAK, Controls, Tokenizer};
-use crate::{described, history};
+use crate::{attachments, described, history};
 
 /// Text this far from a place does not change its tokens.
 const MARGIN_BYTES: usize = 128;
@@ -20,6 +21,8 @@ pub struct Prompter {
     pub template: ChatTemplate,
     controls: Controls,
     knows_reasoning: bool,
+    /// A model without a vision tower has none.
+    images: Option<ImageReader>,
 }
 
 impl Prompter {
@@ -29,7 +32,12 @@ impl Prompter {
             template: ChatTemplate::new(chat, thinking)?,
             controls: Controls::new(tokenizer, source)?,
             knows_reasoning: source.contains(END_THINK),
+            images: None,
         })
+    }
+
+    pub fn with_images(self, images: Option<ImageReader>) -> Self {
+        Self { images, ..self }
     }
 
     /// The prompt, and how the reply to it starts.
@@ -37,7 +45,7 @@ impl Prompter {
         if chat.messages.len() > counting_limit(context) {
             return Err(PromptError::TooLong { tokens: chat.messages.len(), context }.into());
         }
-        let chat = self.for_template(chat)?;
+        let (chat, files) = self.for_template(chat)?;
         let rendering = self.template.rendering(&chat);
         let text = whole_text(&rendering, chat.end)?;
         if let Some(tokens) = tokenizer.estimate_beyond(&text, counting_limit(context))? {
@@ -52,18 +60,26 @@ impl Prompter {
             Some(common_prefix(tokens.split_last()?.1, &other.ok()?))
         };
         let marks = marks(&rendering, history::opening_of(&chat.messages), tokens.len(), shared_with);
-        Ok((Prompt { tokens, marks }, self.reasoning_after(&text, &chat)))
+        let mut prompt = Prompt { tokens, marks, images: vec![] };
+        if let Some(reader) = &self.images {
+            prompt =
+                attachments::expand(prompt, &attachments::in_order(&chat.messages, &files), reader, context)?;
+        }
+        Ok((prompt, self.reasoning_after(&text, &chat)))
     }
 
     /// The prompt as text, in which a control token and text that spells one look alike.
     pub fn text(&self, chat: Chat) -> Result<String> {
-        let chat = self.for_template(chat)?;
+        let (chat, _) = self.for_template(chat)?;
         Ok(Controls::unescape(&whole_text(&self.template.rendering(&chat), chat.end)?))
     }
 
-    /// Escapes a chat, and reshapes it where the template could not render it faithfully.
-    fn for_template(&self, mut chat: Chat) -> Result<Chat> {
-        escape(&mut chat, &self.controls);
+    /// Escapes a chat, and reshapes it where the template could not render it faithfully. It also gives its images.
+    fn for_template(&self, mut chat: Chat) -> Result<(Chat, Vec<ImageFile>)> {
+        for message in &mut chat.messages {
+            attachments::check(message, self.images.is_some())?;
+        }
+        let files = escape(&mut chat, &self.controls);
         self.template.choose_effort(&mut chat.variables);
         let mut messages = history::put_results_in_call_order(chat.messages);
         let describes_tools = self.template.dialect == Dialect::Described && !chat.tools.is_empty();
@@ -85,7 +101,7 @@ impl Prompter {
         if let (ChatEnd::Continued, Some(last)) = (chat.end, messages.last_mut()) {
             last.content += &continuation_mark();
         }
-        Ok(Chat { messages, ..chat })
+        Ok((Chat { messages, ..chat }, files))
     }
 
     fn reasoning_after(&self, text: &str, chat: &Chat) -> Reasoning {

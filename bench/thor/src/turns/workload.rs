@@ -66,7 +66,7 @@ impl Turn {
     fn scaled(self, prompt_factor: f64, reply_factor: f64) -> Self {
         let tokens = stretch(&self.prompt.tokens, prompt_factor);
         let mark = |mark: &Mark| Mark { len: scale(mark.len, prompt_factor).min(tokens.len() - 1), ..*mark };
-        let prompt = Prompt { marks: self.prompt.marks.iter().map(mark).collect(), tokens };
+        let prompt = Prompt { marks: self.prompt.marks.iter().map(mark).collect(), tokens, images: vec![] };
         let stop = self.reply.len() - 1;
         Self {
             prompt,

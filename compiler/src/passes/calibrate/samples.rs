@@ -63,10 +63,14 @@ fn tokens_of(record: &Value, tokenizer: &Tokenizer, prompter: &Result<Prompter>)
         return tokenizer.encode(text, true);
     }
     ensure!(record["messages"].is_array(), "it needs `messages` or `text`");
-    let (prompter, chat) = match prompter {
+    let (prompter, mut chat) = match prompter {
         Ok(prompter) => (prompter, read_chat(record).map_err(|error| anyhow!(error.message))?),
         Err(error) => bail!("{error:#}, or calibrate on `text`"),
     };
+    // Samples do not go through the tower, so a chat counts without its images.
+    for message in &mut chat.messages {
+        message.images.clear();
+    }
     Ok(prompter.prompt(tokenizer, chat, u32::MAX as usize)?.0.tokens)
 }
 

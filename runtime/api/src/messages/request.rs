@@ -60,7 +60,7 @@ fn messages(entry: &Field, deferred: &mut Deferred) -> Read<Vec<Message>> {
     let role = content::role(&entry.object()?.get("role"))?;
     let blocks = entry.get("content");
     if !blocks.value.is_array() {
-        return Ok(vec![Message::new(role, &content::text(&blocks, role)?)]);
+        return Ok(vec![content::message(&blocks, role)?]);
     }
     let mut messages = vec![];
     let mut own = Message::new(role, "");
@@ -71,11 +71,11 @@ fn messages(entry: &Field, deferred: &mut Deferred) -> Read<Vec<Message>> {
             (Some("thinking"), Role::Assistant) => own.add_reasoning(block.get("thinking").required_text()?),
             // Only Anthropic can read these.
             (Some("redacted_thinking"), Role::Assistant) => {}
-            _ => own.content += &content::part(&block, role)?,
+            _ => content::add_part(&block, &mut own)?,
         }
     }
-    if messages.is_empty() || !own.content.is_empty() {
-        if !messages.is_empty() && is_only_reminders(&own.content) {
+    if messages.is_empty() || !own.content.is_empty() || !own.images.is_empty() {
+        if !messages.is_empty() && own.images.is_empty() && is_only_reminders(&own.content) {
             own.role = Role::System;
         }
         messages.push(own);
@@ -101,9 +101,12 @@ fn call(block: &Field) -> Read<ToolCall> {
 
 fn result(block: &Field, deferred: &mut Deferred) -> Read<Message> {
     let content = block.get("content");
-    let text = content::text(&content, Role::Tool)? + &deferred.load(content.value);
+    let mut result = content::message(&content, Role::Tool)?;
+    result.content += &deferred.load(content.value);
     // Templates have no mark for a failure, so one that says nothing would look like a success.
-    let text = if text.is_empty() && block.get("is_error").is_set()? { "Error" } else { &text };
+    if result.content.is_empty() && block.get("is_error").is_set()? {
+        result.content += "Error";
+    }
     let tool_call_id = block.get("tool_use_id").text()?.map(String::from);
-    Ok(Message { tool_call_id, ..Message::new(Role::Tool, text) })
+    Ok(Message { tool_call_id, ..result })
 }

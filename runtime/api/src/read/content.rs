@@ -1,14 +1,15 @@
 //! Brings a message's role, content and calls into the one shape that templates expect.
 
-use eitri_chat::Role;
+use eitri_chat::image::ImageError;
+use eitri_chat::{Message, Role};
 use serde_json::{Value, json};
 
+use super::image;
+use crate::error::ApiError;
 use crate::fields::{self, Field, Read};
 
 /// Claude Code opens its system prompt with a line that starts so. It changes, which would defeat the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
-/// A refusal would end the agent's conversation for good, since the result stays in its history.
-const IMAGE_LEFT_OUT: &str = "[The tool returned an image, which this model cannot see.]";
 
 pub fn role(field: &Field) -> Read<Role> {
     match field.text()? {
@@ -24,15 +25,35 @@ pub fn role(field: &Field) -> Read<Role> {
 }
 
 /// Reads a string or a list of parts. A tool's result may also be any other JSON.
+pub fn message(content: &Field, role: Role) -> Read<Message> {
+    let mut message = Message::new(role, "");
+    add(content, &mut message)?;
+    Ok(message)
+}
+
+/// The same for content that has no images.
 pub fn text(content: &Field, role: Role) -> Read<String> {
+    let Message { content, images, .. } = message(content, role)?;
+    match images.first() {
+        Some(image) => Err(ApiError::about(&image.file.name, ImageError::WrongRole)),
+        None => Ok(content),
+    }
+}
+
+/// Reads content onto the end of a message.
+pub fn add(content: &Field, message: &mut Message) -> Read<()> {
+    let role = message.role;
     match content.value {
         Value::Null if role == Role::User => Err(content.error("is missing; a user message needs it")),
-        Value::Null => Ok(String::new()),
+        Value::Null => Ok(()),
         Value::Array(parts) if role != Role::Tool || parts.iter().all(is_part) => {
-            content.items()?.map(|one| part(&one, role)).collect()
+            content.items()?.try_for_each(|one| add_part(&one, message))
         }
-        only if only.is_string() || is_part(only) => part(content, role),
-        result if role == Role::Tool => Ok(result.to_string()),
+        only if only.is_string() || is_part(only) => add_part(content, message),
+        result if role == Role::Tool => {
+            message.content += &result.to_string();
+            Ok(())
+        }
         _ => Err(content.error("must be a string or a list of parts")),
     }
 }
@@ -47,7 +68,16 @@ fn is_part(part: &Value) -> bool {
     part["type"].as_str().is_some_and(is_typed)
 }
 
-pub fn part(part: &Field, role: Role) -> Read<String> {
+pub fn add_part(part: &Field, message: &mut Message) -> Read<()> {
+    if part.value["type"].as_str().is_some_and(|kind| kind.contains("image")) {
+        message.add_image(image::of_part(part));
+    } else {
+        message.content += &text_of(part, message.role)?;
+    }
+    Ok(())
+}
+
+fn text_of(part: &Field, role: Role) -> Read<String> {
     let text = match (part.value.as_str(), part.value["type"].as_str()) {
         (Some(text), _) => text,
         (_, None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text")) => {
@@ -57,11 +87,10 @@ pub fn part(part: &Field, role: Role) -> Read<String> {
         (_, Some("tool_reference")) => {
             return Ok(format!("The tool `{}` is now available.\n", part.get("tool_name").required_text()?));
         }
-        (_, Some(kind)) if role == Role::Tool && kind.contains("image") => IMAGE_LEFT_OUT,
         (_, Some(kind)) => {
-            return Err(
-                part.error(format_args!("has the type `{kind:.40}`, which is not supported; send text"))
-            );
+            return Err(part.error(format_args!(
+                "has the type `{kind:.40}`, which is not supported; send text or an image"
+            )));
         }
     };
     if role == Role::System && text.starts_with(BILLING_LINE) {

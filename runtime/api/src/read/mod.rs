@@ -1,6 +1,7 @@
 //! Reads what the protocols have in common. Each takes every spelling of an option that any of them has.
 
 pub mod content;
+pub mod image;
 mod thinking;
 pub mod tools;
 mod unsupported;

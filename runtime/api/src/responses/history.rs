@@ -30,12 +30,12 @@ fn add(item: &Field, toolbox: &Toolbox, messages: &mut Vec<Message>) -> Read<()>
     match item.object()?.get("type").text()? {
         None | Some("message") => {
             let role = content::role(&item.get("role"))?;
-            let text = content::text(&item.get("content"), role)?;
             if role == Role::Assistant {
+                let text = content::text(&item.get("content"), role)?;
                 reply(messages, |last| last.content.is_empty() || !last.tool_calls.is_empty()).content +=
                     &text;
             } else {
-                messages.push(Message::new(role, &text));
+                messages.push(content::message(&item.get("content"), role)?);
             }
         }
         Some("reasoning") => {
@@ -58,8 +58,7 @@ fn add(item: &Field, toolbox: &Toolbox, messages: &mut Vec<Message>) -> Read<()>
         }
         Some("function_call_output" | "custom_tool_call_output") => {
             let tool_call_id = item.get("call_id").text()?.map(String::from);
-            let text = content::text(&item.get("output"), Role::Tool)?;
-            messages.push(Message { tool_call_id, ..Message::new(Role::Tool, &text) });
+            messages.push(Message { tool_call_id, ..content::message(&item.get("output"), Role::Tool)? });
         }
         Some(kind) => {
             return Err(item.error(format_args!(
