@@ -23,7 +23,7 @@ impl Job {
         let thinking = requested_thinking(&turn.input);
         let mut begun = begun_reply(&turn.input);
         let (prompt, reasoning) = prompt(turn.input, &turn.tools, model).map_err(ApiError::of_prompt)?;
-        model.check_prompt(&prompt.tokens).map_err(ApiError::of_prompt)?;
+        model.check_prompt(&prompt).map_err(ApiError::of_prompt)?;
         if !ends_in_space(&prompt, model) {
             // The template may have trimmed the message.
             begun.truncate(begun.trim_end().len());

@@ -1,23 +1,29 @@
 //! The model on its device with its cache, and the moves of state that keep the two in step.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use eitri_chat::PromptImage;
+use eitri_chat::image::Digest;
 use eitri_device::{Device, Program};
 use eitri_ir::STEP;
+use eitri_ir::image::GROUP_PATCHES;
 use eitri_ir::step::{Output, Step};
 
-use crate::cache::{Cache, Lease, Restore};
+use crate::cache::{Cache, Lease, Restore, symbols};
 use crate::disk::Disk;
 use crate::draft::{Backlog, DraftCounts, Drafter};
 use crate::load::LoadOptions;
 use crate::model::Model;
 use crate::sizing::Sizing;
+use crate::tower::{Embeddings, Tower};
 
 pub struct Engine {
     pub(crate) model: Arc<Model>,
     pub(crate) program: Program,
     pub(crate) drafter: Drafter,
+    pub(crate) tower: Option<Tower>,
     pub(crate) cache: Cache,
     pub(crate) disk: Option<Disk>,
     pub(crate) keeps_prefixes: bool,
@@ -30,6 +36,9 @@ pub struct Engine {
 pub(crate) struct State {
     pub lease: Lease,
     pub backlog: Backlog,
+    pub images: Vec<PromptImage>,
+    /// It holds those of its images that have been encoded, until prefill has passed them.
+    pub embeddings: HashMap<Digest, Embeddings>,
 }
 
 impl Engine {
@@ -47,7 +56,10 @@ impl Engine {
         let cache = Cache::new(sizing.capacity, program.has_slots() || drafter.mtp.is_some());
         let steps = vec![Step::default(); program.max_sequences()];
         let keeps_prefixes = !options.no_prefix_cache;
-        let mut engine = Self { model, program, drafter, cache, disk: None, keeps_prefixes, steps, device };
+        let tower =
+            model.info.vision.clone().map(|vision| Tower::new(vision, GROUP_PATCHES * sizing.image_tokens));
+        let mut engine =
+            Self { model, program, drafter, tower, cache, disk: None, keeps_prefixes, steps, device };
         if let Some(options) = &options.disk {
             engine.open_disk(options, sizing)?;
         }
@@ -69,9 +81,11 @@ impl Engine {
     /// Does the copies for a lease that has just begun. The lease is over if they fail.
     pub(crate) fn restore(
         &mut self,
-        lease: Lease,
+        mut lease: Lease,
         Restore { slot, hidden, page_copy }: Restore,
+        images: &[PromptImage],
     ) -> Result<State> {
+        lease.images = images.iter().map(PromptImage::span).collect();
         self.rescue_unsaved();
         let mut copied = self.program.set_slot(lease.sequence().slot, slot);
         if let Some(copy) = page_copy {
@@ -79,7 +93,12 @@ impl Engine {
                 .and_then(|()| self.programs().try_for_each(|program| program.copy_page(copy.from, copy.to)));
         }
         match copied {
-            Ok(()) => Ok(State { backlog: Backlog::after(lease.len, hidden), lease }),
+            Ok(()) => Ok(State {
+                backlog: Backlog::after(lease.len, hidden),
+                lease,
+                images: images.into(),
+                embeddings: HashMap::new(),
+            }),
             Err(error) => {
                 self.cache.release(lease);
                 // The tree already points at the copy that was not made.
@@ -113,7 +132,11 @@ impl Engine {
     }
 
     /// Gives the MTP layer a row for each of the sequence's `tokens` that the model has run.
-    pub(crate) fn catch_up(&mut self, State { lease, backlog }: &mut State, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn catch_up(
+        &mut self,
+        State { lease, backlog, .. }: &mut State,
+        tokens: &[u32],
+    ) -> Result<()> {
         match &mut self.drafter.mtp {
             Some(mtp) => mtp.catch_up(lease.sequence(), &tokens[..lease.len], backlog),
             None => Ok(()),
@@ -123,11 +146,11 @@ impl Engine {
     /// Lets other requests resume from what has run of a sequence, while it goes on.
     pub(crate) fn publish(&mut self, state: &mut State, tokens: &[u32]) -> Result<()> {
         self.catch_up(state, tokens)?;
-        let tokens = &tokens[..state.lease.len];
+        let symbols = symbols(&tokens[..state.lease.len], &state.images);
         if let Some(disk) = &mut self.disk {
-            disk.plan_saving(&self.cache, &state.lease, tokens);
+            disk.plan_saving(&self.cache, &state.lease, &symbols);
         }
-        self.cache.publish(&mut state.lease, tokens);
+        self.cache.publish(&mut state.lease, &symbols);
         Ok(())
     }
 

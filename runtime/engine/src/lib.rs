@@ -16,6 +16,7 @@ mod request;
 mod sampling;
 mod scheduler;
 mod sizing;
+mod tower;
 
 pub use disk::{DiskOptions, DiskUse};
 pub use engine::Engine;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use eitri_chat::Prompter;
+use eitri_chat::image::ImageReader;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Device, weights_of};
 use eitri_ir::artifact::{Artifact, ChatInfo, ModelInfo, Span};
@@ -38,6 +39,8 @@ pub struct LoadOptions {
     pub reasoning: Option<bool>,
     /// A file to use instead of the checkpoint's template.
     pub chat_template: Option<PathBuf>,
+    /// Larger images are scaled down to this many tokens.
+    pub image_tokens: Option<NonZero<usize>>,
 }
 
 pub fn load(path: &Path, options: &LoadOptions) -> Result<(Arc<Model>, Engine)> {
@@ -84,6 +87,8 @@ fn describe(
         // Without a usable template the model still completes text, and each chat is told why it fails.
         prompter => prompter,
     };
+    let images = info.vision.clone().map(|vision| ImageReader::new(vision, sizing.image_tokens));
+    let prompter = prompter.map(|prompter| prompter.with_images(images));
     Ok(Arc::new(Model::new(info, sizing, tokenizer, prompter)))
 }
 

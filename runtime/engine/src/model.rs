@@ -7,6 +7,7 @@ use eitri_chat::grammar::Grammars;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_chat::{Chat, Prompt, PromptError, Prompter, Reasoning, counting_limit};
 use eitri_ir::artifact::ModelInfo;
+use eitri_ir::image::Vision;
 
 use crate::sizing::Sizing;
 
@@ -64,7 +65,7 @@ impl Model {
         self.tokenizer.encode(text, framed)
     }
 
-    pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), PromptError> {
+    pub fn check_prompt(&self, Prompt { tokens: prompt, images, .. }: &Prompt) -> Result<(), PromptError> {
         let vocabulary = self.info.vocabulary;
         if prompt.is_empty() {
             return Err(PromptError::Empty);
@@ -74,6 +75,12 @@ impl Model {
         }
         if let Some(&token) = prompt.iter().find(|&&token| token as usize >= vocabulary) {
             return Err(PromptError::UnknownToken { token, vocabulary });
+        }
+        if let Some(Vision { token, .. }) = self.info.vision {
+            let of_images: usize = images.iter().map(|one| one.image.size.tokens()).sum();
+            if prompt.iter().filter(|&&other| other == token).count() != of_images {
+                return Err(PromptError::StrayImageToken(token));
+            }
         }
         Ok(())
     }

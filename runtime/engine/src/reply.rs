@@ -35,7 +35,7 @@ pub struct Reply {
 impl Reply {
     pub fn new(model: Arc<Model>, request: Request) -> Result<Self> {
         let prompt = &request.prompt.tokens;
-        model.check_prompt(prompt)?;
+        model.check_prompt(&request.prompt)?;
         let ignores_eos = request.ignore_eos && request.constraint.is_none();
         let own_stops = if ignores_eos { &[] } else { &model.info.stop_tokens[..] };
         let closing = match request.thinking_budget {

@@ -128,6 +128,8 @@ pub struct Outcome {
     /// The passes over the model's weights that it took part in.
     pub prefill_steps: usize,
     pub decode_steps: usize,
+    /// The images whose way through the vision tower ended in one of its turns.
+    pub encoded_images: usize,
     /// How often it gave its memory to an older request.
     pub times_set_aside: usize,
     /// These three add up to its whole time, of which other requests may have had a share.
@@ -154,8 +156,13 @@ impl Outcome {
         };
         let disk =
             if self.disk_tokens > 0 { format!(", {} from disk", self.disk_tokens) } else { String::new() };
+        let images = match self.encoded_images {
+            0 => String::new(),
+            1 => "; 1 image encoded".into(),
+            count => format!("; {count} images encoded"),
+        };
         format!(
-            "prompt: {prompt_tokens} tokens ({cached_tokens} cached{disk}){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
+            "prompt: {prompt_tokens} tokens ({cached_tokens} cached{disk}{images}){prefill}; reply: {reply_tokens} tokens{decode}{drafts}"
         )
     }
 }

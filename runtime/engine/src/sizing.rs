@@ -5,8 +5,9 @@ use std::num::NonZero;
 use anyhow::{Result, ensure};
 use eitri_device::Capacity;
 use eitri_ir::artifact::{Entry, Manifest};
+use eitri_ir::image::GROUP_PATCHES;
 use eitri_ir::step::PAGE_TOKENS;
-use eitri_ir::{DRAFT, SHORTLIST, WHOLE_HEAD, human_bytes};
+use eitri_ir::{DRAFT, ENCODE, SHORTLIST, WHOLE_HEAD, human_bytes};
 
 use crate::cache::StateSizes;
 use crate::draft::Strategy;
@@ -14,11 +15,15 @@ use crate::load::LoadOptions;
 
 const DEFAULT_CONTEXT: usize = 32_768;
 const DEFAULT_PARALLEL: usize = 4;
+/// A screenshot of 1920 x 1080 keeps its size.
+const DEFAULT_IMAGE_TOKENS: usize = 2048;
 /// A device that has no room for this context is refused, rather than given a useless one.
 const LEAST_DEFAULT_CONTEXT: usize = 1024;
 
 pub struct Sizing {
     pub context: usize,
+    /// The most tokens of one image.
+    pub image_tokens: usize,
     /// The weights, the activations and the cache once it is full.
     pub memory_bytes: usize,
     pub(crate) capacity: Capacity,
@@ -32,6 +37,8 @@ impl Sizing {
         let is_loaded = |entry: &&Entry| match entry.name.as_str() {
             DRAFT => strategy.uses_mtp,
             WHOLE_HEAD | SHORTLIST => strategy.defers_head,
+            // The tower loads only one of its plans.
+            ENCODE => false,
             _ => true,
         };
         let loaded = || manifest.entries.iter().filter(is_loaded);
@@ -43,9 +50,13 @@ impl Sizing {
             None => StateSizes::default_capacity(context, parallel, !options.no_prefix_cache),
         };
         let working_bytes: usize = loaded().map(|entry| capacity.bytes(entry)).sum();
+        let image_tokens = options.image_tokens.map_or(DEFAULT_IMAGE_TOKENS, NonZero::get);
+        let tower = manifest.entry(ENCODE).map(|entry| entry.for_rows(GROUP_PATCHES * image_tokens));
+        let tower_bytes = tower.map_or(0, |entry| Capacity::STATELESS.bytes(&entry));
         Ok(Self {
             context,
-            memory_bytes: manifest.weight_bytes() + working_bytes,
+            image_tokens,
+            memory_bytes: manifest.weight_bytes() + working_bytes + tower_bytes,
             capacity,
             states: sizes,
             strategy,

@@ -131,7 +131,7 @@ impl Run {
 
 fn checked_prompt(model: &Model, messages: &[Message]) -> Result<Prompt> {
     let (prompt, _) = model.chat_prompt(Chat::of(messages))?;
-    model.check_prompt(&prompt.tokens)?;
+    model.check_prompt(&prompt)?;
     Ok(prompt)
 }
 

@@ -6,6 +6,7 @@ mod budget;
 mod evict;
 mod lease;
 mod pool;
+mod symbol;
 mod tree;
 
 pub use budget::StateSizes;
@@ -16,6 +17,7 @@ pub use evict::SUPERSEDED;
 use lease::{Claims, PageCopy};
 pub use lease::{Lease, Restore};
 use pool::Pool;
+pub use symbol::{Symbol, symbols};
 use tree::{Node, NodeId, Tree};
 pub use tree::{Role, Snapshot};
 
@@ -51,13 +53,13 @@ impl Cache {
     }
 
     /// How many of `tokens` a lease could resume from.
-    pub fn resumable(&mut self, tokens: &[u32]) -> usize {
+    pub fn resumable(&mut self, tokens: &[Symbol]) -> usize {
         let (path, _) = self.resumable_path(tokens);
         self.end_of(&path).end()
     }
 
     /// The nodes up to where `tokens` can be resumed, and how many of them the tree knows at all.
-    fn resumable_path(&mut self, tokens: &[u32]) -> (Vec<NodeId>, usize) {
+    fn resumable_path(&mut self, tokens: &[Symbol]) -> (Vec<NodeId>, usize) {
         let mut path = self.tree.descend(tokens);
         let matched = self.end_of(&path).end();
         if self.needs_snapshots {
@@ -78,7 +80,7 @@ impl Cache {
 
     /// Resumes as much of `prompt` as it can, but for the last token, whose logits are needed. The lease is
     /// promised pages for `room` tokens. There is none while other leases leave too little for that.
-    pub fn begin(&mut self, prompt: &[u32], marks: &[Mark], room: usize) -> Option<(Lease, Restore)> {
+    pub fn begin(&mut self, prompt: &[Symbol], marks: &[Mark], room: usize) -> Option<(Lease, Restore)> {
         let (path, matched) = self.resumable_path(&prompt[..prompt.len() - 1]);
         let len = self.end_of(&path).end();
         let pages = self.tree.page_table(&path);
@@ -194,7 +196,7 @@ impl Cache {
     }
 
     /// Lets other requests resume from the lease's `tokens`, and from the snapshots that it has reached.
-    pub fn publish(&mut self, lease: &mut Lease, tokens: &[u32]) {
+    pub fn publish(&mut self, lease: &mut Lease, tokens: &[Symbol]) {
         for id in self.tree.insert(tokens, &lease.pages) {
             self.tree.nodes[id].last_used = self.now;
         }

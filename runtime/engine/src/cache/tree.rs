@@ -1,4 +1,4 @@
-//! A radix tree over token ids, whose nodes hold KV pages and snapshots.
+//! A radix tree over the symbols of tokens, whose nodes hold KV pages and snapshots.
 //!
 //! A node holds every page that its tokens lie in. A page that it shares with its parent also has
 //! the slots before the node's, so along a path the deeper node's page serves for both.
@@ -6,6 +6,7 @@
 use eitri_chat::common_prefix;
 use eitri_ir::step::PAGE_TOKENS;
 
+use super::Symbol;
 use super::pool::Pool;
 
 pub type NodeId = usize;
@@ -37,7 +38,7 @@ pub struct Node {
     parent: NodeId,
     children: Vec<NodeId>,
     start: usize,
-    tokens: Vec<u32>,
+    tokens: Vec<Symbol>,
     pub pages: Vec<u32>,
     pub snapshot: Option<Snapshot>,
     pub last_used: u64,
@@ -70,7 +71,7 @@ impl Tree {
 
     /// The nodes that spell the longest known prefix of `tokens`, from the root on. A node that
     /// goes beyond that prefix is split first.
-    pub fn descend(&mut self, tokens: &[u32]) -> Vec<NodeId> {
+    pub fn descend(&mut self, tokens: &[Symbol]) -> Vec<NodeId> {
         let mut path = vec![ROOT];
         let mut at = ROOT;
         loop {
@@ -96,7 +97,7 @@ impl Tree {
     }
 
     /// Adds what the tree lacks of a sequence, and returns the sequence's path.
-    pub fn insert(&mut self, tokens: &[u32], pages: &[u32]) -> Vec<NodeId> {
+    pub fn insert(&mut self, tokens: &[Symbol], pages: &[u32]) -> Vec<NodeId> {
         let mut path = self.descend(tokens);
         let parent = path[path.len() - 1];
         let start = self.nodes[parent].end();

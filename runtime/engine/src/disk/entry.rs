@@ -12,10 +12,15 @@ use eitri_ir::step::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::cache::Symbol;
+
 const MAGIC: [u8; 8] = *b"EITRIKV\n";
-const VERSION: u32 = 1;
+/// Only an entry that has tokens of an image needs version 2. There the upper halves of the symbols follow the header.
+const VERSION: u32 = 2;
 const EXTENSION: &str = ".kv";
 const IS_SHARED: u32 = 1;
+/// The upper halves of the symbols of text.
+const NO_IMAGE: [u32; PAGE_TOKENS] = [0; PAGE_TOKENS];
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
 /// Stands for an artifact and all the tokens up to an entry's end. Clients choose the tokens, so the hash is one
@@ -37,8 +42,14 @@ impl Key {
     }
 
     /// A tail has fewer tokens than a page, so the two never have one key.
-    pub fn followed_by(self, tokens: &[u32]) -> Self {
-        Self(Sha256::new().chain_update(self.0).chain_update(bytemuck::cast_slice(tokens)).finalize().into())
+    pub fn followed_by(self, tokens: &[Symbol]) -> Self {
+        let [lower, upper] = halves(tokens);
+        let mut hash =
+            Sha256::new().chain_update(self.0).chain_update(bytemuck::cast_slice(&lower[..tokens.len()]));
+        if upper != NO_IMAGE {
+            hash.update(bytemuck::bytes_of(&upper));
+        }
+        Self(hash.finalize().into())
     }
 
     pub fn file_name(self) -> String {
@@ -59,12 +70,19 @@ impl Key {
     }
 }
 
+/// The lower and the upper 32 bits of an entry's symbols, each filled up with zeros.
+fn halves(tokens: &[Symbol]) -> [[u32; PAGE_TOKENS]; 2] {
+    [0, u32::BITS].map(|shift| {
+        std::array::from_fn(|index| tokens.get(index).map_or(0, |symbol| (symbol >> shift) as u32))
+    })
+}
+
 /// What an entry is for.
 #[derive(Clone, Default)]
 pub struct Label {
     pub root: Key,
     pub parent: Key,
-    pub tokens: Vec<u32>,
+    pub tokens: Vec<Symbol>,
     /// Whether several conversations are expected to go on from it.
     pub is_shared: bool,
     /// About how many tokens of work it saves.
@@ -113,22 +131,35 @@ impl Label {
         self.tokens.len() < PAGE_TOKENS
     }
 
+    fn has_an_image(&self) -> bool {
+        halves(&self.tokens)[1] != NO_IMAGE
+    }
+
+    /// The bytes of its file that come before the payload.
+    pub fn header_bytes(&self) -> usize {
+        HEADER_BYTES + if self.has_an_image() { size_of_val(&NO_IMAGE) } else { 0 }
+    }
+
     pub fn write(&self, payload: &[u8], out: &mut impl Write) -> io::Result<()> {
+        let [lower, upper] = halves(&self.tokens);
         let mut header = Header {
             magic: MAGIC,
-            version: VERSION,
+            version: if self.has_an_image() { VERSION } else { 1 },
             flags: if self.is_shared { IS_SHARED } else { 0 },
             root: self.root,
             parent: self.parent,
             token_count: self.tokens.len() as u32,
             worth: self.worth,
+            tokens: lower,
             payload_bytes: payload.len() as u64,
             payload_checksum: xxh3_64(payload),
-            ..Header::zeroed()
+            checksum: 0,
         };
-        header.tokens[..self.tokens.len()].copy_from_slice(&self.tokens);
         header.checksum = header.sum();
         out.write_all(bytemuck::bytes_of(&header))?;
+        if self.has_an_image() {
+            out.write_all(bytemuck::bytes_of(&upper))?;
+        }
         out.write_all(payload)
     }
 }
@@ -142,17 +173,28 @@ pub struct Opened {
 
 impl Opened {
     pub fn check(mut file: File, key: Key) -> Result<Self, Unusable> {
-        let payload_bytes =
-            file.metadata()?.len().checked_sub(HEADER_BYTES as u64).ok_or(Unusable::Damaged)?;
+        let file_bytes = file.metadata()?.len();
+        if file_bytes < HEADER_BYTES as u64 {
+            return Err(Unusable::Damaged);
+        }
         let mut header = Header::zeroed();
         file.read_exact(bytemuck::bytes_of_mut(&mut header))?;
         if header.magic == MAGIC && header.version > VERSION {
             return Err(Unusable::Newer);
         }
-        let tokens = header.tokens.get(..header.token_count as usize).ok_or(Unusable::Damaged)?.into();
+        let mut upper = NO_IMAGE;
+        if header.version > 1 {
+            file.read_exact(bytemuck::bytes_of_mut(&mut upper)).map_err(|_| Unusable::Damaged)?;
+        }
+        let lower = header.tokens.get(..header.token_count as usize).ok_or(Unusable::Damaged)?;
+        let join = |(&lower, upper): (&u32, u32)| Symbol::from(upper) << u32::BITS | Symbol::from(lower);
+        let tokens = lower.iter().zip(upper).map(join).collect();
         let Header { root, parent, worth, .. } = header;
         let label = Label { root, parent, tokens, is_shared: header.flags & IS_SHARED != 0, worth };
-        if header.checksum != header.sum() || label.key() != key || header.payload_bytes != payload_bytes {
+        if header.checksum != header.sum()
+            || label.key() != key
+            || header.payload_bytes != file_bytes - label.header_bytes() as u64
+        {
             return Err(Unusable::Damaged);
         }
         Ok(Self { label, header, file })

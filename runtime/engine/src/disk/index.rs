@@ -10,6 +10,7 @@ use eitri_ir::step::PAGE_TOKENS;
 use ordered_float::OrderedFloat;
 
 use super::entry::{Key, Label};
+use crate::cache::Symbol;
 
 pub struct Known {
     pub label: Label,
@@ -62,7 +63,12 @@ impl Index {
     }
 
     /// Visits each entry that may hold some of `tokens`, with the pages before it and how many of its own tokens match.
-    fn walk(&self, root: Key, tokens: &[u32], mut visit: impl FnMut(&[Key], Key, &Label, usize)) -> Vec<Key> {
+    fn walk(
+        &self,
+        root: Key,
+        tokens: &[Symbol],
+        mut visit: impl FnMut(&[Key], Key, &Label, usize),
+    ) -> Vec<Key> {
         let mut pages = vec![];
         loop {
             let rest = &tokens[pages.len() * PAGE_TOKENS..];
@@ -81,7 +87,7 @@ impl Index {
     }
 
     /// The longest prefix of `tokens` that can be resumed. With `needs_snapshots` it must end with a whole tail.
-    pub fn find(&self, root: Key, tokens: &[u32], needs_snapshots: bool) -> Found {
+    pub fn find(&self, root: Key, tokens: &[Symbol], needs_snapshots: bool) -> Found {
         let mut best = None;
         let mut len = 0;
         let mut keys = self.walk(root, tokens, |pages, key, label, matched| {
@@ -98,7 +104,7 @@ impl Index {
     }
 
     /// The tails that `tokens` go through, each with the tokens up to its end.
-    pub fn tails_along(&self, root: Key, tokens: &[u32]) -> Vec<(Key, usize)> {
+    pub fn tails_along(&self, root: Key, tokens: &[Symbol]) -> Vec<(Key, usize)> {
         let mut tails = vec![];
         self.walk(root, tokens, |pages, key, label, matched| {
             if label.is_tail() && matched == label.tokens.len() {

@@ -23,7 +23,7 @@ use index::{Index, Known};
 pub use transfer::Load;
 use unsaved::Unsaved;
 
-use crate::cache::SUPERSEDED;
+use crate::cache::{SUPERSEDED, Symbol};
 
 /// A full folder is emptied by this share of its size, so that the choice of entries is seldom made.
 const HEADROOM_SHARE: usize = 16;
@@ -117,7 +117,7 @@ impl Disk {
     }
 
     /// Makes the tails that a conversation has moved past the first to go. `tokens` are those that its turn ran.
-    pub fn supersede(&mut self, tokens: &[u32], marks: &[Mark]) {
+    pub fn supersede(&mut self, tokens: &[Symbol], marks: &[Mark]) {
         let next_turn = marks.iter().filter(|mark| !mark.is_shared && mark.len <= tokens.len());
         let Some(passed) = next_turn.map(|mark| mark.len.saturating_sub(1)).max() else { return };
         for (key, len) in self.index.tails_along(self.shape.root, &tokens[..passed]) {
@@ -154,7 +154,7 @@ impl Disk {
     }
 
     fn write(&mut self, label: Label, payload: Vec<u8>) {
-        let file_bytes = HEADER_BYTES + payload.len();
+        let file_bytes = label.header_bytes() + payload.len();
         if self.make_room(file_bytes, label.parent) {
             let payload = Arc::new(payload);
             let unwritten = Arc::downgrade(&payload);

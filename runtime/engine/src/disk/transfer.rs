@@ -13,6 +13,7 @@ use super::entry::Key;
 use super::index::Found;
 use super::unsaved::Unsaved;
 use super::{Disk, DiskOptions, Shape};
+use crate::cache::Symbol;
 use crate::draft::Backlog;
 use crate::engine::{Engine, State};
 use crate::sizing::Sizing;
@@ -97,7 +98,7 @@ impl Engine {
     }
 
     /// There is nothing to load unless the disk has more of `tokens` than the `in_memory` that were restored.
-    pub(crate) fn plan_loading(&self, tokens: &[u32], in_memory: usize) -> Option<Load> {
+    pub(crate) fn plan_loading(&self, tokens: &[Symbol], in_memory: usize) -> Option<Load> {
         let disk = self.disk.as_ref()?;
         let Found { len, keys } = disk.index.find(disk.shape.root, tokens, self.cache.needs_snapshots);
         (len > in_memory + FEW_TOKENS).then_some(Load { len, keys, next: in_memory / PAGE_TOKENS })
@@ -109,7 +110,7 @@ impl Engine {
         &mut self,
         mut load: Load,
         state: &mut State,
-        tokens: &[u32],
+        tokens: &[Symbol],
     ) -> Result<Option<Load>> {
         let started = Instant::now();
         self.reserve(&mut state.lease, load.len);

@@ -9,7 +9,7 @@ use eitri_ir::step::PAGE_TOKENS;
 
 use super::Disk;
 use super::entry::{HEADER_BYTES, Key, Label};
-use crate::cache::{Cache, Lease, Role};
+use crate::cache::{Cache, Lease, Role, Symbol};
 
 pub struct Unsaved {
     pub key: Key,
@@ -28,7 +28,7 @@ impl Unsaved {
 
 impl Disk {
     /// Plans to save all that a later request could resume from `tokens`, which the lease is about to publish.
-    pub fn plan_saving(&mut self, cache: &Cache, lease: &Lease, tokens: &[u32]) {
+    pub fn plan_saving(&mut self, cache: &Cache, lease: &Lease, tokens: &[Symbol]) {
         // What the folder cannot hold together with all that comes before it would be of no use.
         let spare_bytes = self.max_bytes - (self.shape.tail_bytes + HEADER_BYTES);
         let most_pages = spare_bytes / (self.shape.page_bytes + HEADER_BYTES);

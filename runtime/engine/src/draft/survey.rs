@@ -7,6 +7,7 @@ use eitri_ir::step::{MAX_TREE_ROWS, Output, Step, Top};
 
 use super::MAX_DEPTH;
 use super::heads::ranking;
+use crate::cache::symbols;
 use crate::engine::{Engine, State};
 
 /// Every so many tokens of a reply is a root.
@@ -29,9 +30,9 @@ pub struct Opinion {
 impl Engine {
     /// `tokens` are a prompt of `prompt_len` tokens, and then its reply. No request may be running.
     pub fn survey_head(&mut self, tokens: &[u32], prompt_len: usize) -> Result<Vec<Opinion>> {
-        let begun = self.cache.begin(&tokens[..prompt_len], &[], tokens.len());
+        let begun = self.cache.begin(&symbols(&tokens[..prompt_len], &[]), &[], tokens.len());
         let (lease, restore) = begun.context("the cache has no room for the turn")?;
-        let mut state = self.restore(lease, restore)?;
+        let mut state = self.restore(lease, restore, &[])?;
         let opinions = self.survey_roots(&mut state, tokens, prompt_len);
         self.cache.release(state.lease);
         opinions

@@ -28,7 +28,8 @@ impl<L: Listener> Scheduler<'_, L> {
             let task = &self.waiting[index];
             let marks = if self.engine.keeps_prefixes { &task.marks[..] } else { &[] };
             let room = self.room_for(task);
-            let Some((lease, restore)) = self.engine.cache.begin(&task.tokens, marks, room) else { break };
+            let symbols = task.symbols(task.tokens.len());
+            let Some((lease, restore)) = self.engine.cache.begin(&symbols, marks, room) else { break };
             self.start(index, lease, restore);
         }
         // Publishing a running request's work can fail it.
@@ -41,12 +42,12 @@ impl<L: Listener> Scheduler<'_, L> {
     }
 
     fn start(&mut self, index: usize, lease: Lease, restore: Restore) {
-        let restored = self.engine.restore(lease, restore);
+        let restored = self.engine.restore(lease, restore, &self.waiting[index].images);
         let mut task = self.waiting.remove(index);
         task.enter(Phase::Prefill);
         match restored {
             Ok(state) => {
-                let load = self.engine.plan_loading(task.reusable(), state.lease.len);
+                let load = self.engine.plan_loading(&task.reusable(), state.lease.len);
                 let resumed_at = state.lease.len;
                 self.running.push(Running { task, state, load, resumed_at, awaited: None, last_step: 0 });
                 self.running.last_mut().expect("one was just added").tell_of_start(self.engine);
@@ -61,12 +62,12 @@ impl<L: Listener> Scheduler<'_, L> {
         if !self.engine.keeps_prefixes || self.running.is_empty() {
             return false;
         }
-        let wanted = self.waiting[index].reusable();
+        let wanted = &self.waiting[index].reusable();
         let in_memory = self.engine.cache.resumable(wanted);
         let mut cached = self.engine.plan_loading(wanted, in_memory).map_or(in_memory, |load| load.len);
         let mut best_to_come: Option<(usize, &mut Running<L>)> = None;
         for one in &mut self.running {
-            let shared = common_prefix(wanted, &one.task.tokens[..one.task.prefill_end()]);
+            let shared = common_prefix(wanted, &one.task.symbols(one.task.prefill_end()));
             if shared < cached + MIN_SAVING {
                 continue;
             }

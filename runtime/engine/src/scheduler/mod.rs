@@ -1,10 +1,12 @@
-//! Continuous batching: requests come and go between ticks, and a tick is one prefill chunk or one forest.
+//! Continuous batching: requests come and go between ticks, and a tick is one prefill chunk, one forest, or a part
+//! of an image's encoding.
 //!
 //! Nothing here can change an answer. Each request has its own state, sampler and grammar, and a row's bits do
 //! not depend on the other rows of its step.
 
 mod admit;
 mod decode;
+mod encode;
 mod prefill;
 mod task;
 mod turns;
@@ -142,8 +144,13 @@ impl<'e, L: Listener> Scheduler<'e, L> {
         let mut forest = None;
         match self.turns.next(&self.running) {
             Some(Turn::Prefill { index, most_rows }) => {
-                let rows = self.prefill(index, most_rows);
-                self.turns.count_prefill(rows, clock.since(started));
+                if let Some(image) = self.image_to_encode(index, most_rows) {
+                    self.encode(index, image);
+                    self.turns.count_encoding(clock.since(started));
+                } else {
+                    let rows = self.prefill(index, most_rows);
+                    self.turns.count_prefill(rows, clock.since(started));
+                }
             }
             Some(Turn::Decode) => {
                 forest = self.decode();
@@ -159,7 +166,7 @@ impl<'e, L: Listener> Scheduler<'e, L> {
     fn end_running(&mut self, has_ended: impl Fn(&Task<L>) -> bool) {
         for Running { task, state, .. } in self.running.extract_if(.., |one| has_ended(&one.task)) {
             if let Some(disk) = &mut self.engine.disk {
-                disk.supersede(&task.tokens[..state.lease.len], &task.marks);
+                disk.supersede(&task.symbols(state.lease.len), &task.marks);
             }
             let (ended, tokens) = task.end();
             // It is listed first, so that its client hears of it even if the cache panics.

@@ -30,7 +30,7 @@ impl<L: Listener> Running<L> {
     fn load_some(&mut self, engine: &mut Engine) -> Result<()> {
         let Some(load) = self.load.take() else { return Ok(()) };
         let in_memory = self.state.lease.len;
-        self.load = engine.load_some(load, &mut self.state, self.task.reusable())?;
+        self.load = engine.load_some(load, &mut self.state, &self.task.reusable())?;
         self.resumed_at = self.state.lease.len;
         if !self.task.has_started {
             self.task.outcome.disk_tokens = self.state.lease.len - in_memory;
@@ -42,7 +42,7 @@ impl<L: Listener> Running<L> {
     /// A GPU's prefill kernels give the same bits only if chunks start a whole number of tiles apart, and none is
     /// left to the kernels for few rows. So a smaller chunk is cut from the one that the request would run alone,
     /// and only where more than a tree's rows remain of that.
-    fn next_chunk(&self, lone_rows: usize, most_rows: usize) -> usize {
+    pub(super) fn next_chunk(&self, lone_rows: usize, most_rows: usize) -> usize {
         let done = self.state.lease.len - self.resumed_at;
         let lone_chunk = self.lacking().min(lone_rows - done % lone_rows);
         if lone_chunk > most_rows + MAX_TREE_ROWS { most_rows } else { lone_chunk }
@@ -81,7 +81,9 @@ impl Engine {
         self.reserve(&mut state.lease, start + rows);
         self.catch_up(state, tokens)?;
 
-        let State { lease, backlog } = state;
+        let images = state.take_image_rows(start..start + rows, self.program.width(Output::Hidden));
+        let inputs: &[&[f32]] = if images.is_empty() { &[] } else { &[&images] };
+        let State { lease, backlog, .. } = state;
         let row_that_ends = |len: usize| len.checked_sub(start + 1).filter(|&row| row < rows);
         let step = &mut self.steps[0];
         step.set_chain(start, &tokens[start..][..rows], wants_logits);
@@ -96,10 +98,10 @@ impl Engine {
         let mtp = self.drafter.mtp.as_mut().filter(|_| first_needed >= MAX_TREE_ROWS);
         let part = Part { sequence: lease.sequence(), step };
         if let Some(mtp) = mtp {
-            self.program.run(&[part], &[], Some(mtp.take_over(first_needed)))?;
+            self.program.run(&[part], inputs, Some(mtp.take_over(first_needed)))?;
             mtp.catch_up(part.sequence, &tokens[..=start + first_needed], backlog)?;
         } else {
-            self.program.run(&[part], &[], None)?;
+            self.program.run(&[part], inputs, None)?;
         }
         lease.len += rows;
 

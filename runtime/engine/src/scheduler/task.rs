@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Error, Result};
-use eitri_chat::Mark;
+use eitri_chat::{Mark, Prompt, PromptImage};
 use eitri_device::Program;
 
+use crate::cache::{Symbol, symbols};
 use crate::disk::Load;
 use crate::draft::Cursor;
 use crate::engine::State;
@@ -22,6 +23,7 @@ pub struct Task<L> {
     /// The prompt, and then the reply so far.
     pub tokens: Vec<u32>,
     pub marks: Vec<Mark>,
+    pub images: Vec<PromptImage>,
     pub reply: Reply,
     pub cursor: Cursor,
     pub outcome: Outcome,
@@ -62,8 +64,7 @@ impl<L: Listener> Task<L> {
         request: Request,
         listener: L,
     ) -> Result<Self, Box<Ended<L>>> {
-        let tokens = request.prompt.tokens.clone();
-        let marks = request.prompt.marks.clone();
+        let Prompt { tokens, marks, images } = request.prompt.clone();
         let reply = match Reply::new(model.clone(), request) {
             Ok(reply) => reply,
             Err(error) => return Err(Box::new(Ended { listener, result: Err(error) })),
@@ -74,6 +75,7 @@ impl<L: Listener> Task<L> {
             outcome: Outcome { prompt_tokens: tokens.len(), ..Outcome::default() },
             tokens,
             marks,
+            images,
             reply,
             cursor: Cursor::default(),
             has_started: false,
@@ -90,8 +92,13 @@ impl<L: Listener> Task<L> {
     }
 
     /// The tokens that it may find in the cache. The last one must run, since its logits are needed.
-    pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
+    pub fn reusable(&self) -> Vec<Symbol> {
+        self.symbols(self.tokens.len() - 1)
+    }
+
+    /// What the cache knows its first `len` tokens by.
+    pub fn symbols(&self, len: usize) -> Vec<Symbol> {
+        symbols(&self.tokens[..len], &self.images)
     }
 
     /// Starts a later phase. Any other changes nothing, so time that is spent set aside counts as its phase's.

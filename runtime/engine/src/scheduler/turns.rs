@@ -33,6 +33,8 @@ pub struct Turns {
     /// Whether any request was decoding when the last turn was given.
     has_replies: bool,
     has_passed_the_oldest: bool,
+    /// The time of the last chunk or decoding step.
+    pub last_pass: Duration,
 }
 
 impl Turns {
@@ -44,6 +46,7 @@ impl Turns {
             owed: Duration::ZERO,
             has_replies: false,
             has_passed_the_oldest: false,
+            last_pass: Duration::ZERO,
         }
     }
 
@@ -70,6 +73,16 @@ impl Turns {
     }
 
     pub fn count_prefill(&mut self, rows: usize, time: Duration) {
+        self.last_pass = time;
+        self.charge(rows, time);
+    }
+
+    /// It counts as a whole chunk, and so does not go ahead of its share again.
+    pub fn count_encoding(&mut self, time: Duration) {
+        self.charge(self.shared_rows, time);
+    }
+
+    fn charge(&mut self, rows: usize, time: Duration) {
         if self.has_replies {
             self.prefilled_rows += rows;
             self.owed += time;
@@ -77,12 +90,16 @@ impl Turns {
     }
 
     pub fn count_decode(&mut self, time: Duration) {
+        self.last_pass = time;
         self.prefilled_rows = 0;
         self.owed = self.owed.saturating_sub(time);
     }
 }
 
-/// The tokens of prefill until a request can decode, or until another that waits for it can start.
+/// The tokens of prefill until a request can decode, or until another that waits for it can start. A patch
+/// that has yet to be encoded counts as a token.
 fn distance<L: Listener>(one: &Running<L>) -> usize {
-    one.awaited.map_or(one.lacking(), |awaited| awaited - one.state.lease.len)
+    let end = one.awaited.unwrap_or(one.task.prefill_end());
+    let patches: usize = one.state.unencoded(end).map(|image| image.size.patches()).sum();
+    end - one.state.lease.len + patches
 }
