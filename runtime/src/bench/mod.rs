@@ -9,6 +9,7 @@ pub mod ranks;
 pub mod replay;
 mod step_report;
 pub mod steps;
+pub mod tower;
 
 pub use client::Client;
 pub use dataset::Conversation;

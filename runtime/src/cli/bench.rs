@@ -16,13 +16,20 @@ use eitri_ir::step::MAX_TREE_ROWS;
 use serde::Serialize;
 
 use super::model_flags::{ModelFlags, parse_requests};
-use crate::bench::{Chart, Client, Conversation, draw, ranks, replay, steps};
+use crate::bench::{Chart, Client, Conversation, draw, ranks, replay, steps, tower};
 use crate::http;
 use eitri_device::Device;
 
 /// These flags shape how an artifact is loaded, so they mean nothing for another server.
-const SERVING_FLAGS: [&str; 6] =
-    ["DraftFlags", "cache_memory", "no_prefix_cache", "no_prefetch", "reasoning", "chat_template"];
+const SERVING_FLAGS: [&str; 7] = [
+    "DraftFlags",
+    "cache_memory",
+    "no_prefix_cache",
+    "no_prefetch",
+    "reasoning",
+    "chat_template",
+    "image_tokens",
+];
 const USUAL_DEPTHS: [usize; 3] = [0, 1024, 4096];
 
 #[derive(Args)]
@@ -42,6 +49,9 @@ pub struct Bench {
     /// Add each kernel's time and bandwidth
     #[arg(long, conflicts_with = "replay")]
     profile: bool,
+    /// Time the vision tower on an image of this size, such as 1024x768, instead
+    #[arg(long, value_name = "WxH", value_parser = parse_sides, conflicts_with_all = ["replay", "depths", "clients", "plot", "image_tokens"])]
+    image_size: Option<[usize; 2]>,
     /// Replay these conversations, in MLPerf's format, instead
     #[arg(long, value_name = "FILE.jsonl")]
     replay: Option<PathBuf>,
@@ -88,11 +98,24 @@ fn svg_path(text: &str) -> Result<PathBuf, &'static str> {
     Ok(path.into())
 }
 
+/// It gives the height first.
+fn parse_sides(text: &str) -> Result<[usize; 2], &'static str> {
+    let side = |digits: &str| digits.parse::<NonZero<u16>>().ok().map(|side| side.get().into());
+    let sides = text.split_once('x').and_then(|(width, height)| Some([side(height)?, side(width)?]));
+    sides.ok_or("expected a width and a height in pixels, such as 1024x768")
+}
+
 impl Bench {
     pub fn run(&self, artifact: Option<&Path>) -> Result<()> {
         match (&self.replay, artifact) {
             (Some(dataset), _) => self.replay(dataset, artifact),
-            (None, Some(artifact)) => self.time_steps(artifact),
+            (None, Some(artifact)) => match self.image_size {
+                Some(sides) => {
+                    let device = self.open(Artifact::open(artifact)?, artifact)?;
+                    self.show(&tower::run(&device, sides, self.profile)?, &[])
+                }
+                None => self.time_steps(artifact),
+            },
             (None, None) => bail!("--url needs --replay FILE.jsonl"),
         }
     }
@@ -101,6 +124,15 @@ impl Bench {
         if let Some(named) = &self.artifact {
             super::suggest_target(device, named, path);
         }
+    }
+
+    fn open(&self, artifact: Artifact, path: &Path) -> Result<Device> {
+        let options = self.serving.options();
+        let mut device = Device::open(artifact, options.threads)
+            .with_context(|| format!("cannot run {}", path.display()))?;
+        self.suggest_target(&device, path);
+        device.prefetches = !options.no_prefetch;
+        Ok(device)
     }
 
     fn time_steps(&self, path: &Path) -> Result<()> {
@@ -121,10 +153,7 @@ impl Bench {
         );
         depths.sort();
         depths.dedup();
-        let mut device = Device::open(artifact, options.threads)
-            .with_context(|| format!("cannot run {}", path.display()))?;
-        self.suggest_target(&device, path);
-        device.prefetches = !options.no_prefetch;
+        let device = self.open(artifact, path)?;
         let options =
             steps::Options { depths, prefill_tokens, clients: self.clients.get(), profiles: self.profile };
         let report = steps::run(&device, &options)?;

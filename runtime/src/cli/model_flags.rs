@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum, value_parser};
 use eitri_engine::draft::{DraftHead, DraftMode, DraftOptions, MAX_BRANCHES, MAX_DEPTH};
 use eitri_engine::{LoadOptions, MAX_THREADS};
+use eitri_ir::image::{GROUP_PATCHES, MAX_PATCHES};
 use eitri_ir::step::{MAX_SEGMENTS, MAX_TREE_ROWS};
 
 #[derive(Args)]
@@ -33,6 +34,9 @@ pub struct ModelFlags {
     /// A Jinja template to use instead of the checkpoint's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    /// Scale larger images down to this many tokens, of 32 x 32 pixels each [default: 2048]
+    #[arg(long, alias = "image-max-tokens", value_name = "N", value_parser = value_parser!(u16).range(1..=(MAX_PATCHES / GROUP_PATCHES) as i64))]
+    image_tokens: Option<u16>,
 }
 
 #[derive(Args)]
@@ -101,6 +105,7 @@ impl ModelFlags {
             no_prefetch: self.no_prefetch,
             reasoning: self.reasoning.map(|switch| switch == Switch::On),
             chat_template: self.chat_template.clone(),
+            image_tokens: self.image_tokens.and_then(|tokens| NonZero::new(tokens.into())),
             ..LoadOptions::default()
         }
     }

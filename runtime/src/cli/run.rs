@@ -1,12 +1,14 @@
 //! `run`: streams one answer, or holds a chat.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::num::NonZero;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use eitri_chat::image::{ImageData, ImageFile, MAX_FILE_BYTES};
 use eitri_chat::{Chat, Message, Prompt, Role};
 use eitri_engine::{Engine, Listener, Model, Request, Sampling, Token};
 
@@ -21,6 +23,9 @@ pub struct Run {
     /// Answer this and exit, instead of chatting; a model with no chat template continues it
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF file to show before the prompt, or before a chat's first line; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// A system message to open the chat with
     #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -36,14 +41,14 @@ pub struct Run {
 
 impl Run {
     pub fn run(&self, artifact: &Path) -> Result<()> {
+        let images: Vec<ImageFile> = self.image.iter().map(|path| read_image(path)).collect::<Result<_>>()?;
         let (model, mut engine) = eitri_engine::load(artifact, &self.model.options())?;
         super::suggest_target(&engine.device, &self.artifact, artifact);
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
-        let Some(text) = &self.prompt else { return self.chat(&model, &mut engine) };
+        let Some(text) = &self.prompt else { return self.chat(&model, &mut engine, &images) };
         let prompt = match model.prompter() {
-            Ok(_) => {
-                checked_prompt(&model, &[self.opening(), vec![Message::new(Role::User, text)]].concat())?
-            }
+            Ok(_) => checked_prompt(&model, &[self.opening(), vec![question(&images, text)]].concat())?,
+            Err(error) if !images.is_empty() => return Err(error.context("--image needs a chat template")),
             Err(error) if self.system.is_some() => {
                 return Err(error.context("--system needs a chat template"));
             }
@@ -58,8 +63,12 @@ impl Run {
         self.answer(&model, &mut engine, prompt, None).map(drop)
     }
 
-    fn chat(&self, model: &Model, engine: &mut Engine) -> Result<()> {
+    fn chat(&self, model: &Model, engine: &mut Engine, images: &[ImageFile]) -> Result<()> {
         model.prompter()?;
+        if !images.is_empty() {
+            // No later line could mend a fault of the images.
+            checked_prompt(model, &[question(images, "")])?;
+        }
         let mut keyboard = Keyboard::open()?;
         let mut messages = self.opening();
         if keyboard.is_some() {
@@ -81,7 +90,8 @@ impl Run {
             if line.trim().is_empty() {
                 continue;
             }
-            messages.push(Message::new(Role::User, &line));
+            let is_first = messages.iter().all(|message| message.role == Role::System);
+            messages.push(question(if is_first { images } else { &[] }, &line));
             let prompt = match checked_prompt(model, &messages) {
                 Ok(prompt) => prompt,
                 // A person can try a shorter line.
@@ -127,6 +137,24 @@ impl Run {
         let recommended = Sampling::recommended(model.info.sampling, 0.0);
         Sampling { temperature: self.temperature.unwrap_or(recommended.temperature), ..recommended }
     }
+}
+
+fn read_image(path: &Path) -> Result<ImageFile> {
+    // One byte beyond the limit shows that a file is too large.
+    let mut bytes = vec![];
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the image {}", path.display()))?;
+    Ok(ImageFile { name: path.display().to_string(), data: ImageData::Bytes(bytes.into()) })
+}
+
+fn question(images: &[ImageFile], text: &str) -> Message {
+    let mut message = Message::new(Role::User, "");
+    for file in images {
+        message.add_image(file.clone());
+    }
+    message.content += text;
+    message
 }
 
 fn checked_prompt(model: &Model, messages: &[Message]) -> Result<Prompt> {

@@ -9,12 +9,13 @@ use prometheus::{
 
 type Count = fn(&Outcome) -> usize;
 
-const COUNTS: [(&str, &str, Count); 8] = [
+const COUNTS: [(&str, &str, Count); 9] = [
     ("prompt_tokens_total", "Tokens of prompts", |outcome| outcome.prompt_tokens),
     ("cached_tokens_total", "Tokens of prompts that came from the cache", |outcome| outcome.cached_tokens),
     ("completion_tokens_total", "Tokens of replies", |outcome| outcome.reply_tokens),
     ("drafted_tokens_total", "Guesses that were verified", |outcome| outcome.drafted_tokens),
     ("accepted_tokens_total", "Guesses that were right", |outcome| outcome.accepted_tokens),
+    ("images_encoded_total", "Images that went through the vision tower", |outcome| outcome.encoded_images),
     ("disk_hits_total", "Requests that resumed from the disk", |outcome| {
         usize::from(outcome.disk_tokens > 0)
     }),

@@ -21,7 +21,11 @@ use super::state::Server;
 
 /// The one route that needs no key.
 pub const HEALTH: &str = "/health";
-const MAX_BODY_BYTES: usize = 8 << 20;
+/// A body may have this much besides images. Those cost little to parse, so they may bring it to the larger size.
+const MAX_TEXT_BYTES: usize = 8 << 20;
+const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
+/// No text has a word this long, so such a run is taken for an image in base64.
+const MIN_IMAGE_BYTES: usize = 1024;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 
 pub async fn admit(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
@@ -41,7 +45,13 @@ async fn pass_on(head: Parts, body: Body, next: Next, server: &Server) -> Result
         discard(body);
         return Err(error);
     }
-    let bytes = read(body).await?;
+    let has_tower = server.model.info.vision.is_some();
+    let bytes = read(body, if has_tower { MAX_BYTES_WITH_IMAGES } else { MAX_TEXT_BYTES }).await?;
+    if bytes.len() > MAX_TEXT_BYTES && text_bytes(&bytes) > MAX_TEXT_BYTES {
+        let message =
+            format!("a body may have {} besides its images; send less", human_bytes(MAX_TEXT_BYTES));
+        return Err(ApiError::new(ErrorKind::TooLarge, message));
+    }
     Ok(next.run(Request::from_parts(head, bytes.into())).await)
 }
 
@@ -73,11 +83,17 @@ fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
     Ok(())
 }
 
-async fn read(body: Body) -> Result<Bytes, ApiError> {
+/// JSON may have base64's slashes and line ends as escapes.
+fn text_bytes(body: &[u8]) -> usize {
+    let runs = body.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/-_\\".contains(byte));
+    body.len() - runs.map(<[u8]>::len).filter(|&len| len >= MIN_IMAGE_BYTES).sum::<usize>()
+}
+
+async fn read(body: Body, max_bytes: usize) -> Result<Bytes, ApiError> {
     let announced = body.size_hint().lower() as usize;
     let mut chunks = body.into_data_stream();
     let mut bytes = vec![];
-    while announced.max(bytes.len()) <= MAX_BODY_BYTES {
+    while announced.max(bytes.len()) <= max_bytes {
         match timeout(MAX_SILENCE, chunks.next()).await {
             Ok(Some(Ok(chunk))) => bytes.extend(chunk),
             Ok(Some(Err(error))) => {
@@ -95,7 +111,7 @@ async fn read(body: Body) -> Result<Bytes, ApiError> {
     discard(Body::from_stream(chunks));
     Err(ApiError::new(
         ErrorKind::TooLarge,
-        format_args!("a body may have {}; send less", human_bytes(MAX_BODY_BYTES)),
+        format_args!("a body may have {}; send less", human_bytes(max_bytes)),
     ))
 }
 

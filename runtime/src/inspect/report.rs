@@ -25,6 +25,8 @@ pub struct Report {
     /// The context that `serve` has without flags, and the memory that it takes once its cache is full.
     pub default_context: usize,
     pub memory_bytes: usize,
+    /// The most tokens that `serve` gives an image without flags. There is none without a vision tower.
+    pub default_image_tokens: Option<usize>,
     /// There is none without a usable chat template.
     pub tool_dialect: Option<Dialect>,
     /// The tokens before the steps that are costed.
@@ -105,6 +107,7 @@ impl Report {
             max_context: manifest.model.max_context,
             default_context: sizing.context,
             memory_bytes: sizing.memory_bytes,
+            default_image_tokens: manifest.model.vision.map(|_| sizing.image_tokens),
             tool_dialect: template.map(|template| template.dialect),
             context,
             roofline: manifest.roofline,

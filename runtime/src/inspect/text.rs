@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::io::{self, Write};
 
-use eitri_ir::human_bytes;
+use eitri_ir::image::GROUP_PATCHES;
+use eitri_ir::{ENCODE, human_bytes};
 
-use super::report::{KernelReport, PlanReport, Report};
+use super::report::{EntryReport, KernelReport, PlanReport, Report};
 
 pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     let revision = report.revision.as_ref().map(|commit| format!(" at {commit}")).unwrap_or_default();
@@ -18,6 +19,9 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     match report.tool_dialect {
         Some(dialect) => writeln!(out, "tools    calls in {dialect}")?,
         None => writeln!(out, "tools    none, since it has no usable chat template")?,
+    }
+    if let Some(tokens) = report.default_image_tokens {
+        writeln!(out, "images   up to {tokens} tokens each by default")?;
     }
     writeln!(out, "formats  {}", report.formats)?;
     writeln!(out, "target   {}: {needs}", report.target)?;
@@ -43,6 +47,10 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         }
     }
     for entry in &report.entries {
+        if entry.name == ENCODE {
+            print_tower(report, entry, out)?;
+            continue;
+        }
         let kv = human_bytes(entry.kv_bytes_per_token);
         let recurrent = human_bytes(entry.recurrent_bytes);
         writeln!(out, "\n@{}: {kv} of KV a token, {recurrent} of recurrent state", entry.name)?;
@@ -51,6 +59,14 @@ pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Its plans differ only in their memory, so the one that is used by default stands for all.
+fn print_tower(report: &Report, entry: &EntryReport, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "\n@{}: the vision tower, whose rows are an image's patches", entry.name)?;
+    let patches = GROUP_PATCHES * report.default_image_tokens.unwrap_or(0);
+    let usual = entry.plans.iter().find(|plan| patches <= plan.max_rows);
+    usual.map_or(Ok(()), |plan| print_plan(report, plan, out))
 }
 
 fn print_plan(report: &Report, plan: &PlanReport, out: &mut impl Write) -> io::Result<()> {
