@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::{Args, Parser};
 use eitri_device::Cut;
 use eitri_ir::artifact::Artifact;
+use eitri_ir::image::ImageSize;
 use thor_model::curve::Study;
 use thor_model::steps::{Machine, Work};
 use thor_model::turns::{CONTEXT, Language, Table};
@@ -36,6 +37,11 @@ enum Cli {
         /// Take the MTP layer's step after a wait, without its head
         #[arg(long)]
         draft: bool,
+    },
+    /// Give each kernel's time and counts as the vision tower encodes an image of 1024 x 768 pixels
+    Tower {
+        #[command(flatten)]
+        source: Source,
     },
     /// Replay recorded turns through the engine, and give the time of a mean one
     Turn {
@@ -98,6 +104,10 @@ fn run(cli: Cli) -> Result<()> {
             rows.into(),
             context as usize,
         ),
+        Cli::Tower { source } => {
+            let size = ImageSize { height: 24, width: 32 };
+            profile::print_kernels(&source.load()?, Work::Tower(size), size.patches(), 0)
+        }
         Cli::Turn { source, dataset, template, tokenizer, all } => {
             let template =
                 String::from_utf8(read(&template)?).map_err(|_| anyhow!("the template is not UTF-8"))?;

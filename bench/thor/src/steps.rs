@@ -10,10 +10,10 @@ use bytemuck::Zeroable;
 use eitri_device::Cut;
 use eitri_ir::artifact::{Arg, Artifact, Entry, Launch, Plan, Span};
 use eitri_ir::cost::{KernelOp, StepSize, bytes_moved};
-use eitri_ir::image::Coordinates;
+use eitri_ir::image::{Coordinates, ImageSize};
 use eitri_ir::layout::routes::RouteLayout;
 use eitri_ir::step::{Descriptor, PAGE_TOKENS, Segment, Step};
-use eitri_ir::{DRAFT, Epilogue, Op, SHORTLIST, STEP, Signature, Type, WHOLE_HEAD};
+use eitri_ir::{DRAFT, ENCODE, Epilogue, Op, SHORTLIST, STEP, Signature, Type, WHOLE_HEAD};
 
 use crate::constants::{Constants, Gpu, SPARK, THOR};
 use crate::memory::{Cycle, LINE_BYTES, Memory, Policy};
@@ -46,7 +46,7 @@ impl Kind {
         match op {
             Op::Matmul(matmul) if matches!(matmul.epilogue, Epilogue::TopK(_)) => Self::Head,
             Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => Self::Matmuls,
-            Op::Attention(_) | Op::FusedAttention(_) => Self::Attention,
+            Op::Attention(_) | Op::FusedAttention(_) | Op::PatchAttention(_) => Self::Attention,
             Op::GatedDelta(_) | Op::DeltaRule | Op::Conv => Self::DeltaNet,
             Op::Commit => Self::Commit,
             _ => Self::Others,
@@ -186,6 +186,8 @@ pub enum Work {
     MtpAfterWait(Cut),
     WholeHead,
     Shortlist,
+    /// The vision tower takes an image, whose patches are the step's rows.
+    Tower(ImageSize),
 }
 
 impl Work {
@@ -195,6 +197,7 @@ impl Work {
             Self::Mtp(_) | Self::MtpAfterWait(_) => DRAFT,
             Self::WholeHead => WHOLE_HEAD,
             Self::Shortlist => SHORTLIST,
+            Self::Tower(_) => ENCODE,
         }
     }
 }
@@ -243,7 +246,10 @@ impl<'a> StepReplay<'a> {
             .find(|plan| self.rows() <= plan.max_rows)
             .context("no plan takes so many rows")?;
         let launches = self.launches_of(&entry, plan, work)?;
-        let descriptor = describe(&entry, self.step, self.sequences);
+        let descriptor = match work {
+            Work::Tower(size) => describe_image(size),
+            _ => describe(&entry, self.step, self.sequences),
+        };
 
         if let (Work::MtpAfterWait(_), Some(weights)) =
             (work, entry.first_weights(&self.machine.artifact.manifest.kernels))
@@ -301,7 +307,7 @@ impl<'a> StepReplay<'a> {
             Work::Mtp(cut) | Work::MtpAfterWait(cut) => {
                 cut.of(plan, &KernelOp::all(&self.machine.artifact.manifest.kernels)?).launches
             }
-            Work::Model | Work::WholeHead | Work::Shortlist => plan.launches.clone(),
+            Work::Model | Work::WholeHead | Work::Shortlist | Work::Tower(_) => plan.launches.clone(),
         })
     }
 
@@ -329,6 +335,12 @@ impl<'a> StepReplay<'a> {
 pub fn accepted_row(step: &Step) -> usize {
     let path_rows = |&row: &usize| if step.is_tree { step.lineage(row).count() } else { row + 1 };
     (0..step.rows.len()).filter(|row| path_rows(row) <= ACCEPTED_ROWS).max_by_key(path_rows).unwrap_or(0)
+}
+
+fn describe_image(size: ImageSize) -> Vec<u8> {
+    let mut header = Box::new(Descriptor::zeroed());
+    header.describe_image(size);
+    bytemuck::bytes_of(&*header).into()
 }
 
 /// Sequence i has the state slot i, and pages that lie side by side.
