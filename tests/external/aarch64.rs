@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use eitri_tests::api::{COMPLETIONS, greedy, token_ids, with};
+use eitri_tests::api::{CHAT, COMPLETIONS, chat, greedy, token_ids, with};
 use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
 use eitri_tests::emulated::{QEMU, emulated};
 use eitri_tests::fixtures::{self, Case};
+use eitri_tests::vision::{data_url, image_file, image_part};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -60,6 +61,20 @@ pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
         if flags.is_empty() {
             succeed(emulated(&runner).arg("verify").arg(&neon).args(["--prefill-rows", "20"]));
         }
+    }
+}
+
+pub fn neon_sees_an_image_with_the_bits_of_x86(built: &Path) {
+    let model = fixtures::path("tiny-vision");
+    let parts = json!([image_part(&data_url(&image_file("wide.jpg"))), { "type": "text", "text": "Why?" }]);
+    let request = with(chat(parts), json!({ "max_tokens": 8, "logprobs": true, "top_logprobs": 20 }));
+    for flags in ["", "--weights bf16"] {
+        let [neon, own] = ["--cpu neon", ""].map(|cpu| compile_with(&model, &format!("{flags} {cpu}")).0);
+        let servers =
+            [Server::start_with(emulated(&built.join("eitri-runner")), &neon, &[]), Server::start(&own, &[])];
+        let [actual, expected] = servers.map(|server| server.post(CHAT, &request)["choices"].take());
+        assert!(!expected[0]["logprobs"]["content"].as_array().unwrap().is_empty());
+        assert_eq!(actual, expected, "{flags}");
     }
 }
 

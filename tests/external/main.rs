@@ -30,6 +30,7 @@ fn main() {
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
         trial("qwen36_fuses_to_eight_ops_a_layer", qwen36_files, qwen36::fuses_to_eight_ops_a_layer),
         trial("qwen36_templates", qwen36_files, qwen36::templates_render_as_transformers_renders_them),
+        trial("qwen36_templates_take_images", qwen36_files, qwen36::templates_take_images),
         trial("qwen36_layouts_27b", qwen36_files, layouts::the_27b_loads_and_plans),
         trial("qwen36_layouts_35b", qwen36_files, layouts::the_35b_loads_and_plans),
         trial("mlperf_lookup", dataset, mlperf::lookup_guesses_the_recorded_calls),
@@ -40,6 +41,7 @@ fn main() {
         trial("agent_codex", installed_agents, agents::codex_finishes_a_tool_loop),
         trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
         trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),
+        trial("aarch64_cpu_vision", cross_built, aarch64::neon_sees_an_image_with_the_bits_of_x86),
         trial("aarch64_thor_goldens", cross_built, aarch64::a_thor_bundle_gives_the_golden_tokens),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();

@@ -10,6 +10,7 @@ mod replay;
 mod reuse;
 mod scales;
 mod traffic;
+mod vision;
 
 use std::env;
 use std::process::Command;
@@ -96,6 +97,7 @@ const TESTS: &[Test] = tests! {
     models::sixteen_bits_match_the_goldens on LOOSE,
     models::block_fp8_matches_the_goldens on LOOSE,
     models::yarn_matches_the_goldens on LOOSE,
+    vision::the_tower_and_the_logits_match_the_goldens on &[LOOSE_THOR, LOOSE_ORIN, LOOSE_SPARK],
     experts::logits_and_choices_match_the_goldens on LOOSE,
     experts::trees_and_forests_give_the_logits_of_lone_decoding on ALL_LOOSE,
     experts::kernels_are_right_in_every_format on ALL_LOOSE,
@@ -143,6 +145,9 @@ const SLOW_TESTS: &[Test] = tests! {
     experts::logits_and_choices_match_the_goldens on &[LOOSE_SPARK, LOOSE_RTX],
     experts::trees_and_forests_give_the_logits_of_lone_decoding on &[LOOSE_RTX],
     models::w4a4_is_as_close_as_modelopt on &[SPARK],
+    vision::the_tower_and_the_logits_match_the_goldens on &[LOOSE_RTX, Bench { rounds_loosely: true, ..HOPPER }],
+    vision::the_real_towers_kernels_are_right on &[THOR, ORIN, SPARK, HOPPER],
+    vision::unfused_kernels_are_right on ALL,
     scales::mixed_fp8_is_close_to_the_goldens on &[LOOSE_RTX],
     scales::experts_with_four_bit_inputs_are_close_to_the_goldens on &[LOOSE_SPARK],
 };

@@ -22,5 +22,6 @@ pub mod regions;
 pub mod runners;
 pub mod schemas;
 pub mod tensors;
+pub mod vision;
 
 pub use eitri_goldens::compare;

@@ -51,5 +51,6 @@ mod time_model;
 mod tools;
 mod trial;
 mod turns;
+mod vision;
 mod written;
 mod yarn;
