@@ -5,13 +5,14 @@ use eitri_ir::interp::Interpreter;
 use eitri_ir::number::{Nvfp4, TensorScale, max_magnitude};
 use eitri_ir::tensor::{SourceTensor, WeightError, Weights};
 use eitri_ir::{Format, Module, STEP, Type};
-use eitri_tests::api::{COMPLETIONS, greedy, with};
+use eitri_tests::api::{CHAT, COMPLETIONS, chat, greedy, with};
 use eitri_tests::binaries::{Server, compile_with, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::forests;
 use eitri_tests::properties::matches_the_goldens;
 use eitri_tests::runners::{Compiled, Runner};
+use eitri_tests::vision::{data_url, image_file, image_part};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -132,4 +133,25 @@ fn a_version_1_disk_cache_still_resumes() {
     });
     assert_eq!(stored["usage"]["prompt_tokens_details"]["cached_tokens"], 70);
     assert_eq!(stored["choices"], cold["choices"]);
+}
+
+#[test]
+fn a_version_5_artifact_still_sees_and_its_version_2_disk_cache_resumes() {
+    let artifact = fixtures::path("formats/v5.eitri");
+    assert_eq!(Artifact::open(&artifact).unwrap().format_version(), 5);
+    let (checks, _) = succeed(runner().arg("verify").arg(&artifact));
+    assert!(
+        checks.contains("patch-attention") && checks.contains("kernels match the interpreter"),
+        "{checks}"
+    );
+
+    let parts = json!([image_part(&data_url(&image_file("rgb.png"))), { "type": "text", "text": "Why?" }]);
+    let request = with(chat(parts), json!({ "max_tokens": 12, "logprobs": true }));
+    let folders = [fixtures::copy_of("formats/v2-cache"), TempDir::new().unwrap()];
+    let [stored, cold] = folders.each_ref().map(|folder| {
+        let server = Server::start(&artifact, &["--cache-dir", folder.path().to_str().unwrap()]);
+        (server.post(CHAT, &request)["choices"].clone(), server.metric("images_encoded_total"))
+    });
+    assert_eq!(stored.0, cold.0);
+    assert_eq!((stored.1, cold.1), (0.0, 1.0));
 }

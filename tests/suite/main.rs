@@ -27,6 +27,8 @@ mod graphs;
 mod habits;
 mod histories;
 mod hub;
+mod image_requests;
+mod image_reuse;
 mod kernels;
 mod native;
 mod neon;
