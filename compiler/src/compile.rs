@@ -86,9 +86,8 @@ pub(crate) fn download(source: &Source, options: Options) -> Result<bool> {
 }
 
 fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
-    let Loaded { config, definition, checkpoint, notes } = source.load()?;
+    let Loaded { config, definition, checkpoint, mut warnings } = source.load()?;
     let Definition { module: definition, vocabulary, max_context, vision } = definition;
-    let mut warnings = notes;
     let random = match source.weights {
         WeightSource::Random(seed) => Some(RandomWeights(seed)),
         WeightSource::Checkpoint | WeightSource::Absent => None,

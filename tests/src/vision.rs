@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use eitri::{Options, Source, WeightSource};
+use eitri_chat::Message;
 use eitri_chat::image::{ImageData, ImageFile};
-use eitri_chat::{Message, Role};
 use eitri_device::{Device, verify};
 use eitri_goldens::files::Variants;
 use eitri_ir::artifact::Artifact;
@@ -237,10 +237,6 @@ pub fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
 
 /// A user's message that has these files before its text.
 pub fn showing(files: &[&[u8]], text: &str) -> Message {
-    let mut message = Message::new(Role::User, "");
-    for &file in files {
-        message.add_image(ImageFile { name: "file".into(), data: ImageData::Bytes(file.into()) });
-    }
-    message.content += text;
-    message
+    let named = |&file: &&[u8]| ImageFile { name: "file".into(), data: ImageData::Bytes(file.into()) };
+    Message::question(&files.iter().map(named).collect::<Vec<_>>(), text)
 }

@@ -40,7 +40,7 @@ pub(crate) struct Loaded {
     pub definition: Definition,
     pub checkpoint: Option<Checkpoint>,
     /// What the user should know of the definition.
-    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// A model's files on this machine, or a built-in definition.
@@ -98,7 +98,7 @@ impl Source {
         let config = self.config()?;
         if let Some(file) = &self.extras.graph {
             let definition = ir_text::read(file, &config, || self.vision(&config))?;
-            return Ok(Loaded { config, definition, checkpoint: self.checkpoint()?, notes: vec![] });
+            return Ok(Loaded { config, definition, checkpoint: self.checkpoint()?, warnings: vec![] });
         }
         // A config that cannot be used is refused before any fault of the weights.
         define_without_checkpoint(&config)?;
@@ -106,16 +106,16 @@ impl Source {
         let has_tensor =
             |name: &str| checkpoint.as_ref().map_or(is_usually_saved(name), |saved| saved.has(name));
         // A tower that cannot be used does not keep the model from serving text.
-        let mut notes = vec![];
+        let mut warnings = vec![];
         let definition = match self.define_with_tower(&config, &has_tensor) {
             Ok(Some(definition)) => definition,
             Ok(None) => define(&config, &has_tensor)?,
             Err(error) => {
-                notes.push(format!("the model will take no images: {error}"));
+                warnings.push(format!("the model will take no images: {error}"));
                 define(&config, &has_tensor)?
             }
         };
-        Ok(Loaded { config, definition, checkpoint, notes })
+        Ok(Loaded { config, definition, checkpoint, warnings })
     }
 
     fn define_with_tower(

@@ -89,6 +89,12 @@ impl Message {
         }
     }
 
+    /// A user's message that shows some images before its text.
+    pub fn question(images: &[ImageFile], text: &str) -> Self {
+        let images = images.iter().map(|file| Attachment { at: 0, file: file.clone() }).collect();
+        Self { images, ..Self::new(Role::User, text) }
+    }
+
     /// It comes after the content so far.
     pub fn add_image(&mut self, file: ImageFile) {
         self.images.push(Attachment { at: self.content.len(), file });

@@ -125,9 +125,7 @@ impl Device {
 
     /// Loads the vision tower, for images of up to `max_patches`.
     pub fn encoder(&self, max_patches: usize) -> Result<Encoder> {
-        let mut entry = self.entry(ENCODE)?.for_rows(max_patches);
-        let executor = self.executor(&Encoder::in_launches(&entry), Capacity::STATELESS)?;
-        Ok(Encoder::new(executor, entry.plans.remove(0)))
+        Encoder::load(self.entry(ENCODE)?, max_patches, |entry| self.executor(entry, Capacity::STATELESS))
     }
 
     /// Loads an entry point over weights of the caller's.
@@ -148,9 +146,7 @@ impl Device {
         weights: Box<dyn WeightBytes>,
         max_patches: usize,
     ) -> Result<Encoder> {
-        let mut entry = entry.for_rows(max_patches);
-        let executor = self.executor_with(&Encoder::in_launches(&entry), weights, Capacity::STATELESS)?;
-        Ok(Encoder::new(executor, entry.plans.remove(0)))
+        Encoder::load(entry, max_patches, |entry| self.executor_with(entry, weights, Capacity::STATELESS))
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {

@@ -16,21 +16,24 @@ const STAGED_ROWS: usize = 256;
 pub struct Encoder {
     executor: Box<dyn Executor>,
     plan: Plan,
-    /// The patches of the image at hand, and how many launches it has been through.
+    /// The patches of the image at hand.
     patches: usize,
-    done: usize,
+    launches_done: usize,
 }
 
 impl Encoder {
-    /// What the executor loads for an entry point that has one plan: a plan for each of its launches.
-    pub(crate) fn in_launches(entry: &Entry) -> Entry {
-        let whole = Plan { launches: vec![], ..entry.plans[0].clone() };
-        let alone = |launch: &Launch| Plan { launches: vec![launch.clone()], ..whole.clone() };
-        Entry { plans: entry.plans[0].launches.iter().map(alone).collect(), ..entry.clone() }
-    }
-
-    pub(crate) fn new(executor: Box<dyn Executor>, plan: Plan) -> Self {
-        Self { executor, patches: 0, done: plan.launches.len(), plan }
+    /// Takes the smallest plan for `max_patches`. An executor runs whole plans, so it gets each launch as one.
+    pub(crate) fn load(
+        entry: &Entry,
+        max_patches: usize,
+        executor_for: impl FnOnce(&Entry) -> Result<Box<dyn Executor>>,
+    ) -> Result<Self> {
+        let mut entry = entry.for_rows(max_patches);
+        let plan = entry.plans.remove(0);
+        let empty = Plan { launches: vec![], ..plan.clone() };
+        let alone = |launch: &Launch| Plan { launches: vec![launch.clone()], ..empty.clone() };
+        entry.plans = plan.launches.iter().map(alone).collect();
+        Ok(Self { executor: executor_for(&entry)?, patches: 0, launches_done: plan.launches.len(), plan })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -42,7 +45,7 @@ impl Encoder {
         let most = self.plan.max_rows;
         ensure!((1..=most).contains(&size.patches()), "an image has 1 to {most} patches");
         self.patches = size.patches();
-        self.done = 0;
+        self.launches_done = 0;
         self.executor.resize_descriptor(size_of::<Descriptor>());
         let descriptor: &mut Descriptor =
             bytemuck::from_bytes_mut(&mut self.executor.descriptor()[..size_of::<Descriptor>()]);
@@ -65,14 +68,14 @@ impl Encoder {
     }
 
     pub fn is_done(&self) -> bool {
-        self.done == self.plan.launches.len()
+        self.launches_done == self.plan.launches.len()
     }
 
     /// Runs the next launch, and waits for it.
     pub fn advance(&mut self) -> Result<()> {
         ensure!(!self.is_done(), "the tower has no image under way");
-        let launch = self.done;
-        self.done += 1;
+        let launch = self.launches_done;
+        self.launches_done += 1;
         let wanted = if self.is_done() { &self.plan.outputs[..] } else { &[] };
         let results: Vec<Range<usize>> = wanted.iter().map(|port| self.range_of(port)).collect();
         self.executor.run(launch, Some(&results), None, &[])
@@ -99,7 +102,7 @@ impl Encoder {
 
     /// Runs the image that has just been started, and gives each launch's time. It has no results.
     pub fn time_launches(&mut self) -> Result<Vec<Duration>> {
-        self.done = self.plan.launches.len();
+        self.launches_done = self.plan.launches.len();
         self.plan.launches.iter().map(|launch| self.executor.time(launch, 1)).collect()
     }
 

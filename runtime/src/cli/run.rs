@@ -47,7 +47,9 @@ impl Run {
         self.sampling(&model).check().map_err(|reason| anyhow!(reason))?;
         let Some(text) = &self.prompt else { return self.chat(&model, &mut engine, &images) };
         let prompt = match model.prompter() {
-            Ok(_) => checked_prompt(&model, &[self.opening(), vec![question(&images, text)]].concat())?,
+            Ok(_) => {
+                checked_prompt(&model, &[self.opening(), vec![Message::question(&images, text)]].concat())?
+            }
             Err(error) if !images.is_empty() => return Err(error.context("--image needs a chat template")),
             Err(error) if self.system.is_some() => {
                 return Err(error.context("--system needs a chat template"));
@@ -67,7 +69,7 @@ impl Run {
         model.prompter()?;
         if !images.is_empty() {
             // No later line could mend a fault of the images.
-            checked_prompt(model, &[question(images, "")])?;
+            checked_prompt(model, &[Message::question(images, "")])?;
         }
         let mut keyboard = Keyboard::open()?;
         let mut messages = self.opening();
@@ -91,7 +93,7 @@ impl Run {
                 continue;
             }
             let is_first = messages.iter().all(|message| message.role == Role::System);
-            messages.push(question(if is_first { images } else { &[] }, &line));
+            messages.push(Message::question(if is_first { images } else { &[] }, &line));
             let prompt = match checked_prompt(model, &messages) {
                 Ok(prompt) => prompt,
                 // A person can try a shorter line.
@@ -146,15 +148,6 @@ fn read_image(path: &Path) -> Result<ImageFile> {
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read the image {}", path.display()))?;
     Ok(ImageFile { name: path.display().to_string(), data: ImageData::Bytes(bytes.into()) })
-}
-
-fn question(images: &[ImageFile], text: &str) -> Message {
-    let mut message = Message::new(Role::User, "");
-    for file in images {
-        message.add_image(file.clone());
-    }
-    message.content += text;
-    message
 }
 
 fn checked_prompt(model: &Model, messages: &[Message]) -> Result<Prompt> {

@@ -9,7 +9,7 @@ use crate::fields::Field;
 /// tools and other libraries' parts.
 const PLACES: [&str; 6] = ["/image_url/url", "/image_url", "/source/data", "/source/url", "/data", "/image"];
 
-/// A part without any names an upload to another service.
+/// A part that has none of those fields refers to a file that was uploaded to another service.
 pub fn of_part(part: &Field) -> ImageFile {
     match PLACES.into_iter().find_map(|place| part.value.pointer(place).and_then(Value::as_str)) {
         Some(text) => of_text(part, text),

@@ -139,7 +139,7 @@ impl Writer<'_> {
         self.committed[sequence] += step.lineage(rows - 1).count();
         Share {
             sequence,
-            inputs: inputs(self.function, [rows, step.picked().count()], random),
+            inputs: inputs(self.function, rows, step.picked().count(), random),
             step,
             settles: false,
         }
@@ -147,7 +147,7 @@ impl Writer<'_> {
 }
 
 /// Random inputs for a step of so many rows, and so many that ask for logits.
-pub fn inputs(function: &Function, [rows, picked]: [usize; 2], random: &mut StdRng) -> Vec<Rows> {
+pub fn inputs(function: &Function, rows: usize, picked: usize, random: &mut StdRng) -> Vec<Rows> {
     let input = |ty: Type| {
         let Type::Rows { extent, width, .. } = ty else { return None };
         let rows = extent.count(rows, picked);

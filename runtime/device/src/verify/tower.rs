@@ -31,7 +31,7 @@ pub fn run(
     let wanted_rows = options.prefill_rows.min(check.entry.plans[0].max_rows);
     let size = ImageSize { height: (wanted_rows / (GROUP_PATCHES * WIDTH)).max(LEAST_HEIGHT), width: WIDTH };
     let rows = size.patches();
-    let inputs = script::inputs(function, [rows, 0], &mut StdRng::seed_from_u64(options.seed));
+    let inputs = script::inputs(function, rows, 0, &mut StdRng::seed_from_u64(options.seed));
     let weights = Box::new(pack(check, &RandomWeights(options.seed))?);
     let mut encoder = device.encoder_with(&check.entry, weights, rows)?;
     let start = |encoder: &mut Encoder| {

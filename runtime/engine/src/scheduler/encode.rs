@@ -12,7 +12,8 @@ use crate::request::Listener;
 use crate::tower::Embeddings;
 
 impl<L: Listener> Scheduler<'_, L> {
-    /// An image that a request's next chunk needs, and that has yet to be encoded. The disk may make that needless.
+    /// An image that a request's next chunk needs, and that has yet to be encoded. There is none while the request
+    /// loads from the disk, which may bring it past the image.
     pub(super) fn image_to_encode(&mut self, index: usize, most_rows: usize) -> Option<Arc<Image>> {
         let one = &mut self.running[index];
         let tower = self.engine.tower.as_mut().filter(|_| one.load.is_none())?;
@@ -27,12 +28,9 @@ impl<L: Listener> Scheduler<'_, L> {
     /// The tower takes one image at a time. If that is another's, and still wanted, the turn goes to it.
     pub(super) fn encode(&mut self, index: usize, own: Arc<Image>) {
         let tower = self.engine.tower.as_mut().expect("a model that takes images has a tower");
-        let is_wanted = |image: &Arc<Image>| {
-            let mut unencoded = self.running.iter().flat_map(|one| one.state.unencoded(usize::MAX));
-            unencoded.any(|other| other.digest == image.digest)
-        };
+        let is_wanted = |image: &Arc<Image>| self.running.iter().any(|one| one.state.waits_for(image));
         let image = tower.under_way.clone().filter(is_wanted).unwrap_or(own);
-        // One launch is far shorter than the turns of others, so it would fall behind without as much time as they take.
+        // One launch is far shorter than another request's turn. For a fair share, this turn lasts as long as that did.
         let time = if self.running.len() > 1 { self.turns.last_pass } else { Duration::ZERO };
         match tower.advance(&self.engine.device, &image, time) {
             Ok(None) => {}
@@ -55,8 +53,12 @@ impl State {
         ahead.map(|one| &one.image).filter(|image| !self.embeddings.contains_key(&image.digest))
     }
 
+    fn waits_for(&self, image: &Image) -> bool {
+        self.unencoded(usize::MAX).any(|other| other.digest == image.digest)
+    }
+
     fn take_embeddings(&mut self, image: &Image, embeddings: &Embeddings) {
-        if self.unencoded(usize::MAX).any(|other| other.digest == image.digest) {
+        if self.waits_for(image) {
             self.embeddings.insert(image.digest, embeddings.clone());
         }
     }
