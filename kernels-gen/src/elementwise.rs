@@ -1,20 +1,18 @@
 //! Ops whose result is made block by block, with no reduction and no state.
 
 use eitri_ir::image::{GROUP_PATCHES, GROUP_SIDE};
-use eitri_ir::layout::lanes::{FACTOR_BYTES, INT8_OFFSET, strip_bytes};
+use eitri_ir::layout::WeightLayout;
 use eitri_ir::layout::routes::RouteLayout;
-use eitri_ir::layout::{STRIP, Strips};
 use eitri_ir::number::BLOCK;
 use eitri_ir::operands::combine;
-use eitri_ir::{Format, Op, Signature, Slice, Type};
+use eitri_ir::{Format, Op, Signature, Slice};
 
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, gelu, gelu_by_tanh, sigmoid, silu, soft_cap};
-use crate::rounding::decode_bf16;
 use crate::routes::{Routes, route_layout};
 use crate::shapes::check_slice;
 use crate::step::StepView;
-use crate::{Checked, not_lowerable, whole_blocks};
+use crate::{Checked, not_lowerable, tables, whole_blocks};
 
 /// An op that [`Operands::block`] can compute, with the sizes that it needs.
 pub enum Elementwise {
@@ -33,12 +31,8 @@ pub enum Elementwise {
     Convert,
     Slice(Slice),
     Pick,
-    EmbedInt8(Strips),
-    EmbedBf16 {
-        width: usize,
-    },
-    /// It has the op that embeds the rows of text.
-    EmbedOrInput(Box<Self>),
+    Embed(WeightLayout),
+    EmbedOrInput(WeightLayout),
     AddGrid {
         side: usize,
         width: usize,
@@ -57,7 +51,7 @@ pub enum Elementwise {
 }
 
 impl Elementwise {
-    pub fn of(signature: &Signature) -> Checked<Self> {
+    pub fn of(signature: &Signature, tied: Option<&WeightLayout>) -> Checked<Self> {
         Ok(match (&signature.op, &signature.inputs[..]) {
             (Op::Add, _) => Self::Add,
             (Op::Bias, _) => Self::Bias,
@@ -76,8 +70,8 @@ impl Elementwise {
                 check_slice(slice)?;
                 Self::Slice(slice)
             }
-            (Op::Embed, [_, table]) => Self::embedding(table),
-            (Op::EmbedOrInput, [_, table, _]) => Self::EmbedOrInput(Box::new(Self::embedding(table))),
+            (Op::Embed, [_, table]) => Self::Embed(tables::layout(table, tied)?),
+            (Op::EmbedOrInput, [_, table, _]) => Self::EmbedOrInput(tables::layout(table, tied)?),
             (Op::AddGrid, [_, table]) if table.format() == Format::Bf16 => {
                 Self::AddGrid { side: table.shape()[0].isqrt(), width: table.width() }
             }
@@ -99,13 +93,6 @@ impl Elementwise {
             _ => return not_lowerable(),
         })
     }
-
-    fn embedding(table: &Type) -> Self {
-        match table.format() {
-            Format::Int8 => Self::EmbedInt8(Strips::of_table(table)),
-            _ => Self::EmbedBf16 { width: table.width() },
-        }
-    }
 }
 
 pub fn source_column(slice: Slice, column: Int<'_>) -> Int<'_> {
@@ -126,6 +113,10 @@ impl<'k> Operands<'_, 'k> {
         let x = |input: usize| load(input, row, column);
         let vector = |input: usize| pointer(input).words(column).floats(BLOCK);
         let only_number = |input: usize| load(input, row, row.k.index(0)).lane(0);
+        let embedded = |layout: &WeightLayout| {
+            let token = step.token(row);
+            tables::block(layout, pointer(1), token, column)
+        };
         match *op {
             Elementwise::Add => x(0) + x(1),
             Elementwise::Bias => x(0) + vector(1),
@@ -141,18 +132,9 @@ impl<'k> Operands<'_, 'k> {
             Elementwise::Convert => x(0),
             Elementwise::Slice(slice) => load(0, row, source_column(slice, column)),
             Elementwise::Pick => load(0, step.picked(row), column),
-            Elementwise::EmbedInt8(ref strips) => {
-                let token = step.token(row);
-                let strip = pointer(1).nth(token / STRIP, strip_bytes(strips));
-                let lane = token % STRIP;
-                let word =
-                    |first: usize| (strip + FACTOR_BYTES + (column + first) * STRIP).words(lane).ints(32, 1);
-                let bytes = Int::of_lanes((0..BLOCK).step_by(4).map(word)).as_ints(8);
-                (bytes.zero_extend(32).to_float() - f32::from(INT8_OFFSET)) * strip.words(lane).floats(1)
-            }
-            Elementwise::EmbedBf16 { width } => self.table_block(width, step.token(row), column),
-            Elementwise::EmbedOrInput(ref embed) => {
-                row.k.update_when(step.is_image(row), &[self.block(embed, row, column)], || vec![x(2)])[0]
+            Elementwise::Embed(ref layout) => embedded(layout),
+            Elementwise::EmbedOrInput(ref layout) => {
+                row.k.update_when(step.is_image(row), &[embedded(layout)], || vec![x(2)])[0]
             }
             Elementwise::AddGrid { side, width } => {
                 let size = step.image_size();
@@ -160,7 +142,7 @@ impl<'k> Operands<'_, 'k> {
                 let mut sum = x(0);
                 for (down, down_share) in grid_lines(place[0], size[0], side) {
                     for (across, across_share) in grid_lines(place[1], size[1], side) {
-                        let point = self.table_block(width, down * side + across, column);
+                        let point = tables::bf16_block(pointer(1), width, down * side + across, column);
                         sum = point.mul_add(down_share * across_share, sum);
                     }
                 }
@@ -186,12 +168,6 @@ impl<'k> Operands<'_, 'k> {
                 }
             }
         }
-    }
-
-    /// A block of the table of bf16 that is the op's second input.
-    fn table_block(&self, width: usize, row: Int<'k>, column: Int<'k>) -> Float<'k> {
-        let start = (self.pointer)(1).nth(row, Format::Bf16.element_bytes(width));
-        decode_bf16((start + column * 2).ints(16, BLOCK))
     }
 }
 

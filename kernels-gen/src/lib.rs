@@ -19,10 +19,12 @@ mod rounding;
 mod routes;
 mod shapes;
 mod step;
+mod tables;
 
 use eitri_ir::artifact::{DeviceNeeds, Roofline, Schedule, StateLayout};
 use eitri_ir::cost::CostModel;
 use eitri_ir::gpu::GpuSpec;
+use eitri_ir::layout::WeightLayout;
 use eitri_ir::{Signature, Type};
 pub use emit::CODE_CACHE_VARIABLE;
 pub use gpu::probe::probe_ptx;
@@ -109,9 +111,19 @@ impl Target {
 
     /// Plans the launches of an op for steps of up to `max_rows` rows. This is cheap: it runs no LLVM.
     pub fn lower(self, signature: &Signature, max_rows: usize) -> Result<Lowering, KernelError> {
+        self.lower_tied(signature, max_rows, None)
+    }
+
+    /// The same, where an embedding may have to read a weight in the layout that a matmul gives it.
+    pub fn lower_tied(
+        self,
+        signature: &Signature,
+        max_rows: usize,
+        tied: Option<&WeightLayout>,
+    ) -> Result<Lowering, KernelError> {
         let lowering = match self {
-            Self::Cpu(isa) => cpu::lower(signature, isa, max_rows),
-            Self::Gpu(spec) => gpu::lower(signature, spec, max_rows),
+            Self::Cpu(isa) => cpu::lower(signature, isa, max_rows, tied),
+            Self::Gpu(spec) => gpu::lower(signature, spec, max_rows, tied),
         };
         lowering.map_err(|reason| KernelError::Unsupported {
             target: self.needs().target,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use eitri_ir::layout::{Strips, WeightLayout};
 use eitri_ir::{Format, Signature, Type};
 
-use crate::{Checked, whole_blocks};
+use crate::{Checked, tables};
 
 /// Inputs of an op that are packed together. Each of their arguments points to the whole.
 pub struct Packing {
@@ -13,9 +13,10 @@ pub struct Packing {
     pub layout: WeightLayout,
 }
 
-/// Only a matmul's layout depends on the target.
+/// Only a matmul's layout depends on the target. An embedding that is `tied` to one takes its layout.
 pub fn of(
     signature: &Signature,
+    tied: Option<&WeightLayout>,
     matmul_layout: impl FnOnce(Strips) -> Checked<WeightLayout>,
 ) -> Checked<Vec<Packing>> {
     let merged = Strips::of(signature).map(|(_, strips)| strips);
@@ -27,16 +28,7 @@ pub fn of(
             (_, _, Some(strips)) if strips.inputs().contains(&index) => {
                 return Err("merged weights must share a format".into());
             }
-            (op, Format::Bf16, _) if op.reads_a_table() => {
-                whole_blocks("the embedding's width", &shape[1..])?;
-                WeightLayout::Table { rows: shape[0], width: shape[1] }
-            }
-            // It is packed as a CPU packs an LM head, so that a tied weight is stored once.
-            (op, Format::Int8, _) if op.reads_a_table() => {
-                whole_blocks("the embedding's width", &shape[1..])?;
-                WeightLayout::Lanes(Strips::of_table(ty))
-            }
-            (op, ..) if op.reads_a_table() => return Err("the embedding must be bf16 or int8".into()),
+            (op, ..) if op.reads_a_table() => tables::layout(ty, tied)?,
             (_, Format::F32, _) => {
                 WeightLayout::Columns { rows: shape[0], columns: shape[1..].iter().product() }
             }

@@ -14,7 +14,7 @@ use crate::tensor::Tensor;
 
 pub const DEPTH: usize = 4 * BLOCK;
 pub const PIECE: usize = 16;
-const LANES: usize = 32;
+pub const LANES: usize = 32;
 
 pub fn code_bytes(format: Format) -> usize {
     format.element_bytes(STRIP * DEPTH)

@@ -1,6 +1,7 @@
 //! The elementwise ops, row by row.
 
 use eitri_ir::Signature;
+use eitri_ir::layout::WeightLayout;
 
 use super::Stage;
 use super::activations::each_block;
@@ -8,8 +9,8 @@ use super::frame::by_rows;
 use crate::Checked;
 use crate::elementwise::{Elementwise, Operands};
 
-pub fn stage(signature: &Signature) -> Checked<Stage> {
-    let op = Elementwise::of(signature)?;
+pub fn stage(signature: &Signature, tied: Option<&WeightLayout>) -> Checked<Stage> {
+    let op = Elementwise::of(signature, tied)?;
     let extent = signature.outputs[0].extent();
     let width = signature.outputs[0].width();
     Ok(Stage::new(by_rows(extent), move |f| {

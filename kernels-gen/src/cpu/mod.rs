@@ -42,18 +42,27 @@ struct Stage {
     body: Box<dyn Fn(&Frame) + Send + Sync>,
 }
 
-pub(crate) fn lower(signature: &Signature, isa: Isa, max_rows: usize) -> Checked<Lowering> {
-    let (stages, temporary_bytes) = stages(signature, max_rows)?;
+pub(crate) fn lower(
+    signature: &Signature,
+    isa: Isa,
+    max_rows: usize,
+    tied: Option<&WeightLayout>,
+) -> Checked<Lowering> {
+    let (stages, temporary_bytes) = stages(signature, max_rows, tied)?;
     let stages = stages.into_iter().map(|stage| stage.finish(signature.clone(), isa)).collect();
     Ok(Lowering {
         stages,
         temporary_bytes,
-        packings: packing::of(signature, |strips| Ok(WeightLayout::Lanes(strips)))?,
+        packings: packing::of(signature, tied, |strips| Ok(WeightLayout::Lanes(strips)))?,
     })
 }
 
 /// Every op is named here, so that a new one does not compile until it has a kernel or a refusal.
-fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
+fn stages(
+    signature: &Signature,
+    max_rows: usize,
+    tied: Option<&WeightLayout>,
+) -> Checked<(Vec<Stage>, usize)> {
     let inputs = &signature.inputs;
     let stage = match signature.op {
         Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
@@ -98,7 +107,7 @@ fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)
         | Op::Widen
         | Op::Combine
         | Op::FusedCombine
-        | Op::Pick => elementwise::stage(signature),
+        | Op::Pick => elementwise::stage(signature, tied),
         Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };
     Ok((vec![stage?], 0))

@@ -29,6 +29,7 @@ mod top_k;
 pub(crate) use activations::{buffer_bytes, row_bytes};
 use eitri_ir::artifact::{Schedule, StateLayout};
 use eitri_ir::gpu::GpuSpec;
+use eitri_ir::layout::WeightLayout;
 use eitri_ir::operands::{self, commit, kv_append};
 use eitri_ir::step::{MAX_ROWS, MAX_SEGMENTS, MAX_TREE_ROWS};
 use eitri_ir::{Extent, Op, Signature, Type};
@@ -177,17 +178,22 @@ impl Stage {
     }
 }
 
-pub(crate) fn lower(signature: &Signature, gpu: &'static GpuSpec, max_rows: usize) -> Checked<Lowering> {
+pub(crate) fn lower(
+    signature: &Signature,
+    gpu: &'static GpuSpec,
+    max_rows: usize,
+    tied: Option<&WeightLayout>,
+) -> Checked<Lowering> {
     let bucket = Bucket { gpu, max_rows };
     signature.inputs.iter().chain(&signature.outputs).try_for_each(|ty| activations::check(ty, max_rows))?;
-    let (stages, temporary_bytes) = stages(signature, bucket)?;
+    let (stages, temporary_bytes) = stages(signature, bucket, tied)?;
     let stages = stages.into_iter().map(|stage| stage.finish(signature, bucket, temporary_bytes > 0));
-    let packings = packing::of(signature, |strips| matmul::weight_layout(signature, gpu, strips))?;
+    let packings = packing::of(signature, tied, |strips| matmul::weight_layout(signature, gpu, strips))?;
     Ok(Lowering { stages: stages.collect::<Checked<_>>()?, temporary_bytes, packings })
 }
 
 /// Every op is named here, so that a new one does not compile until it has a kernel or a refusal.
-fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
+fn stages(signature: &Signature, bucket: Bucket, tied: Option<&WeightLayout>) -> Checked<Stages> {
     let inputs = &signature.inputs;
     let stage = match signature.op {
         Op::Linear | Op::Matmul(_) | Op::ExpertLinear | Op::ExpertSwiglu { .. } => {
@@ -232,7 +238,7 @@ fn stages(signature: &Signature, bucket: Bucket) -> Checked<Stages> {
         | Op::Widen
         | Op::Combine
         | Op::FusedCombine
-        | Op::Pick => rowwise::elementwise_stage(signature, bucket),
+        | Op::Pick => rowwise::elementwise_stage(signature, bucket, tied),
         Op::Weight { .. } | Op::Constant { .. } | Op::Call { .. } => not_lowerable(),
     };
     Ok((vec![stage?], 0))

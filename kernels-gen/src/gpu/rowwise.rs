@@ -1,6 +1,7 @@
 //! The ops that look at one row and no state: elementwise ones, and the norms.
 
 use eitri_ir::Signature;
+use eitri_ir::layout::WeightLayout;
 use eitri_ir::number::BLOCK;
 
 use super::team::Teams;
@@ -14,8 +15,12 @@ use crate::norm::Norm;
 const MAX_PREFETCHING_ROWS: usize = 448;
 const PREFETCH_BYTES: usize = 5 << 19;
 
-pub fn elementwise_stage(signature: &Signature, bucket: Bucket) -> Checked<Stage> {
-    let op = Elementwise::of(signature)?;
+pub fn elementwise_stage(
+    signature: &Signature,
+    bucket: Bucket,
+    tied: Option<&WeightLayout>,
+) -> Checked<Stage> {
+    let op = Elementwise::of(signature, tied)?;
     let result = &signature.outputs[0];
     let extent = result.extent();
     let blocks = result.width().div_ceil(BLOCK);

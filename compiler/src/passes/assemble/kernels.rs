@@ -8,12 +8,14 @@ use indexmap::map::Entry;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 
-use crate::passes::assemble::ptxas::Ptxas;
+use super::ptxas::Ptxas;
+use super::tied::TiedTables;
 use crate::passes::fuse::Fusions;
 use crate::progress;
 
 pub struct Kernels {
     target: Target,
+    tied: TiedTables,
     by_op_and_bucket: IndexMap<(Signature, usize), Lowered>,
 }
 
@@ -30,15 +32,17 @@ impl Lowered {
 }
 
 impl Kernels {
-    pub fn new(target: Target) -> Self {
-        Self { target, by_op_and_bucket: IndexMap::new() }
+    pub fn new(target: Target, tied: TiedTables) -> Self {
+        Self { target, tied, by_op_and_bucket: IndexMap::new() }
     }
 
     pub fn request(&mut self, signature: Signature, max_rows: usize) -> Result<&Lowering, KernelError> {
         let lowered = match self.by_op_and_bucket.entry((signature, max_rows)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let lowering = self.target.lower(&new.key().0, max_rows)?;
+                let (signature, _) = new.key();
+                let lowering =
+                    self.target.lower_tied(signature, max_rows, self.tied.layout_for(signature))?;
                 new.insert(Lowered { lowering, kernels: vec![] })
             }
         };

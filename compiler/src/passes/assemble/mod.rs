@@ -8,6 +8,7 @@ mod link;
 mod memory;
 mod prefetch;
 pub mod ptxas;
+mod tied;
 mod weights;
 
 use std::path::Path;
@@ -20,6 +21,7 @@ use eitri_kernels_gen::Target;
 use heads::Heads;
 use kernels::Kernels;
 use link::{Linker, request};
+use tied::TiedTables;
 use weights::PackedWeights;
 
 use crate::passes::assemble::ptxas::Ptxas;
@@ -54,7 +56,7 @@ impl Outline {
         let heads = entries.iter().find(|entry| entry.name == DRAFT).and_then(Heads::of);
         entries.extend(heads.iter().flat_map(|heads| [heads.whole.clone(), heads.shortlist.clone()]));
 
-        let mut kernels = Kernels::new(target);
+        let mut kernels = Kernels::new(target, TiedTables::of(&entries, target));
         let packed = request(&entries, target, &mut kernels)?;
         let mut checks = vec![];
         for check in if has_checks { checks::checks(&entries) } else { vec![] } {
