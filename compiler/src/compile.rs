@@ -19,7 +19,7 @@ use crate::passes::assemble::{Contents, assemble, plan};
 use crate::passes::calibrate::calibrate;
 use crate::passes::fuse::{Fused, Fusions, fuse, rules};
 use crate::passes::quantize::kv_scales::{Rescaled, warn_of_unused_scales};
-use crate::passes::quantize::{Precision, Recipe, head_of};
+use crate::passes::quantize::{Precision, Recipe, head_of, named_formats};
 use crate::source::{Loaded, ir_text};
 use crate::{Source, WeightSource};
 
@@ -110,15 +110,26 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
 
     let is_plain = ir_text::is_plain(&definition);
     let (calibrated, rescaled);
+    let mut recipe = recipe(&definition, options, weights);
+    if !source.extras.formats.is_empty() {
+        ensure!(is_plain, "--format needs a graph without formats or fused ops, such as definition.ir");
+        let named = named_formats(&source.extras.formats, &recipe.matrices(&definition)?)?;
+        let is_cpu = matches!(options.target, Target::Cpu(_));
+        ensure!(
+            is_cpu || !named.values().any(|&format| format == Format::Int8),
+            "int8 weights go with --target cpu; on a GPU, pass --format 'GLOB=fp8'"
+        );
+        recipe.own_formats.extend(named);
+    }
     if let Some(calibration) = &source.extras.calibration {
         ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
         let tokenizer = tokenizer.context("--calibration needs a checkpoint with a tokenizer")?;
         let samples = calibration.samples(&tokenizer, &text.chat, vocabulary)?;
         if let Goal::Artifact(path) = goal {
             // Planning comes first, so that a shape without a kernel is refused before hours of calibration.
-            plan(&optimise(&definition, options)?, None, options.target)?;
+            plan(&quantize_and_fuse(&definition, &recipe, options)?.module, None, options.target)?;
             let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
-            calibrated = calibrate(&definition, &recipe(&definition, options, weights), &samples, folder)?;
+            calibrated = calibrate(&definition, &recipe, &samples, folder)?;
             weights = Some(&calibrated);
         }
     }
@@ -135,7 +146,7 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
     {
         warn_of_unused_scales(&definition, checkpoint)?;
     }
-    let Fused { module, fusions } = optimise_with(&definition, options, weights)?;
+    let Fused { module, fusions } = optimise_with(&definition, &Recipe { weights, ..recipe }, options)?;
     let formats = formats_of(&module);
     let Goal::Artifact(path) = goal else {
         return Ok(Outcome { formats, weight_bytes: plan(&module, weights, options.target)? });
@@ -185,7 +196,7 @@ fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Wei
         sixteen: sixteen_bits(is_cpu),
         router: if is_cpu { Format::F32 } else { Format::Bf16 },
         experts_take_narrow_floats: matches!(options.target, Target::Gpu(gpu) if gpu.matmul == MatmulKind::BlockScaledMma),
-        head: options.head.and_then(|format| Some((head_of(definition)?, format))),
+        own_formats: head_of(definition).zip(options.head).into_iter().collect(),
         weights,
     }
 }
@@ -197,20 +208,20 @@ pub(crate) fn sixteen_bits(is_cpu: bool) -> Format {
 
 /// Quantizes and fuses a model's definition, with no checkpoint to say otherwise.
 pub fn optimise(definition: &Module, options: Options) -> Result<Module> {
-    Ok(quantize_and_fuse(definition, options, None)?.module)
+    Ok(quantize_and_fuse(definition, &recipe(definition, options, None), options)?.module)
 }
 
 /// A graph that has its formats already is compiled as it stands.
-fn optimise_with(definition: &Module, options: Options, weights: Option<&dyn Weights>) -> Result<Fused> {
+fn optimise_with(definition: &Module, recipe: &Recipe, options: Options) -> Result<Fused> {
     if ir_text::is_plain(definition) {
-        quantize_and_fuse(definition, options, weights)
+        quantize_and_fuse(definition, recipe, options)
     } else {
         Ok(Fused { module: definition.clone(), fusions: Fusions::new() })
     }
 }
 
-fn quantize_and_fuse(definition: &Module, options: Options, weights: Option<&dyn Weights>) -> Result<Fused> {
-    let quantized = recipe(definition, options, weights).apply(definition)?;
+fn quantize_and_fuse(definition: &Module, recipe: &Recipe, options: Options) -> Result<Fused> {
+    let quantized = recipe.apply(definition)?;
     quantized.verify().context("the model's shapes do not suit these formats")?;
     if options.fuse {
         fuse(&quantized, &rules(), options.target)

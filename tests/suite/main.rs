@@ -30,6 +30,7 @@ mod hub;
 mod image_requests;
 mod image_reuse;
 mod kernels;
+mod mixed;
 mod native;
 mod neon;
 mod operation;

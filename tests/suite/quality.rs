@@ -7,10 +7,10 @@ use std::process::Command;
 use eitri_ir::STEP;
 use eitri_ir::number::{Nvfp4, TensorScale, e2m1};
 use eitri_tests::binaries::{assert_refused, compile_with, eitri, succeed};
-use eitri_tests::compare::{assert_same_bits, mean_divergence};
+use eitri_tests::compare::mean_divergence;
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::random::{rows, seeded};
-use eitri_tests::runners::{CHUNK, Compiled, Runner};
+use eitri_tests::runners::{Compiled, Runner};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -127,19 +127,6 @@ fn calibration_lowers_the_divergence_however_its_file_was_saved() {
             &["bad.jsonl", phrase],
         );
     }
-}
-
-#[test]
-fn a_tied_int8_head_is_stored_once_and_read_as_the_embedding() {
-    let (folder, ids, _) = fixtures::dense("qwen2");
-    let [tied, four] = ["int8", "nvfp4"].map(|head| compile_with(folder.path(), &format!("--head {head}")).0);
-    let artifacts = [&tied, &four].map(|path| eitri_ir::artifact::Artifact::open(path).unwrap());
-    assert!(artifacts[0].manifest.weights.unwrap().len < artifacts[1].manifest.weights.unwrap().len);
-    succeed(eitri().arg("verify").arg(&tied).args(["--prefill-rows", "20"]));
-    let unfused = compile_with(folder.path(), "--head int8 --no-fuse").0;
-    let [fused, unfused] =
-        [&tied, &unfused].map(|artifact| Compiled::load(artifact, STEP, 2).prefill(&ids, &[CHUNK], &[99]).1);
-    assert_same_bits(&fused, &unfused, "logits");
 }
 
 #[test]

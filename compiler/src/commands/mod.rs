@@ -23,6 +23,7 @@ use crate::commands::choices::Choices;
 use crate::commands::eval::Eval;
 use crate::compile::{Outcome, dry_run};
 use crate::passes::calibrate::Calibration;
+use crate::passes::quantize::FormatRule;
 use crate::{Extras, Source, WeightSource, compile};
 
 /// Compiles a language model into one artifact of generated kernels, and runs or serves it.
@@ -97,6 +98,9 @@ struct Compile {
     /// The most records to use, each with up to 512 tokens
     #[arg(long, value_name = "N", default_value = "64", requires = "calibration")]
     calibration_samples: NonZero<usize>,
+    /// Give the linears and embeddings whose names match a format of their own: nvfp4, int8, fp8 or bf16
+    #[arg(long = "format", value_name = "GLOB=FORMAT")]
+    formats: Vec<FormatRule>,
     /// Leave the vision tower out, so that the model takes only text
     #[arg(long, conflicts_with = "graph")]
     no_vision: bool,
@@ -124,7 +128,13 @@ impl Compile {
         let source = Source::find_with(
             &self.model,
             weights,
-            Extras { revision: self.revision, graph: self.graph, calibration, no_vision: self.no_vision },
+            Extras {
+                revision: self.revision,
+                graph: self.graph,
+                calibration,
+                formats: self.formats,
+                no_vision: self.no_vision,
+            },
         )?;
         let choices = self.choices.resolved(&source)?;
         if self.dry_run {

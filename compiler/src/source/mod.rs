@@ -14,6 +14,7 @@ use eitri_models::{
 };
 
 use crate::passes::calibrate::Calibration;
+use crate::passes::quantize::FormatRule;
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +32,8 @@ pub struct Extras {
     /// A definition in IR text, in place of the one that the config names.
     pub graph: Option<PathBuf>,
     pub calibration: Option<Calibration>,
+    /// These give some weights formats of their own.
+    pub formats: Vec<FormatRule>,
     /// Whether to leave out a vision tower.
     pub no_vision: bool,
 }

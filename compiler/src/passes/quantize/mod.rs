@@ -3,12 +3,16 @@
 //! Each linear has its own formats, so a function is rewritten for each call. Equal results are shared.
 
 pub(crate) mod kv_scales;
+mod patterns;
 mod recipe;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use eitri_ir::tensor::WeightError;
 use eitri_ir::{ENCODE, Format, Function, Module, Node, Op, Type, Value};
+pub use patterns::FormatRule;
+pub(crate) use patterns::named_formats;
+use recipe::weights_of_linears;
 pub use recipe::{Precision, Recipe};
 pub(crate) use recipe::{head_of, input_scale_of, sibling};
 
@@ -24,7 +28,8 @@ impl Recipe<'_> {
     /// `module` must be verified, and hold no formats but f32.
     pub fn apply(&self, module: &Module) -> Result<Module, WeightError> {
         let of_tower = self.of_tower();
-        let mut versions = Versions { old: module, recipe: self, made: vec![] };
+        let of_linears = weights_of_linears(module);
+        let mut versions = Versions { old: module, recipe: self, of_linears: &of_linears, made: vec![] };
         for entry in module.entries() {
             versions.recipe = if entry.name == ENCODE { &of_tower } else { self };
             versions.name_of(&entry.name, "")?;
@@ -45,6 +50,7 @@ impl Recipe<'_> {
 struct Versions<'a> {
     old: &'a Module,
     recipe: &'a Recipe<'a>,
+    of_linears: &'a BTreeSet<String>,
     /// Each function that was made keeps its old name here, beside its new one.
     made: Vec<(String, Function)>,
 }
@@ -57,6 +63,7 @@ impl Versions<'_> {
             old,
             prefix,
             recipe: self.recipe,
+            of_linears: self.of_linears,
             new: Function::new(name),
             copies: HashMap::new(),
             rounded: HashMap::new(),
@@ -78,6 +85,8 @@ struct Pass<'a> {
     old: &'a Function,
     prefix: &'a str,
     recipe: &'a Recipe<'a>,
+    /// An embedding is tied if its table is among these weights.
+    of_linears: &'a BTreeSet<String>,
     new: Function,
     copies: HashMap<Value, Value>,
     /// Readers of one value share its rounding where their scales agree, which lets them be merged.
@@ -138,7 +147,11 @@ impl Pass<'_> {
             node.inputs.get(1).and_then(|&weight| self.old.weight_name(weight)).unwrap_or_default();
         let name = format!("{}{own_name}", self.prefix);
         match (&node.op, inputs) {
-            (op, [_, table, ..]) if op.reads_a_table() => self.store_as(*table, self.recipe.embedding(&name)),
+            (op, [_, table, ..]) if op.reads_a_table() => {
+                let is_tied = self.of_linears.contains(&name);
+                let format = self.recipe.embedding(&name, self.old.ty(node.inputs[1]), is_tied)?;
+                self.store_as(*table, format);
+            }
             (Op::Linear | Op::ExpertLinear, [x, weight, ..]) => {
                 let formats = self.recipe.formats(self.old, node, &name)?;
                 *x = self.round(

@@ -1,11 +1,12 @@
 //! Which formats each linear gets.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use eitri_ir::number::BLOCK;
 use eitri_ir::tensor::{WeightError, Weights};
-use eitri_ir::{Format, Function, Module, Node, Op, STEP, Type, Value, experts};
+use eitri_ir::{ENCODE, Format, Function, Module, Node, Op, STEP, Type, Value, experts};
+use indexmap::IndexMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Precision {
@@ -31,8 +32,8 @@ pub struct Recipe<'a> {
     pub router: Format,
     /// Whether the target multiplies experts with narrow floats. Elsewhere those would only cost precision.
     pub experts_take_narrow_floats: bool,
-    /// This names the LM head's weight, if that has a format of its own.
-    pub head: Option<(String, Format)>,
+    /// These weights have formats of their own, unless they are quantized already.
+    pub own_formats: HashMap<String, Format>,
     pub weights: Option<&'a dyn Weights>,
 }
 
@@ -42,6 +43,13 @@ pub struct Formats {
     pub input_scale: Option<f32>,
 }
 
+/// A weight whose format can be chosen: an embedding, or that of a linear or a stack of experts.
+pub struct Matrix {
+    pub name: String,
+    pub format: Format,
+    pub is_published: bool,
+}
+
 impl Recipe<'_> {
     pub fn uniform(precision: Precision) -> Self {
         Self {
@@ -49,7 +57,7 @@ impl Recipe<'_> {
             sixteen: precision.activations,
             router: Format::F32,
             experts_take_narrow_floats: false,
-            head: None,
+            own_formats: HashMap::new(),
             weights: None,
         }
     }
@@ -68,9 +76,39 @@ impl Recipe<'_> {
         }
     }
 
-    /// An embedding that is tied to an int8 LM head shares its table, since int8 is exact enough.
-    pub fn embedding(&self, name: &str) -> Format {
-        if self.head == Some((name.into(), Format::Int8)) { Format::Int8 } else { Format::Bf16 }
+    /// An embedding that `is_tied` to a linear has its format, so that the weight is stored once.
+    pub fn embedding(&self, name: &str, ty: &Type, is_tied: bool) -> Result<Format, WeightError> {
+        if !is_tied {
+            return Ok(self.own_formats.get(name).copied().unwrap_or(Format::Bf16));
+        }
+        Ok(match self.linear(name, ty)?.weight {
+            format @ (Format::Nvfp4 | Format::Int8 | Format::Fp8) => format,
+            _ => Format::Bf16,
+        })
+    }
+
+    /// Lists them in the order of their first use. Routers and a vision tower have none.
+    pub fn matrices(&self, module: &Module) -> Result<Vec<Matrix>, WeightError> {
+        let tied = weights_of_linears(module);
+        let mut matrices = IndexMap::new();
+        for function in
+            module.entries().filter(|entry| entry.name != ENCODE).map(|entry| module.inline(entry))
+        {
+            for node in &function.nodes {
+                let Some(&weight) = node.inputs.get(1) else { continue };
+                let Some(name) = function.weight_name(weight) else { continue };
+                let ty = function.ty(weight);
+                let format = match node.op {
+                    Op::Embed | Op::EmbedOrInput => self.embedding(name, ty, tied.contains(name))?,
+                    Op::Linear if weighs_experts(&function, node.results[0]) => continue,
+                    Op::Linear | Op::ExpertLinear => self.formats(&function, node, name)?.weight,
+                    _ => continue,
+                };
+                let is_published = self.published_in_all(name, ty)?.is_some();
+                matrices.insert(name.to_string(), Matrix { name: name.into(), format, is_published });
+            }
+        }
+        Ok(matrices.into_values().collect())
     }
 
     /// The formats of a `linear` or an `expert-linear`, whose weight has the full name `name`.
@@ -86,6 +124,10 @@ impl Recipe<'_> {
         }
     }
 
+    fn unpublished(&self, name: &str) -> Format {
+        self.own_formats.get(name).copied().unwrap_or(self.precision.weights)
+    }
+
     fn published(&self, name: &str, ty: &Type) -> Result<Option<Format>, WeightError> {
         match self.weights {
             Some(weights) if ty.width().is_multiple_of(BLOCK) => Ok(weights.find(name, ty)?.format()),
@@ -93,8 +135,8 @@ impl Recipe<'_> {
         }
     }
 
-    /// A row is rounded once for all of its experts, so they share one input scale.
-    fn experts(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
+    /// The same for a weight that may be a stack.
+    fn published_in_all(&self, name: &str, ty: &Type) -> Result<Option<Format>, WeightError> {
         let mut published = BTreeSet::new();
         for (member, ty) in experts::members(&Op::Weight { name: name.into() }, ty) {
             if let Op::Weight { name } = member {
@@ -105,13 +147,18 @@ impl Recipe<'_> {
             let problem = "has experts in different formats; use a checkpoint with one for all of a layer's";
             return Err(WeightError { name: name.into(), problem: problem.into() });
         }
-        let published = published.pop_first().flatten();
-        let weight = published.unwrap_or(self.precision.weights);
+        Ok(published.pop_first().flatten())
+    }
+
+    /// A row is rounded once for all of its experts, so they share one input scale.
+    fn experts(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
+        let published = self.published_in_all(name, ty)?;
+        let weight = published.unwrap_or(self.unpublished(name));
         if self.experts_take_narrow_floats {
             return self.with_activations(weight, published.is_some(), name, ty);
         }
         let activations = match (weight, self.precision.activations) {
-            (Format::Nvfp4, Format::Int8) => Format::Int8,
+            (Format::Nvfp4 | Format::Int8, Format::Int8) => Format::Int8,
             _ => self.sixteen,
         };
         Ok(Formats { weight, activations, input_scale: None })
@@ -120,13 +167,7 @@ impl Recipe<'_> {
     /// A published format is kept.
     fn linear(&self, name: &str, ty: &Type) -> Result<Formats, WeightError> {
         let published = self.published(name, ty)?;
-        let head = self.head.as_ref().filter(|(head, _)| head == name).map(|&(_, format)| format);
-        self.with_activations(
-            published.or(head).unwrap_or(self.precision.weights),
-            published.is_some(),
-            name,
-            ty,
-        )
+        self.with_activations(published.unwrap_or(self.unpublished(name)), published.is_some(), name, ty)
     }
 
     /// Published weights without an input scale take no 4- or 8-bit floats.
@@ -167,6 +208,17 @@ fn weighs_experts(function: &Function, value: Value) -> bool {
         Op::Sigmoid => weighs_experts(function, reader.results[0]),
         _ => false,
     })
+}
+
+/// The full names of the weights that a module's linears multiply by.
+pub fn weights_of_linears(module: &Module) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for function in module.entries().map(|entry| module.inline(entry)) {
+        for node in function.nodes.iter().filter(|node| node.op == Op::Linear) {
+            names.extend(function.weight_name(node.inputs[1]).map(String::from));
+        }
+    }
+    names
 }
 
 /// The name of another tensor of a weight's module.
