@@ -8,7 +8,8 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::number::{
-    BLOCK, Fp8, Granularity, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, max_magnitude, round,
+    BLOCK, Fp8, Granularity, INT8_FLOOR, INT8_MAX, Nvfp4, TensorScale, e4m3, finite_max_magnitude,
+    max_magnitude, round,
 };
 use crate::{Format, Op, Type};
 
@@ -21,6 +22,14 @@ const CHUNK: usize = 1 << 16;
 pub struct WeightError {
     pub name: String,
     pub problem: String,
+}
+
+impl WeightError {
+    fn damaged(name: &str) -> Self {
+        let problem =
+            "holds NaN, infinity or a negative scale; the checkpoint is damaged, so get a fresh copy";
+        Self { name: name.into(), problem: problem.into() }
+    }
 }
 
 /// Where `weight` ops find their numbers.
@@ -121,6 +130,18 @@ impl SourceTensor<'_> {
         }
     }
 
+    /// The largest magnitude among the first `len` numbers, which must all be finite.
+    pub fn checked_max(&self, name: &str, len: usize) -> Result<f32, WeightError> {
+        self.finite_max(len).ok_or_else(|| WeightError::damaged(name))
+    }
+
+    fn finite_max(&self, len: usize) -> Option<f32> {
+        if let Self::Random { bound, .. } = self {
+            return Some(*bound);
+        }
+        self.chunks(len).map(|chunk| finite_max_magnitude(&chunk)).try_reduce(|| 0.0, |a, b| Some(a.max(b)))
+    }
+
     fn chunks(&self, len: usize) -> impl IndexedParallelIterator<Item = Vec<f32>> {
         (0..len).into_par_iter().step_by(CHUNK).map(move |start| self.values(start..len.min(start + CHUNK)))
     }
@@ -150,15 +171,12 @@ impl<'a> Tensor<'a> {
             Op::Constant { value } => (value.to_string(), SourceTensor::from_f32(&vec![value.0 as f32; len])),
             other => panic!("`{}` is not a leaf", other.name()),
         };
-        let problem =
-            "holds NaN, infinity or a negative scale; the checkpoint is damaged, so get a fresh copy";
-        Self::of_given(given, ty).ok_or_else(|| WeightError { name, problem: problem.into() })
+        Self::of_given(given, ty).ok_or_else(|| WeightError::damaged(&name))
     }
 
     fn of_given(given: SourceTensor<'a>, ty: &Type) -> Option<Self> {
         let len = ty.shape().iter().product();
         let format = ty.format();
-        let finite_max = |chunk: Vec<f32>| chunk.iter().all(|x| x.is_finite()).then(|| max_magnitude(&chunk));
         let max = match given {
             SourceTensor::Fp8(quantized) if format == quantized.format() => {
                 return quantized.is_sound().then_some(Self::Fp8(quantized));
@@ -167,8 +185,7 @@ impl<'a> Tensor<'a> {
                 let top = e4m3::decode(quantized.block_scales.iter().copied().fold(0, u8::max));
                 return (top.is_finite() && top.is_sign_positive()).then_some(Self::Nvfp4(quantized));
             }
-            SourceTensor::Random { bound, .. } => bound,
-            _ => given.chunks(len).map(finite_max).try_reduce(|| 0.0, |a, b| Some(a.max(b)))?,
+            _ => given.finite_max(len)?,
         };
         Some(match format {
             Format::Fp8 => {

@@ -13,6 +13,8 @@ use crate::Format;
 
 /// In the formats that have blocks, this many consecutive elements of a row share a scale.
 pub const BLOCK: usize = 16;
+/// The same for `int8x64`.
+pub const GROUP: usize = 4 * BLOCK;
 /// The largest magnitude of an int8 element.
 pub const INT8_MAX: f32 = 127.0;
 /// The least block magnitude that int8 scales for, which keeps the scale's inverse finite.
@@ -20,6 +22,12 @@ pub const INT8_FLOOR: f32 = 1e-30;
 
 pub fn max_magnitude(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |max, value| max.max(value.abs()))
+}
+
+/// The same, unless a value is NaN or infinite. Magnitudes are in the order of their bits, which compare faster.
+pub fn finite_max_magnitude(values: &[f32]) -> Option<f32> {
+    let max = f32::from_bits(values.iter().fold(0, |max, value| value.abs().to_bits().max(max)));
+    max.is_finite().then_some(max)
 }
 
 /// The nearest numbers that `format` can hold. Only NVFP4 and FP8 read `tensor_scale`.
@@ -34,7 +42,7 @@ pub fn round(values: &[f32], format: Format, tensor_scale: f32) -> Vec<f32> {
             values.iter().map(|x| e4m3::decode(e4m3::encode(x / tensor_scale)) * tensor_scale).collect()
         }
         Format::BlockFp8 => unreachable!("only whole matrices are rounded in square blocks"),
-        Format::Int8 => values.chunks(BLOCK).flat_map(round_int8).collect(),
+        Format::Int8 | Format::Int8x64 => values.chunks(format.scaled_run()).flat_map(round_int8).collect(),
         Format::Nvfp4 => Nvfp4::encode(values, TensorScale::Multiplier(tensor_scale)).decode(0..values.len()),
     }
 }

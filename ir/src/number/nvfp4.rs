@@ -9,7 +9,7 @@ use super::{BLOCK, e2m1, e4m3, max_magnitude};
 pub const RANGE: f32 = e2m1::MAX * e4m3::MAX;
 /// The search tries this many scale codes below and above the one that fits a block's largest magnitude.
 /// Larger scales put that magnitude near 4, where E2M1's values lie closer together.
-const SEARCHED: [u8; 2] = [2, 6];
+const SEARCHED: [usize; 2] = [2, 6];
 
 /// A tensor scale as its checkpoint dialect stores it. The two round differently in the last bit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,26 +38,30 @@ impl TensorScale {
         }
     }
 
-    /// The scale that gives a block the least squared error, weighed by `importance`.
-    pub fn best_block_scale(self, block: &[f32; BLOCK], importance: &[f32; BLOCK]) -> u8 {
-        let fitting = self.block_scale(max_magnitude(block));
+    /// The scales that are worth trying for a block of largest magnitude `max`.
+    #[inline]
+    pub fn searched_scales(self, max: f32) -> [u8; SEARCHED[0] + 1 + SEARCHED[1]] {
+        let fitting = usize::from(self.block_scale(max));
+        let largest = usize::from(e4m3::NAN) - 1;
+        std::array::from_fn(|index| (fitting + index).saturating_sub(SEARCHED[0]).clamp(1, largest) as u8)
+    }
+
+    /// The scale that gives a block the least squared error.
+    fn best_block_scale(self, block: &[f32; BLOCK]) -> u8 {
         let magnitudes = block.map(f32::abs);
         let error = |code: u8| {
             let step = self.step(e4m3::decode(code));
             let mut sums = [0.0; 4];
-            for (run, importance) in magnitudes.as_chunks::<4>().0.iter().zip(importance.as_chunks::<4>().0) {
+            for run in magnitudes.as_chunks::<4>().0 {
                 for lane in 0..sums.len() {
                     let miss = e2m1::round_magnitude(run[lane] * step.recip()) * step - run[lane];
-                    sums[lane] += importance[lane] * miss * miss;
+                    sums[lane] += miss * miss;
                 }
             }
             sums.iter().sum::<f32>()
         };
-        let codes = fitting.saturating_sub(SEARCHED[0]).max(1)..e4m3::NAN.min(fitting + SEARCHED[1] + 1);
-        codes
-            .map(|code| (code, error(code)))
-            .min_by(|a, b| a.1.total_cmp(&b.1))
-            .map_or(fitting, |(code, _)| code)
+        let tried = self.searched_scales(max_magnitude(block)).map(|code| (code, error(code)));
+        tried.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).expect("some scales were tried").0
     }
 
     fn block_scale(self, max: f32) -> u8 {
@@ -89,7 +93,7 @@ impl Nvfp4<'_> {
 
     /// Searches for each block's best scale. That is slow, so it is only for weights.
     pub fn search(values: &[f32], tensor_scale: TensorScale) -> Self {
-        Self::with_scales(values, tensor_scale, |block| tensor_scale.best_block_scale(block, &[1.0; BLOCK]))
+        Self::with_scales(values, tensor_scale, |block| tensor_scale.best_block_scale(block))
     }
 
     pub fn with_scales(
