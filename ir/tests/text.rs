@@ -98,7 +98,7 @@ fn text_keeps_its_names_and_ignores_comments_and_spacing() {
 #[test]
 fn syntax_errors_name_the_line() {
     for (from, to, expected) in [
-        ("eitri-ir 1", "eitri-ir 4", "line 1: this is version 4"),
+        ("eitri-ir 1", "eitri-ir 5", "line 1: this is version 5"),
         ("linear(%x, %w)", "linear(%x, %v)", "line 5: %v is not defined"),
         ("= linear", "= lineal", "line 5: in `lineal`"),
         ("linear(%x, %w)", "linear(%x, %w) {bias=1}", "line 5: `linear` has no attribute `bias`"),

@@ -7,8 +7,8 @@ use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_tests::fixtures;
 
-fn texts() -> [String; 3] {
-    [1, 2, 3].map(|version| {
+fn texts() -> [String; 4] {
+    [1, 2, 3, 4].map(|version| {
         std::fs::read_to_string(fixtures::path(&format!("formats/v{version}-ops.ir"))).unwrap()
     })
 }
@@ -41,7 +41,7 @@ fn the_text_of_every_op_parses_and_prints_unchanged() {
 /// A runner takes an artifact's format version from its kernels' texts, each of which has one op.
 #[test]
 fn each_op_prints_with_the_lowest_version_that_has_it() {
-    for (text, header) in texts().iter().zip(["eitri-ir 1", "eitri-ir 2", "eitri-ir 3"]) {
+    for (text, header) in texts().iter().zip(["eitri-ir 1", "eitri-ir 2", "eitri-ir 3", "eitri-ir 4"]) {
         for function in &text.parse::<Module>().unwrap().functions {
             for node in function.nodes.iter().filter(|node| !node.op.is_leaf()) {
                 let printed = Signature::of(function, node).module().to_string();
@@ -69,6 +69,8 @@ fn every_target_lowers_each_op_or_calls_it_not_lowerable() {
             let lowering = target.lower(&signature, target.buckets()[0]);
             if signature.op.is_leaf() || matches!(signature.op, Op::Call { .. }) {
                 assert!(lowering.err().unwrap().to_string().contains("not lowerable"), "{signature}");
+            } else if matches!(target, Target::Gpu(_)) && signature.module().to_string().contains("int8x64") {
+                assert!(lowering.err().unwrap().to_string().contains("for the CPU"), "{signature}");
             } else {
                 for stage in lowering.unwrap().stages {
                     assert!(!(stage.generate)().unwrap().bytes.is_empty(), "{signature}");

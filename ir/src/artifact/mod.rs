@@ -23,7 +23,7 @@ pub use read::{Artifact, ArtifactError, GGUF_ADVICE, map_file};
 pub use write::ArtifactWriter;
 
 /// The newest format version that this Eitri reads. It reads every earlier one too.
-pub const FORMAT_VERSION: u32 = 5;
+pub const FORMAT_VERSION: u32 = 6;
 /// The alignment of every blob and buffer: a cache line, and the widest vector.
 pub const ALIGNMENT: usize = 64;
 const MAGIC: [u8; 8] = *b"EITRI\r\n\x1a";

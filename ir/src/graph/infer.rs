@@ -4,7 +4,6 @@ use super::verify::MAX_DIMENSION;
 use super::{Extent, Format, Op, Type};
 use crate::experts::MAX_EXPERTS;
 use crate::image::GROUP_PATCHES;
-use crate::number::BLOCK;
 
 macro_rules! require {
     ($condition:expr, $($message:tt)*) => {
@@ -84,7 +83,7 @@ impl Op {
                     "nvfp4 and fp8 take a tensor scale, and other formats take none"
                 );
                 require!(scale.iter().all(|scale| weight(scale) == Ok([1])), "a tensor scale is one number");
-                in_runs_of(x, if to.has_blocks() { BLOCK } else { 1 })?.with_format(*to)
+                in_runs_of(x, to.scaled_run())?.with_format(*to)
             }
             (Op::Widen, [x @ Type::Rows { .. }]) => x.with_format(Format::F32),
             (Op::KvAppend, [cache @ Type::Kv { format, heads, dim }, k, v]) => {

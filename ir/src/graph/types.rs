@@ -7,7 +7,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::image::GROUP_PATCHES;
-use crate::number::BLOCK;
+use crate::number::{BLOCK, GROUP};
 use crate::step::MAX_PICKED;
 
 /// The set of numbers that a value may hold. How they lie in memory is up to the target.
@@ -25,6 +25,8 @@ pub enum Format {
     BlockFp8,
     /// Integers within ±127, with an f32 scale for each block of activations, or row of a weight.
     Int8,
+    /// Activations like `Int8`, with one scale for each group of four blocks.
+    Int8x64,
     /// E2M1 elements, an E4M3 scale for each block and an f32 scale for the tensor.
     Nvfp4,
 }
@@ -34,7 +36,7 @@ impl Format {
         match self {
             Self::F32 => 32,
             Self::Bf16 | Self::F16 => 16,
-            Self::E4m3 | Self::Fp8 | Self::BlockFp8 | Self::Int8 => 8,
+            Self::E4m3 | Self::Fp8 | Self::BlockFp8 | Self::Int8 | Self::Int8x64 => 8,
             Self::Nvfp4 => 4,
         }
     }
@@ -47,15 +49,24 @@ impl Format {
     /// Bits per element, block scales included.
     pub fn bits(self) -> f64 {
         let scale_bits = match self {
-            Self::Int8 => 32.0,
+            Self::Int8 | Self::Int8x64 => 32.0,
             Self::Nvfp4 => 8.0,
             _ => 0.0,
         };
-        self.element_bits() as f64 + scale_bits / BLOCK as f64
+        self.element_bits() as f64 + scale_bits / self.scaled_run() as f64
     }
 
     pub fn has_blocks(self) -> bool {
-        matches!(self, Self::Int8 | Self::Nvfp4)
+        self.scaled_run() > 1
+    }
+
+    /// So many consecutive activations share a scale.
+    pub fn scaled_run(self) -> usize {
+        match self {
+            Self::Int8 | Self::Nvfp4 => BLOCK,
+            Self::Int8x64 => GROUP,
+            _ => 1,
+        }
     }
 
     /// Whether an op that rounds to this format takes a tensor scale as its last input.

@@ -12,7 +12,6 @@ use std::collections::HashSet;
 use super::{Format, Function, Module, Node, Op, Type, Value};
 use crate::experts::EACH;
 use crate::list;
-use crate::number::BLOCK;
 
 pub(super) const MAX_DIMENSION: usize = 1 << 24;
 
@@ -96,8 +95,12 @@ impl Type {
         if self.format() == Format::BlockFp8 && !is_matrix {
             return Err(format!("{self} is no matrix of weights, so it cannot have that format"));
         }
-        if self.format().has_blocks() && !self.width().is_multiple_of(BLOCK) {
-            return Err(format!("the last dimension of {self} must be a multiple of {BLOCK}"));
+        if self.format() == Format::Int8x64 && !matches!(self, Type::Rows { .. }) {
+            return Err(format!("{self} is not made of activations, so it cannot have that format"));
+        }
+        let run = self.format().scaled_run();
+        if !self.width().is_multiple_of(run) {
+            return Err(format!("the last dimension of {self} must be a multiple of {run}"));
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ pub(crate) use version::version_of;
 const HEADER: &str = "eitri-ir";
 /// The parser takes this version and every earlier one, so a later version may add syntax and ops, but must keep
 /// the meaning of what `tests/fixtures/formats` holds.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 /// The error says what is wrong where the parser stands.
 type Parsed<T> = Result<T, String>;

@@ -27,7 +27,9 @@ fn lowest_for(function: &Function) -> u32 {
     let types: Vec<&Type> = function.params.iter().chain(results).map(|&value| function.ty(value)).collect();
     let has_type = |is_wanted: fn(&Type) -> bool| types.iter().any(|ty| is_wanted(ty));
     let has_op = |is_wanted: fn(&Op) -> bool| function.nodes.iter().any(|node| is_wanted(&node.op));
-    if has_op(is_of_version_3) || has_type(|ty| ty.extent() == Extent::Groups) {
+    if has_type(|ty| ty.format() == Format::Int8x64) {
+        4
+    } else if has_op(is_of_version_3) || has_type(|ty| ty.extent() == Extent::Groups) {
         3
     } else if has_op(is_of_version_2)
         || has_type(|ty| matches!(ty, Type::Routes { .. }) || ty.format() == Format::BlockFp8)

@@ -36,7 +36,9 @@ pub fn check(ty: &Type, max_rows: usize) -> Checked<()> {
     // Only bf16 is padded.
     let step = if ty.format() == Format::Bf16 { BLOCK } else { DEPTH };
     match ty {
-        Type::Rows { format: Format::Int8, .. } => Err("int8 activations are for the CPU".into()),
+        Type::Rows { format: Format::Int8 | Format::Int8x64, .. } => {
+            Err("int8 activations are for the CPU".into())
+        }
         Type::Rows { width, .. } if lies_in_slabs(ty) && !width.is_multiple_of(step) => {
             Err(format!("the inputs of a linear must come in multiples of {step}, and there are {width}"))
         }

@@ -9,6 +9,7 @@
 //! Version 4 may have IR text of version 2, and so stacks of experts and the format `block_fp8`.
 //! Version 5 may have IR text of version 3, and so a vision tower, with its `vision` and the extent `groups`.
 //! A GPU's matrices may be padded.
+//! Version 6 may have IR text of version 4, and so the format `int8x64`.
 
 mod convert;
 mod v1;
@@ -55,7 +56,9 @@ fn lowest_version(manifest: &Manifest) -> u32 {
         !entry.deferred_commit.is_empty() || entry.launches().any(|launch| launch.prefetch.is_some())
     };
     let text_version = manifest.kernels.iter().filter_map(|kernel| version_of(&kernel.ir)).max();
-    if text_version >= Some(3) || has_padded_weights(manifest) {
+    if text_version >= Some(4) {
+        6
+    } else if text_version == Some(3) || has_padded_weights(manifest) {
         5
     } else if text_version == Some(2) {
         4
@@ -81,7 +84,7 @@ pub(super) fn decode(version: u32, json: &[u8]) -> Result<Manifest, Undecodable>
         return Err(Undecodable::Unknown { compiler, what: format!("the feature `{feature}`") });
     }
     let decoded = match version {
-        1..=5 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
+        1..=6 => serde_json::from_slice(json).map(v1::Manifest::upgrade),
         _ => return Err(Undecodable::Unknown { compiler, what: format!("format version {version}") }),
     };
     decoded.map_err(|error| match error.classify() {

@@ -250,6 +250,7 @@ frozen! {
         Fp8,
         BlockFp8,
         Int8,
+        Int8x64,
         Nvfp4,
     }
 }
@@ -356,6 +357,7 @@ twins!(
         Fp8,
         BlockFp8,
         Int8,
+        Int8x64,
         Nvfp4,
     }
 );

@@ -80,7 +80,8 @@ impl Tally {
     fn add(&mut self, actual: &[f32], expected: &[f32], format: Format, tolerance: f32) -> f32 {
         let squares: f64 = expected.iter().map(|&x| f64::from(x).powi(2)).sum();
         let limit = tolerance * (squares / expected.len() as f64).sqrt() as f32;
-        for (actual, expected) in actual.chunks(BLOCK).zip(expected.chunks(BLOCK)) {
+        let run = format.scaled_run().max(BLOCK);
+        for (actual, expected) in actual.chunks(run).zip(expected.chunks(run)) {
             let greatest = expected.iter().fold(0.0, |max, x| x.abs().max(max));
             for (actual, expected) in actual.iter().zip(expected) {
                 let error = (actual - expected).abs();
@@ -103,7 +104,7 @@ fn widest_step(format: Format, magnitude: f32, greatest: f32) -> f32 {
         Format::F16 => magnitude / 1024.0,
         Format::Bf16 => magnitude / 128.0,
         Format::E4m3 | Format::Fp8 | Format::BlockFp8 => magnitude / 8.0,
-        Format::Int8 => greatest / 127.0,
+        Format::Int8 | Format::Int8x64 => greatest / 127.0,
         Format::Nvfp4 => greatest * 0.4,
     }
 }
