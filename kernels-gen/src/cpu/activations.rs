@@ -2,12 +2,15 @@
 //!
 //! Rows are padded to whole strips, so that a kernel may touch whole blocks of any width. Float
 //! formats are held as rounded f32. int8 and NVFP4 share [`IntBlock`], so one matmul reads both.
+//! `int8x64` lies in [`IntGroup`]s.
 
 use eitri_ir::artifact::ALIGNMENT;
 use eitri_ir::layout::STRIP;
-use eitri_ir::number::BLOCK;
+use eitri_ir::number::{BLOCK, GROUP};
 use eitri_ir::{Format, Type};
 
+use super::Isa;
+use super::int_group::IntGroup;
 use crate::emit::{Emitter, Float, Int, Integer, Operand, Ptr};
 use crate::rounding::{round_bf16, round_e2m1, round_e4m3, round_f16, scale_int8, scale_nvfp4};
 
@@ -29,7 +32,11 @@ pub fn row_bytes(ty: &Type) -> usize {
 }
 
 fn block_bytes(format: Format) -> usize {
-    if format.has_blocks() { IntBlock::BYTES } else { BLOCK * size_of::<f32>() }
+    match format {
+        Format::Int8x64 => IntGroup::BYTES / (GROUP / BLOCK),
+        Format::Int8 | Format::Nvfp4 => IntBlock::BYTES,
+        _ => BLOCK * size_of::<f32>(),
+    }
 }
 
 pub fn each_block<'k>(k: Emitter<'k>, width: usize, body: impl FnOnce(Int<'k>)) {
@@ -42,11 +49,26 @@ pub struct Rows<'k> {
     pub stride: usize,
     format: Format,
     tensor_scale: Option<Float<'k>>,
+    grouping: Option<Grouping<'k>>,
 }
+
+/// What rows of `int8x64` need.
+#[derive(Clone, Copy)]
+pub struct Grouping<'k> {
+    pub isa: Isa,
+    /// A group's blocks wait here as f32 until its last is stored.
+    pub stash: Ptr<'k>,
+}
+
+pub const STASH_BYTES: usize = GROUP * size_of::<f32>();
 
 impl<'k> Rows<'k> {
     pub fn new(base: Ptr<'k>, ty: &Type, tensor_scale: Option<Float<'k>>) -> Self {
-        Self { base, stride: row_bytes(ty), format: ty.format(), tensor_scale }
+        Self { base, stride: row_bytes(ty), format: ty.format(), tensor_scale, grouping: None }
+    }
+
+    pub fn with_grouping(self, grouping: Grouping<'k>) -> Self {
+        Self { grouping: Some(grouping), ..self }
     }
 
     /// Unrounded rows in a kernel's own memory.
@@ -68,7 +90,7 @@ impl<'k> Rows<'k> {
         Self { base: self.at(self.base.k.index(0), column), ..self }
     }
 
-    /// In a format with blocks, `column` must start one.
+    /// In a format with blocks, `column` must start one, and in `int8x64` a group.
     pub fn at(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Ptr<'k> {
         let column = column.like(row);
         let bytes = block_bytes(self.format);
@@ -77,12 +99,21 @@ impl<'k> Rows<'k> {
     }
 
     pub fn load(self, row: Int<'k>, column: impl Operand<'k, Integer>) -> Float<'k> {
+        let column = column.like(row);
         let place = self.at(row, column);
-        if self.format.has_blocks() {
+        if self.format == Format::Int8x64 {
+            self.group(row, column).0.block(column % GROUP / BLOCK)
+        } else if self.format.has_blocks() {
             place.ints(8, BLOCK).to_float() * IntBlock(place).unit()
         } else {
             place.floats(BLOCK)
         }
+    }
+
+    /// The group that a column lies in, and the stash.
+    fn group(self, row: Int<'k>, column: Int<'k>) -> (IntGroup<'k>, Ptr<'k>) {
+        let Grouping { isa, stash } = self.grouping.expect("an op's rows of this format have a grouping");
+        (IntGroup { isa, start: self.at(row, column / GROUP * GROUP) }, stash)
     }
 
     /// Prefetches a block some rows further on. The hardware's prefetcher does not cross from page to page.
@@ -91,7 +122,7 @@ impl<'k> Rows<'k> {
         self.at(row + ROWS_AHEAD, column).prefetch(block_bytes(self.format));
     }
 
-    /// Rounds a block to the rows' format and stores it.
+    /// Rounds a block to the rows' format and stores it. The blocks of a group must come in order.
     pub fn store(self, row: Int<'k>, column: impl Operand<'k, Integer>, block: Float<'k>) {
         let place = self.at(row, column);
         let tensor_scale = || self.tensor_scale.expect("an op that rounds to this format has a tensor scale");
@@ -105,6 +136,12 @@ impl<'k> Rows<'k> {
             Format::Int8 => {
                 let (integers, unit) = scale_int8(block);
                 IntBlock(place).store(integers, unit);
+            }
+            Format::Int8x64 => {
+                let column = column.like(row);
+                let (group, stash) = self.group(row, column);
+                stash.words(column % GROUP).store(block);
+                row.k.when((column % GROUP).eq(GROUP - BLOCK), || group.store(stash.floats(GROUP)));
             }
             Format::Nvfp4 => {
                 let (scaled, block_scale) = scale_nvfp4(block, tensor_scale());

@@ -17,7 +17,7 @@ use half::f16;
 use super::activations::each_block;
 use super::frame::Frame;
 use super::kv::{Cache, HeadPage, Pages};
-use super::{Checked, Stage, even_part};
+use super::{Checked, Stage, even_part, whole_groups};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{exp, sigmoid, soft_cap};
@@ -44,6 +44,7 @@ struct Attention {
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
     let pages = Pages::of(&signature.inputs[CACHE])?;
+    whole_groups(signature, pages.dim)?;
     let gate = shapes::attention_gate(signature)?;
     let group = signature.inputs[QUERIES].width() / (pages.heads * pages.dim);
     let scores = signature.op.scores().unwrap_or_default();

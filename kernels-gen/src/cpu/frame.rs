@@ -9,7 +9,7 @@ use inkwell::AddressSpace;
 use inkwell::context::Context;
 use inkwell::types::FunctionType;
 
-use super::activations::Rows;
+use super::activations::{Grouping, Rows, STASH_BYTES};
 use super::{Isa, MAX_ROWS};
 use crate::emit::{Emitter, Int, Ptr};
 use crate::step::{SegmentView, StepView};
@@ -33,6 +33,7 @@ pub struct Frame<'k> {
     pub rows: Range<Int<'k>>,
     /// Which of the tile's tasks this is.
     pub part: Int<'k>,
+    grouping: Grouping<'k>,
     args: Ptr<'k>,
     signature: Signature,
 }
@@ -49,7 +50,9 @@ impl<'k> Frame<'k> {
         let first = task / grid.tasks_per_tile * grid.tile_rows;
         let rows = first..(first + grid.tile_rows).min(step.count(grid.extent));
         let part = task % grid.tasks_per_tile;
-        Self { k, isa, step, scratch: k.param(2), rows, part, args: k.param(0), signature: signature.clone() }
+        let grouping = Grouping { isa, stash: k.param(2) };
+        let scratch = grouping.stash + STASH_BYTES;
+        Self { k, isa, step, scratch, rows, part, grouping, args: k.param(0), signature: signature.clone() }
     }
 
     pub fn each_row(&self, body: impl FnOnce(Int<'k>)) {
@@ -76,7 +79,7 @@ impl<'k> Frame<'k> {
     }
 
     pub fn input(&self, index: usize) -> Rows<'k> {
-        Rows::new(self.pointer(index), &self.signature.inputs[index], None)
+        Rows::new(self.pointer(index), &self.signature.inputs[index], None).with_grouping(self.grouping)
     }
 
     /// Activations among the results come before states, so `index` counts both alike.
@@ -84,7 +87,7 @@ impl<'k> Frame<'k> {
         let ty = &self.signature.outputs[index];
         let inputs = self.signature.inputs.len();
         let tensor_scale = ty.format().has_tensor_scale().then(|| self.pointer(inputs - 1).floats(1));
-        Rows::new(self.pointer(inputs + index), ty, tensor_scale)
+        Rows::new(self.pointer(inputs + index), ty, tensor_scale).with_grouping(self.grouping)
     }
 
     pub fn temporary(&self) -> Ptr<'k> {

@@ -9,6 +9,7 @@ mod conv;
 mod delta;
 mod elementwise;
 mod frame;
+mod int_group;
 mod isa;
 mod kv;
 mod link;
@@ -22,8 +23,9 @@ mod top_k;
 pub(crate) use activations::row_bytes;
 use eitri_ir::artifact::{Grid, Schedule, StateLayout};
 use eitri_ir::layout::WeightLayout;
+use eitri_ir::number::GROUP;
 use eitri_ir::operands::{self, commit, kv_append};
-use eitri_ir::{Op, Signature, Type};
+use eitri_ir::{Format, Op, Signature, Type};
 use frame::Frame;
 pub use isa::Isa;
 
@@ -113,6 +115,15 @@ fn stages(
     Ok((vec![stage?], 0))
 }
 
+/// A task that makes runs of `len` columns must have whole groups to round, if its result has any.
+fn whole_groups(signature: &Signature, len: usize) -> Checked<()> {
+    let has_groups = signature.outputs.iter().any(|result| result.format() == Format::Int8x64);
+    if has_groups && !len.is_multiple_of(GROUP) {
+        return Err(format!("it makes runs of {len} columns, and int8x64 needs multiples of {GROUP}"));
+    }
+    Ok(())
+}
+
 pub(crate) fn state_layout(state: &Type) -> Checked<StateLayout> {
     match state {
         Type::Kv { .. } => kv::Pages::of(state).map(kv::Pages::layout),
@@ -141,7 +152,7 @@ impl Stage {
             let body = |k: Emitter| body(&Frame::enter(k, isa, &signature, grid));
             link::flatten(&isa.machine().compile("kernel", Frame::function_type, body)?)
         };
-        let schedule = Schedule::Cpu { grid, scratch_bytes };
+        let schedule = Schedule::Cpu { grid, scratch_bytes: activations::STASH_BYTES + scratch_bytes };
         crate::Stage { name, schedule, prefetch: None, generate: Box::new(generate) }
     }
 }

@@ -6,7 +6,7 @@ use eitri_ir::{L2Norm, RmsNorm};
 
 use super::activations::each_block;
 use super::frame::{Frame, by_rows};
-use super::{Checked, Stage, whole_blocks};
+use super::{Checked, Stage, whole_blocks, whole_groups};
 use crate::emit::{Float, Int, Ptr};
 use crate::norm::Norm;
 
@@ -15,6 +15,7 @@ pub fn stage(signature: &Signature) -> Checked<Stage> {
     let norm = Norm::of(&signature.op)?;
     let run = norm.run_len(signature);
     whole_blocks("the length that is normalised", &[run])?;
+    whole_groups(signature, run)?;
     let width = x.width();
     let stage = Stage::new(by_rows(x.extent()), move |f| {
         f.each_row(|row| f.k.each_by(0..width, run, |start| normalise_run(f, norm, row, start, run)));

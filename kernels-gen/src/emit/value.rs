@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use inkwell::types::BasicTypeEnum;
+use inkwell::types::{BasicType, BasicTypeEnum};
 use inkwell::values::{BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
 
@@ -98,6 +98,26 @@ impl<'k, K> Value<'k, K> {
         let mask = self.k.ints(32, lanes.into_iter().map(|lane| lane as i64)).raw.into_vector_value();
         let vector = self.raw.into_vector_value();
         self.k.wrap(built(self.k.builder.build_shuffle_vector(vector, vector, mask, "")))
+    }
+
+    /// The lanes of this vector, and then those of another of its type.
+    pub fn concat(self, other: Self) -> Self {
+        let mask = self.k.ints(32, 0..2 * self.lanes() as i64).raw.into_vector_value();
+        let [first, second] = [self, other].map(|vector| vector.raw.into_vector_value());
+        self.k.wrap(built(self.k.builder.build_shuffle_vector(first, second, mask, "")))
+    }
+
+    /// The same vector, in a CPU's register at this point. LLVM would otherwise reorder long chains of integer sums
+    /// until they no longer fit the registers.
+    pub fn pinned(self) -> Self {
+        let k = self.k;
+        let is_x86 = k.module.get_triple().as_str().to_bytes().starts_with(b"x86");
+        let constraints = if is_x86 { "=v,0" } else { "=w,0" };
+        let ty = self.raw.get_type().fn_type(&[self.raw.get_type().into()], false);
+        let nothing =
+            k.context.create_inline_asm(ty, String::new(), constraints.into(), true, false, None, false);
+        let call = built(k.builder.build_indirect_call(ty, nothing, &[self.raw.into()], ""));
+        k.wrap(call.try_as_basic_value().basic().expect("it returns its operand"))
     }
 
     /// Combines the lanes by halving, in an order that depends only on their count.

@@ -32,7 +32,11 @@ fn has_feature(name: &str) -> bool {
 
 #[cfg(target_arch = "aarch64")]
 fn has_feature(name: &str) -> bool {
-    name == "dotprod" && std::arch::is_aarch64_feature_detected!("dotprod")
+    match name {
+        "dotprod" => std::arch::is_aarch64_feature_detected!("dotprod"),
+        "i8mm" => std::arch::is_aarch64_feature_detected!("i8mm"),
+        _ => false,
+    }
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
