@@ -11,7 +11,7 @@
 use super::{HALF_SCALES_BYTES, STRIP, Strips};
 use crate::Format;
 use crate::artifact::ALIGNMENT;
-use crate::number::{BLOCK, FP8_BLOCK};
+use crate::number::{BLOCK, FP8_BLOCK, e4m3};
 use crate::tensor::Tensor;
 
 pub const FACTOR_BYTES: usize = STRIP * size_of::<f32>();
@@ -37,10 +37,12 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
     let mut packed = vec![0; strip_bytes(strips)];
     let (factors, body) = packed.split_at_mut(FACTOR_BYTES);
     for (column, tensor, elements) in strips.sources(strip, tensors) {
-        factors.as_chunks_mut().0[column] = tensor.scale(elements.start).to_le_bytes();
+        let mut factor = tensor.scale(elements.start);
         let codes = tensor.codes(elements.clone());
         if strips.format == Format::Nvfp4 {
-            pack_nvfp4_column(&codes, tensor.block_scales(elements.clone()), column, body);
+            let (scales, gain) = raised(tensor.block_scales(elements.clone()));
+            factor /= gain;
+            pack_nvfp4_column(&codes, &scales, column, body);
         } else if strips.format == Format::Int8 {
             let places = body.as_chunks_mut::<4>().0.iter_mut().skip(column).step_by(STRIP);
             for (place, word) in places.zip(codes.as_chunks().0) {
@@ -53,6 +55,7 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
                 place.copy_from_slice(code);
             }
         }
+        factors.as_chunks_mut().0[column] = factor.to_le_bytes();
         if strips.format == Format::BlockFp8 {
             let pairs = body[strips.depth * STRIP..].chunks_mut(HALF_SCALES_BYTES);
             for (pair, element) in pairs.zip(elements.step_by(FP8_BLOCK)) {
@@ -61,6 +64,17 @@ pub(super) fn pack(strips: &Strips, strip: usize, tensors: &[Tensor]) -> Vec<u8>
         }
     }
     packed
+}
+
+/// Multiplies a row's block scales by the largest power of two that they have room for, and returns that too. It
+/// changes no product, and leaves most bits to a kernel that takes the scales as integers.
+fn raised(scales: &[u8]) -> (Vec<u8>, f32) {
+    let largest = e4m3::decode(scales.iter().copied().fold(1, u8::max));
+    let mut gain = 1.0;
+    while 2.0 * gain * largest <= e4m3::MAX {
+        gain *= 2.0;
+    }
+    (scales.iter().map(|&scale| e4m3::encode(e4m3::decode(scale) * gain)).collect(), gain)
 }
 
 fn pack_nvfp4_column(codes: &[u8], scales: &[u8], column: usize, groups: &mut [u8]) {

@@ -23,11 +23,13 @@ const EXPERT_TASKS: usize = 256;
 pub struct Tasks {
     pub strips: Strips,
     pub routing: Option<Routing>,
+    /// So many consecutive strips make one group of the result, and must go to one task.
+    pub strips_together: usize,
 }
 
 impl Tasks {
     fn strips_per_task(&self) -> usize {
-        TASK_BYTES.div_ceil(strip_bytes(&self.strips))
+        TASK_BYTES.div_ceil(strip_bytes(&self.strips)).next_multiple_of(self.strips_together)
     }
 
     pub fn grid(&self, extent: Extent) -> Grid {
@@ -38,9 +40,9 @@ impl Tasks {
         }
     }
 
-    /// The scratch in which a batch's sums wait for the epilogue.
-    pub fn sums_bytes(&self) -> usize {
-        self.routing.map_or(TILE_ROWS, |routing| routing.layout.max_rows) * STRIP * size_of::<f32>()
+    /// The most rows of a batch.
+    pub fn max_members(&self) -> usize {
+        self.routing.map_or(TILE_ROWS, |routing| routing.layout.max_rows)
     }
 
     /// Visits each of the running task's strips, with its number within its matrix and its start.
@@ -54,9 +56,10 @@ impl Tasks {
             return f.k.each(own, |strip| body(&batch, strip, start(strip)));
         };
         let routes = Routes::at(f.pointer(routing.operand), routing.layout);
-        let all = routes.group_count().index() * count;
+        let all = routes.group_count().index() * (count / self.strips_together);
         let tasks = self.grid(Extent::Rows).tasks_per_tile;
-        f.k.each(all * f.part / tasks..all * (f.part + 1) / tasks, |index| {
+        let first_of = |task: Int<'k>| all * task / tasks * self.strips_together;
+        f.k.each(first_of(f.part)..first_of(f.part + 1), |index| {
             let group = routes.group(index / count);
             let strip = index % count;
             let batch = Batch { f, members: group.first..group.first + group.rows, routing: Some(routing) };

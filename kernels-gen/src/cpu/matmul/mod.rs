@@ -1,195 +1,132 @@
 //! Matrix multiplication: a task takes a few strips of weights through a tile of rows.
 //!
-//! A lane holds one output column, and sums its blocks in order. The rows of a register tile share
-//! the work of decoding each block of weights. With more rows than that, a run of NVFP4 blocks is
-//! unpacked once, into the nearest cache, for all of them.
+//! A lane holds one output column, and sums its blocks or its groups in order.
 
 mod batch;
+mod blocks;
+mod groups;
 mod weights;
 mod widened;
 
-use std::ops::Range;
-
 use batch::{Batch, Tasks};
-use eitri_ir::layout::lanes::INT8_OFFSET;
+use blocks::Accumulate;
 use eitri_ir::layout::{STRIP, Strips};
-use eitri_ir::number::BLOCK;
+use eitri_ir::number::{BLOCK, GROUP};
 use eitri_ir::operands::matmul::{RESIDUAL, X};
-use eitri_ir::{Epilogue, Format, Signature};
-use weights::{Strip, UNPACKED_BLOCK_BYTES, WeightBlock};
+use eitri_ir::{Epilogue, Format, Matmul, Signature};
+use weights::Strip;
 
-use super::activations::{CARRIER, ELEMENT_OFFSET, IntBlock, Rows};
-use super::isa::{Isa, Tile};
+use super::activations::{Grouping, STASH_BYTES};
 use super::top_k::Summaries;
-use super::{Checked, Stage, whole_blocks};
+use super::{Checked, Stage, whole_blocks, whole_groups};
 use crate::emit::{Float, Int, Ptr};
+use crate::rounding::E4M3_OVER_F16;
 use crate::routes::Routing;
 use crate::{epilogue, not_lowerable};
-
-/// This many blocks are unpacked at a time.
-const RUN_BLOCKS: usize = 20;
 
 pub fn stages(signature: &Signature, max_rows: usize) -> Checked<(Vec<Stage>, usize)> {
     let Some((op, strips)) = Strips::of(signature) else { return not_lowerable() };
     let x = &signature.inputs[X];
-    whole_blocks("the number of inputs", &[strips.depth])?;
+    let method = Method::of(&strips, x.format())?;
+    let routing = Routing::of(signature, &strips, max_rows)?;
+    whole_groups(signature, routing.map_or(GROUP, |routing| routing.result_stride))?;
 
-    let accumulate: Accumulate = match (strips.format, x.format()) {
-        (Format::Nvfp4, Format::Int8 | Format::Nvfp4) => nibble_block,
-        (Format::Int8, Format::Int8) => byte_block,
-        (Format::Nvfp4 | Format::Int8 | Format::Fp8 | Format::BlockFp8 | Format::Bf16, format)
-            if !format.has_blocks() =>
-        {
-            float_block
-        }
-        _ => {
-            return Err(
-                "weights must be nvfp4 or int8, or fp8 or bf16 with activations of a float format".into()
-            );
-        }
-    };
-
-    let tasks = Tasks { routing: Routing::of(signature, &strips, max_rows)?, strips: strips.clone() };
-    let sums_bytes = tasks.sums_bytes();
+    let has_groups = op.to == Format::Int8x64;
+    let strips_together = if has_groups { GROUP / if strips.swiglu { BLOCK } else { STRIP } } else { 1 };
+    let tasks = Tasks { routing, strips: strips.clone(), strips_together };
+    // Scratch holds the sums, a buffer for the weights, and any stash of each row.
+    let buffer_start = tasks.max_members() * STRIP * size_of::<f32>();
+    let stash_start =
+        buffer_start + groups::BUFFER_BYTES.max(blocks::BUFFER_BYTES).max(widened::BUFFER_BYTES);
+    let scratch_bytes = stash_start + if has_groups { tasks.max_members() * STASH_BYTES } else { 0 };
     let top = match op.epilogue {
         Epilogue::TopK(k) => Some((Summaries { width: signature.outputs[0].width() }, k)),
         _ => None,
     };
-    let results = signature.outputs.len();
+
     let product = Stage::new(tasks.grid(x.extent()), move |f| {
-        let outputs: Vec<Rows> = (0..results).map(|result| f.output(result)).collect();
-        let residual = op.epilogue.has_residual().then(|| f.input(RESIDUAL));
         tasks.each_strip(f, |batch, strip, start| {
             let weights = Strip::new(f.isa, &strips, start);
-            multiply_strip(batch, &strips, weights, f.scratch + sums_bytes, accumulate);
-            let factors = weights.factors();
+            batch.each_member(|member| batch.sums(member).store(f.k.zeros(STRIP)));
+            method.multiply(batch, weights, f.scratch + buffer_start);
+            let factors = method.factors(weights);
             batch.each_member(|member| {
-                let (row, first_column) = batch.destination(member);
-                let staged = batch.sums(member);
-                staged.store(staged.floats(STRIP) * factors);
-                let sums = [0, BLOCK].map(|column| staged.words(column).floats(BLOCK));
-                epilogue::finish(&strips, strip, sums, |result, column, block| {
-                    let block = epilogue::activate(op.epilogue, block, column, |input| f.pointer(input));
-                    let block =
-                        residual.as_ref().map_or(block, |residual| residual.load(row, column) + block);
-                    outputs[result].store(row, first_column + column, block)
-                });
+                let sums = batch.sums(member);
+                sums.store(sums.floats(STRIP) * factors);
+                let stash = f.scratch + stash_start + (member - batch.members.start) * STASH_BYTES;
+                finish(batch, member, (op, &strips), strip, stash);
                 if let Some((summaries, _)) = top {
-                    summaries.record(f, row, strip, staged);
+                    summaries.record(f, batch.destination(member).0, strip, sums);
                 }
             });
         });
     });
-    let product =
-        product.with_scratch(sums_bytes + widened::BUFFER_BYTES.max(RUN_BLOCKS * UNPACKED_BLOCK_BYTES));
+    let product = product.with_scratch(scratch_bytes);
     Ok(match top {
         Some((summaries, k)) => (vec![product, summaries.select_stage(k, true)], summaries.bytes(max_rows)),
         None => (vec![product], 0),
     })
 }
 
-/// Leaves each member's sums, before the columns' factors, at [`Batch::sums`]. Weights are unpacked into `buffer`.
-fn multiply_strip<'k>(
+#[derive(Clone, Copy)]
+enum Method {
+    Groups,
+    Blocks(Accumulate),
+}
+
+impl Method {
+    fn of(strips: &Strips, activations: Format) -> Checked<Self> {
+        whole_blocks("the number of inputs", &[strips.depth])?;
+        match (strips.format, activations) {
+            (Format::Nvfp4 | Format::Int8, Format::Int8x64) if strips.depth.is_multiple_of(GROUP) => {
+                Ok(Self::Groups)
+            }
+            (Format::Nvfp4 | Format::Int8, Format::Int8x64) => {
+                Err(format!("with int8x64, the number of inputs must be a multiple of {GROUP}"))
+            }
+            (weights, _) => blocks::accumulator(weights, activations).map(Self::Blocks).ok_or_else(|| {
+                "weights must be nvfp4 or int8, or fp8 or bf16 with activations of a float format".into()
+            }),
+        }
+    }
+
+    /// Adds the strip's products, before the columns' factors, to each member's sums.
+    fn multiply<'k>(self, batch: &Batch<'_, 'k>, weights: Strip<'k>, buffer: Ptr<'k>) {
+        match self {
+            Self::Groups => groups::multiply(batch, weights, buffer),
+            Self::Blocks(accumulate) => blocks::multiply_strip(batch, weights, buffer, accumulate),
+        }
+    }
+
+    /// Each column's factor. It also makes up for the inner loop's doubled E2M1 codes, and its scaled E4M3 codes.
+    fn factors(self, weights: Strip<'_>) -> Float<'_> {
+        let amends = match (weights.format, self) {
+            (Format::Nvfp4, Self::Groups) => 0.5 / groups::SCALE_STEPS,
+            (Format::Nvfp4, Self::Blocks(_)) => 0.5 * E4M3_OVER_F16,
+            (Format::Fp8 | Format::BlockFp8, _) => E4M3_OVER_F16,
+            _ => 1.0,
+        };
+        weights.factors() * amends
+    }
+}
+
+/// Applies the epilogue to a member's sums over one strip, and stores the results.
+fn finish<'k>(
     batch: &Batch<'_, 'k>,
-    strips: &Strips,
-    weights: Strip<'k>,
-    buffer: Ptr<'k>,
-    accumulate: Accumulate,
+    member: Int<'k>,
+    (op, strips): (Matmul, &Strips),
+    strip: Int<'k>,
+    stash: Ptr<'k>,
 ) {
     let f = batch.f;
-    let k = f.k;
-    let blocks = strips.depth / BLOCK;
-    let tiles = f.isa.matmul_tiles();
-    batch.each_member(|member| batch.sums(member).store(k.zeros(STRIP)));
-    let directly = || multiply(batch, weights, k.index(0)..k.index(blocks), accumulate);
-    let rows = batch.members.end - batch.members.start;
-    if strips.format == Format::Int8 && f.input(X).has_blocks() && f.isa == Isa::Avx2 {
-        k.when(rows.lt(widened::MIN_ROWS), directly);
-        return k.when(rows.ge(widened::MIN_ROWS), || widened::multiply(batch, weights, blocks, buffer));
-    }
-    if strips.format != Format::Nvfp4 || !f.input(X).has_blocks() {
-        return directly();
-    }
-    k.when(rows.lt(tiles[0].rows + 1), directly);
-    k.when(rows.gt(tiles[0].rows), || {
-        k.each_by(0..blocks, RUN_BLOCKS, |first| {
-            let run = first..(first + RUN_BLOCKS).min(blocks);
-            multiply(batch, weights.unpack(run.clone(), buffer), run, accumulate);
-        });
+    let (row, first_column) = batch.destination(member);
+    let sums = [0, BLOCK].map(|column| batch.sums(member).words(column).floats(BLOCK));
+    epilogue::finish(strips, strip, sums, |result, column, block| {
+        let mut block = epilogue::activate(op.epilogue, block, column, |input| f.pointer(input));
+        if op.epilogue.has_residual() {
+            block = f.input(RESIDUAL).load(row, column) + block;
+        }
+        let out = f.output(result).with_grouping(Grouping { isa: f.isa, stash });
+        out.store(row, first_column + column, block);
     });
-}
-
-/// Adds the products of some blocks to each member's sums, a register tile at a time.
-fn multiply<'k>(batch: &Batch<'_, 'k>, weights: Strip<'k>, blocks: Range<Int<'k>>, accumulate: Accumulate) {
-    let f = batch.f;
-    let k = f.k;
-    let block_bytes = f.input(X).block_bytes();
-    let lanes = f.isa.lanes();
-    let tiles = f.isa.matmul_tiles();
-    let heights: Vec<usize> = tiles.iter().map(|tile| tile.rows).collect();
-    k.each_tile(batch.members.clone(), &heights, |first, height| {
-        let Tile { rows, vectors } =
-            *tiles.iter().find(|tile| tile.rows == height).expect("a tile of this height");
-        let starts = batch.inputs(first, rows);
-        k.each_by(0..STRIP, vectors * lanes, |first_column| {
-            let columns: Vec<Int> = (0..vectors).map(|vector| first_column + vector * lanes).collect();
-            let place = |index: usize| batch.sums(first + index / vectors).words(columns[index % vectors]);
-            let earlier: Vec<Float> = (0..rows * vectors).map(|index| place(index).floats(lanes)).collect();
-            let sums = k.fold(blocks.clone(), 1, &earlier, |block, sums| {
-                weights.prefetch(block);
-                let weights: Vec<WeightBlock> =
-                    columns.iter().map(|&column| weights.block(block, column)).collect();
-                let inputs: Vec<Ptr> = starts.iter().map(|&start| start + block * block_bytes).collect();
-                accumulate(&weights, &inputs, sums)
-            });
-            for (index, sum) in sums.into_iter().enumerate() {
-                place(index).store(sum);
-            }
-        });
-    });
-}
-
-/// Adds one block's products to sums that are indexed by row, then by vector of columns.
-type Accumulate = for<'k> fn(&[WeightBlock<'k>], &[Ptr<'k>], &[Float<'k>]) -> Vec<Float<'k>>;
-
-/// A block's product and its scaling by the weights' scale are exact; only adding it rounds.
-fn nibble_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float<'k>]) -> Vec<Float<'k>> {
-    let decoded: Vec<_> = weights.iter().map(|block| (block.isa(), block.bytes(), block.scales())).collect();
-    let mut next = vec![];
-    for (&input, sums) in inputs.iter().zip(sums.chunks(weights.len())) {
-        let x = IntBlock(input);
-        for (&(isa, bytes, scales), &sum) in decoded.iter().zip(sums) {
-            let dot = isa.dot(x.start(), bytes, input);
-            next.push(dot.as_floats().mul_add(scales, scales * -CARRIER).mul_add(x.unit(), sum));
-        }
-    }
-    next
-}
-
-fn byte_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float<'k>]) -> Vec<Float<'k>> {
-    let decoded: Vec<_> = weights.iter().map(|block| (block.isa(), block.bytes())).collect();
-    let mut next = vec![];
-    for (&input, sums) in inputs.iter().zip(sums.chunks(weights.len())) {
-        let x = IntBlock(input);
-        let correction = x.correction() * (usize::from(INT8_OFFSET) / ELEMENT_OFFSET as usize);
-        for (&(isa, bytes), &sum) in decoded.iter().zip(sums) {
-            let dot = isa.wide_dot(correction, bytes, input);
-            next.push(dot.to_float().mul_add(x.unit(), sum));
-        }
-    }
-    next
-}
-
-fn float_block<'k>(weights: &[WeightBlock<'k>], inputs: &[Ptr<'k>], sums: &[Float<'k>]) -> Vec<Float<'k>> {
-    let mut sums = sums.to_vec();
-    for element in 0..BLOCK {
-        let decoded: Vec<Float> = weights.iter().map(|block| block.floats(element)).collect();
-        for (input, sums) in inputs.iter().zip(sums.chunks_mut(weights.len())) {
-            let x = input.words(element).floats(1);
-            for (sum, weight) in sums.iter_mut().zip(&decoded) {
-                *sum = weight.mul_add(x, *sum);
-            }
-        }
-    }
-    sums
 }

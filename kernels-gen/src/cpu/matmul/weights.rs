@@ -12,7 +12,7 @@ use eitri_ir::number::{BLOCK, FP8_BLOCK, e2m1};
 use crate::cpu::activations::ELEMENT_OFFSET;
 use crate::cpu::isa::Isa;
 use crate::emit::{CACHE_LINE, Float, Int, Ptr};
-use crate::rounding::{E4M3_OVER_F16, decode_bf16, decode_e4m3_reduced};
+use crate::rounding::{decode_bf16, decode_e4m3_reduced};
 
 /// An unpacked block has each column's bytes, as an int8 weight has them, and then its scale.
 pub const UNPACKED_BLOCK_BYTES: usize = STRIP * (BLOCK + size_of::<f32>());
@@ -20,9 +20,9 @@ const MEMORY_PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct Strip<'k> {
-    isa: Isa,
-    format: Format,
-    depth: usize,
+    pub isa: Isa,
+    pub format: Format,
+    pub depth: usize,
     start: Ptr<'k>,
     /// If some blocks have been unpacked, this is where they lie and which is the first.
     unpacked: Option<(Ptr<'k>, Int<'k>)>,
@@ -33,15 +33,18 @@ impl<'k> Strip<'k> {
         Self { isa, format: strips.format, depth: strips.depth, start, unpacked: None }
     }
 
-    /// Returns each column's factor. It makes up for the inner loop's reduced E4M3 codes and doubled E2M1
-    /// codes.
     pub fn factors(self) -> Float<'k> {
         self.start.floats(STRIP)
-            * match self.format {
-                Format::Nvfp4 => E4M3_OVER_F16 / 2.0,
-                Format::Fp8 | Format::BlockFp8 => E4M3_OVER_F16,
-                _ => 1.0,
-            }
+    }
+
+    /// What follows the factors.
+    pub fn body(self) -> Ptr<'k> {
+        self.start + FACTOR_BYTES
+    }
+
+    /// Where a group of NVFP4 blocks starts.
+    pub fn group(self, index: Int<'k>) -> Ptr<'k> {
+        self.body() + index * GROUP_BYTES
     }
 
     pub fn block(self, block: Int<'k>, column: Int<'k>) -> WeightBlock<'k> {
@@ -71,10 +74,7 @@ impl<'k> Strip<'k> {
     /// streams to reach the memory's bandwidth. So a page arrives in slices, while the pages before it are
     /// read.
     pub fn prefetch(self, block: Int<'k>) {
-        let bytes = match self.format {
-            Format::Nvfp4 => GROUP_BYTES / GROUP_BLOCKS,
-            format => format.element_bytes(BLOCK * STRIP),
-        };
+        let bytes = self.block_bytes();
         let here = self.start + block * bytes;
         let streams = bytes.div_ceil(CACHE_LINE);
         let within = here.address() % MEMORY_PAGE;
@@ -82,6 +82,18 @@ impl<'k> Strip<'k> {
         for slice in 0..streams {
             (next_page + (streams - 1 - slice) * MEMORY_PAGE + slice * MEMORY_PAGE / streams)
                 .prefetch(CACHE_LINE);
+        }
+    }
+
+    /// The same in one stream, which costs less where arithmetic takes longer than the memory does.
+    pub fn prefetch_in_order(self, block: Int<'k>) {
+        (self.start + block * self.block_bytes() + MEMORY_PAGE / 2).prefetch(self.block_bytes());
+    }
+
+    fn block_bytes(self) -> usize {
+        match self.format {
+            Format::Nvfp4 => GROUP_BYTES / GROUP_BLOCKS,
+            format => format.element_bytes(BLOCK * STRIP),
         }
     }
 }
@@ -100,11 +112,11 @@ impl<'k> WeightBlock<'k> {
     }
 
     fn body(self) -> Ptr<'k> {
-        self.strip.start + FACTOR_BYTES
+        self.strip.body()
     }
 
     fn group(self) -> Ptr<'k> {
-        self.body() + self.block / GROUP_BLOCKS * GROUP_BYTES
+        self.strip.group(self.block / GROUP_BLOCKS)
     }
 
     /// Returns where the block's bytes lie, if they need no decoding.
