@@ -15,7 +15,7 @@ use super::activations::{Rows, row_bytes};
 use super::conv::Window;
 use super::frame::{Frame, by_parts};
 use super::norm::{l2_norm, rms_norm};
-use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks};
+use super::{Checked, MAX_ROWS, Stage, even_part, whole_blocks, whole_groups};
 use crate::emit::{Float, Int, Ptr};
 use crate::math::{decay, sigmoid, silu};
 use crate::step::SegmentView;
@@ -90,22 +90,30 @@ impl Matrices {
         self.each_panel(f, arg, segment.state_slot(), head, |committed| {
             let panel =
                 Panel { numbers: segment.is_tree().select(f.scratch, committed.numbers), ..committed };
-            k.each(segment.rows(), |row| {
-                k.when(segment.is_tree() & (row.eq(0) | step.parent(row).ne(row - 1)), || {
-                    panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
-                    panel.replay(step.ancestors(row));
-                });
+            let rows = segment.rows();
+            // A row's update also recalls for the next row's key, which spares that a pass if it is a child.
+            k.fold(rows.clone(), 1, &[k.zeros(panel.lanes)], |row, recalled| {
                 let key = x.k.at(row, 0);
+                let branches = row.eq(rows.start) | step.parent(row).ne(row - 1);
+                let recalled = k.update_when(branches, recalled, || {
+                    k.when(segment.is_tree(), || {
+                        panel.numbers.copy_words(committed.numbers, self.key_dim * panel.lanes);
+                        panel.replay(step.ancestors(row));
+                    });
+                    vec![panel.recall(key)]
+                })[0];
                 let [decay, beta] = gates(row);
                 let value = x.v.at(row, panel.column).floats(panel.lanes);
-                let update = Update { key, decay, correction: (value - panel.recall(key) * decay) * beta };
+                let update = Update { key, decay, correction: (value - recalled * decay) * beta };
                 k.when(segment.is_tree(), || panel.record(row, update));
-                let out = panel.apply(update, Some(x.q.at(row, 0)));
-                x.out.at(row, panel.column).store(out * (self.key_dim as f32).sqrt().recip());
+                let next_key = x.k.at((row + 1).min(rows.end - 1), 0);
+                let products = panel.apply(update, &[x.q.at(row, 0), next_key]);
+                x.out.at(row, panel.column).store(products[0] * (self.key_dim as f32).sqrt().recip());
                 segment.each_snapshot(|after, slot| {
                     let snapshot = self.columns(f, arg, slot, head, panel.column);
                     k.when(after.eq(row), || snapshot.copy_words(panel.numbers, self.key_dim * panel.lanes));
                 });
+                vec![products[1]]
             });
         });
     }
@@ -142,26 +150,32 @@ struct Panel<'k> {
 }
 
 impl<'k> Panel<'k> {
-    fn sum_lines(self, term: impl FnOnce(Int<'k>, Ptr<'k>, Float<'k>) -> Float<'k>) -> Float<'k> {
+    /// Computes `Sᵀ vector` for each of `vectors`. `line_of` gives each line of `S` from its index and its place.
+    fn multiply(
+        self,
+        vectors: &[Ptr<'k>],
+        line_of: impl FnOnce(Int<'k>, Ptr<'k>) -> Float<'k>,
+    ) -> Vec<Float<'k>> {
         let k = self.numbers.k;
-        let line = |index: Int<'k>| self.numbers.words(index * self.lanes);
-        k.fold(0..self.shape.key_dim, 1, &[k.zeros(self.lanes)], |index, sum| {
-            vec![term(index, line(index), sum[0])]
-        })[0]
+        k.fold(0..self.shape.key_dim, 1, &vec![k.zeros(self.lanes); vectors.len()], |index, sums| {
+            let factors: Vec<Float> = vectors.iter().map(|vector| vector.words(index).floats(1)).collect();
+            let line = line_of(index, self.numbers.words(index * self.lanes));
+            factors.into_iter().zip(sums).map(|(factor, &sum)| line.mul_add(factor, sum)).collect()
+        })
     }
 
     /// Computes `Sᵀ key`.
     fn recall(self, key: Ptr<'k>) -> Float<'k> {
-        self.sum_lines(|index, line, sum| line.floats(self.lanes).mul_add(key.words(index).floats(1), sum))
+        self.multiply(&[key], |_, place| place.floats(self.lanes))[0]
     }
 
-    /// Updates the panel, and returns the new `Sᵀ query`.
-    fn apply(self, update: Update<'k>, query: Option<Ptr<'k>>) -> Float<'k> {
-        self.sum_lines(|index, line, sum| {
-            let kept = line.floats(self.lanes) * update.decay;
+    /// Updates the panel, and returns the new `Sᵀ vector` for each of `vectors`.
+    fn apply(self, update: Update<'k>, vectors: &[Ptr<'k>]) -> Vec<Float<'k>> {
+        self.multiply(vectors, |index, place| {
+            let kept = place.floats(self.lanes) * update.decay;
             let new = update.correction.mul_add(update.key.words(index).floats(1), kept);
-            line.store(new);
-            query.map_or(sum, |query| new.mul_add(query.words(index).floats(1), sum))
+            place.store(new);
+            new
         })
     }
 
@@ -184,7 +198,7 @@ impl<'k> Panel<'k> {
             let [key, correction, decay] = self.logged(row);
             self.apply(
                 Update { key, decay: decay.floats(1), correction: correction.floats(self.lanes) },
-                None,
+                &[],
             );
         });
     }
@@ -220,15 +234,17 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
     let window = Window::of(&signature.inputs[HISTORY])?;
     let shape = Matrices::of(&signature.inputs[STATE])?;
     let Matrices { heads, key_dim, value_dim } = shape;
+    whole_groups(signature, value_dim)?;
 
     let columns = GatedDelta::columns(signature.inputs[QKV].width(), heads * value_dim);
     let key_heads = shapes::delta_key_heads(signature, op)?;
     let group = heads / key_heads;
-    let staged_width = 2 * key_dim + group * value_dim;
+    let staged_width = 2 * key_dim + group * value_dim + BLOCK;
 
     let stage = Stage::new(by_parts(key_heads), move |f| {
         let staged = Rows::of_width(f.scratch + shape.matrix_bytes(), staged_width);
-        let [q, k, values] = [0, key_dim, 2 * key_dim].map(|column| staged.starting_at(column));
+        let [q, k, values, gates] =
+            [0, key_dim, 2 * key_dim, staged_width - BLOCK].map(|column| staged.starting_at(column));
         f.each_segment(|segment, _| {
             let history = window.at(f, HISTORY, segment);
             for (out, source) in [q, k, values].into_iter().zip(columns) {
@@ -249,10 +265,13 @@ pub fn gated_stage(signature: &Signature, op: GatedDelta) -> Checked<Stage> {
             let head = f.part * group + member;
             let v = values.starting_at(member * value_dim);
             let [a_log, bias] = [A_LOG, BIAS].map(|weight| f.pointer(weight).words(head).floats(1));
-            let gates = |row| {
+            // Each panel needs the gates, so they are computed once and staged too.
+            f.each_row(|row| {
                 let [a, b] = [A, B].map(|input| f.input(input).at(row, head).floats(1));
-                [decay(a, a_log, bias), sigmoid(b)]
-            };
+                gates.at(row, 0).store(decay(a, a_log, bias));
+                gates.at(row, 1).store(sigmoid(b));
+            });
+            let gates = |row| [0, 1].map(|gate| gates.at(row, gate).floats(1));
             f.each_segment(|segment, _| {
                 shape.run(f, STATE, segment, head, Streams { q, k, v, out: v }, &gates)
             });
