@@ -5,7 +5,7 @@ use std::process::Command;
 
 use eitri_tests::api::{CHAT, COMPLETIONS, chat, greedy, token_ids, with};
 use eitri_tests::binaries::{Server, assert_refused, bundle, compile_with, succeed};
-use eitri_tests::emulated::{QEMU, emulated};
+use eitri_tests::emulated::{QEMU, emulated, emulated_with_i8mm};
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::vision::{data_url, image_file, image_part};
 use serde_json::json;
@@ -62,6 +62,20 @@ pub fn neon_gives_the_bits_of_x86_in_every_format(built: &Path) {
             succeed(emulated(&runner).arg("verify").arg(&neon).args(["--prefill-rows", "20"]));
         }
     }
+}
+
+pub fn i8mm_is_used_only_where_the_core_has_it(built: &Path) {
+    let (_folder, [runner, artifact]) = bundled(built, "--cpu neon-i8mm");
+    succeed(emulated_with_i8mm(&runner).arg("verify").arg(&artifact).args([
+        "--prefill-rows",
+        "23",
+        "--context",
+        "0",
+    ]));
+    let flags = ["--depths", "0", "--prefill-tokens", "1"];
+    let (table, _) = succeed(emulated_with_i8mm(&runner).arg("bench").arg(&artifact).args(flags));
+    assert!(table.contains("multiply-adds of bytes"), "{table}");
+    assert_refused(emulated(&runner).arg("serve").arg(&artifact), &["lacks (i8mm)", "--cpu neon"]);
 }
 
 pub fn neon_sees_an_image_with_the_bits_of_x86(built: &Path) {

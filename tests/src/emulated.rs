@@ -27,8 +27,17 @@ const PART_ALIGNMENT: usize = 1 << 16;
 
 /// Makes a command that runs an aarch64 program under qemu.
 pub fn emulated(program: &Path) -> Command {
+    emulated_on(qemu_cpu(), program)
+}
+
+/// The same on a CPU that has every extension, and so `i8mm`.
+pub fn emulated_with_i8mm(program: &Path) -> Command {
+    emulated_on("max", program)
+}
+
+fn emulated_on(cpu: &str, program: &Path) -> Command {
     let mut command = Command::new(QEMU);
-    command.args(["-cpu", qemu_cpu()]).arg(program);
+    command.args(["-cpu", cpu]).arg(program);
     command
 }
 
@@ -126,7 +135,9 @@ impl Emulated {
         let parts = [&self.image.len().to_le_bytes(), &self.image[..], bytemuck::cast_slice(&words)];
         fs::write(&input, parts.concat()).unwrap();
 
-        let mut command = emulated(&self.folder.path().join("launch"));
+        let has_i8mm = self.manifest.device.features.iter().any(|feature| feature == "i8mm");
+        let program = self.folder.path().join("launch");
+        let mut command = if has_i8mm { emulated_with_i8mm(&program) } else { emulated(&program) };
         let output = command.stdin(File::open(input).unwrap()).output().unwrap();
         assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
         self.image = output.stdout;

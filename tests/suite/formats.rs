@@ -155,3 +155,13 @@ fn a_version_5_artifact_still_sees_and_its_version_2_disk_cache_resumes() {
     assert_eq!(stored.0, cold.0);
     assert_eq!((stored.1, cold.1), (0.0, 1.0));
 }
+
+#[test]
+fn a_version_6_artifact_still_multiplies_groups() {
+    let path = fixtures::path("formats/v6.eitri");
+    assert_eq!(Artifact::open(&path).unwrap().format_version(), 6);
+    let (checks, _) = succeed(runner().arg("verify").arg(&path).args(["--context", "0"]));
+    assert!(checks.contains("int8x64") && checks.contains("kernels match the interpreter"), "{checks}");
+    let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
+    forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);
+}

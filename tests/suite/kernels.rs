@@ -6,7 +6,7 @@
 use eitri::passes::quantize::Precision;
 use eitri::{Options, WeightSource};
 use eitri_ir::interp::{Interpreter, Rows};
-use eitri_ir::number::BLOCK;
+use eitri_ir::number::{BLOCK, GROUP};
 use eitri_ir::step::{Step, Top};
 use eitri_ir::{Format, L2Norm, Module, Op, Rope, Slice, Type};
 use eitri_tests::compare::{assert_same_bits, assert_within, errors, max_error};
@@ -43,7 +43,7 @@ fn widest_gap(format: Format) -> f32 {
     match format {
         Format::Nvfp4 => 2.0 / 6.0,
         Format::Fp8 | Format::BlockFp8 | Format::E4m3 => 1.0 / 8.0,
-        Format::Int8 | Format::Bf16 => 1.0 / 127.0,
+        Format::Int8 | Format::Int8x64 | Format::Bf16 => 1.0 / 127.0,
         Format::F16 => 1.0 / 1024.0,
         Format::F32 => 0.0,
     }
@@ -57,8 +57,12 @@ impl Tolerance {
         assert!(share <= self.outlier_share, "{what}: {share} of the numbers are off");
 
         let gap = if self.is_rounded { widest_gap(format) } else { 0.0 };
+        let is_grouped = format == Format::Int8 && expected[0].len().is_multiple_of(GROUP);
         let blocks = |rows: &Rows| -> Rows {
-            rows.iter().flat_map(|row| row.chunks(BLOCK)).map(<[f32]>::to_vec).collect()
+            rows.iter()
+                .flat_map(|row| row.chunks(if is_grouped { GROUP } else { BLOCK }))
+                .map(<[f32]>::to_vec)
+                .collect()
         };
         for (actual, expected) in blocks(actual).into_iter().zip(blocks(expected)) {
             let largest = actual.iter().chain(&expected).fold(0.0, |largest, x| x.abs().max(largest));
@@ -217,14 +221,38 @@ fn matmul_epilogues() {
     }
 }
 
+/// Widths of whole groups make int8 activations `int8x64`. A head of 96 must be rounded by a launch of its own.
+#[test]
+fn every_op_that_rounds_to_whole_groups() {
+    let module = region(|b| {
+        let [x, y, z] = [192; 3].map(|width| input(b, width));
+        let sum = b.add(x, y);
+        let results = [
+            b.rms_norm("whole", sum, 192, norm(1e-6, 1.0)),
+            b.rms_norm("head", x, 96, norm(1e-6, 1.0)),
+            swiglu(b, [y; 2], 320),
+            b.linear("plain", z, 576),
+            DeltaNet { value_dim: 64, ..DeltaNet::SMALL }.build(b)[0],
+        ];
+        results.map(|x| rounded(b, x)).into()
+    });
+    let fused = eitri::optimise(&module, fixtures::options(DEFAULT)).unwrap().to_string();
+    assert!(fused.contains("int8x64[") && !fused.contains("int8["), "{fused}");
+    check(&module, DEFAULT, "fused-norm matmul gated-delta quantize", ROUNDED);
+}
+
 /// A flipped rounding between an expert's two layers moves all of its result, a little.
 #[test]
 fn experts() {
     let module = region(|b| vec![eitri_tests::experts::block(b, [20, 3], [160, 96])]);
-    for precision in [DEFAULT, SIXTEEN, Precision { weights: Format::BlockFp8, ..SIXTEEN }] {
+    let of_groups = region(|b| vec![eitri_tests::experts::block(b, [6, 3], [128, 192])]);
+    let blocks = Precision { weights: Format::BlockFp8, ..SIXTEEN };
+    for (module, precision) in
+        [(&module, DEFAULT), (&module, SIXTEEN), (&module, blocks), (&of_groups, DEFAULT)]
+    {
         let kernels = "route expert-linear combine mul-rows expert-swiglu fused-combine";
         check(
-            &module,
+            module,
             precision,
             kernels,
             Tolerance { usual: 1e-3, outlier: 0.02, outlier_share: 0.002, ..TIGHT },

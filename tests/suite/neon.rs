@@ -16,9 +16,15 @@ const SHORT: &[(usize, bool)] = &[(9, false), (4, true), (1, false)];
 /// These also have a tree in the larger bucket, which crosses a page's end.
 const LONG: &[(usize, bool)] = &[(55, false), (13, true), (7, true), (1, false)];
 
+/// These meet every tile of a matmul.
+const TILES: &[(usize, bool)] = &[(15, false), (2, true), (1, false), (3, true)];
+
 fn compare(options: Options, script: &[(usize, bool)]) {
-    let mut neon =
-        Emulated::load(&fixtures::tiny_hybrid(Options { target: Target::Cpu(Isa::Neon), ..options }));
+    compare_on(Isa::Neon, options, script);
+}
+
+fn compare_on(isa: Isa, options: Options, script: &[(usize, bool)]) {
+    let mut neon = Emulated::load(&fixtures::tiny_hybrid(Options { target: Target::Cpu(isa), ..options }));
     let mut own = Compiled::load(&fixtures::tiny_hybrid(options), STEP, 1);
     let mut source = random::seeded("neon");
     let mut committed = 0;
@@ -41,6 +47,13 @@ fn compare(options: Options, script: &[(usize, bool)]) {
 #[test]
 fn with_the_default_formats() {
     compare(Options { head: Some(Format::Int8), ..fixtures::options(DEFAULT) }, LONG);
+}
+
+#[test]
+fn in_every_tile_with_and_without_i8mm() {
+    for isa in [Isa::Neon, Isa::NeonI8mm] {
+        compare_on(isa, Options { head: Some(Format::Int8), ..fixtures::options(DEFAULT) }, TILES);
+    }
 }
 
 #[test]

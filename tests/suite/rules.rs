@@ -149,13 +149,14 @@ rule_tests! {
     query_slice: |b, fits| vec![Attention { gate: Some((if fits { 32 } else { 16 }, || Op::Sigmoid)), ..qwen() }.build(b)];
     attention_gate: |b, fits| vec![Attention { gate: Some((32, if fits { || Op::Sigmoid } else { || Op::Silu })), ..qwen() }.build(b)];
     attention_quantize: |b, fits| {
-        let y = qwen().build(b);
+        // A CPU rounds only heads of whole groups as it makes them.
+        let y = Attention::qwen(2, 1, 64).build(b);
         then_round(b, y, fits)
     };
     gated_delta: |b, fits| vec![DeltaNet { keys_come_first: !fits, ..DeltaNet::SMALL }.build(b)[0]];
     delta_quantize: |b, fits| {
-        // A GPU rounds only rows whose width is a multiple of 64.
-        let [y, _] = DeltaNet { heads: 4, ..DeltaNet::SMALL }.build(b);
+        // A GPU rounds only rows whose width is a multiple of 64, and a CPU only such heads.
+        let [y, _] = DeltaNet { heads: 4, value_dim: 64, ..DeltaNet::SMALL }.build(b);
         then_round(b, y, fits)
     };
     read_halves: |b, fits| {

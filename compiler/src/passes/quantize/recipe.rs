@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
-use eitri_ir::number::BLOCK;
+use eitri_ir::number::{BLOCK, GROUP};
 use eitri_ir::tensor::{WeightError, Weights};
 use eitri_ir::{ENCODE, Format, Function, Module, Node, Op, STEP, Type, Value, experts};
 use indexmap::IndexMap;
@@ -30,6 +30,8 @@ pub struct Recipe<'a> {
     pub sixteen: Format,
     /// A router's input gets this format.
     pub router: Format,
+    /// Whether int8 activations become `int8x64` where their width allows it, which is faster.
+    pub groups_int8: bool,
     /// Whether the target multiplies experts with narrow floats. Elsewhere those would only cost precision.
     pub experts_take_narrow_floats: bool,
     /// These weights have formats of their own, unless they are quantized already.
@@ -56,6 +58,7 @@ impl Recipe<'_> {
             precision,
             sixteen: precision.activations,
             router: Format::F32,
+            groups_int8: true,
             experts_take_narrow_floats: false,
             own_formats: HashMap::new(),
             weights: None,
@@ -71,6 +74,7 @@ impl Recipe<'_> {
         };
         Self {
             precision: Precision { weights, activations, ..self.precision },
+            groups_int8: false,
             weights: None,
             ..self.clone()
         }
@@ -114,14 +118,18 @@ impl Recipe<'_> {
     /// The formats of a `linear` or an `expert-linear`, whose weight has the full name `name`.
     pub fn formats(&self, function: &Function, node: &Node, name: &str) -> Result<Formats, WeightError> {
         let ty = function.ty(node.inputs[1]);
-        if node.op.reads_experts() {
-            self.experts(name, ty)
+        let mut formats = if node.op.reads_experts() {
+            self.experts(name, ty)?
         } else if weighs_experts(function, node.results[0]) {
             let weight = self.published(name, ty)?.unwrap_or(Format::Bf16);
-            Ok(Formats { weight, activations: self.router, input_scale: None })
+            Formats { weight, activations: self.router, input_scale: None }
         } else {
-            self.linear(name, ty)
+            self.linear(name, ty)?
+        };
+        if formats.activations == Format::Int8 && self.groups_int8 && ty.width().is_multiple_of(GROUP) {
+            formats.activations = Format::Int8x64;
         }
+        Ok(formats)
     }
 
     fn unpublished(&self, name: &str) -> Format {
