@@ -96,6 +96,11 @@ fn steps_are_timed_at_each_depth_and_a_profile_has_every_launch() {
     let launches: f64 = each(&report["profiles"][0]["kernels"], "launches").into_iter().map(number).sum();
     assert_eq!(launches as usize, plans["entries"][0]["plans"][0]["launches"].as_array().unwrap().len());
     assert!(fs::read_to_string(plot).unwrap().contains("Verifying a draft"));
+
+    assert!(number(&report["integer_peak_gmac_per_s"]).is_normal());
+    for kernel in report["profiles"][2]["kernels"].as_array().unwrap() {
+        assert_eq!(kernel["share_of_peak"].as_f64().is_some_and(f64::is_normal), kernel["name"] == "matmul");
+    }
 }
 
 #[test]

@@ -74,6 +74,11 @@ pub trait Backend: Send + Sync {
     /// Measures the bytes a second that can be read from memory, on far more than a cache holds.
     fn bandwidth(&self) -> Result<f64>;
 
+    /// Measures a CPU's multiply-adds of bytes a second, with the instructions that the artifact may use.
+    fn integer_peak(&self) -> Option<f64> {
+        None
+    }
+
     /// Only a GPU has these.
     fn probes(&self) -> Result<Option<Probes>> {
         Ok(None)

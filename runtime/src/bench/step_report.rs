@@ -14,6 +14,8 @@ pub struct Report {
     /// Whether the artifact has no weights, so that random ones stood in.
     pub random_weights: bool,
     pub bandwidth_gb_per_s: f64,
+    /// The billions of multiply-adds of bytes that a CPU does in a second, if it has nothing else to do.
+    pub integer_peak_gmac_per_s: Option<f64>,
     pub prefill_tokens: usize,
     pub clients: usize,
     pub depths: Vec<AtDepth>,
@@ -59,6 +61,8 @@ pub struct KernelTime {
     pub launches: usize,
     pub ms: f64,
     pub gb_per_s: f64,
+    /// Only a CPU's matmuls of integers have one.
+    pub share_of_peak: Option<f64>,
 }
 
 impl Report {
@@ -83,9 +87,12 @@ impl fmt::Display for Report {
         let random = if self.random_weights { "; the weights are random" } else { "" };
         writeln!(
             f,
-            "model      {model}; {formats}{random}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s\n"
+            "model      {model}; {formats}{random}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s"
         )?;
-        writeln!(f, "  depth  prefill tokens/s  decode tokens/s  decode GB/s  of bandwidth")?;
+        if let Some(peak) = self.integer_peak_gmac_per_s {
+            writeln!(f, "peak       {peak:.0} G multiply-adds of bytes a second")?;
+        }
+        writeln!(f, "\n  depth  prefill tokens/s  decode tokens/s  decode GB/s  of bandwidth")?;
         for AtDepth {
             depth,
             prefill_tokens_per_s: prefill,
@@ -131,12 +138,13 @@ impl fmt::Display for Profile {
         let total: f64 = self.kernels.iter().map(|kernel| kernel.ms).sum();
         let clients = if self.clients > 1 { format!(" of {} clients", self.clients) } else { String::new() };
         writeln!(f, "rows {}{clients}, depth {}: {total:.2} ms", self.rows, self.depth)?;
-        write!(f, "{:<26} launches        ms  share     GB/s  shape", "kernel")?;
-        for KernelTime { kernel, name, shape, launches, ms, gb_per_s } in &self.kernels {
+        write!(f, "{:<26} launches        ms  share     GB/s  of peak  shape", "kernel")?;
+        for KernelTime { kernel, name, shape, launches, ms, gb_per_s, share_of_peak } in &self.kernels {
             let share = 100.0 * ms / total;
+            let of_peak = share_of_peak.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share));
             write!(
                 f,
-                "\n{kernel:03} {name:<22} {launches:>8} {ms:>9.3} {share:>5.1}% {gb_per_s:>8.1}  {shape}"
+                "\n{kernel:03} {name:<22} {launches:>8} {ms:>9.3} {share:>5.1}% {gb_per_s:>8.1} {of_peak:>8}  {shape}"
             )?;
         }
         Ok(())

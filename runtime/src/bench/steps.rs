@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use eitri_device::{Capacity, Device, Part, Program, Sequence};
 use eitri_ir::cost::{KernelOp, StepSize};
+use eitri_ir::layout::Strips;
 use eitri_ir::step::{MAX_TREE_ROWS, Output, PAGE_TOKENS, Step};
 use eitri_ir::{DRAFT, STEP};
 use rand::rngs::StdRng;
@@ -35,6 +36,7 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
     );
     let positions = depths.last().unwrap_or(&0) + MAX_TREE_ROWS.max(*prefill_tokens);
     let bandwidth = device.bandwidth()?;
+    let peak = device.integer_peak();
     let mut bench = Bench::new(device, positions, *clients)?;
     let mut report = Report {
         model: manifest.model.name.clone(),
@@ -42,6 +44,7 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
         device: device.name(),
         random_weights: manifest.weights.is_none(),
         bandwidth_gb_per_s: bandwidth / 1e9,
+        integer_peak_gmac_per_s: peak.map(|peak| peak / 1e9),
         prefill_tokens: *prefill_tokens,
         clients: *clients,
         depths: vec![],
@@ -76,10 +79,10 @@ pub fn run(device: &Device, options: &Options) -> Result<Report> {
         if *profiles {
             let chunk = bench.chain(depth, bench.program.max_rows().min(*prefill_tokens));
             for step in [&decoding, &bench.draft(depth, 8), &chunk] {
-                report.profiles.push(bench.profile(step, 1)?);
+                report.profiles.push(bench.profile(step, 1, peak)?);
             }
             if *clients > 1 {
-                report.profiles.push(bench.profile(&decoding, *clients)?);
+                report.profiles.push(bench.profile(&decoding, *clients, peak)?);
             }
         }
     }
@@ -205,7 +208,7 @@ impl<'a> Bench<'a> {
             .collect())
     }
 
-    fn profile(&mut self, step: &Step, clients: usize) -> Result<Profile> {
+    fn profile(&mut self, step: &Step, clients: usize, peak: Option<f64>) -> Result<Profile> {
         let size = StepSize::of(step).times(clients);
         let mut passes = vec![];
         medians::<1>(|_| {
@@ -222,6 +225,10 @@ impl<'a> Bench<'a> {
         let summary = |(kernel, times): (usize, Vec<f64>)| {
             let launched = &self.kernels[kernel];
             let seconds = times.iter().sum::<f64>();
+            let multiply_adds = times.len() * launched.work(size).operations / 2;
+            let multiplies_integers = launched.is_main_stage()
+                && Strips::of(&launched.signature).is_some()
+                && launched.signature.inputs[0].format().has_blocks();
             KernelTime {
                 kernel,
                 name: launched.kernel.name.clone(),
@@ -229,6 +236,9 @@ impl<'a> Bench<'a> {
                 launches: times.len(),
                 ms: 1e3 * seconds,
                 gb_per_s: (times.len() * launched.work(size).bytes) as f64 / seconds / 1e9,
+                share_of_peak: peak
+                    .filter(|_| multiplies_integers)
+                    .map(|peak| multiply_adds as f64 / seconds / peak),
             }
         };
         let mut kernels: Vec<KernelTime> = totals.into_iter().map(summary).collect();

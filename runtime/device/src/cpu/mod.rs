@@ -4,6 +4,8 @@ mod bandwidth;
 mod executor;
 mod host;
 mod native;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod peak;
 mod pool;
 
 use std::num::NonZero;
@@ -62,6 +64,12 @@ impl Backend for Cpu {
             bandwidth::time_reading(&mut self.pool.lock().unwrap_or_else(PoisonError::into_inner), BYTES)
                 .context("cannot reserve memory to measure its bandwidth; stop other programs")?;
         Ok(BYTES as f64 / time.as_secs_f64())
+    }
+
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn integer_peak(&self) -> Option<f64> {
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(peak::multiply_adds_per_second(&mut pool, self.threads, &self.artifact.manifest.device.features))
     }
 
     /// Weights are read in place, and other memory takes room only once it is touched.
