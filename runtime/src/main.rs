@@ -4,6 +4,8 @@ use clap::Parser;
 use eitri_ir::artifact::FORMAT_VERSION;
 use eitri_runtime::cli::{Command, parse, report};
 
+eitri_runtime::install_allocator!();
+
 /// Tells `eitri bundle`, which cannot run a runner for another machine, that this is one and what it reads.
 // SAFETY: the section is ours alone, and nothing reads it at run time.
 #[unsafe(link_section = ".eitri.reads")]

@@ -1,5 +1,6 @@
 //! The commands that need only an artifact. Both `eitri` and `eitri-runner` have them.
 
+pub mod allocator;
 mod bench;
 mod chat_commands;
 mod inspect;

@@ -2,6 +2,7 @@
 
 mod control;
 mod stream;
+mod usual;
 
 use std::collections::HashSet;
 use std::sync::OnceLock;
@@ -10,10 +11,6 @@ use anyhow::{Result, anyhow};
 pub use control::{BREAK, Controls};
 use llguidance::toktrie::TokTrie;
 pub use stream::{Decoder, StopStrings};
-use tokenizers::models::bpe::BPE;
-use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
-};
 
 use crate::markup::MARKUP;
 
@@ -27,15 +24,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        // Naming the usual kind of tokenizer avoids a copy of its whole vocabulary as JSON values, which
-        // would slow the start.
-        let usual = serde_json::from_slice::<
-            TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
-        >(json);
-        let mut inner = usual
-            .map(Into::into)
-            .or_else(|_| tokenizers::Tokenizer::from_bytes(json))
-            .map_err(|error| anyhow!(error))?;
+        let inner = usual::read(json).map_or_else(|| tokenizers::Tokenizer::from_bytes(json), Ok);
+        let mut inner = inner.map_err(|error| anyhow!(error))?;
         // Some files keep the settings of a training run, which would cut or pad prompts in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let added = inner.get_added_tokens_decoder().into_iter();
