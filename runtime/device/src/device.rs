@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use eitri_ir::artifact::{Artifact, Entry, Limits, Manifest, Span};
+use eitri_ir::artifact::{Artifact, Check, Entry, Limits, Manifest, Span};
 use eitri_ir::{DRAFT, ENCODE};
 
 use crate::backend::{Backend, Executor, RowPrior, WeightBytes, Weights};
+use crate::check_weights::CheckWeights;
 use crate::cuda::{Code, Probes};
 use crate::encoder::Encoder;
 use crate::failure::Failure;
@@ -103,6 +104,10 @@ impl Device {
         self.backend.bandwidth()
     }
 
+    pub fn integer_peak(&self) -> Option<f64> {
+        self.backend.integer_peak()
+    }
+
     pub fn waits(&self) -> u64 {
         self.backend.waits()
     }
@@ -128,25 +133,26 @@ impl Device {
         Encoder::load(self.entry(ENCODE)?, max_patches, |entry| self.executor(entry, Capacity::STATELESS))
     }
 
-    /// Loads an entry point over weights of the caller's.
-    pub(crate) fn program_with(
+    /// Loads a check over weights that were packed for it.
+    pub fn check_program(
         &self,
-        entry: &Entry,
-        weights: Box<dyn WeightBytes>,
+        check: &Check,
+        weights: &CheckWeights,
         capacity: Capacity,
     ) -> Result<Program> {
-        let executor = self.executor_with(entry, weights, capacity)?;
-        Ok(Program::new(executor, entry, capacity, &self.artifact.manifest, false))
+        let executor = self.executor_with(&check.entry, Box::new(weights.clone()), capacity)?;
+        Ok(Program::new(executor, &check.entry, capacity, &self.artifact.manifest, false))
     }
 
-    /// The same for an entry point whose rows are patches.
-    pub(crate) fn encoder_with(
+    /// The same for a check whose rows are patches.
+    pub(crate) fn check_encoder(
         &self,
-        entry: &Entry,
-        weights: Box<dyn WeightBytes>,
+        check: &Check,
+        weights: CheckWeights,
         max_patches: usize,
     ) -> Result<Encoder> {
-        Encoder::load(entry, max_patches, |entry| self.executor_with(entry, weights, Capacity::STATELESS))
+        let executor = |entry: &Entry| self.executor_with(entry, Box::new(weights), Capacity::STATELESS);
+        Encoder::load(&check.entry, max_patches, executor)
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {

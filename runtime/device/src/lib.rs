@@ -6,6 +6,7 @@
 //! This crate is internal to Eitri.
 
 pub mod backend;
+mod check_weights;
 mod cpu;
 mod cuda;
 mod device;
@@ -18,6 +19,7 @@ mod relay;
 mod shortlist;
 pub mod verify;
 
+pub use check_weights::CheckWeights;
 pub use cpu::check_host;
 pub use cuda::{Code, LocalGpu, Probes};
 pub use device::{Clock, Device, weights_of};

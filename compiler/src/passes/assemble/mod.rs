@@ -37,8 +37,19 @@ pub struct Contents<'a> {
     pub formats: String,
     pub fusions: Fusions,
     pub weights: Option<&'a dyn Weights>,
-    pub has_checks: bool,
+    pub checks: Checks,
     pub ptxas: Option<Ptxas>,
+}
+
+/// The functions that an artifact has for running over weights of the caller's.
+#[derive(Default)]
+pub enum Checks {
+    #[default]
+    None,
+    /// One for each distinct op, as `verify` needs them.
+    OfOps,
+    /// They must be inlined.
+    Given(Vec<Function>),
 }
 
 /// All that is settled before the long work, and so all that can be refused quickly.
@@ -51,15 +62,20 @@ struct Outline {
 }
 
 impl Outline {
-    fn of(module: &Module, weights: Option<&dyn Weights>, has_checks: bool, target: Target) -> Result<Self> {
+    fn of(module: &Module, weights: Option<&dyn Weights>, checks: &Checks, target: Target) -> Result<Self> {
         let mut entries = flat_entries(module)?;
         let heads = entries.iter().find(|entry| entry.name == DRAFT).and_then(Heads::of);
         entries.extend(heads.iter().flat_map(|heads| [heads.whole.clone(), heads.shortlist.clone()]));
 
         let mut kernels = Kernels::new(target, TiedTables::of(&entries, target));
         let packed = request(&entries, target, &mut kernels)?;
+        let functions = match checks {
+            Checks::None => vec![],
+            Checks::OfOps => checks::checks(&entries),
+            Checks::Given(functions) => functions.iter().cloned().map(ordered).collect::<Result<_>>()?,
+        };
         let mut checks = vec![];
-        for check in if has_checks { checks::checks(&entries) } else { vec![] } {
+        for check in functions {
             let own = request(std::slice::from_ref(&check), target, &mut kernels)?;
             checks.push((check, own));
         }
@@ -73,7 +89,7 @@ impl Outline {
 /// It returns the bytes of the packed weights.
 pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &Path) -> Result<usize> {
     let Outline { entries, heads, mut kernels, packed, checks } =
-        Outline::of(module, contents.weights, contents.has_checks, target)?;
+        Outline::of(module, contents.weights, &contents.checks, target)?;
     let unwritable = || format!("cannot write {}", path.display());
     let mut out = ArtifactWriter::create(path).with_context(unwritable)?;
     let kernel_table = kernels.compile(&contents.fusions, contents.ptxas.as_ref(), &mut out)?;
@@ -114,7 +130,7 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
 
 /// Plans a module without making code or reading weights, and returns the bytes that those will take.
 pub fn plan(module: &Module, weights: Option<&dyn Weights>, target: Target) -> Result<usize> {
-    let Outline { entries, kernels, packed, .. } = Outline::of(module, weights, true, target)?;
+    let Outline { entries, kernels, packed, .. } = Outline::of(module, weights, &Checks::OfOps, target)?;
     let linker = Linker { target, kernels: &kernels, packed: &packed };
     for function in entries.iter() {
         linker.entry(function)?;

@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use eitri_ir::artifact::{Check, Launch};
 use eitri_ir::cost::KernelOp;
 use eitri_ir::interp::Rows;
 use eitri_ir::step::PAGE_TOKENS;
 use eitri_ir::tensor::RandomWeights;
-use memmap2::MmapMut;
 
 use super::script::{Action, IMAGES, MAIN, SEQUENCES, Share};
+use crate::check_weights::CheckWeights;
 use crate::device::Device;
 use crate::program::{Capacity, Part, Program, Sequence};
 
@@ -38,7 +38,7 @@ impl Player {
         // Reversed pages and slots show whether kernels follow the descriptor.
         let pages: Vec<u32> = (0..(SEQUENCES * positions.div_ceil(PAGE_TOKENS)) as u32).rev().collect();
         let capacity = Capacity { pages: pages.len(), slots: SEQUENCES, sequences: SEQUENCES };
-        let program = device.program_with(&check.entry, Box::new(pack(check, weights)?), capacity)?;
+        let program = device.check_program(check, &CheckWeights::pack(check, weights)?, capacity)?;
         let attends = |&index: &usize| kernels[index].signature.op.scores().is_some();
         Ok(Self { program, pages, attention: (0..kernels.len()).filter(attends).collect() })
     }
@@ -109,16 +109,4 @@ pub fn have_same_bits(a: &Results, b: &Results) -> bool {
 fn sequence(pages: &[u32], index: usize) -> Sequence<'_> {
     let own_pages = pages.len() / SEQUENCES;
     Sequence { pages: &pages[index * own_pages..][..own_pages], slot: SEQUENCES - 1 - index, images: &IMAGES }
-}
-
-pub fn pack(check: &Check, weights: &RandomWeights) -> Result<MmapMut> {
-    let len = check.weights.iter().map(|(span, _)| span.offset + span.len).max().unwrap_or(1);
-    let mut bytes = MmapMut::map_anon(len).context("there is too little memory for the check's weights")?;
-    for (span, packed) in &check.weights {
-        let mut out = &mut bytes[span.offset..][..span.len];
-        for part in packed.parts() {
-            part.layout.write(&part.tensors(weights)?, &mut out)?;
-        }
-    }
-    Ok(bytes)
 }

@@ -12,8 +12,9 @@ use eitri_ir::tensor::RandomWeights;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-use super::player::{Results, have_same_bits, pack};
+use super::player::{Results, have_same_bits};
 use super::{Finding, Options, REPEAT_BUDGET, difference, script};
+use crate::check_weights::CheckWeights;
 use crate::device::Device;
 use crate::encoder::Encoder;
 
@@ -32,8 +33,8 @@ pub fn run(
     let size = ImageSize { height: (wanted_rows / (GROUP_PATCHES * WIDTH)).max(LEAST_HEIGHT), width: WIDTH };
     let rows = size.patches();
     let inputs = script::inputs(function, rows, 0, &mut StdRng::seed_from_u64(options.seed));
-    let weights = Box::new(pack(check, &RandomWeights(options.seed))?);
-    let mut encoder = device.encoder_with(&check.entry, weights, rows)?;
+    let weights = CheckWeights::pack(check, &RandomWeights(options.seed))?;
+    let mut encoder = device.check_encoder(check, weights, rows)?;
     let start = |encoder: &mut Encoder| {
         encoder.start(size, |input, row, numbers| numbers.copy_from_slice(&inputs[input][row]))
     };
