@@ -5,14 +5,12 @@ mod experts;
 mod image;
 mod rows;
 mod state;
-mod walk;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rows::Matrix;
 use state::State;
-pub use walk::Walks;
 
 use crate::experts::{members, stack_len};
 use crate::image::{Coordinates, GROUP_PATCHES, ImageSize, ImageSpan};

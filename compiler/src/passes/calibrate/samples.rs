@@ -10,13 +10,12 @@ use eitri_ir::artifact::ChatInfo;
 use eitri_models::read_text;
 use serde_json::Value;
 
-/// Memory grows with the samples' tokens, and time with the square of each one's.
-const MAX_TOKENS: usize = 512;
-
 #[derive(Clone)]
 pub struct Calibration {
     pub file: PathBuf,
     pub max_samples: usize,
+    /// Memory grows with the samples' tokens, and time with the square of each one's.
+    pub max_tokens: usize,
 }
 
 impl Calibration {
@@ -26,6 +25,7 @@ impl Calibration {
         tokenizer: &Tokenizer,
         chat: &ChatInfo,
         vocabulary: usize,
+        max_context: usize,
     ) -> Result<Vec<Vec<u32>>> {
         let text = read_text(&self.file)?;
         let prompter = Prompter::new(chat, None, tokenizer);
@@ -50,7 +50,7 @@ impl Calibration {
                 place(*line)
             );
             if tokens.len() > 1 {
-                samples.push(ends_of(&tokens));
+                samples.push(ends_of(&tokens, self.max_tokens.min(max_context)));
             }
         }
         ensure!(!samples.is_empty(), "{} has no text; give it a record on each line", self.file.display());
@@ -75,7 +75,7 @@ fn tokens_of(record: &Value, tokenizer: &Tokenizer, prompter: &Result<Prompter>)
 }
 
 /// A long record keeps its start and its end: agents' records open alike, and differ at the end.
-fn ends_of(tokens: &[u32]) -> Vec<u32> {
-    let (start, rest) = tokens.split_at(tokens.len().min(MAX_TOKENS / 4));
-    [start, &rest[rest.len().saturating_sub(MAX_TOKENS - start.len())..]].concat()
+fn ends_of(tokens: &[u32], max_tokens: usize) -> Vec<u32> {
+    let (start, rest) = tokens.split_at(tokens.len().min(max_tokens / 4));
+    [start, &rest[rest.len().saturating_sub(max_tokens - start.len())..]].concat()
 }
