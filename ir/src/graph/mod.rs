@@ -11,7 +11,7 @@ mod signature;
 mod types;
 mod verify;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub use builder::Builder;
 pub use op::*;
@@ -81,6 +81,24 @@ impl Module {
             }
         }
         sizes
+    }
+
+    /// The module without its other entry points, or what only those call.
+    pub fn only(&self, entry: &str) -> Self {
+        let mut needed = HashSet::from([entry]);
+        let mut functions = vec![];
+        for function in self.functions.iter().rev() {
+            if needed.contains(function.name.as_str()) {
+                for node in &function.nodes {
+                    if let Op::Call { function: callee, .. } = &node.op {
+                        needed.insert(callee);
+                    }
+                }
+                functions.push(function.clone());
+            }
+        }
+        functions.reverse();
+        Self { functions }
     }
 
     /// The functions that no other function calls.

@@ -2,6 +2,7 @@
 //!
 //! Each linear has its own formats, so a function is rewritten for each call. Equal results are shared.
 
+pub(crate) mod budget;
 pub(crate) mod kv_scales;
 mod patterns;
 mod recipe;

@@ -63,8 +63,7 @@ pub fn named_formats(rules: &[FormatRule], matrices: &[Matrix]) -> Result<HashMa
                 first.name
             ),
             (Some(first), false) => log::warn!(
-                "--format '{pattern}' leaves {} weights as the checkpoint has quantized them, such as {}",
-                published.len(),
+                "--format '{pattern}' does not change the weights that the checkpoint has quantized, such as {}",
                 first.name
             ),
             (None, false) => {}
