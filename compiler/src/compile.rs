@@ -1,6 +1,6 @@
 //! The pipeline from a checkpoint to an artifact.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -15,13 +15,14 @@ use eitri_kernels_gen::cpu::Isa;
 use eitri_models::{Checkpoint, Config, Definition, TOKENIZER_FILE, TextFiles, stand_in_tokenizer};
 
 use crate::passes::assemble::ptxas::Ptxas;
-use crate::passes::assemble::{Contents, assemble, plan};
-use crate::passes::calibrate::calibrate;
+use crate::passes::assemble::{Checks, Contents, assemble, plan};
+use crate::passes::calibrate::{Calibration, Host, Writer};
 use crate::passes::fuse::{Fused, Fusions, fuse, rules};
 use crate::passes::quantize::kv_scales::{Rescaled, warn_of_unused_scales};
-use crate::passes::quantize::{Precision, Recipe, head_of, named_formats};
+use crate::passes::quantize::{FormatRule, Precision, Recipe, head_of, named_formats};
 use crate::source::{Loaded, ir_text};
-use crate::{Source, WeightSource};
+use crate::tune::Tuning;
+use crate::{Extras, Source, WeightSource};
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Options {
@@ -30,6 +31,8 @@ pub struct Options {
     pub head: Option<Format>,
     pub target: Target,
     pub fuse: bool,
+    /// Whether the model writes samples for its own calibration, if it is given none.
+    pub calibrates_itself: bool,
     /// Whether to add cubins, if the target is a GPU and there is a ptxas.
     pub assembles: bool,
 }
@@ -111,27 +114,26 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
     let is_plain = ir_text::is_plain(&definition);
     let (calibrated, rescaled);
     let mut recipe = recipe(&definition, options, weights);
-    if !source.extras.formats.is_empty() {
-        ensure!(is_plain, "--format needs a graph without formats or fused ops, such as definition.ir");
-        let named = named_formats(&source.extras.formats, &recipe.matrices(&definition)?)?;
-        let is_cpu = matches!(options.target, Target::Cpu(_));
-        ensure!(
-            is_cpu || !named.values().any(|&format| format == Format::Int8),
-            "int8 weights go with --target cpu; on a GPU, pass --format 'GLOB=fp8'"
-        );
-        recipe.own_formats.extend(named);
-    }
-    if let Some(calibration) = &source.extras.calibration {
-        ensure!(is_plain, "--calibration needs a graph without formats or fused ops, such as definition.ir");
-        let tokenizer = tokenizer.context("--calibration needs a checkpoint with a tokenizer")?;
-        let samples = calibration.samples(&tokenizer, &text.chat, vocabulary)?;
-        if let Goal::Artifact(path) = goal {
-            // Planning comes first, so that a shape without a kernel is refused before hours of calibration.
-            plan(&quantize_and_fuse(&definition, &recipe, options)?.module, None, options.target)?;
-            let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
-            calibrated = calibrate(&definition, &recipe, &samples, folder)?;
-            weights = Some(&calibrated);
-        }
+    let Extras { calibration, bits, formats: rules, .. } = &source.extras;
+    ensure!(
+        is_plain || (calibration.is_none() && bits.is_none() && rules.is_empty()),
+        "--calibration, --bits and --format need a graph without formats or fused ops, such as definition.ir"
+    );
+    recipe.own_formats.extend(formats_by_name(&definition, &recipe, rules, options.target)?);
+    let read_samples = |calibration: &Calibration| {
+        let tokenizer = tokenizer.as_ref().context("--calibration needs a checkpoint with a tokenizer")?;
+        calibration.samples(tokenizer, &text.chat, vocabulary, max_context)
+    };
+    let samples = calibration.as_ref().map(read_samples).transpose()?;
+    if let Goal::Artifact(path) = goal
+        && (samples.is_some() || options.calibrates_itself)
+    {
+        let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
+        let host = Host { vocabulary, folder };
+        let writer = Writer { host, tokenizer: tokenizer.as_ref(), chat: &text.chat, max_context };
+        let tuning = Tuning { definition: &definition, options, samples, writer, bits: *bits };
+        calibrated = tuning.run(&mut recipe)?;
+        weights = Some(&calibrated);
     }
     if is_plain
         && options.precision.kv == Format::E4m3
@@ -170,11 +172,27 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
         formats: formats.clone(),
         fusions,
         weights,
-        has_checks: true,
+        checks: Checks::OfOps,
         ptxas,
     };
     let weight_bytes = assemble(&module, contents, options.target, path)?;
     Ok(Outcome { formats, weight_bytes })
+}
+
+fn formats_by_name(
+    definition: &Module,
+    recipe: &Recipe,
+    rules: &[FormatRule],
+    target: Target,
+) -> Result<HashMap<String, Format>> {
+    if rules.is_empty() {
+        return Ok(HashMap::new());
+    }
+    ensure!(
+        matches!(target, Target::Cpu(_)) || rules.iter().all(|rule| rule.format != Format::Int8),
+        "int8 weights go with --target cpu; on a GPU, pass --format 'GLOB=fp8'"
+    );
+    named_formats(rules, &recipe.matrices(definition)?)
 }
 
 fn read_text_files(
@@ -195,6 +213,7 @@ fn recipe<'a>(definition: &Module, options: Options, weights: Option<&'a dyn Wei
         precision: options.precision,
         sixteen: sixteen_bits(is_cpu),
         router: if is_cpu { Format::F32 } else { Format::Bf16 },
+        groups_int8: true,
         experts_take_narrow_floats: matches!(options.target, Target::Gpu(gpu) if gpu.matmul == MatmulKind::BlockScaledMma),
         own_formats: head_of(definition).zip(options.head).into_iter().collect(),
         weights,
@@ -220,7 +239,7 @@ fn optimise_with(definition: &Module, recipe: &Recipe, options: Options) -> Resu
     }
 }
 
-fn quantize_and_fuse(definition: &Module, recipe: &Recipe, options: Options) -> Result<Fused> {
+pub(crate) fn quantize_and_fuse(definition: &Module, recipe: &Recipe, options: Options) -> Result<Fused> {
     let quantized = recipe.apply(definition)?;
     quantized.verify().context("the model's shapes do not suit these formats")?;
     if options.fuse {
@@ -264,7 +283,9 @@ fn linear_formats(module: &Module, entries: Vec<&Function>) -> [BTreeSet<Format>
         for signature in function.nodes.iter().map(|node| Signature::of(&function, node)) {
             if let Some((_, strips)) = Strips::of(&signature) {
                 weights.insert(strips.format);
-                activations.insert(signature.inputs[0].format());
+                // People know both kinds of int8 by the name that the flag has.
+                let format = signature.inputs[0].format();
+                activations.insert(if format == Format::Int8x64 { Format::Int8 } else { format });
             }
         }
     }

@@ -7,6 +7,7 @@ mod compile;
 pub mod passes;
 mod progress;
 mod source;
+mod tune;
 
 pub use compile::{Options, compile, compile_module, host_isa, optimise};
 pub use source::{Extras, Source, WeightSource};

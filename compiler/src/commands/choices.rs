@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use eitri_ir::gpu::{self, GpuSpec};
-use eitri_ir::{Format, Module};
+use eitri_ir::{Format, Module, experts};
 use eitri_kernels_gen::Target;
 use eitri_kernels_gen::cpu::Isa;
 use eitri_models::Checkpoint;
@@ -12,11 +12,14 @@ use crate::commands::native;
 use crate::compile::{download, sixteen_bits};
 use crate::passes::quantize::{Precision, head_of};
 use crate::source::Loaded;
+use crate::source::ir_text::is_plain;
+use crate::tune::SELF_CALIBRATION_VARIABLE;
 use crate::{Options, Source, WeightSource, host_isa};
 
 /// Four bits cost the LM head nearly as much quality as they cost all the other weights together. Eight bits
 /// are worth their time unless the LM head has a larger share of the parameters than this.
 const MAX_HEAD_SHARE: f64 = 0.25;
+const MAX_SELF_CALIBRATED_PARAMETERS: usize = 600_000_000;
 
 #[derive(Args, Clone, Copy, Default)]
 pub struct Choices {
@@ -39,6 +42,10 @@ pub struct Choices {
     /// The format of the KV cache [default: fp8 if the checkpoint or --calibration provides for it, or else 16]
     #[arg(long, value_enum)]
     kv: Option<KvFormat>,
+    /// Round the weights for text that the model writes [default: on for up to 600 million
+    /// parameters outside the LM head, except on thor]
+    #[arg(long, value_enum, conflicts_with = "calibration")]
+    self_calibration: Option<Switch>,
     /// Launch each op on its own
     #[arg(long)]
     no_fuse: bool,
@@ -72,6 +79,8 @@ enum Cpu {
     Avx512,
     /// aarch64 with dot products, such as a Jetson's cores
     Neon,
+    /// aarch64 that also has i8mm, such as the cores of Thor and Spark
+    NeonI8mm,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -103,6 +112,12 @@ enum KvFormat {
     Fp8,
     #[value(name = "16")]
     Sixteen,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
 }
 
 impl Device {
@@ -165,6 +180,7 @@ impl Choices {
             (None, Some(Cpu::Avx2)) => Target::Cpu(Isa::Avx2),
             (None, Some(Cpu::Avx512)) => Target::Cpu(Isa::Avx512),
             (None, Some(Cpu::Neon)) => Target::Cpu(Isa::Neon),
+            (None, Some(Cpu::NeonI8mm)) => Target::Cpu(Isa::NeonI8mm),
             (None, None) => Target::Cpu(host_isa()?),
             (Some(gpu), _) => Target::Gpu(gpu),
         })
@@ -199,13 +215,40 @@ impl Choices {
         };
         let wants_exactness = weights == Format::Nvfp4 && activations != Format::Nvfp4;
         let head = self.head(wants_exactness && head_share(&definition.module) <= MAX_HEAD_SHARE)?;
+        let rounds_for_mlperf = takes_recipe || self.target == Device::Thor || activations == Format::Nvfp4;
+        let is_usual = source.weights == WeightSource::Checkpoint
+            && weights == Format::Nvfp4
+            && !is_quantized
+            && !rounds_for_mlperf
+            && is_quick_to_calibrate(&definition.module);
         Ok(Options {
+            calibrates_itself: self.calibrates_itself(source, &definition.module, is_usual)?,
             precision: Precision { weights, activations, kv },
             head,
             target,
             fuse: !self.no_fuse,
             assembles: true,
         })
+    }
+
+    fn calibrates_itself(&self, source: &Source, definition: &Module, is_usual: bool) -> Result<bool> {
+        let needs_samples = source.extras.bits.is_some() && source.extras.calibration.is_none();
+        match self.self_calibration {
+            Some(Switch::Off) if needs_samples => {
+                bail!("--bits needs samples; pass --calibration, or leave out --self-calibration off")
+            }
+            Some(Switch::Off) => Ok(false),
+            Some(Switch::On) => {
+                ensure!(
+                    source.weights != WeightSource::Absent && is_plain(definition),
+                    "--self-calibration needs weights, and a graph without formats or fused ops; leave it out"
+                );
+                Ok(true)
+            }
+            None => {
+                Ok(needs_samples || (is_usual && is_plain(definition) && is_allowed_by_the_environment()?))
+            }
+        }
     }
 
     fn head(&self, eight_bits_pay: bool) -> Result<Option<Format>> {
@@ -246,6 +289,23 @@ impl Choices {
             weights[0]
         );
         Ok(activations)
+    }
+}
+
+/// Two cores then take a few minutes at most. A mixture of experts would gain too little.
+fn is_quick_to_calibrate(module: &Module) -> bool {
+    let sizes = module.active_parameters();
+    let head = head_of(module).map_or(0, |head| sizes[&head]);
+    let is_dense = sizes.keys().all(|name| !name.contains(experts::EACH));
+    is_dense && sizes.values().sum::<usize>() - head <= MAX_SELF_CALIBRATED_PARAMETERS && host_isa().is_ok()
+}
+
+fn is_allowed_by_the_environment() -> Result<bool> {
+    let setting = std::env::var_os(SELF_CALIBRATION_VARIABLE).unwrap_or_default();
+    match setting.to_ascii_lowercase().to_str() {
+        Some("") => Ok(true),
+        Some("off") => Ok(false),
+        _ => bail!("{SELF_CALIBRATION_VARIABLE} is {setting:?}; set it to off, or unset it"),
     }
 }
 

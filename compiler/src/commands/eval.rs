@@ -108,8 +108,14 @@ impl Eval {
 /// Compiles the model for this CPU with 16 bits everywhere. The file is deleted as soon as it is mapped.
 fn reference(model: &Path) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
-    let options =
-        Options { precision, head: None, target: Target::Cpu(host_isa()?), fuse: true, assembles: false };
+    let options = Options {
+        precision,
+        head: None,
+        target: Target::Cpu(host_isa()?),
+        fuse: true,
+        calibrates_itself: false,
+        assembles: false,
+    };
     let source = Source::find(model, WeightSource::Checkpoint)?;
     let folder = cache::scratch_folder()?;
     let path = folder.path().join("reference.eitri");

@@ -95,9 +95,15 @@ struct Compile {
     /// Chats or texts, one JSON record a line, that set the scales and guide the rounding
     #[arg(long, value_name = "FILE.jsonl", conflicts_with = "no_weights")]
     calibration: Option<PathBuf>,
-    /// The most records to use, each with up to 512 tokens
+    /// The most records to use
     #[arg(long, value_name = "N", default_value = "64", requires = "calibration")]
     calibration_samples: NonZero<usize>,
+    /// The most tokens of a record; a longer one keeps its start and its end
+    #[arg(long, value_name = "N", default_value_t = 4096, requires = "calibration", value_parser = clap::value_parser!(u32).range(2..))]
+    calibration_tokens: u32,
+    /// Give eight bits to the most sensitive linears, until the weights take this many on average
+    #[arg(long, value_name = "N", conflicts_with_all = ["no_weights", "dry_run"], value_parser = parse_bits)]
+    bits: Option<f64>,
     /// Give the linears and embeddings whose names match a format of their own: nvfp4, int8, fp8 or bf16
     #[arg(long = "format", value_name = "GLOB=FORMAT")]
     formats: Vec<FormatRule>,
@@ -111,12 +117,20 @@ struct Compile {
     choices: Choices,
 }
 
+fn parse_bits(text: &str) -> Result<f64> {
+    let bits = text.parse().ok().filter(|bits| (1.0..=32.0).contains(bits));
+    bits.context("it must be a number from 1 to 32, such as 6.5")
+}
+
 impl Compile {
     fn run(self) -> Result<()> {
         let given = if self.no_weights { WeightSource::Absent } else { WeightSource::Checkpoint };
         let weights = self.random_weights.map_or(given, WeightSource::Random);
-        let calibration =
-            self.calibration.map(|file| Calibration { file, max_samples: self.calibration_samples.get() });
+        let calibration = self.calibration.map(|file| Calibration {
+            file,
+            max_samples: self.calibration_samples.get(),
+            max_tokens: self.calibration_tokens as usize,
+        });
         let inputs = [self.graph.as_ref(), calibration.as_ref().map(|calibration| &calibration.file)];
         let inputs: Vec<PathBuf> = inputs
             .into_iter()
@@ -132,6 +146,7 @@ impl Compile {
                 revision: self.revision,
                 graph: self.graph,
                 calibration,
+                bits: self.bits,
                 formats: self.formats,
                 no_vision: self.no_vision,
             },

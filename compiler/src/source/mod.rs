@@ -32,6 +32,8 @@ pub struct Extras {
     /// A definition in IR text, in place of the one that the config names.
     pub graph: Option<PathBuf>,
     pub calibration: Option<Calibration>,
+    /// The bits that a weight may take on average.
+    pub bits: Option<f64>,
     /// These give some weights formats of their own.
     pub formats: Vec<FormatRule>,
     /// Whether to leave out a vision tower.
