@@ -24,7 +24,7 @@ fn main() {
     let trials = vec![
         trial("mlperf_cache_in_order", dataset, mlperf::the_cache_is_near_the_ideal_over_all_turns),
         trial("mlperf_bfcl", dataset, mlperf::every_bfcl_request_is_served),
-        trial("smollm2_quality", dataset, smollm2::the_default_beats_q4_0),
+        trial("smollm2_quality", dataset, smollm2::the_default_is_close_to_the_model),
         on_smollm2("smollm2_matches_transformers", smollm2::matches_transformers),
         on_smollm2("smollm2_answers_on_thor", smollm2::answers_on_thor),
         trial("qwen36_is_built_in", qwen36_files, qwen36::the_built_in_definitions_are_the_published_ones),
@@ -41,6 +41,7 @@ fn main() {
         trial("agent_codex", installed_agents, agents::codex_finishes_a_tool_loop),
         trial("aarch64_cpu_goldens", cross_built, aarch64::a_cpu_bundle_gives_the_golden_tokens),
         trial("aarch64_cpu_bits", cross_built, aarch64::neon_gives_the_bits_of_x86_in_every_format),
+        trial("aarch64_cpu_i8mm", cross_built, aarch64::i8mm_is_used_only_where_the_core_has_it),
         trial("aarch64_cpu_vision", cross_built, aarch64::neon_sees_an_image_with_the_bits_of_x86),
         trial("aarch64_thor_goldens", cross_built, aarch64::a_thor_bundle_gives_the_golden_tokens),
     ];

@@ -7,7 +7,7 @@ use eitri::{Source, WeightSource};
 use eitri_ir::STEP;
 use eitri_ir::interp::Interpreter;
 use eitri_tests::api::{COMPLETIONS, greedy};
-use eitri_tests::binaries::{Server, compile_with, eitri, runner, simulated, succeed};
+use eitri_tests::binaries::{Server, calibrating_eitri, compile_with, eitri, runner, simulated, succeed};
 use eitri_tests::compare::assert_within;
 use eitri_tests::fixtures::{self, DEFAULT, Golden, SIXTEEN};
 use eitri_tests::runners::{Compiled, Runner};
@@ -64,10 +64,11 @@ pub fn matches_transformers(folder: &Path) {
 }
 
 /// llama.cpp's Q4_0 has a KL of 0.232 at 5.35 bits, and its reference a perplexity of 8.95.
-pub fn the_default_beats_q4_0(dataset: &Path) {
+pub fn the_default_is_close_to_the_model(dataset: &Path) {
     let folder = &download();
-    let artifact = compile_with(folder, "").0;
     let cache = TempDir::new().unwrap();
+    let artifact = cache.path().join("smol.eitri");
+    succeed(calibrating_eitri().arg("compile").arg(folder).arg("-o").arg(&artifact));
     let mut eval = eitri();
     eval.env("XDG_CACHE_HOME", cache.path())
         .arg("eval")
@@ -77,7 +78,7 @@ pub fn the_default_beats_q4_0(dataset: &Path) {
     let report: Value = succeed(eval.arg(dataset.join("eval.txt"))).0.parse().unwrap();
     let [kl, bits, perplexity] =
         ["kl", "bits_per_weight", "reference_perplexity"].map(|key| report[key].as_f64().unwrap());
-    assert!(kl <= 0.16 && bits <= 5.4 && (perplexity - 8.95).abs() < 0.05, "{report}");
+    assert!(kl <= 0.10 && bits <= 5.4 && (perplexity - 8.95).abs() < 0.05, "{report}");
 }
 
 pub fn answers_on_thor(folder: &Path) {

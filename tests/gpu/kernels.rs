@@ -1,18 +1,22 @@
 //! Each GPU kernel against the interpreter.
 
 use eitri::{Options, WeightSource};
+use eitri_ir::artifact::ModelInfo;
+use eitri_ir::interp::Interpreter;
 use eitri_ir::step::{Step, Top};
-use eitri_ir::{Format, Module, Op};
+use eitri_ir::{Format, Module, Op, STEP, Type};
 use eitri_tests::api::with;
 use eitri_tests::compare::{assert_within, errors};
 use eitri_tests::fixtures::{Golden, W4A4, W8A8};
 use eitri_tests::models::{compile, odd_hybrid, odd_llama, slice_of_the_27b};
 use eitri_tests::properties::{kernels_are_right, snapshots_hold_their_rows};
+use eitri_tests::random::RandomWeights;
 use eitri_tests::regions::{
     Attention, DeltaNet, SCRIPT, foreign_ops, input, interpret, play, region, rounded,
 };
 use eitri_tests::runners::{Compiled, Runner};
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::{Bench, SIXTEEN, W4A16, W8A16};
 
@@ -51,6 +55,35 @@ pub fn in_every_format(bench: Bench) {
         [(odd_hybrid(), W8A8), (odd_hybrid(), SIXTEEN), (odd_llama(), W4A16), (odd_llama(), W8A16)]
     {
         kernels_are_right(&compile(&config, WeightSource::Absent, bench.options(precision)), 75, bench.seed);
+    }
+}
+
+/// Between them, the formats give a head each layout that the target has.
+pub fn a_tied_embedding_reads_the_heads_weights(bench: Bench) {
+    const SHAPE: [usize; 2] = [300, 192];
+    let definition = region(|b| {
+        let tokens = b.param(Type::Tokens);
+        let [table, head] = [(); 2].map(|()| b.weight("table", &SHAPE));
+        let embedded = b.op(Op::Embed, &[tokens, table]);
+        vec![embedded, b.op(Op::Linear, &[embedded, head])]
+    });
+    let step = Step::chain(0, &[0, 7, 8, 31, 37, 127, 128, 213, 299], false);
+    for precision in [W4A4, W4A16, W8A8, W8A16, SIXTEEN] {
+        let options = bench.options(precision);
+        let module = eitri::optimise(&definition, options).unwrap();
+        let path = NamedTempFile::new().unwrap().into_temp_path();
+        let model = ModelInfo { vocabulary: SHAPE[0], ..ModelInfo::default() };
+        eitri::compile_module(&module, Some(&RandomWeights), model, options.target, &path).unwrap();
+        let mut compiled = Compiled::load(&path, STEP, 1);
+        let mut interpreter = Interpreter::new(&module, &module.functions[0], &RandomWeights).unwrap();
+        let what = format!("the embeddings with {precision}");
+        assert_within(&compiled.step(&step, &[])[0], &interpreter.step(&step, &[])[0], 1e-7, &what);
+        let launches = &compiled.program.plan().launches;
+        assert_eq!(
+            launches[0].weights().next(),
+            launches[launches.len() - 1].weights().next(),
+            "{precision}"
+        );
     }
 }
 

@@ -121,6 +121,7 @@ const TESTS: &[Test] = tests! {
     kernels::in_every_format on ALL_LOOSE,
     kernels::under_each_schedule on SCHEDULES,
     kernels::unfused on ALL,
+    kernels::a_tied_embedding_reads_the_heads_weights on ALL,
     kernels::the_ops_of_other_families on LOOSE,
     kernels::attention_and_delta_net_in_ragged_chains_and_trees on ALL,
     kernels::snapshots_are_taken_inside_a_chain on BOTH,

@@ -25,8 +25,20 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
 });
 
+/// Only the tests of self-calibration can afford it.
+pub const NO_SELF_CALIBRATION: [(&str, &str); 1] = [("EITRI_SELF_CALIBRATION", "off")];
+
 pub fn eitri() -> Command {
-    without_gpus("eitri")
+    let mut command = without_gpus("eitri");
+    command.envs(NO_SELF_CALIBRATION);
+    command
+}
+
+/// The same with the defaults that a user gets.
+pub fn calibrating_eitri() -> Command {
+    let mut command = without_gpus("eitri");
+    command.env_remove(NO_SELF_CALIBRATION[0].0);
+    command
 }
 
 pub fn runner() -> Command {
@@ -48,6 +60,7 @@ pub fn example(name: &str) -> Command {
 pub fn simulated(arch: &str, flags: &[&str], command: &Command) -> Command {
     let mut outer = Command::new(FOLDER.join("gpu-sim"));
     outer
+        .envs(NO_SELF_CALIBRATION)
         .args(["exec", "--late-copies", "--arch", arch])
         .args(flags)
         .arg("--")

@@ -48,6 +48,7 @@ pub fn options(precision: Precision) -> Options {
         head: None,
         target: Target::Cpu(eitri::host_isa().unwrap()),
         fuse: true,
+        calibrates_itself: false,
         assembles: false,
     }
 }

@@ -30,8 +30,15 @@ fn a_tied_head_is_stored_once_and_read_as_the_embedding() {
         let launches = &manifest.entry(STEP).unwrap().plans[0].launches;
         let [table, matrix] = [&launches[0], launches.last().unwrap()].map(|launch| &launch.args[1]);
         assert!(matches!(table, Arg::Weights(_)) && table == matrix, "{head}");
+        succeed(eitri().arg("verify").arg(&path).args([
+            "--prefill-rows",
+            "20",
+            "--context",
+            "0",
+            "--repeats",
+            "1",
+        ]));
         if head == "int8" {
-            succeed(eitri().arg("verify").arg(&path).args(["--prefill-rows", "20"]));
             let unfused = compile_with(folder.path(), "--head int8 --no-fuse").0;
             let [fused, unfused] =
                 [&path, &unfused].map(|path| Compiled::load(path, STEP, 2).prefill(&ids, &[CHUNK], &[99]).1);
@@ -79,7 +86,7 @@ fn a_pattern_that_cannot_be_followed_is_refused() {
         ("tiny-hybrid", "--format *=q4_0", ["--format", "nvfp4, int8, fp8 or bf16"]),
         ("tiny-hybrid", "--format [a=int8", ["--format", "unclosed"]),
         ("tiny-hybrid", "--format *=int8 --target sm80", ["--target cpu", "fp8"]),
-        ("tiny-hybrid-mixed", "--format *.layers.0.mlp.down_proj=int8", ["has quantized", "unquantized"]),
+        ("tiny-hybrid-mixed", "--format *.layers.1.mlp.down_proj=int8", ["has quantized", "unquantized"]),
     ] {
         let mut command = eitri();
         command.arg("compile").arg(fixtures::path(model)).arg("--dry-run").args(flags.split(' '));

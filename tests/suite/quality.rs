@@ -1,4 +1,4 @@
-//! The quantizer, calibration and `eval`.
+//! The quantizer and `eval`.
 
 use std::fs;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use eitri_ir::STEP;
 use eitri_ir::number::{Nvfp4, TensorScale, e2m1};
-use eitri_tests::binaries::{assert_refused, compile_with, eitri, succeed};
+use eitri_tests::binaries::{NO_SELF_CALIBRATION, compile_with, eitri, succeed};
 use eitri_tests::compare::mean_divergence;
 use eitri_tests::fixtures::{self, Case};
 use eitri_tests::random::{rows, seeded};
@@ -14,26 +14,14 @@ use eitri_tests::runners::{Compiled, Runner};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-/// Agents' chats, and the text that is scored: so small a model gains little on any other.
-fn records() -> Vec<String> {
-    let requests = fixtures::json::<Vec<Value>>("golden/requests.json")
-        .into_iter()
-        .filter(|one| one["messages"].is_array());
-    let chats = requests.map(|one| json!({ "messages": one["messages"], "tools": one["options"]["tools"] }));
-    let text: Vec<char> = Case::named("long_agent").text.chars().collect();
-    let texts = text.windows(1000).step_by(500).map(|part| json!({ "text": String::from_iter(part) }));
-    chats.chain(texts).map(|record| record.to_string()).collect()
+pub fn eval(artifact: &Path, folder: &TempDir) -> Value {
+    eval_against(&fixtures::path("tiny-hybrid"), artifact, folder)
 }
 
-fn eval(artifact: &Path, folder: &TempDir) -> Value {
+pub fn eval_against(model: &Path, artifact: &Path, folder: &TempDir) -> Value {
     fs::write(folder.path().join("text.txt"), Case::named("long_agent").text).unwrap();
     let mut command = eitri();
-    command
-        .env("XDG_CACHE_HOME", folder.path())
-        .current_dir(folder)
-        .arg("eval")
-        .arg(fixtures::path("tiny-hybrid"))
-        .arg(artifact);
+    command.env("XDG_CACHE_HOME", folder.path()).current_dir(folder).arg("eval").arg(model).arg(artifact);
     succeed(command.args(["--text", "text.txt", "--json"])).0.parse().unwrap()
 }
 
@@ -90,46 +78,6 @@ fn eval_scores_the_second_half_of_each_window() {
 }
 
 #[test]
-fn calibration_lowers_the_divergence_however_its_file_was_saved() {
-    let folder = TempDir::new().unwrap();
-    let model = fixtures::path("tiny-hybrid");
-    let calibrated = |text: String, flags: &str| {
-        let file = folder.path().join("samples.jsonl");
-        fs::write(&file, text).unwrap();
-        compile_with(&model, &format!("--calibration {} {flags}", file.display()))
-    };
-    let (artifact, said) = calibrated(records().join("\n"), "");
-    let [with, without] = [&artifact, &compile_with(&model, "").0]
-        .map(|artifact| eval(artifact, &folder)["kl"].as_f64().unwrap());
-    assert!(with < 0.8 * without && said.contains("e4m3 KV"), "{with} and {without}: {said}");
-    let resaved = calibrated(format!("\u{feff}\r\n{}\r\n \r\n", records().join("\r\n\r\n")), "").0;
-    assert!(fs::read(resaved).unwrap() == fs::read(&artifact).unwrap());
-    let [with_image, without_image] =
-        [json!([{ "type": "image_url" }, { "type": "text", "text": "Why?" }]), json!("Why?")]
-            .map(|content| json!({ "messages": [{ "role": "user", "content": content }] }).to_string())
-            .map(|record| fs::read(calibrated(record, "").0).unwrap());
-    assert!(with_image == without_image);
-    assert!(
-        calibrated(records().join("\n"), "--target thor --calibration-samples 2")
-            .1
-            .contains("nvfp4 weights, nvfp4 activations, e4m3 KV")
-    );
-
-    for (text, phrase) in [
-        ("\n", "has no text"),
-        ("{\"text\": \"a b\"}\n{", "line 2"),
-        ("{}", "`messages` or `text`"),
-        ("{\"messages\": [{}]}", "role"),
-    ] {
-        fs::write(folder.path().join("bad.jsonl"), text).unwrap();
-        assert_refused(
-            eitri().current_dir(&folder).arg("compile").arg(&model).args(["--calibration", "bad.jsonl"]),
-            &["bad.jsonl", phrase],
-        );
-    }
-}
-
-#[test]
 fn a_resaved_config_gives_the_same_artifact_and_a_full_disk_leaves_the_old_one() {
     let folder = fixtures::copy_of("tiny-hybrid-mixed");
     let path = compile_with(folder.path(), "").0;
@@ -149,6 +97,7 @@ fn a_resaved_config_gives_the_same_artifact_and_a_full_disk_leaves_the_old_one()
     for (trap, is_killed) in [("trap '' XFSZ;", false), ("", true)] {
         let mut shell = Command::new("sh");
         shell
+            .envs(NO_SELF_CALIBRATION)
             .args(["-c", &format!("{trap} ulimit -c 0; ulimit -f 2000; exec \"$@\""), "sh"])
             .arg(eitri().get_program());
         let output =
