@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from race import HOME, Json, conversations, post, server, timed
+from race import HOME, QUICKLY, Json, conversations, post, server, timed
 
 THREADS = str(os.cpu_count())
 CLIENTS = 4
@@ -113,7 +113,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         artifact = folder + "/clients.eitri"
         flags = ["--cpu", args.cpu] if args.cpu else []
-        subprocess.run([args.eitri, "compile", str(HOME / args.model), "--target", "cpu", *flags, "-o", artifact],
+        subprocess.run([args.eitri, "compile", str(HOME / args.model), *QUICKLY, *flags, "-o", artifact],
                        check=True, stdout=subprocess.DEVNULL)
         serve = [args.eitri, "serve", artifact, "--threads", THREADS, "--draft", "off", "--reasoning", "off"]
         if args.part == "throughput":

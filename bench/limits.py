@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from race import HOME, server, timed
+from race import HOME, QUICKLY, server, timed
 
 ROOM = 1024
 
@@ -96,7 +96,7 @@ def main() -> None:
     peer = [str(HOME / "bin/llama-server"), "-m", str(HOME / f"{args.model}-Q4_0.gguf"), "-np", "1", "-fa", "on"]
     with tempfile.TemporaryDirectory() as folder:
         artifact = folder + "/limits.eitri"
-        subprocess.run([args.eitri, "compile", str(HOME / args.model), "-o", artifact], check=True)
+        subprocess.run([args.eitri, "compile", str(HOME / args.model), *QUICKLY, "-o", artifact], check=True)
         measure(args.eitri, artifact, [*peer, "-t", str(os.cpu_count())], sorted(args.depths))
 
 

@@ -26,6 +26,8 @@ from typing import Any
 
 HOME = Path(os.environ.get("PEER_HOME", Path.home() / ".cache/eitri-peer"))
 DATASET = Path(os.environ.get("EITRI_TEST_DATA", ".")) / "mlperf/agentic_coding_2.5h.jsonl"
+# Calibration changes no speed, and takes a minute or two.
+QUICKLY = ["--self-calibration", "off"]
 Json = dict[str, Any]
 
 
@@ -146,7 +148,7 @@ def main() -> None:
         if args.eitri:
             artifact = stack.enter_context(tempfile.TemporaryDirectory()) + "/race.eitri"
             head = ["--head", args.head] if args.head else []
-            subprocess.run([args.eitri, "compile", str(HOME / args.model), "--target", "cpu", *head, "-o", artifact],
+            subprocess.run([args.eitri, "compile", str(HOME / args.model), *QUICKLY, *head, "-o", artifact],
                            check=True, stdout=subprocess.DEVNULL)
             ours = [args.eitri, "serve", artifact, "--threads", threads, "--context", context,
                     "--draft", "off", "--reasoning", "off"]

@@ -8,6 +8,7 @@
 #   moe/                   only with MOE_LAYERS=N: the first N layers of Qwen3.6-35B-A3B's dimensions, likewise.
 #                          Each layer takes 4 GB of disk for a while, and 1.5 GB of memory in the race
 #   *-Q4_0.gguf            the same checkpoints in llama.cpp's fastest format on x86
+#   smol-SIZE/  *.gguf     only with SMOL_SIZES='135M 360M 1.7B' or some of those: SmolLM2, in F16, Q4_0 and Q4_K_M
 set -euo pipefail
 EITRI_TEST_DATA=$(realpath "${EITRI_TEST_DATA:?must name a folder with qwen36/; see docs/testing.md}")
 here=$(cd "$(dirname "$0")" && pwd)
@@ -53,5 +54,15 @@ for model in "${models[@]}"; do
   python "$source/convert_hf_to_gguf.py" "$model" "${flags[@]}"
   bin/llama-quantize "$model-F16.gguf" "$model-Q4_0.gguf" Q4_0
   rm "$model-F16.gguf"
+done
+for size in ${SMOL_SIZES:-}; do
+  model=smol-$size
+  [[ -f $model-Q4_K_M.gguf ]] && continue
+  [[ -f $model/model.safetensors ]] || hf download "HuggingFaceTB/SmolLM2-$size-Instruct" --local-dir "$model" \
+    config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors
+  python "$source/convert_hf_to_gguf.py" "$model" --outtype f16 --outfile "$model-F16.gguf"
+  for kind in Q4_0 Q4_K_M; do
+    bin/llama-quantize "$model-F16.gguf" "$model-$kind.gguf" "$kind"
+  done
 done
 echo "peer ready in $home"
