@@ -48,8 +48,17 @@ pub fn nearest_int(x: Float<'_>) -> Int<'_> {
 /// `2^x` within 3e-6 of its size, which is enough for weights that are then rounded. It is exact for whole numbers
 /// from -87 to 127.
 pub fn rough_exp2(x: Float<'_>) -> Float<'_> {
+    exp2_from(x, LOWEST_POWER)
+}
+
+/// The same, but exactly 0 from -127 down and for NaN, where the exponent's bits run out.
+pub fn fading_exp2(x: Float<'_>) -> Float<'_> {
+    exp2_from(x, -(EXPONENT_BIAS as f32))
+}
+
+fn exp2_from(x: Float<'_>, lowest: f32) -> Float<'_> {
     const COEFFICIENTS: [f32; 5] = [1.0, 0.693_124_2, 0.240_241, 0.055_906_43, 0.009_582_853];
-    let bounded = x.max(LOWEST_POWER);
+    let bounded = x.max(lowest);
     let shifted = bounded + ROUNDER;
     let fraction = polynomial(bounded - (shifted - ROUNDER), COEFFICIENTS.into_iter());
     (fraction.as_ints(32) + (shifted.as_ints(32) << MANTISSA_BITS)).as_floats()

@@ -2,8 +2,9 @@
 //!
 //! Page `i` belongs to split `i % SPLITS`. Each split keeps a running softmax, and the splits are
 //! merged at the end. With few rows the splits are separate tasks and merging is a second launch;
-//! with many, one task does it all. The arithmetic is the same.
+//! with many, one task does it all. The arithmetic is the same. Scores are in powers of two.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use eitri_ir::Signature;
@@ -20,7 +21,7 @@ use super::kv::{Cache, HeadPage, Pages};
 use super::{Checked, Stage, even_part, whole_groups};
 use crate::elementwise::source_column;
 use crate::emit::{Float, Int, Ptr};
-use crate::math::{exp, sigmoid, soft_cap};
+use crate::math::{fading_exp2, sigmoid, soft_cap};
 use crate::shapes;
 use crate::step::SegmentView;
 
@@ -157,7 +158,7 @@ impl<'f, 'k> Task<'f, 'k> {
     fn load_queries(&self) {
         let q = self.f.input(QUERIES);
         let pages = self.op.pages;
-        let scale = shapes::with_score_scale(pages.reduction(), self.op.scores, pages.dim);
+        let scale = shapes::with_score_scale(pages.reduction(), self.op.scores, pages.dim) * LOG2_E;
         self.each_query(|query| {
             let (row, first) = self.locate(query);
             let out = self.queries + query * self.op.record_bytes();
@@ -262,10 +263,12 @@ impl<'f, 'k> Task<'f, 'k> {
             let newest = oldest + self.f.step.position(self.locate(query).0);
             let oldest = self.op.scores.window.map_or(oldest, |window| oldest.max(newest + 1 - window));
             if let Some(limit) = self.op.scores.cap {
-                scores(query).store(soft_cap(scores(query).floats(PAGE_TOKENS), limit.0 as f32));
+                scores(query).store(soft_cap(scores(query).floats(PAGE_TOKENS), limit.0 as f32 * LOG2_E));
             }
-            self.weigh(scores(query), [oldest, newest], &self.running(records, query))
+            self.survey(scores(query), [oldest, newest], &self.running(records, query))
         });
+        // In a loop of its own, no query's weights wait for its maximum.
+        k.each(queries.clone(), |query| self.weigh(scores(query), &self.running(records, query)));
 
         let lanes = even_part(dim, widest);
         let values = Matrix {
@@ -301,25 +304,27 @@ impl<'f, 'k> Task<'f, 'k> {
     ) -> Vec<Float<'k>> {
         let lanes = sums[0].lanes();
         let size = self.op.pages.element_bytes();
-        self.f.k.fold(0..depth, 1, sums, |index, sums| {
-            let turn = column / lanes * depth + index;
-            let stream_bytes = self.op.pages.head_bytes() / STREAMS;
-            (next + turn % STREAMS * stream_bytes + turn / STREAMS * (lanes * size)).prefetch(lanes * size);
-            let stored = (halves + (index * width + column) * size_of::<f16>())
-                .ints(16, lanes)
-                .as_floats()
-                .convert(32);
-            vectors
-                .iter()
-                .zip(sums)
-                .map(|(vector, &sum)| stored.mul_add(vector.words(index).floats(1), sum))
-                .collect()
+        let stream_bytes = self.op.pages.head_bytes() / STREAMS;
+        // Each round takes one line for each stream, so that few instructions go to addresses.
+        self.f.k.fold(0..depth, STREAMS, sums, |first, sums| {
+            let ahead = next + (column / lanes * depth + first) / STREAMS * (lanes * size);
+            let mut sums = sums.to_vec();
+            for stream in 0..STREAMS {
+                let index = first + stream;
+                (ahead + stream * stream_bytes).prefetch(lanes * size);
+                let line = (halves + (index * width + column) * size_of::<f16>()).ints(16, lanes);
+                let line = line.as_floats().convert(32);
+                for (vector, sum) in vectors.iter().zip(&mut sums) {
+                    *sum = line.mul_add(vector.words(index).floats(1), *sum);
+                }
+            }
+            sums
         })
     }
 
-    /// Turns a query's scores into weights. `visible` has the first and the last KV index that it sees,
-    /// counted from the page's start. Any other weighs exactly zero.
-    fn weigh(&self, scores: Ptr<'k>, visible: [Int<'k>; 2], running: &Running<'k>) {
+    /// Hides some of a query's scores, and raises its maximum. `visible` has the first and the last KV index that it
+    /// sees, counted from the page's start.
+    fn survey(&self, scores: Ptr<'k>, visible: [Int<'k>; 2], running: &Running<'k>) {
         let k = self.f.k;
         let [oldest, newest] = visible.map(|kv_index| kv_index.truncate(32));
         k.when(oldest.gt(0) | newest.lt(PAGE_TOKENS - 1), || {
@@ -327,18 +332,18 @@ impl<'f, 'k> Task<'f, 'k> {
             let is_hidden = kv_indices.lt(oldest) | kv_indices.gt(newest);
             scores.store(is_hidden.select(k.float(f32::NEG_INFINITY), scores.floats(PAGE_TOKENS)));
         });
-
-        let all = scores.floats(PAGE_TOKENS);
         let earlier_max = running.max.floats(1);
-        let max = all.greatest().max(earlier_max);
-        let weights = exp(all - max);
-        let rescale = exp(earlier_max - max);
-        scores.store(weights);
-        running
-            .total
-            .store(running.total.floats(BLOCK).mul_add(rescale, weights.fold_to(BLOCK, |a, b| a + b)));
+        let max = scores.floats(PAGE_TOKENS).greatest().max(earlier_max);
         running.max.store(max);
-        running.rescale.store(rescale);
+        running.rescale.store(fading_exp2(earlier_max - max));
+    }
+
+    /// Turns the scores into weights. A hidden one weighs exactly zero.
+    fn weigh(&self, scores: Ptr<'k>, running: &Running<'k>) {
+        let weights = fading_exp2(scores.floats(PAGE_TOKENS) - running.max.floats(1));
+        scores.store(weights);
+        let earlier = running.total.floats(BLOCK);
+        running.total.store(earlier.mul_add(running.rescale.floats(1), weights.fold_to(BLOCK, |a, b| a + b)));
     }
 
     fn merge(&self, splits: Ptr<'k>) {
@@ -351,7 +356,7 @@ impl<'f, 'k> Task<'f, 'k> {
                 std::array::from_fn(|split| self.running(splits + split * self.op.split_bytes(), query));
             let maxima = parts.each_ref().map(|part| part.max.floats(1));
             let max = maxima.into_iter().fold(maxima[0], Float::max);
-            let shares = maxima.map(|part_max| exp(part_max - max));
+            let shares = maxima.map(|part_max| fading_exp2(part_max - max));
             let merged = |load: &dyn Fn(&Running<'k>) -> Float<'k>| {
                 parts
                     .iter()
