@@ -1,6 +1,6 @@
 //! The part of a compile that runs the model on samples: calibration, and the choices of `--bits`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use eitri_ir::tensor::Weights;
@@ -11,8 +11,8 @@ use crate::Options;
 use crate::compile::quantize_and_fuse;
 use crate::passes::assemble::plan;
 use crate::passes::calibrate::{Calibrated, Job, Writer, sensitivity};
-use crate::passes::quantize::Recipe;
 use crate::passes::quantize::budget::{Budget, Group};
+use crate::passes::quantize::{Recipe, head_of};
 
 pub const SELF_CALIBRATION_VARIABLE: &str = "EITRI_SELF_CALIBRATION";
 /// A model writes this many tokens for itself. A small one has time for twice as many.
@@ -45,7 +45,12 @@ impl Tuning<'_> {
                 && !matrix.is_published
                 && !recipe.own_formats.contains_key(&matrix.name)
         });
-        let groups = Group::all(definition, &open.map(|matrix| matrix.name.as_str()).collect());
+        let mut open: HashSet<&str> = open.map(|matrix| matrix.name.as_str()).collect();
+        // FP8 is further from an LM head than calibrated NVFP4 is.
+        if let Some(head) = head_of(definition).filter(|_| self.eight_bits() == Format::Fp8) {
+            open.remove(head.as_str());
+        }
+        let groups = Group::all(definition, &open);
         ensure!(
             budget.is_none() || !groups.is_empty(),
             "--bits chooses among the linears that this compile rounds to NVFP4, and there are none; leave it out"
@@ -87,10 +92,13 @@ impl Tuning<'_> {
         )
     }
 
+    fn eight_bits(&self) -> Format {
+        if matches!(self.options.target, Target::Cpu(_)) { Format::Int8 } else { Format::Fp8 }
+    }
+
     fn widen(&self, recipe: &mut Recipe, groups: &[&Group]) {
-        let format = if matches!(self.options.target, Target::Cpu(_)) { Format::Int8 } else { Format::Fp8 };
         let weights = groups.iter().flat_map(|group| &group.weights);
-        recipe.own_formats.extend(weights.map(|(name, _)| (name.clone(), format)));
+        recipe.own_formats.extend(weights.map(|(name, _)| (name.clone(), self.eight_bits())));
     }
 
     /// The size of the packed weights, if these groups have eight bits.

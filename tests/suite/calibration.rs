@@ -165,6 +165,16 @@ fn bits_give_a_gpu_fp8_with_scales_for_its_inputs() {
 }
 
 #[test]
+fn a_gpus_head_has_eight_bits_only_without_calibration() {
+    for (setting, formats) in [("on", "; nvfp4 weights"), ("off", "; nvfp4/fp8 weights")] {
+        let mut command = eitri();
+        command.arg("compile").arg(fixtures::path("tiny-hybrid")).args(["--dry-run", "--target", "sm80"]);
+        let (said, _) = succeed(command.args(["--self-calibration", setting]));
+        assert!(said.contains(formats), "{said}");
+    }
+}
+
+#[test]
 fn a_budget_or_a_setting_that_cannot_be_met_is_refused() {
     let folder = TempDir::new().unwrap();
     let compile = |flags: &str| {

@@ -32,8 +32,8 @@ pub struct Choices {
     /// The format of linears that are not quantized already [default: nvfp4, or bf16 in a quantized checkpoint]
     #[arg(long, value_enum)]
     weights: Option<WeightFormat>,
-    /// The format of the LM head, if it is not quantized already [default: int8 on a CPU or fp8 on a GPU but Thor where
-    /// that pays, or as the others]
+    /// The format of the LM head, if it is not quantized already [default: eight bits where that pays, or as the
+    /// others]
     #[arg(long, value_enum)]
     head: Option<HeadFormat>,
     /// The format of the linears' inputs [default: int8 for NVFP4 weights on a CPU; the weights' on thor and sm120, given scales; or else 16]
@@ -213,16 +213,20 @@ impl Choices {
             None if takes_recipe || is_calibrated || has(Checkpoint::has_fp8_kv) => Format::E4m3,
             _ => Format::F16,
         };
-        let wants_exactness = weights == Format::Nvfp4 && activations != Format::Nvfp4;
-        let head = self.head(wants_exactness && head_share(&definition.module) <= MAX_HEAD_SHARE)?;
         let rounds_for_mlperf = takes_recipe || self.target == Device::Thor || activations == Format::Nvfp4;
         let is_usual = source.weights == WeightSource::Checkpoint
             && weights == Format::Nvfp4
             && !is_quantized
             && !rounds_for_mlperf
             && is_quick_to_calibrate(&definition.module);
+        let calibrates_itself = self.calibrates_itself(source, &definition.module, is_usual)?;
+        let wants_exactness = weights == Format::Nvfp4 && activations != Format::Nvfp4;
+        // Calibration brings an NVFP4 head closer to the model than a GPU's FP8 is.
+        let is_closer = self.target.is_cpu() || !(is_calibrated || calibrates_itself);
+        let head =
+            self.head(wants_exactness && is_closer && head_share(&definition.module) <= MAX_HEAD_SHARE)?;
         Ok(Options {
-            calibrates_itself: self.calibrates_itself(source, &definition.module, is_usual)?,
+            calibrates_itself,
             precision: Precision { weights, activations, kv },
             head,
             target,
