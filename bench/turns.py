@@ -30,7 +30,7 @@ def prompts(url: str, picks: list[int], most_tokens: int) -> list[list[int]]:
 
 
 def summary(turns: list[tuple[float, int]]) -> Json:
-    seconds, tokens = map(sum, zip(*turns))
+    seconds, tokens = map(sum, zip(*turns, strict=True))
     return {"turn_s": round(seconds / len(turns), 2), "tokens": tokens, "tokens_per_s": round(tokens / seconds, 2)}
 
 
@@ -54,8 +54,9 @@ def main() -> None:
         urls = {name: stack.enter_context(server(command)) for name, command in commands.items()}
         for prompt in prompts(urls["eitri"], args.conversations, CONTEXT - args.max_tokens):
             for name, url in urls.items():
+                request = {"prompt": prompt, "max_tokens": args.max_tokens, "temperature": 0}
                 start = time.perf_counter()
-                reply = post(url + "/v1/completions", {"prompt": prompt, "max_tokens": args.max_tokens, "temperature": 0})
+                reply = post(url + "/v1/completions", request)
                 turns[name].append((time.perf_counter() - start, reply["usage"]["completion_tokens"]))
     ours, peers = map(summary, turns.values())
     speedup = round(peers["turn_s"] / ours["turn_s"], 2)

@@ -84,12 +84,8 @@ impl Tuning<'_> {
         };
         log::info!("calibrating on text that the model writes{remedy}");
         let is_small = self.definition.active_parameters().values().sum::<usize>() <= MAX_SMALL_PARAMETERS;
-        self.writer.write(
-            self.definition,
-            weights,
-            formats,
-            if is_small { 2 * OWN_TOKENS } else { OWN_TOKENS },
-        )
+        let tokens = if is_small { 2 * OWN_TOKENS } else { OWN_TOKENS };
+        self.writer.write(self.definition, weights, formats, tokens)
     }
 
     fn eight_bits(&self) -> Format {

@@ -121,6 +121,14 @@ fn it_does_not_for_mlperfs_recipe_or_where_nothing_is_rounded() {
     }
 }
 
+#[test]
+fn it_takes_a_definition_of_the_users() {
+    let (folder, ..) = fixtures::dense("gemma3_text");
+    let mut command = calibrating_eitri();
+    command.current_dir(&folder).args(["compile", ".", "--graph"]).arg(fixtures::gemma_example());
+    assert!(succeed(&mut command).1.contains(ANNOUNCEMENT));
+}
+
 fn names_in(artifact: &Path, format: Format) -> Vec<String> {
     let artifact = Artifact::open(artifact).unwrap();
     let module: Module = artifact.text(artifact.manifest.ir).parse().unwrap();

@@ -87,8 +87,8 @@ impl Job<'_> {
                 }
                 continue;
             }
-            let name = entry.weight_name(node.inputs[1]);
-            let name = name.context("calibration needs each linear to load its weight by name")?;
+            // A constant has no name to keep a scale under, and nothing to gain from its rounding.
+            let Some(name) = entry.weight_name(node.inputs[1]) else { continue };
             let format = self.formats.get(name).copied().unwrap_or(Format::Bf16);
             let max = finite(max, name)?;
             if self.fits_scales {

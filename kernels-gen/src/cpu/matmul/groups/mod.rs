@@ -77,8 +77,8 @@ pub fn multiply<'k>(batch: &Batch<'_, 'k>, strip: Strip<'k>, buffer: Ptr<'k>) {
         k.each_by(0..count, run_groups, |first| {
             let run = first..(first + run_groups).min(count);
             let unpacked = Source::unpack(strip, run.clone(), buffer);
-            Pass { lead: run_groups, ..pass(run) }
-                .each_tile(&tiles.unpacked, |tile| nibbles::multiply(tile, unpacked));
+            let pass = Pass { lead: run_groups, ..pass(run) };
+            pass.each_tile(&tiles.unpacked, |tile| nibbles::multiply(tile, unpacked));
         });
     });
 }
