@@ -42,7 +42,7 @@ impl Tiles {
                 [&[(4, 1), (3, 1), (2, 2), (1, 2)], &[(4, 2), (2, 2), (1, 4)], &[(4, 2), (2, 2), (1, 4)]]
             }
             Isa::Avx512 => [
-                &[(4, 2), (3, 2), (2, 2), (1, 2)],
+                &[(8, 1), (4, 2), (3, 2), (2, 2), (1, 2)],
                 &[(6, 2), (4, 2), (2, 2), (1, 2)],
                 &[(8, 2), (4, 2), (2, 2), (1, 2)],
             ],
@@ -146,7 +146,8 @@ impl<'k> GroupTile<'k> {
     /// Prefetches as many weights as some columns of the group have. A core can have only so many under way.
     fn prefetch(&self, first_column: Int<'k>, width: usize) {
         let first_block = (self.group + self.lead) * GROUP_BLOCKS + first_column * GROUP_BLOCKS / STRIP;
-        let waits_for_memory = self.inputs.len() == 1 || self.isa == Isa::Avx512;
+        let is_unpacked = self.lead > 0;
+        let waits_for_memory = self.inputs.len() == 1 || (self.isa == Isa::Avx512 && !is_unpacked);
         for block in (0..(GROUP_BLOCKS * width).div_ceil(STRIP)).map(|index| first_block + index) {
             if waits_for_memory {
                 self.strip.prefetch(block);
