@@ -33,6 +33,22 @@ fn a_step_that_wants_nothing_writes_the_same_keys_and_values() {
     drafting::a_step_that_wants_nothing_writes_the_same_keys_and_values(&artifact);
 }
 
+#[test]
+fn a_chunk_that_needs_only_its_states_gives_the_next_one_the_same_logits() {
+    let artifact = fixtures::tiny_hybrid(fixtures::options(DEFAULT));
+    let tokens: Vec<u32> = (5..150).collect();
+    let [whole, cut] = [true, false].map(|wants_logits| {
+        let mut runner = Compiled::load(&artifact, STEP, 1);
+        runner.program.want(&[Output::Logits]);
+        let first = Step::chain(0, &tokens[..100], wants_logits);
+        runner.step(&first, &[]);
+        runner.commit(&first, 99);
+        runner.step(&Step::chain(100, &tokens[100..], true), &[]).swap_remove(LOGITS)
+    });
+    assert_eq!(whole.len(), 1);
+    assert_eq!(cut, whole);
+}
+
 /// The drafter is not told the prompt, so its shortlist lacks half of the vocabulary.
 #[test]
 fn every_draft_is_among_the_whole_heads_best_for_its_parent() {

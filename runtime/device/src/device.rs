@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use eitri_ir::artifact::{Artifact, Check, Entry, Limits, Manifest, Span};
-use eitri_ir::{DRAFT, ENCODE};
+use eitri_ir::{DRAFT, ENCODE, STEP};
 
 use crate::backend::{Backend, Executor, RowPrior, WeightBytes, Weights};
 use crate::check_weights::CheckWeights;
@@ -121,11 +121,13 @@ impl Device {
         let manifest = &self.artifact.manifest;
         let entry = self.entry(name)?;
         let mut loaded = entry.clone();
-        // Only the MTP layer often runs for less than all its results.
-        if name == DRAFT {
+        // The MTP layer often runs for less than all its results, and so do a prompt's chunks before its last. A GPU's
+        // chunks are too long for that to be worth more graphs.
+        let has_cuts = name == DRAFT || (name == STEP && manifest.device.gpu.is_none());
+        if has_cuts {
             loaded.plans = Cut::all_of(&loaded.plans, &manifest.kernels)?;
         }
-        Ok(Program::new(self.executor(&loaded, capacity)?, entry, capacity, manifest, name == DRAFT))
+        Ok(Program::new(self.executor(&loaded, capacity)?, entry, capacity, manifest, has_cuts))
     }
 
     /// Loads the vision tower, for images of up to `max_patches`.

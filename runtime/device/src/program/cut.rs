@@ -10,7 +10,7 @@ pub enum Cut {
     Whole,
     /// No row asks for logits.
     BeforeHead,
-    /// Only the states matter. An MTP layer then writes keys and values, and runs neither attention nor its MLP.
+    /// Only the states matter. The last layer then writes keys and values, and runs neither attention nor its MLP.
     AfterStates,
 }
 

@@ -186,8 +186,9 @@ impl Program {
 
         let waits = self.wanted.contains(&true) || self.wanted.is_empty();
         let keeps = links.as_ref().is_some_and(|links| !links.kept.is_empty());
+        let fetches = self.results.iter().any(|result| !result.is_empty());
         let cut = match count_rows(parts, Extent::Picked) {
-            0 if self.has_cuts && (waits || keeps) => Cut::BeforeHead,
+            0 if self.has_cuts && (fetches || keeps) => Cut::BeforeHead,
             0 if self.has_cuts => Cut::AfterStates,
             _ => Cut::Whole,
         };
