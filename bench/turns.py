@@ -39,8 +39,8 @@ def main() -> None:
     parser.add_argument("artifact", help="SmolLM2-1.7B-Instruct, compiled for this CPU")
     parser.add_argument("--eitri", default="target/release/eitri")
     parser.add_argument("--conversations", type=int, nargs="+", default=[0])
-    parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--peer", default="-fa on --spec-type ngram-simple", help="llama-server's further flags")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--peer", default="-fa off --spec-type ngram-cache", help="llama-server's further flags")
     args = parser.parse_args()
 
     threads = str(os.cpu_count())
