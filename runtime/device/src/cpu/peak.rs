@@ -1,7 +1,7 @@
 //! How fast the pool's threads can multiply bytes and add the products, with nothing to load.
 
 use std::arch::asm;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::pool::Pool;
 
@@ -9,20 +9,25 @@ use super::pool::Pool;
 const REGISTERS: usize = 12;
 const ROUNDS: usize = 1 << 19;
 const TASKS_A_THREAD: usize = 8;
-const TRIES: usize = 5;
+/// The best try counts. They go on for this long, since other work may hold a core for many of them.
+const TRYING: Duration = Duration::from_secs(1);
 
 /// Measures the multiply-adds a second of the best instructions among `features`, which this CPU must have.
 pub fn multiply_adds_per_second(pool: &mut Pool, threads: usize, features: &[String]) -> f64 {
     let has = |feature: &str| features.iter().any(|own| own == feature);
     let (products, rounds) = instructions(has);
     let tasks = TASKS_A_THREAD * threads;
-    let time = |_| {
+    let end = Instant::now() + TRYING;
+    let mut best = Duration::MAX;
+    loop {
         let started = Instant::now();
         // SAFETY: the device was opened only because the CPU has these features.
         pool.run(tasks, &|_, _| unsafe { rounds() });
-        started.elapsed().as_secs_f64()
-    };
-    (tasks * ROUNDS * REGISTERS * products) as f64 / (0..TRIES).map(time).fold(f64::INFINITY, f64::min)
+        best = best.min(started.elapsed());
+        if Instant::now() >= end {
+            return (tasks * ROUNDS * REGISTERS * products) as f64 / best.as_secs_f64();
+        }
+    }
 }
 
 /// Makes a function that repeats some instructions for each register, whose number is `\n`.
