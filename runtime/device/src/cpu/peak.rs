@@ -9,7 +9,7 @@ use super::pool::Pool;
 const REGISTERS: usize = 12;
 const ROUNDS: usize = 1 << 19;
 const TASKS_A_THREAD: usize = 8;
-/// The best try counts. They go on for this long, since other work may hold a core for many of them.
+/// Tries go on for this long and the best one counts, since other work may hold a core for a while.
 const TRYING: Duration = Duration::from_secs(1);
 
 /// Measures the multiply-adds a second of the best instructions among `features`, which this CPU must have.
