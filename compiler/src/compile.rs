@@ -172,6 +172,7 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
         formats: formats.clone(),
         fusions,
         weights,
+        checkpoint: checkpoint.as_ref(),
         checks: Checks::OfOps,
         ptxas,
     };

@@ -11,6 +11,7 @@
 //! | 8 | offset of the manifest |
 
 mod manifest;
+mod mapped;
 mod partial;
 mod read;
 mod wire;
@@ -18,8 +19,9 @@ mod write;
 
 use bytemuck::{Pod, Zeroable};
 pub use manifest::*;
+pub use mapped::{MappedFile, Overwritten};
 pub use partial::Partial;
-pub use read::{Artifact, ArtifactError, GGUF_ADVICE, map_file};
+pub use read::{Artifact, ArtifactError, GGUF_ADVICE};
 pub use write::ArtifactWriter;
 
 /// The newest format version that this Eitri reads. It reads every earlier one too.

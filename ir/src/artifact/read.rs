@@ -1,6 +1,5 @@
 //! Opens an artifact, and refuses one that is cut, corrupt or too new.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{io, panic, thread};
 
@@ -8,7 +7,7 @@ use memmap2::{Mmap, UncheckedAdvice};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::wire::{self, Undecodable};
-use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, Span};
+use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, MappedFile, Overwritten, Span};
 
 /// What to tell someone who brings llama.cpp's format.
 pub const GGUF_ADVICE: &str = "Eitri does not read GGUF; give `eitri compile` the hub id or the folder of the safetensors checkpoint that it was converted from";
@@ -22,7 +21,7 @@ pub struct ArtifactError {
 
 #[derive(Debug, thiserror::Error)]
 enum Problem {
-    #[error("{0}")]
+    #[error(transparent)]
     Unreadable(#[from] io::Error),
     #[error("it is a folder; make an artifact of a checkpoint with `eitri compile`")]
     Folder,
@@ -44,19 +43,10 @@ enum Problem {
     Corrupt(String),
 }
 
-/// Maps a file read-only.
-pub fn map_file(path: &Path) -> io::Result<Mmap> {
-    if path.is_dir() {
-        return Err(io::ErrorKind::IsADirectory.into());
-    }
-    // SAFETY: the file must not change while it is mapped. Eitri and the hub client replace files
-    // by renaming, which leaves existing maps alone.
-    unsafe { Mmap::map(&File::open(path)?) }
-}
-
 /// A memory-mapped artifact whose checksum has been verified.
 pub struct Artifact {
-    bytes: Mmap,
+    bytes: MappedFile,
+    header: Header,
     pub manifest: Manifest,
 }
 
@@ -81,7 +71,7 @@ impl Artifact {
         if path.is_dir() {
             return Err(Problem::Folder);
         }
-        let bytes = map_file(path)?;
+        let bytes = MappedFile::open(path)?;
         if bytes.starts_with(b"GGUF") {
             return Err(Problem::Gguf);
         }
@@ -98,7 +88,7 @@ impl Artifact {
             return Err(corrupt("its checksum does not match"));
         }
         let (result, manifest) = early_work.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-        Ok((Self { manifest, bytes }, result))
+        Ok((Self { manifest, header, bytes }, result))
     }
 
     pub fn bytes(&self, span: Span) -> &[u8] {
@@ -119,16 +109,17 @@ impl Artifact {
     }
 
     pub fn format_version(&self) -> u32 {
-        self.header().version
+        self.header.version
     }
 
     /// It tells one artifact from another, whatever their paths.
     pub fn checksum(&self) -> u64 {
-        self.header().checksum
+        self.header.checksum
     }
 
-    fn header(&self) -> Header {
-        bytemuck::pod_read_unaligned(&self.bytes[..HEADER_BYTES])
+    /// It passes if all that has been read of the file so far is what its checksum vouched for.
+    pub fn check_unchanged(&self) -> Result<(), Overwritten> {
+        self.bytes.check()
     }
 }
 

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use eitri_ir::Type;
+use eitri_ir::artifact::Overwritten;
 use eitri_ir::image::CHANNELS;
 use eitri_ir::tensor::{Element, SourceTensor, WeightError, Weights};
 use names::bare;
@@ -51,6 +52,10 @@ impl Checkpoint {
     /// The files of which only the headers are at hand.
     pub fn absent_files(&self) -> Vec<String> {
         self.shards.iter().filter(|(_, shard)| shard.file.is_none()).map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn check_unchanged(&self) -> Result<(), Overwritten> {
+        self.shards.iter().filter_map(|(_, shard)| shard.file.as_ref()).try_for_each(|file| file.check())
     }
 
     /// Whether the tensor is stored, under its own name or as a quantized weight. A mere copy of the embedding is not.

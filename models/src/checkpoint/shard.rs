@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use eitri_ir::artifact::map_file;
-use memmap2::Mmap;
+use eitri_ir::artifact::MappedFile;
 use safetensors::tensor::Metadata;
 
 use crate::ModelError;
@@ -16,7 +15,7 @@ pub struct Shard {
     pub(super) metadata: Metadata,
     /// The tensors' offsets count from here.
     pub(super) data_start: usize,
-    pub(super) file: Option<Mmap>,
+    pub(super) file: Option<MappedFile>,
 }
 
 impl Shard {
@@ -28,7 +27,7 @@ impl Shard {
         if !path.exists() {
             return Ok(None);
         }
-        let file = map_file(path).map_err(|error| unreadable(path, &error))?;
+        let file = MappedFile::open(path).map_err(|error| unreadable(path, &error))?;
         let described = Self::describe(path, &file, file.len() as u64)?;
         Ok(Some(Self { file: Some(file), ..described }))
     }

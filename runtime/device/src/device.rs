@@ -177,6 +177,7 @@ impl Device {
                     Some(span) => self.backend.place(Box::new(InArtifact(self.artifact.clone(), span)))?,
                     None => self.backend.place_random(&RandomFills::of(manifest)?)?,
                 };
+                self.artifact.check_unchanged()?;
                 self.weights.get_or_init(|| Arc::new(placed))
             }
         };

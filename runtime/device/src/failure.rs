@@ -1,14 +1,22 @@
-//! The ways in which a GPU stops working for the rest of a process.
+//! The ways in which a device stops working for the rest of a process.
 
 use std::time::Duration;
 
+use eitri_ir::artifact::Overwritten;
+
+const GPU_REMEDY: &str = "restart, and run `eitri-runner verify` on the artifact to find the kernel";
+
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("the GPU failed ({}); restart, and run `eitri-runner verify` on the artifact to find the kernel", self.cause())]
 pub enum Failure {
     /// It holds the driver's name for the error.
+    #[error("the GPU failed ({}); {GPU_REMEDY}", self.cause())]
     Fault(String),
     /// It holds the deadline.
+    #[error("the GPU failed ({}); {GPU_REMEDY}", self.cause())]
     Hang(Duration),
+    /// The device needs more of the artifact, which is no longer the one that was opened.
+    #[error(transparent)]
+    Overwritten(#[from] Overwritten),
 }
 
 impl Failure {
@@ -16,6 +24,7 @@ impl Failure {
         match self {
             Self::Fault(code) => code.clone(),
             Self::Hang(deadline) => format!("no end after {} s", deadline.as_secs()),
+            Self::Overwritten(_) => "the artifact was overwritten".into(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 mod bench;
+mod bus_error;
 mod chat_commands;
 mod inspect;
 mod keyboard;
@@ -84,6 +85,7 @@ impl Command {
 /// Starts the log and reads the arguments, or exits with help. In a command's examples, `$0` stands for the program.
 pub fn parse<Cli: CommandFactory + FromArgMatches>() -> Cli {
     logging::start();
+    bus_error::explain();
     let command = Cli::command();
     let name = command.get_name().to_string();
     let command = command.mut_subcommands(|subcommand| {

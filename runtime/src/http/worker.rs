@@ -15,6 +15,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::logbook::{Progress, Verbosity};
 use super::metrics::Metrics;
 
+/// An idle engine looks this often whether its device has failed, so that `/health` tells of it.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+
 /// Each event comes with the index of its choice. Dropping the receiver cancels the request.
 pub type Events = UnboundedReceiver<(usize, Event)>;
 
@@ -157,7 +160,7 @@ impl Worker {
     fn sleep(&self) {
         let mut queue = self.queue();
         queue.is_busy = !queue.arrivals.is_empty();
-        drop(self.has_work.wait_while(queue, |queue| queue.arrivals.is_empty()));
+        drop(self.has_work.wait_timeout_while(queue, IDLE_CHECK_INTERVAL, |queue| queue.arrivals.is_empty()));
     }
 
     fn connection(&self, Arrival { id, job, events, since }: &Arrival, choice: usize) -> Connection {

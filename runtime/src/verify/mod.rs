@@ -13,7 +13,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use eitri_device::verify::{self, Options};
-use eitri_device::{Device, FailedKernel};
+use eitri_device::{Device, FailedKernel, Failure};
 use eitri_ir::cost::KernelOp;
 use report::{Report, Row};
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,7 @@ pub fn run(device: &Device, options: Options, out: &mut dyn Write) -> Result<Rep
 
         let rows: Vec<Row> = match (verify::run(device, check, options), device.failure()) {
             (Ok(findings), _) => findings.iter().map(|finding| Row::of(device, &kernels, finding)).collect(),
+            (Err(_), Some(failure @ Failure::Overwritten(_))) => return Err(failure.into()),
             (Err(error), Some(failure)) => {
                 let culprit = error.downcast_ref().map(|&FailedKernel(kernel)| kernel);
                 // A helper that only the check launches, or a failure that came only in a graph, puts all in doubt.

@@ -249,7 +249,7 @@ impl Row {
             verdict: match failure {
                 Some(Failure::Fault(_)) => Verdict::Fault,
                 Some(Failure::Hang(_)) => Verdict::Hung,
-                None => Verdict::Untried,
+                Some(Failure::Overwritten(_)) | None => Verdict::Untried,
             },
             failure: failure.map(Failure::cause),
             figures: None,

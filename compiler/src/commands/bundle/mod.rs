@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use eitri_ir::artifact::{Artifact, Partial, map_file};
+use eitri_ir::artifact::{Artifact, MappedFile, Partial};
 use eitri_ir::human_bytes;
 use sha2::{Digest, Sha256};
 
@@ -41,7 +41,7 @@ pub struct Bundle {
 impl Bundle {
     pub fn run(&self) -> Result<()> {
         let unusable = || format!("cannot use {} as the runner", self.runner.display());
-        let program = map_file(&self.runner).with_context(unusable)?;
+        let program = MappedFile::open(&self.runner).with_context(unusable)?;
         // A bundle is for another machine, so this one's GPU has no say.
         let path = cache::artifact_with(Choices::default(), &self.artifact)?;
         let artifact = Artifact::open(&path)?;
@@ -60,8 +60,12 @@ impl Bundle {
         if let Some(taken) = paths.find(|path| path.symlink_metadata().is_ok()) {
             bail!("{} exists; remove the earlier bundle, or choose another --output", taken.display());
         }
-        write(&self.output, &files)
-            .with_context(|| format!("cannot write into {}", self.output.display()))?;
+        let unwritable = || format!("cannot write into {}", self.output.display());
+        let staged = stage_all(&self.output, &files).with_context(unwritable)?;
+        artifact.check_unchanged().and(program.check())?;
+        for (partial, file) in staged {
+            partial.publish(&file).with_context(unwritable)?;
+        }
 
         if artifact.manifest.weights.is_none() {
             log::warn!("the artifact has no weights, so the device can verify and time it but not serve it");
@@ -90,8 +94,8 @@ impl Bundle {
     }
 }
 
-/// No file gets its name before all are written.
-fn write(folder: &Path, files: &[(&str, &[u8], u32)]) -> io::Result<()> {
+/// Writes the files and their checksums. None gets its name before all are written.
+fn stage_all(folder: &Path, files: &[(&str, &[u8], u32)]) -> io::Result<Vec<(Partial, File)>> {
     let mut staged = vec![];
     let mut sums = String::new();
     for &(name, bytes, mode) in files {
@@ -102,10 +106,8 @@ fn write(folder: &Path, files: &[(&str, &[u8], u32)]) -> io::Result<()> {
         staged.push((partial, file));
     }
     let (partial, file, _) = stage(&folder.join(SUMS), sums.as_bytes(), READABLE)?;
-    for (partial, file) in staged.into_iter().chain([(partial, file)]) {
-        partial.publish(&file)?;
-    }
-    Ok(())
+    staged.push((partial, file));
+    Ok(staged)
 }
 
 /// Writes a file that has no name yet, and returns it with its SHA-256.

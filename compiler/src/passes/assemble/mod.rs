@@ -18,6 +18,7 @@ use eitri_ir::artifact::{ArtifactWriter, Check, Limits, Manifest, ModelInfo};
 use eitri_ir::tensor::Weights;
 use eitri_ir::{DRAFT, Function, Module, Node};
 use eitri_kernels_gen::Target;
+use eitri_models::Checkpoint;
 use heads::Heads;
 use kernels::Kernels;
 use link::{Linker, request};
@@ -37,6 +38,8 @@ pub struct Contents<'a> {
     pub formats: String,
     pub fusions: Fusions,
     pub weights: Option<&'a dyn Weights>,
+    /// The files that the weights are read from, if there are any.
+    pub checkpoint: Option<&'a Checkpoint>,
     pub checks: Checks,
     pub ptxas: Option<Ptxas>,
 }
@@ -124,6 +127,7 @@ pub fn assemble(module: &Module, mut contents: Contents, target: Target, path: &
         checks: checks.into_iter().map(check).collect::<Result<_>>()?,
         shortlist: heads.map(|heads| Linker { target, kernels: &kernels, packed: &packed }.shortlist(&heads)),
     };
+    contents.checkpoint.map_or(Ok(()), Checkpoint::check_unchanged)?;
     out.finish(&manifest).with_context(unwritable)?;
     Ok(packed.bytes())
 }

@@ -10,7 +10,7 @@ use eitri_ir::step::Descriptor;
 
 use super::Cpu;
 use super::native::{Address, Memory};
-use crate::backend::{DescriptorWord, Executor, Sizes, Weights};
+use crate::backend::{Backend, DescriptorWord, Executor, Sizes, Weights};
 use crate::relay::{Relay, Transfer};
 
 /// A launch with its arguments resolved to addresses.
@@ -72,7 +72,15 @@ impl CpuExecutor {
         launches.iter().map(bind).collect()
     }
 
-    fn launch(&self, launches: &[Bound]) {
+    /// The first check keeps kernels off another file's bytes, and the second vouches for their results.
+    fn launch(&self, launches: &[Bound]) -> Result<()> {
+        let check_weights = || self.cpu.failure().map_or(Ok(()), Err);
+        check_weights()?;
+        self.launch_unchecked(launches);
+        Ok(check_weights()?)
+    }
+
+    fn launch_unchecked(&self, launches: &[Bound]) {
         let descriptor: &Descriptor =
             bytemuck::from_bytes(&self.descriptor.bytes()[..size_of::<Descriptor>()]);
         let kernels = &self.cpu.kernels;
@@ -108,11 +116,10 @@ impl Executor for CpuExecutor {
         transfers: &[Transfer],
     ) -> Result<()> {
         let Some(relay) = Relay::buffer::<Vec<u8>>(relay)? else {
-            self.launch(&self.plans[plan]);
-            return Ok(());
+            return self.launch(&self.plans[plan]);
         };
         Transfer::copy_in(transfers, relay, self.descriptor.bytes_mut(), self.arena.bytes_mut());
-        self.launch(&self.plans[plan]);
+        self.launch(&self.plans[plan])?;
         Transfer::copy_out(transfers, self.arena.bytes(), relay);
         Ok(())
     }
@@ -125,13 +132,11 @@ impl Executor for CpuExecutor {
         for &DescriptorWord { offset, value } in accepted {
             self.descriptor.bytes_mut()[offset..][..size_of::<u32>()].copy_from_slice(&value.to_le_bytes());
         }
-        self.launch(&self.commit);
-        Ok(())
+        self.launch(&self.commit)
     }
 
     fn finish_commit(&mut self) -> Result<()> {
-        self.launch(&self.deferred_commit);
-        Ok(())
+        self.launch(&self.deferred_commit)
     }
 
     fn read_state(&mut self, state: usize, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
@@ -157,7 +162,7 @@ impl Executor for CpuExecutor {
         let bound = self.bind(std::slice::from_ref(launch))?;
         let started = Instant::now();
         for _ in 0..repeats {
-            self.launch(&bound);
+            self.launch_unchecked(&bound);
         }
         Ok(started.elapsed())
     }

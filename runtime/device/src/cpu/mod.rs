@@ -9,7 +9,7 @@ mod peak;
 mod pool;
 
 use std::num::NonZero;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use eitri_ir::artifact::{Artifact, Entry};
@@ -21,6 +21,7 @@ use native::Kernels;
 use pool::Pool;
 
 use crate::backend::{Backend, Executor, RowPrior, Sizes, WeightBytes, Weights};
+use crate::failure::Failure;
 use crate::host_memory::HostMemory;
 use crate::random_weights::{Fill, RandomFills};
 use crate::relay::Relay;
@@ -30,6 +31,7 @@ pub struct Cpu {
     threads: usize,
     kernels: Kernels,
     pool: Mutex<Pool>,
+    failure: OnceLock<Failure>,
 }
 
 impl Cpu {
@@ -40,7 +42,7 @@ impl Cpu {
             Kernels::load(&artifact, threads).context("cannot map the artifact's code for execution")?;
         let pool =
             Pool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
-        Ok(Self { artifact, threads, kernels, pool: Mutex::new(pool) })
+        Ok(Self { artifact, threads, kernels, pool: Mutex::new(pool), failure: OnceLock::new() })
     }
 }
 
@@ -51,6 +53,14 @@ impl Backend for Cpu {
 
     fn cache_bytes(&self) -> Option<usize> {
         None
+    }
+
+    /// Kernels read the weights from the artifact's file, so they are right only while that stays as it is.
+    fn failure(&self) -> Option<Failure> {
+        if let Err(error) = self.artifact.check_unchanged() {
+            _ = self.failure.set(error.into());
+        }
+        self.failure.get().cloned()
     }
 
     /// A CPU soon runs out of arithmetic, so rows are dear.

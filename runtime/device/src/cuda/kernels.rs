@@ -45,7 +45,11 @@ impl Kernels {
         if let Some(kernel) = loaded.get(&index) {
             return Ok(kernel.clone());
         }
+        // A vision tower's kernels are loaded long after the start.
+        let check_artifact = || self.artifact.check_unchanged().map_err(|error| self.gpu.fail(error.into()));
+        check_artifact()?;
         let kernel = Arc::new(self.load(index)?);
+        check_artifact()?;
         loaded.insert(index, kernel.clone());
         Ok(kernel)
     }

@@ -153,7 +153,7 @@ impl Gpu {
         self.call(body).map_err(|error| self.fail(Failure::Fault(error.to_string())))
     }
 
-    fn fail(&self, failure: Failure) -> anyhow::Error {
+    pub fn fail(&self, failure: Failure) -> anyhow::Error {
         self.failure.get_or_init(|| failure).clone().into()
     }
 
