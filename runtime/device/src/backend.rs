@@ -66,7 +66,7 @@ pub trait Backend: Send + Sync {
 
     fn row_prior(&self) -> RowPrior;
 
-    /// What is left for weights and programs, on a device that has memory of its own.
+    /// What is left for weights and programs, if that is known.
     fn room(&self) -> Result<Option<usize>> {
         Ok(None)
     }

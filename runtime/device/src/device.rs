@@ -94,7 +94,7 @@ impl Device {
         self.backend.row_prior()
     }
 
-    /// The bytes that are left for weights and programs, if the device has memory of its own.
+    /// The bytes that are left for weights and programs, if that is known.
     pub fn room(&self) -> Result<Option<usize>> {
         self.backend.room()
     }

@@ -67,7 +67,12 @@ pub fn load_on(
     tokenizer: Tokenizer,
     options: &LoadOptions,
 ) -> Result<(Arc<Model>, Engine)> {
-    let sizing = Sizing::within(device.room()?, &device.artifact.manifest, options)?;
+    let manifest = &device.artifact.manifest;
+    let room = device.room()?;
+    let sizing = Sizing::within(room, manifest, options)?;
+    if let (None, Some(room)) = (manifest.device.gpu, room) {
+        sizing.check_fits_host(room, options)?;
+    }
     let model = describe(info, &sizing, tokenizer, options)?;
     Ok((model.clone(), Engine::new(model, device, &sizing, options)?))
 }

@@ -78,7 +78,7 @@ impl Sizing {
             return Ok(usual);
         }
         log::info!(
-            "note: the GPU has room for {} and not the usual {}, so the cache shrinks to {}, with a context of {} tokens and {} at a time; --context and --cache-memory choose otherwise",
+            "note: the device has room for {} and not the usual {}, so the cache shrinks to {}, with a context of {} tokens and {} requests at a time; --context and --cache-memory choose otherwise",
             human_bytes(room),
             human_bytes(usual.memory_bytes),
             human_bytes(shrunk.cache_bytes()),
@@ -86,6 +86,23 @@ impl Sizing {
             shrunk.capacity.sequences
         );
         Ok(shrunk)
+    }
+
+    /// A CPU's cache takes memory only as it fills. One that is too large would get the process killed much later.
+    pub(crate) fn check_fits_host(&self, room: usize, options: &LoadOptions) -> Result<()> {
+        let cache = self.cache_bytes();
+        let left = room.saturating_sub(self.memory_bytes - cache);
+        let flag = match options {
+            LoadOptions { cache_memory: Some(_), .. } => "--cache-memory",
+            _ => "--context",
+        };
+        ensure!(
+            cache <= left,
+            "the cache would grow to {}, and this machine has {} free for it; lower {flag}, or stop other programs",
+            human_bytes(cache),
+            human_bytes(left)
+        );
+        Ok(())
     }
 
     fn cache_bytes(&self) -> usize {

@@ -11,7 +11,7 @@ use eitri_ir::step::{MAX_SEGMENTS, MAX_TREE_ROWS};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// The most tokens in a prompt and its reply, such as 8192 or 32k [default: the model's limit, up to 32768 and what --cache-memory or the GPU holds]
+    /// The most tokens in a prompt and its reply, such as 8192 or 32k [default: the model's limit, up to 32768 and what --cache-memory or the device holds]
     #[arg(long, short_alias = 'c', aliases = ["max-model-len", "ctx-size"], value_name = "N", value_parser = parse_context)]
     context: Option<NonZero<usize>>,
     /// Threads that run kernels on the CPU [default: one for each core]
@@ -19,7 +19,7 @@ pub struct ModelFlags {
     threads: Option<u16>,
     #[command(flatten)]
     drafts: DraftFlags,
-    /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and at least 16 state slots, or what the GPU holds]
+    /// Memory for KV pages and snapshots, such as 512M or 4G [default: three contexts and at least 16 state slots, or what the device holds]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     cache_memory: Option<usize>,
     /// Compute every prompt from its start

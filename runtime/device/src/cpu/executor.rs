@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use eitri_ir::artifact::{Arg, Entry, Grid, Launch, Schedule};
+use eitri_ir::human_bytes;
 use eitri_ir::step::Descriptor;
 
 use super::Cpu;
@@ -34,7 +35,9 @@ pub struct CpuExecutor {
 impl CpuExecutor {
     pub(super) fn new(cpu: Arc<Cpu>, entry: &Entry, sizes: &Sizes, weights: Arc<Weights>) -> Result<Self> {
         let allocate = |&bytes: &usize| {
-            Memory::zeroed(bytes).with_context(|| format!("cannot reserve {bytes} bytes; lower --context"))
+            let refusal =
+                || format!("cannot reserve {}; lower --cache-memory or --context", human_bytes(bytes));
+            Memory::zeroed(bytes).with_context(refusal)
         };
         let mut executor = Self {
             cpu,

@@ -82,7 +82,12 @@ impl Backend for Cpu {
         Some(peak::multiply_adds_per_second(&mut pool, self.threads, &self.artifact.manifest.device.features))
     }
 
-    /// Weights are read in place, and other memory takes room only once it is touched.
+    /// Linux can drop a mapped file's pages and read them again, so the weights always have room.
+    fn room(&self) -> Result<Option<usize>> {
+        Ok(HostMemory::room().map(|room| room + self.artifact.manifest.weight_bytes()))
+    }
+
+    /// Memory takes room only once it is touched, so whoever will fill it must heed `room`.
     fn check_room(&self, _: usize, _: &Sizes) -> Result<()> {
         Ok(())
     }

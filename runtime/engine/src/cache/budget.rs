@@ -72,7 +72,9 @@ impl StateSizes {
         );
         let most_pages = (budget / self.page.max(1)).min(MAX_PAGES);
         // More snapshots than pages would have nothing to point at.
-        let slots = MIN_SLOTS + ((budget - least) / 2 / self.slot.max(1)).min(most_pages);
+        // A model without recurrent state has slots that cost nothing.
+        let affordable = ((budget - least) / 2).checked_div(self.slot).unwrap_or(usize::MAX);
+        let slots = MIN_SLOTS + affordable.min(most_pages);
         Ok(Capacity {
             pages: ((budget - slots * self.slot) / self.page.max(1)).min(MAX_PAGES).max(pages_for(context)),
             slots,
@@ -84,6 +86,12 @@ impl StateSizes {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn without_recurrent_state_a_full_budget_still_runs_several_requests() {
+        let sizes = StateSizes { page: 2 << 20, slot: 0 };
+        assert_eq!(sizes.capacity(sizes.longest_context(1 << 30), 4, 1 << 30).unwrap().sequences, 4);
+    }
 
     #[test]
     fn a_budget_is_never_exceeded_and_always_holds_its_longest_context() {
