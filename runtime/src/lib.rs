@@ -24,6 +24,7 @@ mod embed;
 mod http;
 mod inspect;
 mod local;
+mod printable;
 #[doc(hidden)]
 pub mod tls;
 mod verify;

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::client::Timing;
 use super::{Chart, Client, Conversation};
+use crate::printable::on_one_line;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -197,6 +198,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, turns, failed_turns, seconds, .. } = self;
+        let model = on_one_line(model);
         writeln!(f, "model              {model}")?;
         if self.clients > 1 {
             writeln!(f, "clients            {}", self.clients)?;

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::Chart;
+use crate::printable::on_one_line;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -85,6 +86,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, formats, device, bandwidth_gb_per_s: bandwidth, .. } = self;
         let random = if self.random_weights { "; the weights are random" } else { "" };
+        let model = on_one_line(model);
         writeln!(
             f,
             "model      {model}; {formats}{random}\ndevice     {device}\nbandwidth  {bandwidth:.1} GB/s"

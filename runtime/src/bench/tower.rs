@@ -12,6 +12,7 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 use super::steps::medians;
+use crate::printable::on_one_line;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -89,6 +90,7 @@ fn profile(encoder: &mut Encoder, kernels: &[KernelOp], patches: usize) -> Resul
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, formats, device, image_tokens, encode_ms, kernels } = self;
+        let model = on_one_line(model);
         writeln!(f, "{model} ({formats}) on {device}")?;
         write!(f, "an image of {image_tokens} tokens is encoded in {encode_ms:.1} ms")?;
         for KernelTime { kernel, name, shape, ms, gigaflops } in kernels {

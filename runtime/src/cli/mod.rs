@@ -116,10 +116,14 @@ fn api_key(flag: Option<&String>) -> Option<String> {
 
 /// Prints a command's error, if any. It is no error if the reader of a pipe stopped reading, as `head` does.
 pub fn report(result: Result<()>) -> ExitCode {
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    log::error!("{error:#}");
-    ExitCode::FAILURE
+    let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    let code = match result {
+        Err(error) if !error.downcast_ref().is_some_and(is_broken_pipe) => {
+            log::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    };
+    logging::finish();
+    code
 }

@@ -85,7 +85,7 @@ impl Run {
                 match command {
                     ChatCommand::Exit => break,
                     ChatCommand::Clear => messages = self.opening(),
-                    ChatCommand::Help => log::info!("{HELP}"),
+                    ChatCommand::Help => HELP.lines().for_each(|line| log::info!("{line}")),
                 }
                 continue;
             }

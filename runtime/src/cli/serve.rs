@@ -74,6 +74,7 @@ impl Serve {
             cors_origins: self.cors_origin.clone(),
             verbosity: if self.verbose { Verbosity::Verbose } else { Verbosity::Usual },
         };
+        super::logging::detach()?;
         http::serve(listener, model, engine, settings)
     }
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use eitri_api::ApiError;
 
+use crate::printable::on_one_line;
+
 /// A prefill that is over sooner says nothing of its progress.
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const BETWEEN_REPORTS: Duration = Duration::from_secs(10);
@@ -22,19 +24,6 @@ impl Verbosity {
     pub fn cause_of(self, error: &ApiError) -> String {
         on_one_line(if self == Self::Verbose { &error.message } else { &error.reason })
     }
-}
-
-/// Escapes control characters, so that a client's text can neither forge a line nor steer a terminal.
-pub fn on_one_line(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for char in text.chars() {
-        if char.is_control() || ['\u{2028}', '\u{2029}'].contains(&char) {
-            line.extend(char.escape_default());
-        } else {
-            line.push(char);
-        }
-    }
-    line
 }
 
 /// Says now and then how far a long prefill has come.

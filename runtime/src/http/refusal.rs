@@ -9,6 +9,7 @@ use axum::{Extension, Json};
 use eitri_api::{ApiError, ErrorKind, Protocol};
 
 use super::state::Server;
+use crate::printable::on_one_line;
 
 /// A route's error. It travels in an empty response to [`Caller::finish`], which knows who asked.
 pub struct Refusal(pub ApiError);
@@ -75,7 +76,7 @@ impl Caller {
     fn log(&self, error: &ApiError, server: &Server) {
         server.metrics.count(status(error).as_str());
         let cause = server.settings.verbosity.cause_of(error);
-        log::info!("refused {} ({}): {cause}", super::logbook::on_one_line(&self.route), status(error));
+        log::info!("refused {} ({}): {cause}", on_one_line(&self.route), status(error));
     }
 }
 

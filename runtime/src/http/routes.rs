@@ -13,11 +13,12 @@ use eitri_engine::Model;
 use futures_util::stream;
 use serde_json::{Value, json};
 
-use super::logbook::{Verbosity, on_one_line};
+use super::logbook::Verbosity;
 use super::middleware::{self, HEALTH};
 use super::refusal::{Refusal, Told};
 use super::response;
 use super::state::Server;
+use crate::printable::on_one_line;
 
 /// Answers a body with the model's tokenizer and template alone.
 type TextRoute = fn(&[u8], &Arc<Model>) -> Result<Value, ApiError>;

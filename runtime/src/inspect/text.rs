@@ -7,12 +7,14 @@ use eitri_ir::image::GROUP_PATCHES;
 use eitri_ir::{ENCODE, human_bytes};
 
 use super::report::{EntryReport, KernelReport, PlanReport, Report};
+use crate::printable::on_one_line;
 
 pub fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     let revision = report.revision.as_ref().map(|commit| format!(" at {commit}")).unwrap_or_default();
     let needs = [&[report.architecture.clone()][..], &report.features].concat().join(" ");
     let weights = if report.has_weights { "" } else { ", without weights" };
-    writeln!(out, "model    {}{revision}", report.model)?;
+    let model = on_one_line(&report.model);
+    writeln!(out, "model    {model}{revision}")?;
     writeln!(out, "limits   {} token ids, {} positions", report.vocabulary, report.max_context)?;
     let memory = human_bytes(report.memory_bytes);
     writeln!(out, "memory   {memory} in all, with the default context of {} tokens", report.default_context)?;

@@ -10,6 +10,8 @@ use eitri_ir::cost::KernelOp;
 use eitri_ir::human_bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::printable::on_one_line;
+
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     model: String,
@@ -150,6 +152,7 @@ impl Report {
 
     pub fn write_head(&self, out: &mut dyn Write) -> io::Result<()> {
         let Self { model, target, compiler, formats, device, .. } = self;
+        let model = on_one_line(model);
         writeln!(out, "artifact {model} for {target} by {compiler}, checksum verified")?;
         writeln!(out, "formats  {formats}\ndevice   {device}")?;
         if let Some(Probes { driver, memory_gb_per_s, l2_gb_per_s, launch_gap_us, wait_us }) = &self.probes {
