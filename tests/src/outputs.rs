@@ -38,7 +38,7 @@ impl Output {
         Parser::new(
             if self.thinking_open { Reasoning::Open } else { Reasoning::Possible },
             Some(self.format),
-            self.tools(),
+            self.tools().into(),
         )
     }
 

@@ -42,7 +42,7 @@ fn takes(mut constraint: Constraint, text: &str) -> bool {
 }
 
 fn parsed_arguments(tool: &Tool, dialect: Dialect, text: &str) -> String {
-    let mut parser = Parser::new(Reasoning::Closed, Some(dialect), vec![tool.clone()]);
+    let mut parser = Parser::new(Reasoning::Closed, Some(dialect), [tool.clone()].into());
     let mut pieces = parser.push(text);
     pieces.extend(parser.finish(false));
     let Answer { mut calls, content, .. } = pieces.into_iter().collect();

@@ -20,16 +20,8 @@ pub struct Demands<'a> {
 }
 
 impl Demands<'_> {
-    /// A grammar costs time for each token, so a reply gets one only if it needs one.
-    pub fn constraint(&self, model: &Model) -> Result<Option<Constraint>, ApiError> {
+    pub fn constraint(&self, model: &Model) -> Result<Constraint, ApiError> {
         let is_required = self.tools.choice == ToolChoice::Required;
-        let forbids_some = self.callable.len() < self.tools.offered.len();
-        // A model that was not trained on the dialect needs holding to it.
-        let is_held = |tool: &Tool| tool.is_strict || self.dialect == Dialect::Described;
-        if self.answer.is_none() && !is_required && !forbids_some && !self.callable.iter().any(is_held) {
-            return Ok(None);
-        }
-
         let answer = self.answer.map(answer_schema);
         let calls = Calls { tools: self.callable, is_required, is_single: self.tools.is_single };
         let shape = Shape {
@@ -50,7 +42,7 @@ impl Demands<'_> {
                 )
             })?;
         }
-        Ok(Some(constraint))
+        Ok(constraint)
     }
 }
 

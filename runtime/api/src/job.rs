@@ -1,36 +1,44 @@
 //! A turn that is ready for the engine.
 
+use std::sync::Arc;
+
 use eitri_chat::parser::Parser;
 use eitri_chat::tools::Tool;
-use eitri_chat::{ChatEnd, Dialect, Prompt, Reasoning};
+use eitri_chat::{Cancellation, ChatEnd, Dialect, Prompt, Reasoning};
 use eitri_engine::{Model, Request};
 
 use crate::demands::Demands;
 use crate::error::ApiError;
 use crate::turn::{Input, ToolConfig, Turn};
 
+/// A reply may have to wait in memory, so all its choices and their alternatives may list only this many tokens.
+const MAX_LISTED_TOKENS: usize = 1 << 20;
+
 pub struct Job {
     pub request: Request,
     pub choices: usize,
     pub(crate) ends_at_a_call: bool,
     dialect: Dialect,
-    callable: Vec<Tool>,
+    callable: Arc<[Tool]>,
 }
 
 impl Job {
     /// Renders and tokenizes the input, and builds any grammar. It does not need the engine.
     pub fn prepare(turn: Turn, model: &Model) -> Result<Self, ApiError> {
+        let dialect = model.dialect();
+        let needs_grammar = turn.needs_grammar(dialect);
         let thinking = requested_thinking(&turn.input);
         let mut begun = begun_reply(&turn.input);
-        let (prompt, reasoning) = prompt(turn.input, &turn.tools, model).map_err(ApiError::of_prompt)?;
+        let (prompt, reasoning) =
+            prompt(turn.input, &turn.tools, model, turn.cancellation.clone()).map_err(ApiError::of_prompt)?;
         model.check_prompt(&prompt).map_err(ApiError::of_prompt)?;
         if !ends_in_space(&prompt, model) {
             // The template may have trimmed the message.
             begun.truncate(begun.trim_end().len());
         }
 
-        let dialect = model.prompter().map_or(Dialect::Described, |prompter| prompter.template.dialect);
-        let callable: Vec<Tool> = turn.tools.callable().cloned().collect();
+        turn.cancellation.check().map_err(ApiError::of_prompt)?;
+        let callable: Arc<[Tool]> = turn.tools.callable().cloned().collect();
         let demands = Demands {
             tools: &turn.tools,
             callable: &callable,
@@ -45,10 +53,11 @@ impl Job {
         };
         // Some templates open a think block whatever they are told.
         let budget = if thinking == Some(false) && begun.is_empty() { Some(0) } else { turn.thinking_budget };
+        let longest = MAX_LISTED_TOKENS / (turn.choices * (1 + turn.alternatives));
         let request = Request {
-            constraint: demands.constraint(model)?,
+            constraint: needs_grammar.then(|| demands.constraint(model)).transpose()?,
             prompt,
-            max_tokens: turn.max_tokens,
+            max_tokens: Some(turn.max_tokens.map_or(longest, |wanted| wanted.min(longest))),
             sampling: turn.sampling,
             logit_bias: turn.logit_bias,
             stop: turn.stop_strings,
@@ -87,10 +96,15 @@ fn ends_in_space(prompt: &Prompt, model: &Model) -> bool {
     model.tokenizer.decode(last).is_ok_and(|text| text.ends_with(char::is_whitespace))
 }
 
-fn prompt(input: Input, tools: &ToolConfig, model: &Model) -> anyhow::Result<(Prompt, Reasoning)> {
+fn prompt(
+    input: Input,
+    tools: &ToolConfig,
+    model: &Model,
+    cancellation: Cancellation,
+) -> anyhow::Result<(Prompt, Reasoning)> {
     match input {
         Input::Text(text) => Ok((model.text_prompt(&text)?, Reasoning::Closed)),
         Input::Tokens(tokens) => Ok((Prompt::raw(tokens), Reasoning::Closed)),
-        messages => model.chat_prompt(tools.chat(messages).expect("any other input is a chat")),
+        messages => model.chat_prompt(tools.chat(messages, cancellation).expect("any other input is a chat")),
     }
 }

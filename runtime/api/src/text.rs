@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use eitri_chat::PromptError;
+use eitri_chat::{Cancellation, Chat, PromptError};
 use eitri_engine::Model;
 use serde_json::{Value, json};
 
@@ -15,9 +15,9 @@ use crate::protocol::Protocol;
 use crate::read;
 
 /// Anthropic's `/v1/messages/count_tokens`. It also counts a prompt that the context cannot hold.
-pub fn count_tokens(body: &[u8], model: &Arc<Model>) -> Read<Value> {
+pub fn count_tokens(body: &[u8], model: &Arc<Model>, cancellation: Cancellation) -> Read<Value> {
     let (turn, _) = Protocol::Messages.read(body, model)?;
-    let chat = turn.tools.chat(turn.input).expect("the protocol has only chats");
+    let chat = turn.tools.chat(turn.input, cancellation).expect("the protocol has only chats");
     let tokens = match model.chat_prompt(chat) {
         Ok((prompt, _)) => prompt.tokens.len(),
         Err(error) => match error.downcast_ref() {
@@ -28,12 +28,12 @@ pub fn count_tokens(body: &[u8], model: &Arc<Model>) -> Read<Value> {
     Ok(json!({ "input_tokens": tokens }))
 }
 
-pub fn tokenize(body: &[u8], model: &Arc<Model>) -> Read<Value> {
+pub fn tokenize(body: &[u8], model: &Arc<Model>, cancellation: Cancellation) -> Read<Value> {
     let body = fields::parse_body(body)?;
     let body = Field::root(&body);
     let text = body.first_of(&["content", "prompt"]);
     let ids = if text.value.is_null() && !body.value["messages"].is_null() {
-        model.chat_prompt(read_chat(body.value)?).map(|(prompt, _)| prompt.tokens)
+        model.chat_prompt(Chat { cancellation, ..read_chat(body.value)? }).map(|(prompt, _)| prompt.tokens)
     } else {
         read::refuse_unless_neutral(&body.get("parse_special"), "true")?;
         // vLLM adds a BOS token to its `prompt` by default, and llama.cpp adds none to its `content`.
@@ -58,7 +58,7 @@ pub fn tokenize(body: &[u8], model: &Arc<Model>) -> Read<Value> {
     Ok(reply)
 }
 
-pub fn detokenize(body: &[u8], model: &Arc<Model>) -> Read<Value> {
+pub fn detokenize(body: &[u8], model: &Arc<Model>, _: Cancellation) -> Read<Value> {
     let body = fields::parse_body(body)?;
     let field = Field::root(&body).get("tokens");
     if field.value.is_null() {
@@ -69,7 +69,7 @@ pub fn detokenize(body: &[u8], model: &Arc<Model>) -> Read<Value> {
     Ok(json!({ "content": text, "prompt": text }))
 }
 
-pub fn apply_template(body: &[u8], model: &Arc<Model>) -> Read<Value> {
+pub fn apply_template(body: &[u8], model: &Arc<Model>, _: Cancellation) -> Read<Value> {
     let chat = read_chat(&fields::parse_body(body)?)?;
     let prompt = model.prompter().and_then(|prompter| prompter.text(chat)).map_err(ApiError::of_prompt)?;
     Ok(json!({ "prompt": prompt }))

@@ -1,8 +1,8 @@
 //! One request for a reply, in terms that belong to no protocol.
 
 use eitri_chat::tools::Tool;
-use eitri_chat::{Chat, ChatEnd, Message};
-use eitri_engine::Sampling;
+use eitri_chat::{Cancellation, Chat, ChatEnd, Dialect, Message};
+use eitri_engine::{Model, Sampling};
 use serde_json::{Map, Value};
 
 pub struct Turn {
@@ -22,6 +22,8 @@ pub struct Turn {
     pub alternatives: usize,
     /// How many replies to give. Each has the seed after the last one's.
     pub choices: usize,
+    /// It ends the work of preparing the turn.
+    pub cancellation: Cancellation,
 }
 
 /// The JSON Schema that an answer must fit, unless the answer is a tool call.
@@ -83,7 +85,24 @@ impl Turn {
             ignore_eos: false,
             alternatives: 0,
             choices: 1,
+            cancellation: Cancellation::default(),
         }
+    }
+
+    /// Decoding images and building a grammar can each take seconds.
+    pub fn may_be_slow_to_prepare(&self, model: &Model) -> bool {
+        let has_images = matches!(&self.input, Input::Messages { messages, .. } if messages.iter().any(|one| !one.images.is_empty()));
+        has_images || self.needs_grammar(model.dialect())
+    }
+
+    /// A grammar costs time for each token, so a reply gets one only if it needs one.
+    pub(crate) fn needs_grammar(&self, dialect: Dialect) -> bool {
+        // A model that was not trained on the dialect needs holding to it.
+        let is_held = |tool: &Tool| tool.is_strict || dialect == Dialect::Described;
+        self.answer_schema.is_some()
+            || self.tools.choice == ToolChoice::Required
+            || self.tools.callable().count() < self.tools.offered.len()
+            || self.tools.callable().any(is_held)
     }
 }
 
@@ -95,10 +114,10 @@ impl ToolConfig {
     }
 
     /// The chat that a template is given for these tools, if the input is one.
-    pub fn chat(&self, input: Input) -> Option<Chat> {
+    pub fn chat(&self, input: Input, cancellation: Cancellation) -> Option<Chat> {
         let Input::Messages { messages, variables, end } = input else { return None };
         let shown = self.offered.iter().filter(|tool| !self.deferred.contains(&tool.name));
         let tools = shown.map(|tool| tool.definition.clone()).collect();
-        Some(Chat { messages, tools, variables, end })
+        Some(Chat { messages, tools, variables, end, cancellation })
     }
 }

@@ -6,6 +6,7 @@
 
 use serde_json::{Value, json};
 
+use crate::cancellation::Cancellation;
 use crate::image::{ImageError, ImageFile, ImageReader};
 use crate::message::{Attachment, Message, Role};
 use crate::prompt::{Prompt, PromptError, PromptImage};
@@ -88,6 +89,7 @@ pub fn expand(
     files: &[&ImageFile],
     reader: &ImageReader,
     context: usize,
+    cancellation: &Cancellation,
 ) -> Result<Prompt, PromptError> {
     let opened = reader.open(files)?;
     let token = reader.vision.token;
@@ -110,6 +112,7 @@ pub fn expand(
     }
     let mut texts = short.tokens.split(|&other| other == token);
     for (one, before) in opened.into_iter().zip(&mut texts) {
+        cancellation.check()?;
         let image = reader.read(one)?;
         prompt.tokens.extend(before);
         let start = prompt.tokens.len();

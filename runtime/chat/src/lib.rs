@@ -7,6 +7,7 @@
 //! This crate is internal to Eitri.
 
 mod attachments;
+mod cancellation;
 mod described;
 mod dialect;
 mod escape;
@@ -25,6 +26,7 @@ mod thought;
 pub mod tokenizer;
 pub mod tools;
 
+pub use cancellation::Cancellation;
 pub use dialect::Dialect;
 pub use markup::Reasoning;
 pub use message::{Chat, ChatEnd, Message, Role, ToolCall};

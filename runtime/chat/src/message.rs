@@ -4,6 +4,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use crate::attachments;
+use crate::cancellation::Cancellation;
 use crate::image::ImageFile;
 use crate::markup::{END_RESPONSE, RESPONSE};
 
@@ -15,6 +16,7 @@ pub struct Chat {
     /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
     pub end: ChatEnd,
+    pub cancellation: Cancellation,
 }
 
 /// What follows a chat's last message in its prompt.

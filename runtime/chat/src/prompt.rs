@@ -81,4 +81,6 @@ pub enum PromptError {
         "the prompt has the image token {0} where there is no image; send images as parts of a chat's messages"
     )]
     StrayImageToken(u32),
+    #[error("the client has left")]
+    Cancelled,
 }

@@ -51,6 +51,7 @@ impl Prompter {
         if let Some(tokens) = tokenizer.estimate_beyond(&text, counting_limit(context))? {
             return Err(PromptError::TooLong { tokens, context }.into());
         }
+        chat.cancellation.check()?;
         let tokens = self.controls.encode(tokenizer, &text)?;
         let shared_with = |other: String| {
             let other = history::restore_system_turns(other);
@@ -62,8 +63,8 @@ impl Prompter {
         let marks = marks(&rendering, history::opening_of(&chat.messages), tokens.len(), shared_with);
         let mut prompt = Prompt { tokens, marks, images: vec![] };
         if let Some(reader) = &self.images {
-            prompt =
-                attachments::expand(prompt, &attachments::in_order(&chat.messages, &files), reader, context)?;
+            let files = attachments::in_order(&chat.messages, &files);
+            prompt = attachments::expand(prompt, &files, reader, context, &chat.cancellation)?;
         }
         Ok((prompt, self.reasoning_after(&text, &chat)))
     }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use anyhow::{Result, anyhow, bail};
 use eitri_chat::grammar::Grammars;
 use eitri_chat::tokenizer::Tokenizer;
-use eitri_chat::{Chat, Prompt, PromptError, Prompter, Reasoning, counting_limit};
+use eitri_chat::{Chat, Dialect, Prompt, PromptError, Prompter, Reasoning, counting_limit};
 use eitri_ir::artifact::ModelInfo;
 use eitri_ir::image::Vision;
 
@@ -38,6 +38,10 @@ impl Model {
 
     pub fn prompter(&self) -> Result<&Prompter> {
         self.prompter.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.prompter.as_ref().map_or(Dialect::Described, |prompter| prompter.template.dialect)
     }
 
     /// They are set up when they are first needed, which takes a moment for a large vocabulary.

@@ -1,12 +1,16 @@
 //! The HTTP server, from its start to its last reply. One thread speaks HTTP and another owns the engine.
 
+mod bodies;
+mod connections;
 mod cors;
+mod lanes;
 mod logbook;
 mod metrics;
 mod middleware;
 mod refusal;
 mod response;
 mod routes;
+mod socket;
 mod state;
 mod worker;
 
@@ -16,7 +20,6 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Result, bail};
-use axum::serve::{Listener, ListenerExt};
 pub use cors::Origin;
 use eitri_chat::grammar::STACK_BYTES;
 use eitri_engine::{Engine, Model};
@@ -31,23 +34,22 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 use worker::Worker;
 
-/// Requests are turned into prompts on this many threads, so that a long one holds up no other.
-const PREPARING_THREADS: usize = 2;
+use crate::printable::on_one_line;
+
 /// Once a stopping server has no work, how long its clients get to read their replies.
 const LAST_READS: Duration = Duration::from_secs(5);
 
 fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread()
-        .max_blocking_threads(PREPARING_THREADS)
+        .max_blocking_threads(lanes::QUICK_THREADS + lanes::SLOW_THREADS)
         .thread_stack_size(STACK_BYTES)
         .enable_all()
         .build()
 }
 
-/// A streamed token should not wait for the next one; failing to say so only costs time.
-fn undelayed(listener: TcpListener) -> io::Result<impl Listener<Addr = SocketAddr>> {
+fn for_tokio(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
     listener.set_nonblocking(true)?;
-    Ok(tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true)))
+    tokio::net::TcpListener::from_std(listener)
 }
 
 /// Serves this process, on a free port of the loopback, until it ends.
@@ -58,8 +60,9 @@ pub(crate) fn serve_in_background(model: Arc<Model>, engine: Engine) -> Result<S
     let runtime = runtime()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let address = listener.local_addr()?;
-    thread::Builder::new()
-        .spawn(move || runtime.block_on(async { axum::serve(undelayed(listener)?, router(server)).await }))?;
+    let listener = runtime.block_on(async { for_tokio(listener) })?;
+    let serving = connections::serve(listener, router(server), std::future::pending());
+    thread::Builder::new().spawn(move || runtime.block_on(serving))?;
     Ok(address)
 }
 
@@ -72,7 +75,8 @@ pub(crate) fn serve(
     settings: Settings,
 ) -> Result<()> {
     let server = Server::start(model, engine, settings)?;
-    runtime()?.block_on(async {
+    let runtime = runtime()?;
+    let served = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut signalled =
@@ -82,9 +86,8 @@ pub(crate) fn serve(
             log::warn!("anyone who can reach this address can use the model; set --api-key");
         }
         let (stop, stopping) = oneshot::channel();
-        let serving = axum::serve(undelayed(listener)?, router(server.clone()))
-            .with_graceful_shutdown(async { _ = stopping.await });
-        let serving = tokio::spawn(serving.into_future());
+        let stopping = async { _ = stopping.await };
+        let serving = tokio::spawn(connections::serve(for_tokio(listener)?, router(server.clone()), stopping));
 
         tokio::select! {
             () = signalled() => log::info!("finishing the requests that were taken; a second signal stops at once"),
@@ -92,7 +95,7 @@ pub(crate) fn serve(
         }
         _ = stop.send(());
         let drained = async {
-            serving.await??;
+            serving.await?;
             stays_idle(&server.worker, Duration::ZERO).await;
             anyhow::Ok(())
         };
@@ -102,7 +105,10 @@ pub(crate) fn serve(
             () = signalled() => bail!("stopped with requests unanswered"),
         }
         server.worker.failure.get().map_or(Ok(()), |failure| Err(failure.clone().into()))
-    })
+    });
+    // Dropping it would wait for any request that is still being prepared.
+    runtime.shutdown_background();
+    served
 }
 
 fn summary(model: &Model) -> String {
@@ -114,7 +120,7 @@ fn summary(model: &Model) -> String {
     let Model { info, context, parallel, .. } = model;
     format!(
         "{} (a context of {context} tokens; {memory} of memory; {parallel} at a time; {chats})",
-        info.name
+        on_one_line(&info.name)
     )
 }
 

@@ -1,6 +1,7 @@
 //! The server's routes.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
@@ -8,7 +9,8 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use eitri_api::{ApiError, ErrorKind, Event, Job, Protocol, text};
+use eitri_api::{ApiError, ErrorKind, Event, Job, Protocol, Turn, Writer, text};
+use eitri_chat::Cancellation;
 use eitri_engine::Model;
 use futures_util::stream;
 use serde_json::{Value, json};
@@ -21,7 +23,7 @@ use super::state::Server;
 use crate::printable::on_one_line;
 
 /// Answers a body with the model's tokenizer and template alone.
-type TextRoute = fn(&[u8], &Arc<Model>) -> Result<Value, ApiError>;
+type TextRoute = fn(&[u8], &Arc<Model>, Cancellation) -> Result<Value, ApiError>;
 
 const TURN_ROUTES: [(&str, Protocol); 4] = [
     ("/v1/chat/completions", Protocol::Chat),
@@ -101,8 +103,8 @@ async fn answer_text(
     State(server): State<Arc<Server>>,
     body: Bytes,
 ) -> Result<Json<Value>, Refusal> {
-    let answer = tokio::task::spawn_blocking(move || route(&body, &server.model));
-    Ok(Json(answer.await.map_err(ApiError::internal)??))
+    let model = server.model.clone();
+    Ok(Json(server.slow_lane.run(move |cancellation| route(&body, &model, cancellation)).await?))
 }
 
 async fn answer_turn(
@@ -110,14 +112,7 @@ async fn answer_turn(
     State(server): State<Arc<Server>>,
     body: Bytes,
 ) -> Result<Response, Refusal> {
-    let own = server.clone();
-    let prepare = move || {
-        let _timer = own.metrics.prepare.start_timer();
-        let (turn, writer) = protocol.read(&body, &own.model)?;
-        let job = Job::prepare(turn, &own.model).inspect(|job| log_prompt(writer.id(), job, &own));
-        Ok::<_, ApiError>((job, writer))
-    };
-    let (job, mut writer) = tokio::task::spawn_blocking(prepare).await.map_err(ApiError::internal)??;
+    let (job, mut writer) = prepare(protocol, &server, body).await?;
     match job {
         Ok(job) => {
             let events = server.worker.submit(writer.id(), job)?;
@@ -129,6 +124,36 @@ async fn answer_turn(
         }
         Err(error) => Err(error.into()),
     }
+}
+
+/// A body that could be read has a writer, even if it makes no job.
+type Prepared = (Result<Job, ApiError>, Box<dyn Writer>);
+
+/// A slow turn is read a second time in its own lane, since a body that waits takes far less memory than a turn.
+async fn prepare(protocol: Protocol, server: &Arc<Server>, body: Bytes) -> Result<Prepared, ApiError> {
+    let (own, own_body) = (server.clone(), body.clone());
+    let if_quick = move |cancellation| {
+        let started = Instant::now();
+        let (turn, writer) = protocol.read(&own_body, &own.model)?;
+        let is_quick = !turn.may_be_slow_to_prepare(&own.model);
+        Ok(is_quick.then(|| prepare_turn(Turn { cancellation, ..turn }, writer, &own, started)))
+    };
+    if let Some(prepared) = server.quick_lane.run(if_quick).await? {
+        return Ok(prepared);
+    }
+    let own = server.clone();
+    let slowly = move |cancellation| {
+        let started = Instant::now();
+        let (turn, writer) = protocol.read(&body, &own.model)?;
+        Ok(prepare_turn(Turn { cancellation, ..turn }, writer, &own, started))
+    };
+    server.slow_lane.run(slowly).await
+}
+
+fn prepare_turn(turn: Turn, writer: Box<dyn Writer>, server: &Server, started: Instant) -> Prepared {
+    let job = Job::prepare(turn, &server.model).inspect(|job| log_prompt(writer.id(), job, server));
+    server.metrics.prepare.observe(started.elapsed().as_secs_f64());
+    (job, writer)
 }
 
 fn log_prompt(id: &str, job: &Job, server: &Server) {

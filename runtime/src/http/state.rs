@@ -6,7 +6,9 @@ use anyhow::Result;
 use eitri_api::unix_time;
 use eitri_engine::{Engine, Model};
 
+use super::bodies::Bodies;
 use super::cors::Origin;
+use super::lanes::{Lane, QUICK_THREADS, SLOW_THREADS};
 use super::logbook::Verbosity;
 use super::metrics::Metrics;
 use super::worker::Worker;
@@ -21,6 +23,9 @@ pub struct Settings {
 pub struct Server {
     pub model: Arc<Model>,
     pub worker: Arc<Worker>,
+    pub bodies: Arc<Bodies>,
+    pub quick_lane: Lane,
+    pub slow_lane: Lane,
     pub metrics: Arc<Metrics>,
     pub settings: Settings,
     /// When it started, in seconds since 1970.
@@ -37,6 +42,15 @@ impl Server {
             settings.verbosity,
             metrics.clone(),
         )?;
-        Ok(Arc::new(Self { model, worker, metrics, settings, started: unix_time() }))
+        Ok(Arc::new(Self {
+            bodies: Bodies::new(model.info.vision.is_some()),
+            quick_lane: Lane::new(QUICK_THREADS),
+            slow_lane: Lane::new(SLOW_THREADS),
+            model,
+            worker,
+            metrics,
+            settings,
+            started: unix_time(),
+        }))
     }
 }

@@ -1,7 +1,7 @@
 //! Reads the body of a completion request.
 
-use eitri_chat::Chat;
 use eitri_chat::tools::Tool;
+use eitri_chat::{Cancellation, Chat};
 use eitri_engine::Model;
 use serde_json::Value;
 
@@ -49,7 +49,9 @@ pub fn read(route: Route, body: &Field, model: &Model) -> Read<(Turn, Style)> {
 /// Reads the chat from a record that has the shape of a request.
 pub fn read_chat(record: &Value) -> Read<Chat> {
     let body = Field::root(record);
-    Ok(tool_config(&body)?.chat(chat_input(&body)?).expect("the input was read from messages"))
+    Ok(tool_config(&body)?
+        .chat(chat_input(&body)?, Cancellation::default())
+        .expect("the input was read from messages"))
 }
 
 fn raw_input(prompt: Field) -> Read<Input> {

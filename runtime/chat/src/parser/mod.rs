@@ -8,6 +8,8 @@ mod scan;
 mod value;
 mod xml;
 
+use std::sync::Arc;
+
 use piece::Verdict;
 pub use piece::{Answer, Piece};
 use scan::{Next, Text};
@@ -39,7 +41,7 @@ impl State {
 
 pub struct Parser {
     dialect: Option<Dialect>,
-    tools: Vec<Tool>,
+    tools: Arc<[Tool]>,
     state: State,
     unread: String,
     /// White space that is only framing if a tag follows it.
@@ -52,7 +54,7 @@ pub struct Parser {
 
 impl Parser {
     /// Calls are read only if there is a dialect.
-    pub fn new(reasoning: Reasoning, dialect: Option<Dialect>, tools: Vec<Tool>) -> Self {
+    pub fn new(reasoning: Reasoning, dialect: Option<Dialect>, tools: Arc<[Tool]>) -> Self {
         let state = match reasoning {
             Reasoning::Open => State::Reasoning,
             Reasoning::Possible => State::Opening,
