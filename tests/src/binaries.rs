@@ -52,6 +52,15 @@ fn without_gpus(program: &str) -> Command {
     command
 }
 
+/// `command` under a limit, given as `ulimit` takes it.
+pub fn limited(limit: &str, command: &Command) -> Command {
+    let mut outer = Command::new("sh");
+    outer.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh"]);
+    outer.arg(command.get_program()).args(command.get_args());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
 pub fn example(name: &str) -> Command {
     Command::new(FOLDER.join("examples").join(name))
 }

@@ -21,6 +21,7 @@ pub mod reciter;
 pub mod regions;
 pub mod runners;
 pub mod schemas;
+pub mod sockets;
 pub mod tensors;
 pub mod vision;
 

@@ -1,34 +1,11 @@
 //! The server as its operator meets it: the key, the queue, connections, signals, the log and metrics.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read};
 
 use eitri_tests::api::*;
-use eitri_tests::binaries::Server;
 use eitri_tests::fixtures::{Case, SIXTEEN};
-use serde_json::{Value, json};
-
-const LONG_CONTEXT: [&str; 2] = ["--context", "262144"];
-
-/// Left to run, it would take far longer than any test.
-fn endless(is_streamed: bool) -> Value {
-    with(greedy("def", 262_000), json!({ "stream": is_streamed }))
-}
-
-fn connect(server: &Server) -> TcpStream {
-    TcpStream::connect(server.url.trim_start_matches("http://")).unwrap()
-}
-
-fn send(mut client: TcpStream, body: &Value) -> TcpStream {
-    let body = body.to_string();
-    write!(
-        client,
-        "POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )
-    .unwrap();
-    client
-}
+use eitri_tests::sockets::{LONG_CONTEXT, connect, endless, send};
+use serde_json::json;
 
 #[test]
 fn all_but_health_needs_the_key() {
