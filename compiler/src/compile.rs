@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use eitri_chat::tokenizer::Tokenizer;
+use eitri_engine::Sampling;
 use eitri_ir::artifact::ModelInfo;
 use eitri_ir::gpu::MatmulKind;
 use eitri_ir::layout::Strips;
@@ -104,6 +105,8 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
     }
     let (text, tokenizer) = read_text_files(source, &config, checkpoint.is_some())?;
+    let sampling = Sampling::recommended(text.sampling, 0.0);
+    sampling.check().map_err(|problem| anyhow!("generation_config.json is not valid: {problem}"))?;
     let ptxas = match options.target {
         Target::Gpu(gpu) if options.assembles => {
             Ptxas::find(gpu.cubin_architectures, matches!(goal, Goal::Artifact(_)))?

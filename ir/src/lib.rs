@@ -10,6 +10,7 @@ pub mod gpu;
 mod graph;
 pub mod image;
 pub mod interp;
+pub mod jinja;
 pub mod layout;
 pub mod number;
 pub mod step;

@@ -1,5 +1,7 @@
 //! Reads `config.json` as transformers does.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -11,11 +13,16 @@ use crate::files::{CONFIG_FILE, read_json};
 use crate::methods::{SUPPORTED, check_method};
 
 /// The largest size that a config may give; products of three stay within a `usize`.
-const MAX_SIZE: usize = 1 << 20;
+pub(crate) const MAX_SIZE: usize = 1 << 20;
+/// The work of compiling grows with the layers, however few bytes ask for them.
+pub(crate) const MAX_LAYERS: usize = 512;
+/// A step holds a position in 32 bits.
+pub(crate) const MAX_POSITIONS: usize = u32::MAX as usize;
 
 /// In a nested config, only these fields of the outer level count.
-const OUTER_FIELDS: [&str; 6] = [
+const OUTER_FIELDS: [&str; 7] = [
     "model_type",
+    "quantization",
     "quantization_config",
     "eos_token_id",
     "transformers_weights",
@@ -42,7 +49,7 @@ impl Config {
     }
 
     pub fn max_context(&self) -> Result<usize, ModelError> {
-        self.required("max_position_embeddings")
+        self.within("max_position_embeddings", 1..=MAX_POSITIONS)
     }
 
     pub fn to_json(&self) -> Json {
@@ -87,17 +94,36 @@ impl Config {
         self.optional(key)?.ok_or_else(|| ModelError::Config(format!("it lacks `{key}`")))
     }
 
-    pub(crate) fn size(&self, key: &str) -> Result<usize, ModelError> {
-        match self.required(key)? {
-            size @ 1..=MAX_SIZE => Ok(size),
-            size => {
-                Err(ModelError::Config(format!("`{key}` is {size}, and must be between 1 and {MAX_SIZE}")))
-            }
+    pub(crate) fn within<T>(&self, key: &str, range: RangeInclusive<T>) -> Result<T, ModelError>
+    where
+        T: DeserializeOwned + Display + PartialOrd,
+    {
+        let value = self.required(key)?;
+        if range.contains(&value) {
+            return Ok(value);
         }
+        let (least, most) = range.into_inner();
+        Err(ModelError::Config(format!("`{key}` is {value}, and must be between {least} and {most}")))
+    }
+
+    pub(crate) fn within_or<T>(
+        &self,
+        key: &str,
+        range: RangeInclusive<T>,
+        default: T,
+    ) -> Result<T, ModelError>
+    where
+        T: DeserializeOwned + Display + PartialOrd,
+    {
+        if self.0.contains_key(key) { self.within(key, range) } else { Ok(default) }
+    }
+
+    pub(crate) fn size(&self, key: &str) -> Result<usize, ModelError> {
+        self.within(key, 1..=MAX_SIZE)
     }
 
     pub(crate) fn size_or(&self, key: &str, default: usize) -> Result<usize, ModelError> {
-        if self.0.contains_key(key) { self.size(key) } else { Ok(default) }
+        self.within_or(key, 1..=MAX_SIZE, default)
     }
 
     /// Refuses an option that would change the model's maths, unless it is absent or `allowed`.
@@ -114,6 +140,17 @@ impl Config {
             _ => Ok(()),
         }
     }
+}
+
+/// Each of the two is a key with its size.
+pub(crate) fn check_multiple(
+    (key, size): (&str, usize),
+    (other, divisor): (&str, usize),
+) -> Result<(), ModelError> {
+    if size.is_multiple_of(divisor) {
+        return Ok(());
+    }
+    Err(ModelError::Config(format!("`{key}` is {size}, which is not a multiple of `{other}`, {divisor}")))
 }
 
 /// The fields of `text_config`, if there is one, with those of the outer level that count.

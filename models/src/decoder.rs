@@ -1,8 +1,9 @@
 //! What every decoder shares: the embedding, the residual stream, the MLP and the head.
 
-use eitri_ir::{Builder, Format, Module, Op, RmsNorm, Rope, Type, Value};
+use eitri_ir::{Builder, Format, MAX_HEAD_DIM, Module, Op, RmsNorm, Rope, Type, Value};
 use serde_json::{Map, Value as Json};
 
+use crate::config::{MAX_LAYERS, MAX_SIZE, check_multiple};
 use crate::{Config, Definition, ModelError, rope};
 
 /// How many of the best tokens the device reports for each row.
@@ -48,18 +49,21 @@ impl Decoder {
 
         let hidden = config.size("hidden_size")?;
         let heads = config.size("num_attention_heads")?;
-        let rope = rope::read(config, config.size_or("head_dim", hidden / heads)?)?;
+        let kv_heads = config.size_or("num_key_value_heads", heads)?;
+        check_multiple(("num_attention_heads", heads), ("num_key_value_heads", kv_heads))?;
+        let rope = rope::read(config, config.within_or("head_dim", 1..=MAX_HEAD_DIM, hidden / heads)?)?;
+        let eps: f64 = config.within("rms_norm_eps", 0.0..=1.0)?;
         Ok(Self {
             prefix,
-            vocabulary: config.size("vocab_size")?,
+            vocabulary: config.within("vocab_size", TOP_K..=MAX_SIZE)?,
             max_context: rope::max_context(config, rope)?,
             hidden,
             mlp,
-            layers: config.size("num_hidden_layers")?,
+            layers: config.within("num_hidden_layers", 1..=MAX_LAYERS)?,
             heads,
-            kv_heads: config.size_or("num_key_value_heads", heads)?,
+            kv_heads,
             rope,
-            norm: RmsNorm { eps: config.required("rms_norm_eps")?, offset: norm_offset.into() },
+            norm: RmsNorm { eps: eps.into(), offset: norm_offset.into() },
             draft_head: if has_tensor("mtp.lm_head.weight") {
                 "mtp.lm_head.weight".into()
             } else {

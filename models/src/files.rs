@@ -1,8 +1,10 @@
 //! Reads a checkpoint's files, with errors that say how to mend them.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
+use eitri_ir::human_bytes;
 use serde::de::DeserializeOwned;
 
 use crate::ModelError;
@@ -12,10 +14,33 @@ pub(crate) const ADAPTER_FILE: &str = "adapter_config.json";
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
 pub(crate) const LFS_PROBLEM: &str = "it is a Git LFS pointer; run `git lfs pull` in that folder";
+/// The largest tokenizers and indexes have a few tens of megabytes.
+const MAX_TEXT_BYTES: usize = 256 << 20;
+const MAX_CORPUS_BYTES: usize = 2 << 30;
 
 /// The file's text without a byte-order mark and with Unix line ends, as Python would read it.
 pub fn read_text(path: &Path) -> Result<String, ModelError> {
-    let text = std::fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
+    read_within(path, MAX_TEXT_BYTES)
+}
+
+/// The same for text to calibrate or evaluate on, which may be a whole data set.
+pub fn read_corpus(path: &Path) -> Result<String, ModelError> {
+    if !path.exists() {
+        return Err(ModelError::File { path: path.into(), problem: "it is missing".into() });
+    }
+    read_within(path, MAX_CORPUS_BYTES)
+}
+
+fn read_within(path: &Path, max_bytes: usize) -> Result<String, ModelError> {
+    // One byte beyond the limit shows that a file is too long.
+    let text = File::open(path)
+        .and_then(|file| io::read_to_string(file.take(max_bytes as u64 + 1)))
+        .map_err(|error| unreadable(path, &error))?;
+    if text.len() > max_bytes {
+        let problem =
+            format!("it is longer than {}; check that it is the right file", human_bytes(max_bytes));
+        return Err(ModelError::File { path: path.into(), problem });
+    }
     if text.starts_with(LFS_POINTER) {
         return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });
     }

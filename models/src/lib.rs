@@ -25,7 +25,8 @@ pub use checkpoint::{Checkpoint, INDEX_FILE, RECIPE_FILE, Shard};
 pub use config::Config;
 use eitri_ir::image::Vision;
 use eitri_ir::{Module, VerifyError};
-pub use files::{TOKENIZER_FILE, read_text};
+use family::Family;
+pub use files::{TOKENIZER_FILE, read_corpus, read_text};
 pub use preprocessor::{IMAGE_FILES, read_vision};
 pub use stand_in::stand_in_tokenizer;
 pub use text_files::{OPTIONAL_FILES, TextFiles};
@@ -39,7 +40,13 @@ pub enum ModelError {
     #[error("config.json asks for {found}, which Eitri does not support; it supports {supported}")]
     Unsupported { found: String, supported: &'static str },
     #[error("the dimensions in config.json do not fit together: {0}")]
-    Dimensions(#[from] VerifyError),
+    Dimensions(VerifyError),
+}
+
+impl From<VerifyError> for ModelError {
+    fn from(error: VerifyError) -> Self {
+        Self::Dimensions(error)
+    }
 }
 
 impl ModelError {
@@ -78,9 +85,9 @@ pub fn define_with_vision(
     has_tensor: &dyn Fn(&str) -> bool,
 ) -> Result<Definition, ModelError> {
     match config.family()? {
-        family::Family::Qwen3_5 => qwen3_5::define(config, vision, has_tensor),
-        family::Family::Qwen3_5Moe => qwen3_5_moe::define(config, vision, has_tensor),
-        family => llama::define(config, family, has_tensor),
+        Family::Qwen3_5 => qwen3_5::define(config, vision, has_tensor),
+        Family::Qwen3_5Moe => qwen3_5_moe::define(config, vision, has_tensor),
+        family @ (Family::Llama | Family::Qwen2 | Family::Qwen3) => llama::define(config, family, has_tensor),
     }
 }
 

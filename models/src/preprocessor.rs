@@ -18,6 +18,7 @@ const IMAGE_TOKEN: u32 = 248_056;
 const CUBIC_FILTER: u8 = 3;
 
 const MAX_PATCH_SIDE: usize = 64;
+const MAX_FRAMES: usize = 16;
 
 /// There is none if the folder has no preprocessor config, or the model's config has no tower.
 pub fn read_vision(folder: &Path, config: &Config) -> Result<Option<Vision>, ModelError> {
@@ -51,17 +52,20 @@ fn vision_of(options: &Config, token: u32) -> Result<Vision, ModelError> {
     let area = |key: &str, edge: &str| options.optional(key)?.map_or_else(|| size.required(edge), Ok);
     let vision = Vision {
         token,
-        patch_side: options.size("patch_size")?,
-        frames: options.size_or("temporal_patch_size", 2)?,
+        patch_side: options.within("patch_size", 1..=MAX_PATCH_SIDE)?,
+        frames: options.within_or("temporal_patch_size", 1..=MAX_FRAMES, 2)?,
         min_pixels: area("min_pixels", "shortest_edge")?,
         max_pixels: area("max_pixels", "longest_edge")?,
         mean: options.required::<[f32; CHANNELS]>("image_mean")?,
         deviation: options.required::<[f32; CHANNELS]>("image_std")?,
     };
-    if vision.patch_side > MAX_PATCH_SIDE || !vision.deviation.iter().all(|&deviation| deviation > 0.0) {
-        let problem =
-            format!("`patch_size` must be at most {MAX_PATCH_SIDE}, and `image_std` must be positive");
-        return Err(ModelError::Config(problem));
+    if !vision.deviation.iter().all(|&deviation| deviation > 0.0) {
+        return Err(ModelError::Config("`image_std` must be positive".into()));
+    }
+    if vision.max_pixels < vision.min_pixels.max(1) {
+        return Err(ModelError::Config(
+            "`longest_edge`, or `max_pixels`, must be positive, and at least the other bound".into(),
+        ));
     }
     Ok(vision)
 }

@@ -4,6 +4,7 @@ use eitri_ir::image::Vision;
 use eitri_ir::{Builder, DRAFT, ENCODE, GatedDelta, L2Norm, Module, Op, RmsNorm, STEP, Slice, Type, Value};
 use serde::Deserialize;
 
+use crate::config::check_multiple;
 use crate::decoder::{Decoder, Mlp, read_dense_mlp};
 use crate::qwen3_5_vision::{FIRST_WEIGHT, Tower};
 use crate::{Config, Definition, ModelError, rope};
@@ -89,13 +90,16 @@ impl Hybrid {
                 decoder.layers
             )));
         }
+        let key_heads = config.size("linear_num_key_heads")?;
+        let value_heads = config.size("linear_num_value_heads")?;
+        check_multiple(("linear_num_value_heads", value_heads), ("linear_num_key_heads", key_heads))?;
         Ok(Self {
             decoder,
             tower: None,
             mixers,
-            key_heads: config.size("linear_num_key_heads")?,
+            key_heads,
             key_dim: config.size("linear_key_head_dim")?,
-            value_heads: config.size("linear_num_value_heads")?,
+            value_heads,
             value_dim: config.size("linear_value_head_dim")?,
             conv_taps: config.size("linear_conv_kernel_dim")?,
         })

@@ -1,5 +1,6 @@
 //! The sparse Qwen3.5 and Qwen3.6: the hybrid, with a mixture of experts in place of every MLP.
 
+use eitri_ir::experts::MAX_EXPERTS;
 use eitri_ir::image::Vision;
 use eitri_ir::{Builder, Op, Value};
 
@@ -19,9 +20,10 @@ pub(crate) fn define(
     has_tensor: &dyn Fn(&str) -> bool,
 ) -> Result<Definition, ModelError> {
     config.only("norm_topk_prob", &[true.into()], "weights of experts that add up to 1")?;
+    let count = config.within("num_experts", 1..=MAX_EXPERTS)?;
     let experts = Experts {
-        count: config.size("num_experts")?,
-        chosen: config.size("num_experts_per_tok")?,
+        count,
+        chosen: config.within("num_experts_per_tok", 1..=count)?,
         width: config.size("moe_intermediate_size")?,
         shared_width: config.size("shared_expert_intermediate_size")?,
     };

@@ -5,6 +5,7 @@ use eitri_ir::image::{CHANNELS, GROUP_SIDE, Vision};
 use eitri_ir::{Builder, Op, PatchAttention, Type, Value};
 use serde_json::json;
 
+use crate::config::{MAX_LAYERS, check_multiple};
 use crate::{Config, ModelError};
 
 const PREFIX: &str = "model.visual.";
@@ -38,11 +39,14 @@ impl Tower {
             &[hidden.into()],
             "a tower that is as wide at its end as the model",
         )?;
+        let width = config.size_or("hidden_size", 1152)?;
+        let heads = config.size_or("num_heads", 16)?;
+        check_multiple(("hidden_size", width), ("num_heads", heads))?;
         Ok(Self {
             patch_width: vision.patch_width(),
-            blocks: config.size_or("depth", 27)?,
-            width: config.size_or("hidden_size", 1152)?,
-            heads: config.size_or("num_heads", 16)?,
+            blocks: config.within_or("depth", 1..=MAX_LAYERS, 27)?,
+            width,
+            heads,
             mlp_width: config.size_or("intermediate_size", 4304)?,
             grid_points: config.size_or("num_position_embeddings", 2304)?,
             output_width: hidden,

@@ -3,6 +3,7 @@
 use eitri_ir::{LinearScaling, Llama3Scaling, Real, Rope, RopeAxes, RopeScaling, YarnScaling};
 use serde_json::{Map, Value as Json};
 
+use crate::config::MAX_POSITIONS;
 use crate::{Config, ModelError};
 
 const DEFAULT_THETA: f64 = 10_000.0;
@@ -29,8 +30,11 @@ pub(crate) fn read(config: &Config, dim: usize) -> Result<Rope, ModelError> {
             });
         }
     };
-    let share: f64 = options.optional("partial_rotary_factor")?.unwrap_or(1.0);
+    let share: f64 = options.within_or("partial_rotary_factor", 0.0..=1.0, 1.0)?;
     let theta: f64 = options.optional("rope_theta")?.unwrap_or(DEFAULT_THETA);
+    if theta <= 0.0 {
+        return Err(ModelError::Config(format!("`rope_theta` is {theta}, and must be positive")));
+    }
     Ok(Rope { dim, rotary: (dim as f64 * share) as usize, theta: theta.into(), scaling, axes: None })
 }
 
@@ -48,7 +52,7 @@ pub(crate) fn max_context(config: &Config, rope: Rope) -> Result<usize, ModelErr
         Some(RopeScaling::Yarn(yarn)) => (yarn.context as f64 * yarn.factor.0) as usize,
         _ => 0,
     };
-    Ok(config.max_context()?.max(stretched))
+    Ok(config.max_context()?.max(stretched.min(MAX_POSITIONS)))
 }
 
 /// The older `rope_scaling` replaces `rope_parameters` whole. Fields beside them fill in what is missing.
@@ -82,6 +86,7 @@ fn options(config: &Config) -> Result<Config, ModelError> {
 
 fn original_context(config: &Config, options: &Config) -> Result<usize, ModelError> {
     match config.optional(ORIGINAL_CONTEXT)?.or(options.optional(ORIGINAL_CONTEXT)?) {
+        Some(0) => Err(ModelError::Config(format!("`{ORIGINAL_CONTEXT}` is 0, and must be positive"))),
         Some(context) => Ok(context),
         None => config.max_context(),
     }

@@ -65,7 +65,11 @@ fn what_would_be_misread_is_refused_by_its_cause() {
         ),
         (odd_moe(), json!({ "norm_topk_prob": false }), "`norm_topk_prob`"),
         (odd_moe(), json!({ "num_experts_per_tok": 6 }), "between 1 and 5"),
-        (odd_moe(), json!({ "num_experts": 100_000 }), "1024 experts"),
+        (
+            odd_moe(),
+            json!({ "num_experts": 100_000 }),
+            "`num_experts` is 100000, and must be between 1 and 1024",
+        ),
         (odd_llama(), json!({ "quantization": { "group_size": 64, "bits": 4 } }), "MLX"),
         (odd_llama(), quantized(json!({ "quant_method": "fp8", "weight_block_size": [64, 64] })), "[64,64]"),
         (odd_llama(), quantized(json!({ "quant_method": "auto-round", "bits": 4 })), "auto-round"),

@@ -12,7 +12,7 @@ use eitri_ir::artifact::Artifact;
 use eitri_ir::step::{MAX_PICKED, Output, PAGE_TOKENS, Step};
 use eitri_ir::{Format, Module, STEP};
 use eitri_kernels_gen::Target;
-use eitri_models::read_text;
+use eitri_models::read_corpus;
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -50,7 +50,7 @@ impl Eval {
             Tokenizer::from_json(artifact.bytes(
                 model.tokenizer.context("the artifact has no tokenizer; compile it from a checkpoint")?,
             ))?;
-        let tokens = tokenizer.encode(&read_text(&self.text)?, true)?;
+        let tokens = tokenizer.encode(&read_corpus(&self.text)?, true)?;
         ensure!(
             tokens.len() >= window,
             "{} has {} tokens, and a window has {window}; give more text, or lower --window",

@@ -4,16 +4,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use eitri_ir::image::Vision;
-use eitri_ir::{DRAFT, ENCODE, Extent, Format, Function, Module, Op, STEP, Type, VerifyError};
-use eitri_models::{Config, Definition, read_text};
+use eitri_ir::tensor::Weights;
+use eitri_ir::{DRAFT, ENCODE, Extent, Format, Function, Module, Op, STEP, Type, VerifyError, experts};
+use eitri_models::{Checkpoint, Config, Definition, read_text};
 
 /// `vision` is asked only if the definition has a tower.
 pub fn read(
     file: &Path,
     config: &Config,
+    checkpoint: Option<&Checkpoint>,
     vision: impl FnOnce() -> Result<Option<Vision>>,
 ) -> Result<Definition> {
-    let module = Module::read(&read_text(file)?, &config.to_json(), check)
+    let check_all = |module: &Module| {
+        check(module)?;
+        let Some(checkpoint) = checkpoint else { return Ok(()) };
+        module.entries().try_for_each(|entry| check_weights(module, entry, "", checkpoint))
+    };
+    let module = Module::read(&read_text(file)?, &config.to_json(), check_all)
         .with_context(|| format!("cannot use {}", file.display()))?;
     let vocabulary = module.function(STEP).map_or(0, |step| step.ty(step.results[1]).width());
     let vision = module
@@ -118,6 +125,46 @@ fn check(module: &Module) -> Result<(), VerifyError> {
     Ok(())
 }
 
+/// Finds each weight in the checkpoint while it is still known which node names it.
+fn check_weights(
+    module: &Module,
+    function: &Function,
+    prefix: &str,
+    checkpoint: &Checkpoint,
+) -> Result<(), VerifyError> {
+    for (index, node) in function.nodes.iter().enumerate() {
+        match &node.op {
+            Op::Call { function: callee, scope } => {
+                let callee = module.function(callee).expect("the verifier found every callee");
+                check_weights(module, callee, &format!("{prefix}{scope}"), checkpoint)?;
+            }
+            Op::Weight { name } => {
+                let leaf = Op::Weight { name: format!("{prefix}{name}") };
+                find_weight(&leaf, function.ty(node.results[0]), checkpoint)
+                    .map_err(|cause| error(&function.name, Some(index), &format!("{name:?}"), cause))?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn find_weight(leaf: &Op, ty: &Type, checkpoint: &Checkpoint) -> Result<(), String> {
+    for (member, ty) in experts::members(leaf, ty) {
+        let Op::Weight { name } = member else { continue };
+        match checkpoint.find(&name, &ty) {
+            Ok(_) => {}
+            Err(error) if checkpoint.has(&name) => return Err(error.to_string()),
+            Err(_) => {
+                return Err(format!(
+                    "weight `{name}` is not in the checkpoint; check its spelling and its scopes"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
 fn check_encode(encode: &Function, hidden: &Type) -> Result<(), VerifyError> {
     let embeddings = Type::Rows { format: Format::F32, extent: Extent::Groups, width: hidden.width() };
     if encode.types(&encode.results) == [embeddings.clone()] {
@@ -133,6 +180,7 @@ fn check_rows(module: &Module, entry: &Function) -> Result<(), VerifyError> {
         let needs_patches = matches!(node.op, Op::AddGrid | Op::PatchAttention(_) | Op::Merge);
         let needs_tokens = matches!(node.op, Op::Rope(_) | Op::Pick | Op::Route { .. });
         let cause = match entry.name.as_str() {
+            _ if node.op == Op::Commit => "only the compiler writes this op",
             ENCODE if needs_tokens => "its rows must be tokens, and those of @encode are patches",
             STEP | DRAFT if needs_patches => "its rows must be patches, as those of @encode are",
             _ => continue,

@@ -102,8 +102,11 @@ impl Source {
     pub(crate) fn load(&self) -> Result<Loaded> {
         let config = self.config()?;
         if let Some(file) = &self.extras.graph {
-            let definition = ir_text::read(file, &config, || self.vision(&config))?;
-            return Ok(Loaded { config, definition, checkpoint: self.checkpoint()?, warnings: vec![] });
+            // A text that cannot be used is refused before any fault of the weights' files.
+            let checkpoint = self.checkpoint();
+            let opened = checkpoint.as_ref().ok().and_then(Option::as_ref);
+            let definition = ir_text::read(file, &config, opened, || self.vision(&config))?;
+            return Ok(Loaded { config, definition, checkpoint: checkpoint?, warnings: vec![] });
         }
         // A config that cannot be used is refused before any fault of the weights.
         define_without_checkpoint(&config)?;
@@ -116,7 +119,7 @@ impl Source {
             Ok(Some(definition)) => definition,
             Ok(None) => define(&config, &has_tensor)?,
             Err(error) => {
-                warnings.push(format!("the model will take no images: {error}"));
+                warnings.push(format!("the model will take no images: {error:#}"));
                 define(&config, &has_tensor)?
             }
         };

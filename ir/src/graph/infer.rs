@@ -1,7 +1,7 @@
 //! The typing rule of each op.
 
-use super::verify::MAX_DIMENSION;
-use super::{Extent, Format, Op, Type};
+use super::verify::{MAX_DIMENSION, MAX_HEAD_DIM};
+use super::{Extent, Format, Op, RmsNorm, Type};
 use crate::experts::MAX_EXPERTS;
 use crate::image::GROUP_PATCHES;
 
@@ -33,8 +33,14 @@ impl Op {
                 require!(depth == x.width(), "the weight {w} does not take {x}");
                 resized(x, outputs)
             }
-            (Op::RmsNorm(_) | Op::LayerNorm { .. }, [x, w]) => in_runs_of(x, weight::<1>(w)?[0])?,
-            (Op::L2Norm(norm), [x]) => in_runs_of(x, norm.dim)?,
+            (Op::RmsNorm(RmsNorm { eps, .. }) | Op::LayerNorm { eps }, [x, w]) => {
+                require!(eps.0 >= 0.0, "`eps` must not be negative");
+                in_runs_of(x, weight::<1>(w)?[0])?
+            }
+            (Op::L2Norm(norm), [x]) => {
+                require!(norm.eps.0 >= 0.0, "`eps` must not be negative");
+                in_runs_of(x, norm.dim)?
+            }
             (Op::Add | Op::Mul, [a, b]) => {
                 require!(a == b, "the operands differ: {a} and {b}");
                 unrounded(a)?
@@ -72,6 +78,7 @@ impl Op {
                 resized(x, x.width() / slice.period * slice.len)
             }
             (Op::Rope(rope), [x]) => {
+                check_head(rope.dim)?;
                 rope.check()?;
                 every_row(x, x.width(), Format::F32)?;
                 in_runs_of(x, rope.dim)?
@@ -100,6 +107,7 @@ impl Op {
                     [scores.scale, scores.cap].iter().flatten().all(|number| number.0 > 0.0),
                     "`scale` and `cap` must be positive"
                 );
+                check_head(*dim)?;
                 every_row(q, q.width(), Format::F32)?;
                 in_runs_of(q, heads * dim)?
             }
@@ -150,6 +158,7 @@ impl Op {
                     op.dim.is_multiple_of(4) && op.theta.0 > 0.0,
                     "`dim` must be a multiple of 4, and `theta` must be positive"
                 );
+                check_head(op.dim)?;
                 every_row(qkv, qkv.width(), Format::F32)?;
                 Type::rows(in_runs_of(qkv, op.dim.saturating_mul(3))?.width() / 3)
             }
@@ -175,6 +184,11 @@ impl Op {
     pub(super) fn refusal(&self, inputs: &[Type]) -> String {
         format!("`{}` does not take ({})", self.name(), crate::list(inputs))
     }
+}
+
+fn check_head(dim: usize) -> Result<(), String> {
+    require!(dim <= MAX_HEAD_DIM, "an attention head may have {MAX_HEAD_DIM} columns, not {dim}");
+    Ok(())
 }
 
 fn weight<const RANK: usize>(ty: &Type) -> Result<[usize; RANK], String> {

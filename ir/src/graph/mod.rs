@@ -17,7 +17,7 @@ pub use builder::Builder;
 pub use op::*;
 pub use signature::Signature;
 pub use types::{Extent, Format, Type};
-pub use verify::VerifyError;
+pub use verify::{MAX_HEAD_DIM, VerifyError};
 
 use crate::experts;
 

@@ -14,6 +14,8 @@ use crate::experts::EACH;
 use crate::list;
 
 pub(super) const MAX_DIMENSION: usize = 1 << 24;
+/// Kernels are unrolled over a head, so their code grows with it.
+pub const MAX_HEAD_DIM: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("in @{function}, {place}: {cause}")]

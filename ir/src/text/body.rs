@@ -3,14 +3,14 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Parsed;
+use super::bulk::Bulk;
 use crate::{Function, Op, Type, Value};
 
 pub(super) struct Body<'a> {
     pub function: Function,
     /// How many bytes were left at its header, at each node and at `return`.
     pub starts: Vec<usize>,
-    /// How many nodes it has once its calls are inlined.
-    pub size: usize,
+    pub bulk: Bulk,
     names: HashMap<&'a str, Value>,
     /// The latest version of each state that it declared, with the state's place among those.
     latest_states: HashMap<Value, usize>,
@@ -23,7 +23,7 @@ impl<'a> Body<'a> {
         Self {
             function: Function::new(name),
             starts: vec![start],
-            size: 0,
+            bulk: Bulk::default(),
             names: HashMap::new(),
             latest_states: HashMap::new(),
             statement_start: start,
@@ -50,6 +50,7 @@ impl<'a> Body<'a> {
     }
 
     pub fn push(&mut self, op: Op, inputs: Vec<Value>, types: Vec<Type>) -> Vec<Value> {
+        self.bulk.add_node(&op, &types);
         let results = self.function.push(op, inputs, types);
         let node = self.function.nodes.last().expect("a node was just added");
         for (old, new) in self.function.updates(node) {
@@ -58,7 +59,6 @@ impl<'a> Body<'a> {
             }
         }
         self.starts.push(self.statement_start);
-        self.size += 1;
         results
     }
 

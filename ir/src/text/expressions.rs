@@ -1,12 +1,23 @@
 //! Sizes and attributes that are computed as a text is read. They are Jinja's expressions, as in chat templates.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use minijinja::value::Serde;
-use minijinja::{Environment, UndefinedBehavior};
+use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value as Json;
 
 use super::Parsed;
+use crate::jinja::{Size, check_chains};
 
 const MAX_VARIABLES: usize = 1000;
+/// An expression in a `repeat` counts in each round.
+const MAX_EXPRESSIONS: usize = 100_000;
+/// A unit is one of Jinja's instructions, or 64 bytes that it copies.
+const FUEL_PER_EXPRESSION: u64 = 2000;
+/// These bound an expression's result. The largest are parts of config.json.
+const MAX_VALUES: usize = 10_000;
+const MAX_BYTES: usize = 1 << 20;
 /// This many bytes of an expression are quoted in an error.
 const QUOTED: usize = 80;
 
@@ -15,6 +26,8 @@ const QUOTED: usize = 80;
 pub(super) struct Variables {
     jinja: Environment<'static>,
     count: usize,
+    /// All copies count their expressions together.
+    computed: Rc<Cell<usize>>,
 }
 
 impl Variables {
@@ -22,8 +35,9 @@ impl Variables {
         let mut jinja = Environment::new();
         // An absent field may be tested with `or` and `if`, but never computed with.
         jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        jinja.set_fuel(Some(FUEL_PER_EXPRESSION));
         jinja.add_global("config", minijinja::Value::from(Serde(config)));
-        Self { jinja, count: 0 }
+        Self { jinja, count: 0, computed: Rc::default() }
     }
 
     pub fn define(&mut self, name: &str, source: &str) -> Parsed<()> {
@@ -63,16 +77,28 @@ impl Variables {
     }
 
     fn compute(&self, source: &str) -> Parsed<minijinja::Value> {
-        let expression = self.jinja.compile_expression_owned(source.to_string());
-        let value = expression.and_then(|expression| expression.eval(())).map_err(|error| {
-            failure(source, &error.detail().map_or(error.kind().to_string(), String::from))
+        let value = self.evaluate(source).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => failure(source, &format!("it takes over {FUEL_PER_EXPRESSION} steps")),
+            kind => failure(source, &error.detail().map_or(kind.to_string(), String::from)),
         })?;
+        if self.computed.get() > MAX_EXPRESSIONS {
+            return Err(format!("with its repeats, the text has over {MAX_EXPRESSIONS} expressions"));
+        }
         if value.is_undefined() {
             return Err(failure(
                 source,
                 &"it is not defined; check its spelling, and that config.json has it",
             ));
         }
+        Ok(value)
+    }
+
+    fn evaluate(&self, source: &str) -> Result<minijinja::Value, minijinja::Error> {
+        check_chains(source, true)?;
+        let value = self.jinja.compile_expression_owned(source.to_string())?.eval(())?;
+        let size = Size::of(&value, MAX_VALUES, MAX_BYTES)?;
+        // A large result counts as several expressions.
+        self.computed.set(self.computed.get() + 1 + size.values / 64 + size.bytes / 1024);
         Ok(value)
     }
 }

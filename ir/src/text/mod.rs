@@ -3,6 +3,7 @@
 //! People may write more briefly than the printer does. The parser expands that as it reads.
 
 mod body;
+mod bulk;
 mod expressions;
 mod parse;
 mod print;

@@ -6,16 +6,21 @@ use std::str::FromStr;
 use serde_json::{Map, Value as Json};
 
 use super::body::Body;
+use super::bulk::{Bulk, MAX_NODES, too_many_statements};
 use super::expressions::Variables;
 use super::tokens::Tokens;
 use super::{HEADER, Parsed, VERSION, version};
 use crate::experts::EACH;
-use crate::{Module, Op, Type, Value, VerifyError};
+use crate::{Module, Op, Type, Value, VerifyError, human_bytes};
 
 const MAX_ATTRIBUTE_DEPTH: usize = 8;
 const MAX_REPEATS: usize = 512;
-/// The 27B has about 3000 nodes once its calls are inlined.
-const MAX_NODES: usize = 200_000;
+const MAX_FUNCTIONS: usize = 4096;
+/// A function's states are among its parameters. A list's items are its names, operands, types or attributes.
+const MAX_PARAMETERS: usize = 4096;
+const MAX_LIST_ITEMS: usize = 2 * MAX_PARAMETERS;
+/// A `repeat`'s block counts in each round.
+const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
@@ -59,10 +64,12 @@ struct Parser<'a> {
     module: Module,
     /// Each function's [`Body::starts`].
     starts: Vec<Vec<usize>>,
-    /// Each function's place in the module, and its [`Body::size`].
-    callees: HashMap<String, (usize, usize)>,
+    /// Each function's place in the module, and its bulk.
+    callees: HashMap<String, (usize, Bulk)>,
     /// The statements that have been read, each time that they were.
     statements: usize,
+    /// The same for the text's bytes.
+    bytes: usize,
     is_in_repeat: bool,
 }
 
@@ -75,6 +82,7 @@ impl<'a> Parser<'a> {
             starts: vec![],
             callees: HashMap::new(),
             statements: 0,
+            bytes: 0,
             is_in_repeat: false,
         };
         match parser.module() {
@@ -84,12 +92,21 @@ impl<'a> Parser<'a> {
     }
 
     fn module(&mut self) -> Parsed<()> {
+        self.count_bytes(self.tokens.rest.len())?;
         self.tokens.expect(HEADER)?;
         version::check(self.tokens.word()?, VERSION)?;
         while !self.tokens.peek().is_empty() {
             if !self.directive()? {
                 self.function()?;
             }
+        }
+        Ok(())
+    }
+
+    fn count_bytes(&mut self, bytes: usize) -> Parsed<()> {
+        self.bytes += bytes;
+        if self.bytes > MAX_TEXT_BYTES {
+            return Err(format!("with its repeats, the text is longer than {}", human_bytes(MAX_TEXT_BYTES)));
         }
         Ok(())
     }
@@ -128,7 +145,7 @@ impl<'a> Parser<'a> {
     }
 
     fn add(&mut self, body: Body) {
-        self.callees.entry(body.function.name.clone()).or_insert((self.module.functions.len(), body.size));
+        self.callees.entry(body.function.name.clone()).or_insert((self.module.functions.len(), body.bulk));
         self.module.functions.push(body.function);
         self.starts.push(body.starts);
     }
@@ -138,9 +155,7 @@ impl<'a> Parser<'a> {
         loop {
             body.statement_start = self.tokens.peek().len();
             self.statements += 1;
-            if self.statements.max(body.size) > MAX_NODES {
-                return Err(format!("with its repeats and calls, the text has over {MAX_NODES} statements"));
-            }
+            self.check_limits(body)?;
             if self.tokens.eat("return") {
                 let results = self.operands(body)?;
                 body.finish(results);
@@ -150,6 +165,19 @@ impl<'a> Parser<'a> {
                 self.statement(body)?;
             }
         }
+    }
+
+    fn check_limits(&self, body: &Body) -> Parsed<()> {
+        if self.statements > MAX_NODES {
+            return Err(too_many_statements());
+        }
+        if self.module.functions.len() >= MAX_FUNCTIONS {
+            return Err(format!("with its repeats, the text has over {MAX_FUNCTIONS} functions"));
+        }
+        if body.function.params.len() > MAX_PARAMETERS {
+            return Err(format!("a function may have {MAX_PARAMETERS} parameters and states"));
+        }
+        body.bulk.check()
     }
 
     fn statement(&mut self, body: &mut Body<'a>) -> Parsed<()> {
@@ -202,8 +230,8 @@ impl<'a> Parser<'a> {
         mut inputs: Vec<Value>,
         declared: Option<Vec<Type>>,
     ) -> Parsed<Vec<Value>> {
-        let Op::Call { function: name, .. } = &op else { unreachable!("only calls come here") };
-        let Some(&(index, size)) = self.callees.get(name) else {
+        let Op::Call { function: name, scope } = &op else { unreachable!("only calls come here") };
+        let Some(&(index, bulk)) = self.callees.get(name) else {
             // The verifier names the node, if its types let it get that far.
             let types = declared.ok_or_else(|| format!("@{name} must be defined before it is called"))?;
             return Ok(body.push(op, inputs, types));
@@ -215,13 +243,14 @@ impl<'a> Parser<'a> {
         if !left_out.iter().all(Type::is_state) {
             left_out.clear();
         }
-        let hidden = if updates_states { left_out.len().min(types.len()) } else { 0 };
-        let hidden_types = types.split_off(types.len() - hidden);
-        let shown = declared.unwrap_or(types);
-        let count = shown.len();
+        // The caller names no result for a state that it left out.
+        let unnamed_states = if updates_states { left_out.len().min(types.len()) } else { 0 };
+        let unnamed_types = types.split_off(types.len() - unnamed_states);
+        let named_types = declared.unwrap_or(types);
+        let named = named_types.len();
         inputs.extend(left_out.into_iter().map(|ty| body.declare_state(ty)));
-        body.size += size;
-        Ok(body.push(op, inputs, [shown, hidden_types].concat())[..count].to_vec())
+        body.bulk.add_callee(bulk, scope, callee.params.len() + callee.results.len());
+        Ok(body.push(op, inputs, [named_types, unnamed_types].concat())[..named].to_vec())
     }
 
     /// Reads the block once for each index, as a function of its own, and calls that. Equal ones are shared.
@@ -258,10 +287,12 @@ impl<'a> Parser<'a> {
             }
             self.block(&mut round).map_err(|cause| format!("{cause} (where `{index_name}` is {index})"))?;
             self.variables = outer.clone();
+            self.count_bytes(block.rest.len() - self.tokens.rest.len() + scope.len())?;
 
             let function = self.share(round, first_version);
             let op = Op::Call { function, scope: scope.replace(EACH, &index.to_string()) };
             values = self.call(body, op, values, None)?;
+            self.check_limits(body)?;
             if values.len() != names.len() {
                 return Err(format!(
                     "the `repeat` carries {} values, and returns {}",
@@ -388,6 +419,9 @@ impl<'a> Parser<'a> {
     fn separated<T>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.tokens.eat(",") {
+            if items.len() == MAX_LIST_ITEMS {
+                return Err(format!("a list may have {MAX_LIST_ITEMS} items"));
+            }
             items.push(item(self)?);
         }
         Ok(items)

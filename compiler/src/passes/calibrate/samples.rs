@@ -7,7 +7,7 @@ use eitri_api::openai::read_chat;
 use eitri_chat::Prompter;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_ir::artifact::ChatInfo;
-use eitri_models::read_text;
+use eitri_models::read_corpus;
 use serde_json::Value;
 
 #[derive(Clone)]
@@ -27,7 +27,7 @@ impl Calibration {
         vocabulary: usize,
         max_context: usize,
     ) -> Result<Vec<Vec<u32>>> {
-        let text = read_text(&self.file)?;
+        let text = read_corpus(&self.file)?;
         let prompter = Prompter::new(chat, None, tokenizer);
         let place = |line: usize| format!("cannot use line {line} of {}", self.file.display());
         let parse = |(line, record): (usize, &str)| {
