@@ -32,5 +32,5 @@ pub use markup::Reasoning;
 pub use message::{Chat, ChatEnd, Message, Role, ToolCall};
 pub use prompt::{Mark, OVERFLOW_REMEDY, Prompt, PromptError, PromptImage, common_prefix, counting_limit};
 pub use prompter::Prompter;
-pub use template::ChatTemplate;
+pub use template::{ChatTemplate, MAX_TEMPLATE_BYTES};
 pub use thought::Thought;

@@ -18,3 +18,8 @@ pub enum Reasoning {
     Possible,
     Closed,
 }
+
+/// What templates trim. Python also counts ASCII's four separators.
+pub fn is_space(char: char) -> bool {
+    char.is_whitespace() || ('\x1c'..='\x1f').contains(&char)
+}

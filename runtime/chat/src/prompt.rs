@@ -67,6 +67,10 @@ pub enum PromptError {
     /// The template's reason may quote the chat.
     #[error("the chat template refused the messages: {0}")]
     Refused(String),
+    #[error(
+        "the chat template takes too many steps for these messages; send fewer, or supply another with --chat-template"
+    )]
+    TemplateRunsOn,
     #[error("the chat template leaves out the last message's text, so the model cannot continue it")]
     CannotContinue,
     #[error("the prompt has the token id {token}, and the model's ids are below {vocabulary}")]

@@ -1,15 +1,18 @@
 //! Opens an artifact, and loads it onto its device.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use eitri_chat::Prompter;
+use anyhow::{Context, Result, ensure};
 use eitri_chat::image::ImageReader;
 use eitri_chat::tokenizer::Tokenizer;
+use eitri_chat::{MAX_TEMPLATE_BYTES, Prompter};
 use eitri_device::{Device, weights_of};
 use eitri_ir::artifact::{Artifact, ChatInfo, ModelInfo, Span};
+use eitri_ir::human_bytes;
 
 use crate::disk::DiskOptions;
 use crate::draft::DraftOptions;
@@ -99,8 +102,16 @@ fn describe(
 
 fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {
     if let Some(file) = &options.chat_template {
-        let text = std::fs::read_to_string(file)
+        // One byte beyond the limit shows that a file is too long.
+        let text = File::open(file)
+            .and_then(|file| io::read_to_string(file.take(MAX_TEMPLATE_BYTES as u64 + 1)))
             .with_context(|| format!("cannot read the chat template {}", file.display()))?;
+        ensure!(
+            text.len() <= MAX_TEMPLATE_BYTES,
+            "{} is longer than the {} that a chat template may have; check --chat-template",
+            file.display(),
+            human_bytes(MAX_TEMPLATE_BYTES)
+        );
         chat.template = Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     }
     Ok(chat)

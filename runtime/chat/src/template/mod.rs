@@ -4,15 +4,17 @@ mod abilities;
 mod effort;
 mod jinja;
 mod json;
+mod limits;
 mod python;
 
 pub use abilities::Abilities;
 use anyhow::{Context, Result};
 use effort::Efforts;
 use eitri_ir::artifact::ChatInfo;
+pub use jinja::MAX_TEMPLATE_BYTES;
 pub use json::python_json;
-use minijinja::Environment;
 use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
 use crate::dialect::Dialect;
@@ -30,6 +32,7 @@ pub struct ChatTemplate {
 /// A chat in Jinja's terms, to be rendered with several endings.
 pub struct Rendering<'t> {
     template: &'t ChatTemplate,
+    fuel: usize,
     messages: Vec<minijinja::Value>,
     variables: Vec<(String, minijinja::Value)>,
 }
@@ -103,7 +106,7 @@ impl ChatTemplate {
             variables.push(("tools".into(), Serde(&chat.tools).into()));
         }
         let messages = chat.messages.iter().map(|message| Serde(message).into()).collect();
-        Rendering { template: self, messages, variables }
+        Rendering { template: self, fuel: limits::fuel_for(chat), messages, variables }
     }
 }
 
@@ -119,8 +122,13 @@ impl Rendering<'_> {
         let messages = ("messages".into(), minijinja::Value::from(messages.collect::<Vec<_>>()));
         let opening = ("add_generation_prompt".into(), opens_a_turn.into());
         let context = minijinja::Value::from_pairs(self.variables.iter().cloned().chain([messages, opening]));
-        let rendered = self.template.jinja.get_template(jinja::TEMPLATE)?.render(context);
-        rendered.map_err(|error| PromptError::Refused(error.to_string()).into())
+        let mut jinja = self.template.jinja.clone();
+        limits::apply(&mut jinja, self.fuel);
+        let rendered = jinja.get_template(jinja::TEMPLATE)?.render(context);
+        Ok(rendered.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => PromptError::TemplateRunsOn,
+            _ => PromptError::Refused(error.to_string()),
+        })?)
     }
 }
 

@@ -34,8 +34,3 @@ pub fn float(value: f64) -> String {
         None => text,
     }
 }
-
-/// Python also counts ASCII's four separators.
-pub fn is_space(char: char) -> bool {
-    char.is_whitespace() || ('\x1c'..='\x1f').contains(&char)
-}

@@ -1,6 +1,6 @@
 //! Control tokens in a rendered chat: only the template's own count as such.
 //!
-//! Before rendering, a break goes into every other spelling of one, so that the tokenizer does not
+//! Before rendering, a break goes into every other spelling of one, whole or in part, so that the tokenizer does not
 //! see it. The breaks come out again before the text is cut into words. Control tokens also cut a
 //! chat into pieces that tokenize alone, so a history that comes again is only looked up.
 
@@ -12,6 +12,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::Result;
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
+use super::fragments::Fragments;
 use super::{Tokenizer, cannot_tokenize};
 
 /// This noncharacter breaks up the spelling of a token. Where the text itself has one, it is doubled.
@@ -26,6 +27,8 @@ pub struct Controls {
     /// This finds the special tokens, and the other added tokens that the template writes, such as
     /// `<tool_call>`.
     all: AhoCorasick,
+    /// This finds the parts of those.
+    fragments: Fragments,
     /// This finds every added token, as the tokenizer does.
     added: AhoCorasick,
     /// For each added token, whether it leaves the text before it alone, so that a chat may be cut there.
@@ -50,13 +53,15 @@ impl Controls {
         let breakable = || added.iter().filter(|token| token.content.chars().nth(1).is_some());
         let is_markup = |text: &str| text.starts_with(['<', '[']) && template.contains(text);
         let all = breakable().filter(|token| token.special || is_markup(&token.content));
+        let all: Vec<&str> = all.map(|token| token.content.as_str()).collect();
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .build(added.iter().map(|token| &token.content))?;
         let is_cut = added.iter().map(|token| !(token.lstrip || token.single_word || token.normalized));
         Ok(Self {
             special: AhoCorasick::new(breakable().filter(|token| token.special).map(|token| &token.content))?,
-            all: AhoCorasick::new(all.map(|token| &token.content))?,
+            all: AhoCorasick::new(&all)?,
+            fragments: Fragments::new(&all, template),
             added: finder,
             is_cut: is_cut.collect(),
             pieces: Mutex::default(),
@@ -68,6 +73,7 @@ impl Controls {
         let finder = if keeps_markup { &self.special } else { &self.all };
         let mut starts: Vec<usize> =
             finder.find_overlapping_iter(text.as_str()).map(|found| found.start()).collect();
+        starts.extend(self.fragments.find(text));
         if starts.is_empty() && !text.contains(BREAK) {
             return;
         }

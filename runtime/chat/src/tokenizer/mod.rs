@@ -1,6 +1,7 @@
 //! Turns text into tokens and back.
 
 mod control;
+mod fragments;
 mod stream;
 mod usual;
 
