@@ -1,5 +1,7 @@
 //! One request for a reply, in terms that belong to no protocol.
 
+use std::collections::HashSet;
+
 use eitri_chat::tools::Tool;
 use eitri_chat::{Cancellation, Chat, ChatEnd, Dialect, Message};
 use eitri_engine::{Model, Sampling};
@@ -51,10 +53,10 @@ pub struct ToolConfig {
     /// They go into the prompt whatever the choice, so that the prompt stays in the cache.
     pub offered: Vec<Tool>,
     /// The names of those that the template is not given, since the history shows them once they are needed.
-    pub deferred: Vec<String>,
+    pub deferred: HashSet<String>,
     pub choice: ToolChoice,
     /// The names of the only tools that may be called.
-    pub allowed: Option<Vec<String>>,
+    pub allowed: Option<HashSet<String>>,
     /// Whether the reply ends with its first call.
     pub is_single: bool,
 }

@@ -3,7 +3,7 @@
 //! Such a tool is shown in the result that first refers to it. Among the tools at the top of the prompt,
 //! each one that is loaded would cost the chat its cached prefix.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ impl<'a> Deferred<'a> {
         Self(tools.iter().filter(is_deferred).filter_map(with_name).collect())
     }
 
-    pub fn names(&self) -> Vec<String> {
+    pub fn names(&self) -> HashSet<String> {
         self.0.keys().map(|&name| name.into()).collect()
     }
 

@@ -8,6 +8,8 @@ use crate::fields::{Field, Read};
 use crate::turn::{AnswerSchema, ToolChoice, ToolConfig};
 
 pub const MAX_TOOLS: usize = 1024;
+/// This is about a second of reading schemas.
+const MAX_STEPS_OF_TOOLS: usize = 1_000_000;
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_SCHEMA_VALUES: usize = 8192;
 const MAX_PROPERTIES: usize = 1024;
@@ -27,17 +29,18 @@ pub fn config_naming(
     tools: impl Iterator<Item = Read<Tool>>,
     naming: Naming,
 ) -> Read<ToolConfig> {
-    let offered: Vec<Tool> = tools.take(MAX_TOOLS + 1).collect::<Read<_>>()?;
-    if offered.len() > MAX_TOOLS {
-        return Err(body.get("tools").error(format_args!("may have {MAX_TOOLS} tools; offer fewer")));
-    }
+    let offered = all_within_limits(&body.get("tools"), tools)?;
     let field = body.get("tool_choice");
     let is_single = body.get("parallel_tool_calls").flag()? == Some(false)
         || field.get("disable_parallel_tool_use").is_set()?;
     let mut config = ToolConfig { offered, is_single, ..ToolConfig::default() };
     if let Some(name) = naming(field.value) {
-        config =
-            ToolConfig { choice: ToolChoice::Required, allowed: Some(vec![name]), is_single: true, ..config };
+        config = ToolConfig {
+            choice: ToolChoice::Required,
+            allowed: Some([name].into()),
+            is_single: true,
+            ..config
+        };
     } else if field.value["type"] == "allowed_tools" {
         // Chat completions have one more object around these.
         let list =
@@ -52,6 +55,26 @@ pub fn config_naming(
         return Err(field.error("asks for a function that is not in `tools`"));
     }
     Ok(config)
+}
+
+/// It reads no tool beyond the one that passes a limit.
+pub fn all_within_limits(field: &Field, tools: impl Iterator<Item = Read<Tool>>) -> Read<Vec<Tool>> {
+    let mut offered = vec![];
+    let mut steps = 0;
+    for tool in tools {
+        let tool = tool?;
+        steps += tool.parameters.steps;
+        offered.push(tool);
+        if offered.len() > MAX_TOOLS {
+            return Err(field.error(format_args!("may have {MAX_TOOLS} tools; offer fewer")));
+        }
+        if steps > MAX_STEPS_OF_TOOLS {
+            return Err(field.error(
+                "has schemas whose patterns, references and unions take too much work; simplify them",
+            ));
+        }
+    }
+    Ok(offered)
 }
 
 fn choice(field: &Field) -> Read<ToolChoice> {

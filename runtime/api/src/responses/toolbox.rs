@@ -42,8 +42,7 @@ impl Toolbox {
         sent.truncate(MAX_TOOLS + 1);
 
         let mut origins = HashMap::new();
-        let mut offered = vec![];
-        for (tool, namespace) in &sent {
+        let read_one = |(tool, namespace): &(Field, Option<&str>)| {
             let name = tool.get("name").required_text()?;
             // A client's instructions use the bare names, so only a clash is worth a longer one.
             let clashes = sent.iter().filter(|(other, _)| other.value["name"] == name).count() > 1;
@@ -52,12 +51,14 @@ impl Toolbox {
                 _ => name.into(),
             };
             let is_custom = tool.value["type"] == "custom";
-            offered.push(tools::function(tool, function(tool.value, &flat_name, is_custom))?);
+            let function = function(tool.value, &flat_name, is_custom);
             origins.insert(
                 flat_name,
                 Origin { name: name.into(), namespace: namespace.map(String::from), is_custom },
             );
-        }
+            tools::function(tool, function)
+        };
+        let offered = tools::all_within_limits(field, sent.iter().map(read_one))?;
         Ok((Self { origins }, offered))
     }
 

@@ -1,11 +1,13 @@
 //! The grammar of one tool's arguments: for one of its signatures, each parameter at most once and in any order.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::bare;
-use super::rules::{COLON, COMMA, Rules, literal};
+use super::rules::{COLON, COMMA, Rules, TOO_LARGE, literal};
 use crate::dialect::Dialect;
-use crate::schema::{Case, Reader, pattern};
+use crate::schema::{Case, Reader};
 use crate::tools::{Tool, is_name, kinds_of};
 
 /// A Lark rule's parameter has 64 bits. Each of these parameters has one, and all others share the last.
@@ -72,8 +74,9 @@ impl<'a> Arguments<'a> {
                 lists.extend(self.signature(&signature, rules)?);
             }
         }
+        rules.work.allows(self.reader.work.steps());
         if self.reader.has_given_up() {
-            self.loosen("its references and unions are too involved")?;
+            self.loosen("its references, unions and patterns are too involved")?;
         }
         if lists.is_empty() {
             self.loosen("no call can fit it")?;
@@ -113,13 +116,15 @@ impl<'a> Arguments<'a> {
     fn members(&mut self, signature: &Case<'a>, rules: &mut Rules) -> Result<Option<Members>, &'static str> {
         let mut members = Members::default();
         let keys = signature.keys();
+        let required: HashSet<&str> = signature.required().collect();
+        rules.work.allows(keys.len());
         for &key in &keys {
             if rules.is_full() {
-                return Err("its grammar is too large");
+                return Err(TOO_LARGE);
             }
-            let value = self.value(&signature.member(key), rules);
+            let value = self.value(&signature.member(key, &self.reader), rules);
             let member = self.named_key(key, rules).zip(value).map(|(key, value)| format!("{key} {value}"));
-            match (member, signature.required().any(|required| required == key)) {
+            match (member, required.contains(key)) {
                 (Some(member), true) if self.tells_signatures_apart(signature, key) => {
                     members.leading.push(member)
                 }
@@ -143,7 +148,7 @@ impl<'a> Arguments<'a> {
         }
         for own in matched_patterns {
             if rules.is_full() {
-                return Err("its grammar is too large");
+                return Err(TOO_LARGE);
             }
             if let Some(value) = self.value(&signature.other_member(own), rules) {
                 members.free.push(format!("{} {value}", self.free_key(&keys, &patterns, own, rules)));
@@ -158,7 +163,7 @@ impl<'a> Arguments<'a> {
         let is_constant = |case: &Case| case.choices().is_some_and(|choices| choices.len() == 1);
         self.is_xml
             && self.has_several_signatures
-            && self.reader.cases(&signature.member(key)).iter().all(is_constant)
+            && self.reader.cases(&signature.member(key, &self.reader)).iter().all(is_constant)
     }
 
     /// XML has no way to write some names.
@@ -174,11 +179,7 @@ impl<'a> Arguments<'a> {
         let mut conditions = vec![FREE_KEY.to_string()];
         conditions.extend(keys.iter().map(|key| format!("~{}", literal(key))));
         for &other in patterns {
-            conditions.push(format!(
-                "{}{}",
-                if own == Some(other) { "" } else { "~" },
-                pattern::to_lark(other)
-            ));
+            conditions.push(format!("{}{}", if own == Some(other) { "" } else { "~" }, rules.pattern(other)));
         }
         let key = rules.terminal(&conditions.join(" & "));
         if self.is_xml {
@@ -191,9 +192,9 @@ impl<'a> Arguments<'a> {
     /// There is no grammar if no value fits.
     fn value(&mut self, schemas: &[&'a Value], rules: &mut Rules) -> Option<String> {
         if let Rigour::Tested(is_sound) = self.rigour {
-            let mut trial = Rules::default();
+            let mut trial = Rules::new(rules.work);
             let start = self.exact_value(schemas, &mut trial)?;
-            if !is_sound(trial.starting_with(&start)) {
+            if trial.is_full() || !is_sound(trial.starting_with(&start)) {
                 self.is_loosened = true;
                 return Some(self.value_of_its_kind(schemas, rules));
             }

@@ -21,6 +21,9 @@ pub fn value<'a>(
     let mut spellings = vec![];
     let mut ways = vec![];
     for case in reader.cases(schemas) {
+        if rules.is_full() || reader.work.is_spent() {
+            break;
+        }
         for value in case.choices().unwrap_or(&words) {
             let spelling = match value {
                 Value::String(text) if !text.contains(CLOSING_TAG) => text.clone(),
@@ -28,6 +31,7 @@ pub fn value<'a>(
                 _ => continue,
             };
             if kinds.contains(&Kind::of(value)) && reader.fits_case(&case, value) {
+                rules.work.allows(spelling.len());
                 spellings.push(literal(&(spelling + END_VALUE)));
             }
         }
@@ -63,7 +67,7 @@ fn text(case: &Case, rules: &mut Rules) -> Option<String> {
     let most = case.most("maxLength");
     let given = case.each("pattern").filter_map(Value::as_str).map(String::from);
     let of_formats = case.each("format").filter_map(Value::as_str).filter_map(pattern::of_format);
-    let mut conditions: Vec<String> = given.chain(of_formats).map(|own| pattern::to_lark(&own)).collect();
+    let mut conditions: Vec<String> = given.chain(of_formats).map(|own| rules.pattern(&own)).collect();
     let body = match most {
         Some(most) if most < least => return None,
         // The lexer cannot intersect with a long counted repeat, so this forbids a tag from starting early instead.

@@ -7,6 +7,7 @@ mod arguments;
 mod bare;
 mod rules;
 mod shape;
+mod unenforceable;
 
 use std::sync::Arc;
 
@@ -15,53 +16,21 @@ use arguments::Rigour;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use rules::MAX_GRAMMAR_STEPS;
 pub use shape::{Calls, Shape};
+pub use unenforceable::{Culprit, Unenforceable};
 
 use crate::markup::{END_THINK, Reasoning};
-use crate::schema::Schema;
+use crate::schema::{Schema, Work};
 use crate::tokenizer::Tokenizer;
 
 /// The stack of any thread that builds or runs a grammar. llguidance recurses once for each reference and
 /// property. Only the part that is used takes memory.
 pub const STACK_BYTES: usize = 256 << 20;
 
-/// A schema that no grammar can hold a reply to. The fault is the client's, and not the server's.
-#[derive(Debug, thiserror::Error)]
-#[error("{culprit} cannot be enforced: {cause}")]
-pub struct Unenforceable {
-    pub culprit: Culprit,
-    /// This may quote the schema.
-    pub cause: String,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Culprit {
-    #[error("the answer's schema")]
-    Answer,
-    #[error("the schema of the strict tool `{0:.100}`")]
-    Tool(String),
-    /// The schemas fail together, or in the middle of a reply.
-    #[error("the request's schemas")]
-    Unknown,
-}
-
-impl Unenforceable {
-    /// After its first line, llguidance lists its grammar.
-    fn new(error: impl ToString) -> Self {
-        let cause = error.to_string().lines().next().unwrap_or_default().chars().take(300).collect();
-        Self { culprit: Culprit::Unknown, cause }
-    }
-
-    fn of_gaps(schema: &Schema) -> Result<(), Self> {
-        match schema.gaps.first() {
-            None => Ok(()),
-            Some(&"oneOf") => {
-                Err(Self::new("the branches of a `oneOf` may overlap, which `anyOf` would allow"))
-            }
-            Some(keyword) => Err(Self::new(format_args!("no grammar can hold a value to its `{keyword}`"))),
-        }
-    }
-}
+/// Each start of a grammar counts as this much beside its text. One that fails may have run into llguidance's limits.
+const STEPS_PER_START: usize = 2000;
+const STEPS_PER_FAILURE: usize = 30_000;
 
 /// What all of a model's grammars share.
 pub struct Grammars {
@@ -88,17 +57,20 @@ impl Grammars {
     /// schema as can be enforced.
     pub fn constraint(&self, shape: &Shape) -> Result<Constraint, Unenforceable> {
         check_promises(shape, |schema, _| Unenforceable::of_gaps(schema))?;
-        if let Ok(constraint) = self.compile(shape, Rigour::Exact) {
+        let in_one_go = |rigour| self.compile(shape, rigour, &Work::up_to(MAX_GRAMMAR_STEPS));
+        if let Ok(constraint) = in_one_go(Rigour::Exact) {
             return Ok(constraint);
         }
-        check_promises(shape, |_, alone| self.compile(alone, Rigour::Exact).map(drop))?;
-        let is_sound = |lark: String| self.start(lark).is_ok();
-        self.compile(shape, Rigour::Tested(&is_sound)).or_else(|_| self.compile(shape, Rigour::Free))
+        // Finding the fault takes a grammar for each schema and then for each value, so those share one bound.
+        let search = Work::up_to(2 * MAX_GRAMMAR_STEPS);
+        check_promises(shape, |_, alone| self.compile(alone, Rigour::Exact, &search).map(drop))?;
+        let is_sound = |lark: String| self.start(lark, &search).is_ok();
+        self.compile(shape, Rigour::Tested(&is_sound), &search).or_else(|_| in_one_go(Rigour::Free))
     }
 
-    fn compile(&self, shape: &Shape, rigour: Rigour) -> Result<Constraint, Unenforceable> {
-        let lark = shape.lark(rigour).map_err(Unenforceable::new)?;
-        let matcher = self.start(lark.text)?;
+    fn compile(&self, shape: &Shape, rigour: Rigour, work: &Work) -> Result<Constraint, Unenforceable> {
+        let lark = shape.lark(rigour, work).map_err(Unenforceable::new)?;
+        let matcher = self.start(lark.text, work)?;
         if lark.is_loosened {
             log::warn!("a tool's schema cannot be enforced in full; mark the tool as strict to see why");
         }
@@ -106,10 +78,11 @@ impl Grammars {
     }
 
     /// Some faults show only with the first mask.
-    fn start(&self, lark: String) -> Result<Matcher, Unenforceable> {
+    fn start(&self, lark: String, work: &Work) -> Result<Matcher, Unenforceable> {
         let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
-        matcher.compute_mask_or_eos().map_err(Unenforceable::new)?;
-        Ok(matcher)
+        let started = matcher.compute_mask_or_eos();
+        work.allows(if started.is_ok() { STEPS_PER_START } else { STEPS_PER_FAILURE });
+        started.map(|_| matcher).map_err(Unenforceable::of_llguidance)
     }
 }
 
@@ -140,7 +113,7 @@ pub struct Constraint {
 
 impl Constraint {
     pub fn allowed(&mut self) -> Result<SimpleVob, Unenforceable> {
-        self.matcher.compute_mask_or_eos().map_err(Unenforceable::new)
+        self.matcher.compute_mask_or_eos().map_err(Unenforceable::of_llguidance)
     }
 
     /// Takes the reply's next token, which must be allowed and not a stop token.
@@ -148,6 +121,6 @@ impl Constraint {
         if self.end_think == Some(token) {
             self.end_think = None;
         }
-        self.matcher.consume_token(token).map_err(Unenforceable::new)
+        self.matcher.consume_token(token).map_err(Unenforceable::of_llguidance)
     }
 }

@@ -4,30 +4,43 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use crate::schema::pattern_cost::steps_for_classes;
+use crate::schema::{Work, pattern, steps_for_patterns};
+
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 /// A model may leave out the space after JSON's punctuation.
 pub const COMMA: &str = ", ?";
 pub const COLON: &str = ": ?";
-/// References can make a grammar far larger than its schemas.
-const MAX_GRAMMAR_BYTES: usize = 2 << 20;
+/// References can make a grammar far larger than its schemas. Each of its bytes counts as a step.
+pub const MAX_GRAMMAR_STEPS: usize = 2 << 20;
+pub const TOO_LARGE: &str = "its grammar is too large";
 
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
 /// Each method adds rules, and returns what refers to them.
-#[derive(Default)]
-pub struct Rules {
+pub struct Rules<'w> {
     text: String,
     /// Each definition gets one name, since tools have many parameters that are alike.
     names: HashMap<String, String>,
-    /// This counts the bytes of every definition, repeats included.
-    written: usize,
+    /// This counts every definition, repeats included.
+    pub work: &'w Work,
 }
 
-impl Rules {
+impl<'w> Rules<'w> {
+    pub fn new(work: &'w Work) -> Self {
+        Self { text: String::new(), names: HashMap::new(), work }
+    }
+
     pub fn is_full(&self) -> bool {
-        self.written > MAX_GRAMMAR_BYTES
+        self.work.is_spent()
+    }
+
+    /// The texts that a schema's pattern matches.
+    pub fn pattern(&self, text: &str) -> String {
+        self.work.allows(steps_for_classes(text));
+        pattern::to_lark(text)
     }
 
     /// The whole grammar.
@@ -41,7 +54,7 @@ impl Rules {
     }
 
     fn define(&mut self, name: String, definition: String) -> String {
-        self.written += definition.len();
+        self.work.allows(definition.len());
         let add = |definition: &String| {
             self.text += &format!("{name}{definition}\n");
             name
@@ -65,6 +78,7 @@ impl Rules {
 
     /// JSON that fits a cleaned schema. It is on one line, since a model can be caught in free white space.
     pub fn json(&mut self, mut schema: Value, is_strict: bool) -> String {
+        self.work.allows(steps_for_patterns(&schema));
         schema["x-guidance"] = json!({
             "whitespace_flexible": false,
             "item_separator": COMMA,

@@ -1,10 +1,10 @@
 //! What a reply may be: its reasoning, and then an answer or calls.
 
 use super::arguments::{Arguments, Rigour};
-use super::rules::{ANY_TEXT, COLON, COMMA, Rules, literal};
+use super::rules::{ANY_TEXT, COLON, COMMA, Rules, TOO_LARGE, literal};
 use crate::dialect::Dialect;
 use crate::markup::{CALL, END_CALL, END_THINK, Reasoning, THINK};
-use crate::schema::Schema;
+use crate::schema::{Schema, Work};
 use crate::tools::Tool;
 
 #[derive(Clone, Copy)]
@@ -32,8 +32,8 @@ pub(super) struct Lark {
 
 impl Shape<'_> {
     /// The error says why there is no grammar.
-    pub(super) fn lark(&self, rigour: Rigour) -> Result<Lark, &'static str> {
-        let mut rules = Rules::default();
+    pub(super) fn lark(&self, rigour: Rigour, work: &Work) -> Result<Lark, &'static str> {
+        let mut rules = Rules::new(work);
         let mut is_loosened = false;
         let mut replies = vec![];
         if self.calls.is_none_or(|calls| !calls.is_required) {
@@ -42,6 +42,9 @@ impl Shape<'_> {
         if let Some(calls) = self.calls {
             let mut functions = vec![];
             for tool in calls.tools {
+                if rules.is_full() {
+                    return Err(TOO_LARGE);
+                }
                 let mut arguments = Arguments::new(tool, self.dialect, rigour);
                 functions.push(self.function(&tool.name, &arguments.write(&mut rules)?));
                 is_loosened |= arguments.is_loosened;
@@ -51,7 +54,7 @@ impl Shape<'_> {
         }
         let thought = self.thought(&mut rules);
         if rules.is_full() {
-            return Err("its grammar is too large");
+            return Err(TOO_LARGE);
         }
         Ok(Lark { text: rules.starting_with(&format!("{thought} ({})", replies.join(" | "))), is_loosened })
     }

@@ -7,6 +7,7 @@ use crate::schema::{Case, Kind, Reader};
 use crate::tools::{Tool, kinds_of};
 
 const NULLS: [&str; 2] = ["null", "None"];
+const BYTES_PER_STEP: usize = 256;
 
 /// A parameter's key, with its value as bare text or as JSON.
 pub type Member = (String, String);
@@ -17,7 +18,7 @@ pub fn kinds(tool: Option<&Tool>, key: &str) -> Option<Vec<Kind>> {
     let reader = tool.parameters.reader();
     match &tool.signatures(&reader)[..] {
         [] => Some(vec![Kind::String]),
-        [only] => Some(kinds_of(&reader, &only.member(key))),
+        [only] => Some(kinds_of(&reader, &only.member(key, &reader))),
         _ => None,
     }
 }
@@ -33,21 +34,31 @@ pub fn stays_a_string(start: &str, kinds: &[Kind]) -> bool {
 }
 
 /// Reads texts as JSON, by the signature that they fit, or else by the one that knows most of their keys.
-pub fn read(tool: &Tool, texts: &[Member]) -> Vec<Member> {
+pub fn read<'a>(tool: &'a Tool, texts: &[Member]) -> Vec<Member> {
+    // The choice of a signature has one bound on its work, however many there are.
     let reader = tool.parameters.reader();
-    let read_as = |signature: &Case| -> Vec<Member> {
-        let reader = tool.parameters.reader();
-        let read_one =
-            |(key, text): &Member| Some((key.clone(), to_json(&reader, &signature.member(key), text)?));
-        texts.iter().filter_map(read_one).collect()
-    };
-    let merit = |signature: &&Case| {
-        let parsed = read_as(signature).into_iter().filter_map(|(key, json)| Some((key, json.parse().ok()?)));
-        let fits = tool.parameters.reader().fits_case(signature, &parsed.collect::<Map<_, _>>().into());
+    let merit = |signature: &&Case<'a>| {
+        if reader.work.is_spent() {
+            return (false, 0);
+        }
+        let read = read_as(signature, texts, &reader);
+        let parsed = read.into_iter().filter_map(|(key, json)| Some((key, json.parse().ok()?)));
+        let fits = reader.fits_case(signature, &parsed.collect::<Map<_, _>>().into());
         let known = signature.keys();
+        reader
+            .work
+            .allows(known.len() + texts.iter().map(|(_, text)| text.len()).sum::<usize>() / BYTES_PER_STEP);
         (fits, texts.iter().filter(|(key, _)| known.contains(&key.as_str())).count())
     };
-    read_as(tool.signatures(&reader).iter().rev().max_by_key(merit).unwrap_or(&Case::default()))
+    let signatures = tool.signatures(&reader);
+    let best = signatures.iter().rev().max_by_key(merit).cloned().unwrap_or_default();
+    read_as(&best, texts, &tool.parameters.reader())
+}
+
+fn read_as<'a>(signature: &Case<'a>, texts: &[Member], reader: &Reader<'a>) -> Vec<Member> {
+    let read_one =
+        |(key, text): &Member| Some((key.clone(), to_json(reader, &signature.member(key, reader), text)?));
+    texts.iter().filter_map(read_one).collect()
 }
 
 /// An empty value that cannot be a string is left out. One that fits no kind goes as a string, for

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::{Kind, list, pattern};
+use super::{Kind, Reader, list, pattern};
 
 /// A value fits the case if it fits the plain keywords of every part. The default case allows anything.
 #[derive(Clone, Default)]
@@ -70,8 +70,8 @@ impl<'a> Case<'a> {
     }
 
     /// The schemas that an object's member must fit.
-    pub fn member(&self, key: &str) -> Vec<&'a Value> {
-        self.member_where(Some(key), |own| pattern::matches(own, key))
+    pub fn member(&self, key: &str, reader: &Reader) -> Vec<&'a Value> {
+        self.member_where(Some(key), |own| pattern::matches(own, key, &reader.work))
     }
 
     /// The schemas for a member that is not among the keys, and matches just this one of the patterns, or none.

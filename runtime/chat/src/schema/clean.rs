@@ -9,7 +9,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
 use super::kind::{Kind, type_name};
-use super::{DEFINITIONS, Schema, pattern};
+use super::pattern_cost::steps_to_compile;
+use super::work::{MAX_STEPS, Work};
+use super::{DEFINITIONS, Schema, TOO_COSTLY, pattern};
 
 /// Each pair bounds one quantity from below and from above.
 const COUNTS: [(&str, &str); 3] =
@@ -32,6 +34,9 @@ const BEYOND_GRAMMARS: [&str; 12] = [
     "$recursiveRef",
 ];
 
+const BYTES_PER_STEP: usize = 8;
+const DEFINITIONS_PER_STEP: usize = 8;
+
 struct Cleaner<'a> {
     document: &'a Value,
     allows_null_defaults: bool,
@@ -39,6 +44,7 @@ struct Cleaner<'a> {
     targets: Vec<&'a Value>,
     indices: HashMap<&'a str, Option<usize>>,
     gaps: BTreeSet<&'static str>,
+    work: Work,
 }
 
 pub fn clean(document: &Value, allows_null_defaults: bool) -> Schema {
@@ -48,13 +54,17 @@ pub fn clean(document: &Value, allows_null_defaults: bool) -> Schema {
         targets: vec![],
         indices: HashMap::new(),
         gaps: BTreeSet::new(),
+        work: Work::up_to(MAX_STEPS),
     };
     let root = cleaner.schema(document);
     let mut definitions = vec![];
     while let Some(target) = cleaner.targets.get(definitions.len()) {
         definitions.push(cleaner.schema(target));
     }
-    Schema { root, definitions, gaps: cleaner.gaps }
+    if cleaner.work.is_spent() {
+        cleaner.gaps.insert(TOO_COSTLY);
+    }
+    Schema { root, definitions, gaps: cleaner.gaps, steps: cleaner.work.steps() }
 }
 
 impl<'a> Cleaner<'a> {
@@ -160,10 +170,15 @@ impl<'a> Cleaner<'a> {
         }
     }
 
+    fn is_supported(&self, text: &str) -> bool {
+        self.work.allows(steps_to_compile(text)) && pattern::is_supported(text)
+    }
+
     fn strings(&mut self, sent: &'a Value, clean: &mut Value) {
-        let supported = |value: &'a Value| value.as_str().filter(|text| pattern::is_supported(text));
-        if let Some(text) = self.read(sent, "pattern", supported) {
-            clean["pattern"] = text.into();
+        match self.read(sent, "pattern", Value::as_str) {
+            Some(text) if self.is_supported(text) => clean["pattern"] = text.into(),
+            Some(_) => _ = self.gaps.insert("pattern"),
+            None => {}
         }
         if let Some(format) = sent["format"].as_str().filter(|format| pattern::FORMATS.contains(format)) {
             clean["format"] = format.into();
@@ -186,10 +201,10 @@ impl<'a> Cleaner<'a> {
         if let Some(properties) = self.read(sent, "properties", Value::as_object) {
             clean["properties"] = self.members(properties);
         }
-        let supported = |value: &'a Value| {
-            value.as_object().filter(|all| all.keys().all(|key| pattern::is_supported(key)))
-        };
-        let patterns = self.read(sent, "patternProperties", supported);
+        let mut patterns = self.read(sent, "patternProperties", Value::as_object);
+        if patterns.take_if(|all| !all.keys().all(|key| self.is_supported(key))).is_some() {
+            self.gaps.insert("patternProperties");
+        }
         if let Some(patterns) = patterns {
             clean["patternProperties"] = self.members(patterns);
         }
@@ -246,8 +261,14 @@ impl<'a> Cleaner<'a> {
 
     fn index_of(&mut self, uri: &'a str) -> Option<usize> {
         *self.indices.entry(uri).or_insert_with(|| {
-            self.targets.push(resolve(self.document, uri)?);
-            Some(self.targets.len() - 1)
+            // Each spelling of a reference costs a search, and gets a copy of its own.
+            let named = definitions_of(self.document).map(Map::len).sum::<usize>();
+            let target =
+                self.work.allows(named / DEFINITIONS_PER_STEP).then(|| resolve(self.document, uri))??;
+            self.work.allows(target.to_string().len() / BYTES_PER_STEP).then(|| {
+                self.targets.push(target);
+                self.targets.len() - 1
+            })
         })
     }
 }
@@ -258,11 +279,13 @@ fn resolve<'a>(document: &'a Value, uri: &str) -> Option<&'a Value> {
     let fragment = if local.is_empty() { Some("") } else { local.strip_prefix('#') };
     let pointed =
         fragment.and_then(|fragment| document.pointer(&percent_decode_str(fragment).decode_utf8().ok()?));
-    let definitions =
-        ["$defs", "definitions"].into_iter().filter_map(|keyword| document[keyword].as_object());
     let is_named =
         |schema: &&Value| schema["$id"] == uri || fragment.is_some_and(|name| schema["$anchor"] == name);
-    pointed.or_else(|| definitions.flat_map(Map::values).find(is_named)).and_then(as_schema)
+    pointed.or_else(|| definitions_of(document).flat_map(Map::values).find(is_named)).and_then(as_schema)
+}
+
+fn definitions_of(document: &Value) -> impl Iterator<Item = &Map<String, Value>> {
+    ["$defs", "definitions"].into_iter().filter_map(|keyword| document[keyword].as_object())
 }
 
 fn as_schema(value: &Value) -> Option<&Value> {

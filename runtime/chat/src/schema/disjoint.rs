@@ -7,8 +7,7 @@ use super::{Case, Kind, Reader, Schema, children, list};
 /// Branches are told apart by members at most this deep.
 const MAX_DEPTH: usize = 3;
 
-pub fn has_only_disjoint_one_ofs(schema: &Schema) -> bool {
-    let reader = schema.reader();
+pub fn has_only_disjoint_one_ofs<'a>(schema: &'a Schema, reader: &Reader<'a>) -> bool {
     let mut open: Vec<&Value> = schema.definitions.iter().chain([&schema.root]).collect();
     while let Some(holder) = open.pop() {
         open.extend(children(holder));
@@ -16,7 +15,7 @@ pub fn has_only_disjoint_one_ofs(schema: &Schema) -> bool {
         let cases_of = |branch| reader.narrow(vec![Case { parts: vec![holder] }], branch, 0);
         let branches: Vec<Vec<Case>> = list(holder, "oneOf").iter().map(cases_of).collect();
         for (index, branch) in branches.iter().enumerate() {
-            if !branches[..index].iter().all(|earlier| are_disjoint(&reader, earlier, branch, 0)) {
+            if !branches[..index].iter().all(|earlier| are_disjoint(reader, earlier, branch, 0)) {
                 return false;
             }
         }
@@ -26,17 +25,22 @@ pub fn has_only_disjoint_one_ofs(schema: &Schema) -> bool {
 
 /// It says no where it cannot tell.
 fn are_disjoint<'a>(reader: &Reader<'a>, left: &[Case<'a>], right: &[Case<'a>], depth: usize) -> bool {
-    reader.may_go_on(left.len() * right.len(), 0)
+    reader.may_go_on(1 + left.len() * right.len(), 0)
         && left.iter().all(|a| right.iter().all(|b| are_cases_disjoint(reader, a, b, depth)))
 }
 
 fn are_cases_disjoint<'a>(reader: &Reader<'a>, a: &Case<'a>, b: &Case<'a>, depth: usize) -> bool {
     if let Some(choices) = a.choices().or(b.choices()) {
         let fits_both = |choice| reader.fits_case(a, choice) && reader.fits_case(b, choice);
-        return reader.may_go_on(choices.len(), 0) && !choices.iter().any(fits_both);
+        return !choices.iter().any(fits_both) && !reader.work.is_spent();
     }
     let differ_in_a_member = |key: &str| {
-        are_disjoint(reader, &reader.cases(&a.member(key)), &reader.cases(&b.member(key)), depth + 1)
+        are_disjoint(
+            reader,
+            &reader.cases(&a.member(key, reader)),
+            &reader.cases(&b.member(key, reader)),
+            depth + 1,
+        )
     };
     Kind::ALL.into_iter().filter(|&kind| a.allows(kind) && b.allows(kind)).all(|kind| match kind {
         Kind::Null | Kind::Boolean => false,

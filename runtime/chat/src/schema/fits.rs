@@ -1,7 +1,10 @@
 //! Whether a value fits a cleaned schema. It decides between the readings of text that has no type of its own.
 
+use std::ptr;
+
 use serde_json::Value;
 
+use super::reader::CHOICES_PER_STEP;
 use super::{Case, Kind, Reader, pattern};
 
 impl<'a> Reader<'a> {
@@ -10,8 +13,17 @@ impl<'a> Reader<'a> {
     }
 
     pub fn fits_case(&self, case: &Case<'a>, value: &Value) -> bool {
-        let is_listed = |choices: &Vec<Value>| choices.iter().any(|choice| are_equal(choice, value));
-        if !case.allows(Kind::of(value)) || !case.each("enum").filter_map(Value::as_array).all(is_listed) {
+        let is_listed = |choices: &Vec<Value>| {
+            // A grammar asks about each of an `enum`'s own values, which must not take a search each.
+            choices.as_ptr_range().contains(&ptr::from_ref(value))
+                || !self.work.allows(choices.len() / CHOICES_PER_STEP)
+                || choices.iter().any(|choice| are_equal(choice, value))
+        };
+        if !self.work.allows(case.parts.len()) {
+            return true;
+        }
+        let is_of_its_kind = case.parts.iter().all(|part| Kind::of(value).is_allowed_by(part));
+        if !is_of_its_kind || !case.each("enum").filter_map(Value::as_array).all(is_listed) {
             return false;
         }
         match value {
@@ -19,7 +31,10 @@ impl<'a> Reader<'a> {
             Value::Number(number) => number.as_f64().is_some_and(|number| number_fits(case, number)),
             Value::String(text) => {
                 is_within(case, "minLength", "maxLength", text.chars().count())
-                    && case.each("pattern").filter_map(Value::as_str).all(|own| pattern::matches(own, text))
+                    && case
+                        .each("pattern")
+                        .filter_map(Value::as_str)
+                        .all(|own| pattern::matches(own, text, &self.work))
             }
             Value::Array(items) => {
                 is_within(case, "minItems", "maxItems", items.len())
@@ -28,7 +43,7 @@ impl<'a> Reader<'a> {
             Value::Object(members) => {
                 is_within(case, "minProperties", "maxProperties", members.len())
                     && case.required().all(|key| members.contains_key(key))
-                    && members.iter().all(|(key, member)| self.fits(&case.member(key), member))
+                    && members.iter().all(|(key, member)| self.fits(&case.member(key, self), member))
             }
         }
     }

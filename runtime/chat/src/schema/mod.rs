@@ -10,7 +10,9 @@ mod disjoint;
 mod fits;
 mod kind;
 pub mod pattern;
+pub mod pattern_cost;
 mod reader;
+mod work;
 
 use std::collections::BTreeSet;
 
@@ -18,9 +20,13 @@ pub use case::Case;
 pub use kind::Kind;
 pub use reader::Reader;
 use serde_json::{Value, json};
+pub use work::Work;
 
 /// A cleaned `$ref` is this and an index into the definitions.
 const DEFINITIONS: &str = "#/$defs/";
+
+/// This gap stands for the patterns and references that would have taken too much work.
+pub const TOO_COSTLY: &str = "(too costly)";
 
 #[derive(Clone)]
 pub struct Schema {
@@ -28,6 +34,8 @@ pub struct Schema {
     definitions: Vec<Value>,
     /// The keywords that cannot be enforced. The schema is looser than the client's by just these.
     pub gaps: BTreeSet<&'static str>,
+    /// The work that it took to read it.
+    pub steps: usize,
 }
 
 impl Schema {
@@ -43,7 +51,10 @@ impl Schema {
 
     fn new(sent: &Value, allows_null_defaults: bool) -> Self {
         let mut schema = clean::clean(sent, allows_null_defaults);
-        if !disjoint::has_only_disjoint_one_ofs(&schema) {
+        let reader = schema.reader();
+        let is_enforceable = disjoint::has_only_disjoint_one_ofs(&schema, &reader);
+        schema.steps += reader.work.steps();
+        if !is_enforceable {
             schema.gaps.insert("oneOf");
         }
         schema
@@ -72,6 +83,22 @@ impl Schema {
         }
         whole
     }
+}
+
+/// The steps for the classes in a standalone schema's patterns. Each branch of a union may compile them again.
+pub fn steps_for_patterns(standalone: &Value) -> usize {
+    let definitions = standalone["$defs"].as_object().into_iter().flat_map(|all| all.values());
+    let mut open: Vec<&Value> = definitions.chain([standalone]).collect();
+    let mut steps = 0;
+    let mut copies = 1;
+    while let Some(schema) = open.pop() {
+        open.extend(children(schema));
+        let of_keys = schema["patternProperties"].as_object().into_iter().flat_map(|all| all.keys());
+        let patterns = of_keys.map(String::as_str).chain(schema["pattern"].as_str());
+        steps += patterns.map(pattern_cost::steps_for_classes).sum::<usize>();
+        copies += list(schema, "anyOf").len() + list(schema, "oneOf").len();
+    }
+    steps * copies
 }
 
 /// The index of the definition that a cleaned schema refers to.

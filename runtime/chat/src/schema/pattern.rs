@@ -3,10 +3,14 @@
 use llguidance::derivre::{RegexAst, RegexBuilder};
 use llguidance::regex_to_lark;
 
+use super::pattern_cost::steps_to_compile;
+use super::work::Work;
+
 /// JSON Schema's `\d` and `\w` match only ASCII.
 const ASCII_CLASSES: &str = "dw";
 /// An expression that takes more work than this to set up matches nothing.
 const MAX_FUEL: u64 = 100_000;
+const FUEL_PER_STEP: u64 = 16;
 
 const DATE: &str =
     "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)";
@@ -29,10 +33,28 @@ pub(super) fn is_supported(pattern: &str) -> bool {
     RegexBuilder::new().mk(&searching(pattern)).is_ok()
 }
 
-pub(super) fn matches(pattern: &str, text: &str) -> bool {
+/// It says no where that would take more than the work that is left.
+pub(super) fn matches(pattern: &str, text: &str, work: &Work) -> bool {
+    if work.is_spent() || !work.allows(steps_to_compile(pattern)) {
+        return false;
+    }
     let mut builder = RegexBuilder::new();
     let regex = builder.mk(&searching(pattern)).and_then(|id| builder.into_regex_limited(id, MAX_FUEL));
-    regex.is_ok_and(|mut regex| regex.is_match(text))
+    let Ok(mut regex) = regex else {
+        work.allows((MAX_FUEL / FUEL_PER_STEP) as usize);
+        return false;
+    };
+    let mut state = regex.initial_state();
+    let mut counted = 0;
+    for piece in text.as_bytes().chunks(32) {
+        state = regex.transition_bytes(state, piece);
+        let steps = regex.cost() / FUEL_PER_STEP;
+        if !work.allows(1 + (steps - counted) as usize) {
+            return false;
+        }
+        counted = steps;
+    }
+    regex.is_accepting(state)
 }
 
 /// A Lark expression for the texts that a pattern matches. That may be anywhere in them, unless it is anchored.

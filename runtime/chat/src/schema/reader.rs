@@ -4,27 +4,28 @@ use std::cell::Cell;
 
 use serde_json::Value;
 
+use super::work::{MAX_STEPS, Work};
 use super::{Case, Kind, list, reference};
 
-/// Intersected unions multiply, so a small schema can have very many cases.
-const MAX_STEPS: usize = 200_000;
-/// This also ends a cycle of references that passes through no member or item.
+/// This ends a cycle of references that passes through no member or item.
 const MAX_DEPTH: usize = 64;
+pub(super) const CHOICES_PER_STEP: usize = 64;
 
 pub struct Reader<'a> {
     definitions: &'a [Value],
-    steps: Cell<usize>,
-    has_given_up: Cell<bool>,
+    /// Intersected unions multiply, so a small schema can have very many cases.
+    pub work: Work,
+    went_too_deep: Cell<bool>,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(definitions: &'a [Value]) -> Self {
-        Self { definitions, steps: Cell::new(0), has_given_up: Cell::new(false) }
+        Self { definitions, work: Work::up_to(MAX_STEPS), went_too_deep: Cell::new(false) }
     }
 
     /// Whether something was too involved to resolve, and so was taken to allow anything.
     pub fn has_given_up(&self) -> bool {
-        self.has_given_up.get()
+        self.work.is_spent() || self.went_too_deep.get()
     }
 
     /// The ways to fit all of `schemas`.
@@ -37,7 +38,8 @@ impl<'a> Reader<'a> {
         if *schema == false || cases.is_empty() {
             return vec![];
         }
-        if !self.may_go_on(size_of_all(&cases), depth) {
+        let own_choices = cases.len() * list(schema, "enum").len() / CHOICES_PER_STEP;
+        if !self.may_go_on(size_of_all(&cases) + own_choices, depth) {
             return cases;
         }
         for case in &mut cases {
@@ -62,13 +64,14 @@ impl<'a> Reader<'a> {
 
     /// Counts the steps that are about to be taken.
     pub(super) fn may_go_on(&self, steps: usize, depth: usize) -> bool {
-        self.steps.set(self.steps.get().saturating_add(steps));
-        let may = self.steps.get() <= MAX_STEPS && depth <= MAX_DEPTH;
-        self.has_given_up.set(self.has_given_up() || !may);
-        may
+        if depth > MAX_DEPTH {
+            self.went_too_deep.set(true);
+        }
+        self.work.allows(steps) && depth <= MAX_DEPTH
     }
 }
 
 fn size_of_all(cases: &[Case]) -> usize {
-    cases.iter().map(|case| case.parts.len() + 1).sum()
+    let size = |case: &Case| 1 + case.parts.len() + case.choices().map_or(0, <[_]>::len) / CHOICES_PER_STEP;
+    cases.iter().map(size).sum()
 }
