@@ -9,42 +9,6 @@ use crate::error::ApiError;
 
 pub type Read<T> = Result<T, ApiError>;
 
-/// serde_json refuses more than 128 levels.
-pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&without_lone_surrogates(bytes)))
-}
-
-pub fn parse_body(bytes: &[u8]) -> Read<Value> {
-    let body = parse(bytes).map_err(|error| {
-        ApiError::invalid(format_args!("the body must be JSON in UTF-8, nested less than 128 deep: {error}"))
-    })?;
-    if body.is_object() { Ok(body) } else { Err(ApiError::invalid("the body must be a JSON object")) }
-}
-
-/// Replaces halves of surrogate pairs. JavaScript writes those where it has cut a string inside a character.
-fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
-    const ESCAPE: usize = r"\ud800".len();
-    let unit = |at: usize| {
-        let digits = bytes.get(at..at + ESCAPE)?.strip_prefix(br"\u")?;
-        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-    };
-    let mut mended = bytes.to_vec();
-    let mut at = 0;
-    while at < bytes.len() {
-        at += match unit(at) {
-            Some(0xd800..0xdc00) if matches!(unit(at + ESCAPE), Some(0xdc00..0xe000)) => 2 * ESCAPE,
-            Some(0xd800..0xe000) => {
-                mended[at..at + ESCAPE].copy_from_slice(br"\ufffd");
-                ESCAPE
-            }
-            _ if bytes[at] == b'\\' => 2,
-            _ => 1,
-        };
-    }
-    mended
-}
-
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,

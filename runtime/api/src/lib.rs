@@ -13,6 +13,7 @@ mod error;
 mod event;
 mod fields;
 mod job;
+mod json;
 mod messages;
 pub mod openai;
 mod protocol;

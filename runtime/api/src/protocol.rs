@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use eitri_chat::counting_limit;
 use eitri_engine::Model;
 use serde_json::Value;
 
 use crate::error::ApiError;
 use crate::event::Event;
-use crate::fields::{self, Field};
+use crate::fields::Field;
 use crate::openai::Route;
 use crate::turn::Turn;
-use crate::{messages, openai, read, responses};
+use crate::{json, messages, openai, read, responses};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Protocol {
@@ -47,7 +48,8 @@ pub trait Writer: Send {
 
 impl Protocol {
     pub fn read(self, body: &[u8], model: &Arc<Model>) -> Result<(Turn, Box<dyn Writer>), ApiError> {
-        let body = fields::parse_body(body)?;
+        let token_ids = if self == Self::Completions { counting_limit(model.context) } else { 0 };
+        let body = json::parse_body(body, token_ids)?;
         let body = Field::root(&body);
         if matches!(self, Self::Messages | Self::Responses) {
             read::refuse_unless_neutral(&body.first_of(&openai::CHOICES_SPELLINGS), "1")?;

@@ -4,15 +4,20 @@
 
 use std::sync::Arc;
 
-use eitri_chat::{Cancellation, Chat, PromptError};
+use eitri_chat::{Cancellation, Chat, PromptError, counting_limit};
 use eitri_engine::Model;
+use eitri_ir::human_bytes;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
-use crate::fields::{self, Field, Read};
+use crate::fields::{Field, Read};
+use crate::json::parse_body;
 use crate::openai::read_chat;
 use crate::protocol::Protocol;
 use crate::read;
+
+/// One token may spell over a hundred bytes.
+const MAX_DECODED_BYTES: usize = 8 << 20;
 
 /// Anthropic's `/v1/messages/count_tokens`. It also counts a prompt that the context cannot hold.
 pub fn count_tokens(body: &[u8], model: &Arc<Model>, cancellation: Cancellation) -> Read<Value> {
@@ -29,7 +34,7 @@ pub fn count_tokens(body: &[u8], model: &Arc<Model>, cancellation: Cancellation)
 }
 
 pub fn tokenize(body: &[u8], model: &Arc<Model>, cancellation: Cancellation) -> Read<Value> {
-    let body = fields::parse_body(body)?;
+    let body = parse_body(body, 0)?;
     let body = Field::root(&body);
     let text = body.first_of(&["content", "prompt"]);
     let ids = if text.value.is_null() && !body.value["messages"].is_null() {
@@ -59,18 +64,21 @@ pub fn tokenize(body: &[u8], model: &Arc<Model>, cancellation: Cancellation) -> 
 }
 
 pub fn detokenize(body: &[u8], model: &Arc<Model>, _: Cancellation) -> Read<Value> {
-    let body = fields::parse_body(body)?;
+    let body = parse_body(body, counting_limit(model.context))?;
     let field = Field::root(&body).get("tokens");
     if field.value.is_null() {
         return Err(field.error("is missing"));
     }
     let ids = read::token_ids(&field, model.info.vocabulary)?;
+    if ids.iter().map(|&id| model.tokenizer.bytes_of(id).len()).sum::<usize>() > MAX_DECODED_BYTES {
+        return Err(field.error(format_args!("may spell {}; send fewer", human_bytes(MAX_DECODED_BYTES))));
+    }
     let text = model.tokenizer.decode_all(&ids).map_err(ApiError::invalid)?;
     Ok(json!({ "content": text, "prompt": text }))
 }
 
 pub fn apply_template(body: &[u8], model: &Arc<Model>, _: Cancellation) -> Read<Value> {
-    let chat = read_chat(&fields::parse_body(body)?)?;
+    let chat = read_chat(&parse_body(body, 0)?)?;
     let prompt = model.prompter().and_then(|prompter| prompter.text(chat)).map_err(ApiError::of_prompt)?;
     Ok(json!({ "prompt": prompt }))
 }

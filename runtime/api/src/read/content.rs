@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::image;
 use crate::error::ApiError;
-use crate::fields::{self, Field, Read};
+use crate::fields::{Field, Read};
+use crate::json;
 
 /// Claude Code opens its system prompt with a line that starts so. It changes, which would defeat the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
@@ -102,12 +103,10 @@ fn text_of(part: &Field, role: Role) -> Read<String> {
 /// Clients send back what they got, even of a call that the token limit cut. Refusing that would
 /// end their conversation for good, so what is no object goes into one.
 pub fn arguments(sent: &Value) -> Value {
-    let decode = |value: &Value| fields::parse(value.as_str()?.as_bytes()).ok();
-    let mut layers = std::iter::successors(Some(sent.clone()), decode);
-    let found = layers.find_map(|value| match value {
-        Value::Object(_) => Some(value),
-        Value::Null => Some(json!({})),
-        _ => value.as_str().filter(|text| text.trim().is_empty()).map(|_| json!({})),
-    });
-    found.unwrap_or_else(|| json!({ "arguments": sent }))
+    match json::decoded(sent) {
+        object @ Value::Object(_) => object,
+        Value::Null => json!({}),
+        Value::String(text) if text.trim().is_empty() => json!({}),
+        _ => json!({ "arguments": sent }),
+    }
 }

@@ -6,6 +6,8 @@ mod thinking;
 pub mod tools;
 mod unsupported;
 
+use std::collections::BTreeMap;
+
 use eitri_chat::{ChatEnd, Message, Role};
 use eitri_engine::{Model, Sampling};
 use serde_json::Value;
@@ -99,13 +101,14 @@ fn logit_bias(field: &Field, vocabulary: usize) -> Read<Vec<(u32, f32)>> {
         let bias = if *bias == false { -MAX_BIAS } else { bias.as_f64()? as f32 };
         (id? < vocabulary as u64 && bias.abs() <= MAX_BIAS).then_some((id? as u32, bias))
     };
-    let entries = match field.value {
-        Value::Null => Some(vec![]),
+    // Of a token's entries, the last counts.
+    let entries: Option<BTreeMap<u32, f32>> = match field.value {
+        Value::Null => Some(BTreeMap::new()),
         Value::Object(all) => all.iter().map(|(id, bias)| entry(id.parse().ok(), bias)).collect(),
         Value::Array(all) => all.iter().map(|pair| entry(pair[0].as_u64(), &pair[1])).collect(),
         _ => None,
     };
-    entries.ok_or_else(|| {
+    entries.map(Vec::from_iter).ok_or_else(|| {
         field.error(format_args!(
             "must map token ids below {vocabulary} to numbers from -{MAX_BIAS} to {MAX_BIAS}"
         ))

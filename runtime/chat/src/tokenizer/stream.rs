@@ -4,6 +4,10 @@ use anyhow::Result;
 
 use super::Tokenizer;
 
+/// Each token decodes all that are held back, so a long run of broken characters is given out in parts.
+const MAX_HELD_TOKENS: usize = 16;
+const MAX_TOKENS_OF_A_CHAR: usize = 4;
+
 /// Decodes a reply token by token, giving out only whole characters.
 ///
 /// The `DecodeStream` of tokenizers cannot give up the bytes that it holds when a reply ends. It also
@@ -12,23 +16,39 @@ pub struct Decoder {
     /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
     window: Vec<u32>,
     given: usize,
+    /// This many characters of the tokens that are held back have been given out all the same.
+    given_chars: usize,
 }
 
 impl Decoder {
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self> {
         let last = &prompt[prompt.len().saturating_sub(1)..];
         let window = if is_unfinished(&tokenizer.decode(last)?) { vec![] } else { last.to_vec() };
-        Ok(Self { given: window.len(), window })
+        Ok(Self { given: window.len(), window, given_chars: 0 })
     }
 
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Result<String> {
+        if tokenizer.silent.contains(&token) {
+            return Ok(String::new());
+        }
         self.window.push(token);
         let text = self.held_back(tokenizer)?;
         if text.is_empty() || is_unfinished(&text) {
-            return Ok(String::new());
+            let is_long = self.window.len() - self.given > MAX_HELD_TOKENS;
+            return if is_long { self.give_all_but_the_last(tokenizer, text) } else { Ok(String::new()) };
         }
         self.window.drain(..self.given);
         self.given = self.window.len();
+        self.given_chars = 0;
+        Ok(text)
+    }
+
+    /// Only a text's last character can still change.
+    fn give_all_but_the_last(&mut self, tokenizer: &Tokenizer, mut text: String) -> Result<String> {
+        self.window.drain(..self.window.len() - MAX_TOKENS_OF_A_CHAR);
+        self.given = 0;
+        self.given_chars = tokenizer.decode(&self.window)?.chars().count().saturating_sub(1);
+        text.pop();
         Ok(text)
     }
 
@@ -37,7 +57,7 @@ impl Decoder {
         let before = tokenizer.decode(&self.window[..self.given])?;
         let all = tokenizer.decode(&self.window)?;
         match all.strip_prefix(&before) {
-            Some(rest) => Ok(rest.into()),
+            Some(rest) => Ok(rest.chars().skip(self.given_chars).collect()),
             None => tokenizer.decode(&self.window[self.given..]),
         }
     }
