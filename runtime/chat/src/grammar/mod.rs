@@ -9,6 +9,8 @@ mod rules;
 mod shape;
 mod unenforceable;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -29,7 +31,7 @@ use crate::tokenizer::Tokenizer;
 pub const STACK_BYTES: usize = 256 << 20;
 
 /// Each start of a grammar counts as this much beside its text. One that fails may have run into llguidance's limits.
-const STEPS_PER_START: usize = 2000;
+const STEPS_PER_START: usize = 8000;
 const STEPS_PER_FAILURE: usize = 30_000;
 
 /// What all of a model's grammars share.
@@ -63,8 +65,16 @@ impl Grammars {
         }
         // Finding the fault takes a grammar for each schema and then for each value, so those share one bound.
         let search = Work::up_to(2 * MAX_GRAMMAR_STEPS);
-        check_promises(shape, |_, alone| self.compile(alone, Rigour::Exact, &search).map(drop))?;
-        let is_sound = |lark: String| self.start(lark, &search).is_ok();
+        let blamed = check_promises(shape, |_, alone| self.compile(alone, Rigour::Exact, &search).map(drop));
+        // The schema with which the work ran out may well be sound.
+        if !search.is_spent() {
+            blamed?;
+        }
+        let verdicts = RefCell::new(HashMap::new());
+        let is_sound = |lark: String| {
+            let try_it = |lark: &String| self.start(lark.clone(), &search).is_ok();
+            *verdicts.borrow_mut().entry(lark).or_insert_with_key(try_it)
+        };
         self.compile(shape, Rigour::Tested(&is_sound), &search).or_else(|_| in_one_go(Rigour::Free))
     }
 

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::schema::pattern_cost::steps_for_classes;
-use crate::schema::{Work, pattern, steps_for_patterns};
+use crate::schema::cost::{hidden_steps, steps_for_classes};
+use crate::schema::{Work, pattern};
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 /// A model may leave out the space after JSON's punctuation.
@@ -78,7 +78,7 @@ impl<'w> Rules<'w> {
 
     /// JSON that fits a cleaned schema. It is on one line, since a model can be caught in free white space.
     pub fn json(&mut self, mut schema: Value, is_strict: bool) -> String {
-        self.work.allows(steps_for_patterns(&schema));
+        self.work.allows(hidden_steps(&schema));
         schema["x-guidance"] = json!({
             "whitespace_flexible": false,
             "item_separator": COMMA,

@@ -43,9 +43,9 @@ impl Unenforceable {
     }
 
     pub(super) fn of_gaps(schema: &Schema) -> Result<(), Self> {
-        match schema.gaps.first() {
+        match schema.gaps.get(TOO_COSTLY).or(schema.gaps.first()) {
             None => Ok(()),
-            Some(&TOO_COSTLY) => Err(Self::new("its patterns and references take too much work")),
+            Some(&TOO_COSTLY) => Err(Self::new("its patterns, divisors or references take too much work")),
             Some(&"oneOf") => {
                 Err(Self::new("the branches of a `oneOf` may overlap, which `anyOf` would allow"))
             }

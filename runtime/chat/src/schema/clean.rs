@@ -8,8 +8,8 @@ use std::collections::{BTreeSet, HashMap};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
+use super::cost::steps_to_compile;
 use super::kind::{Kind, type_name};
-use super::pattern_cost::steps_to_compile;
 use super::work::{MAX_STEPS, Work};
 use super::{DEFINITIONS, Schema, TOO_COSTLY, pattern};
 

@@ -6,11 +6,12 @@
 
 mod case;
 mod clean;
+pub mod cost;
+mod crowding;
 mod disjoint;
 mod fits;
 mod kind;
 pub mod pattern;
-pub mod pattern_cost;
 mod reader;
 mod work;
 
@@ -25,7 +26,7 @@ pub use work::Work;
 /// A cleaned `$ref` is this and an index into the definitions.
 const DEFINITIONS: &str = "#/$defs/";
 
-/// This gap stands for the patterns and references that would have taken too much work.
+/// This gap stands for the patterns, divisors and references that would have taken too much work.
 pub const TOO_COSTLY: &str = "(too costly)";
 
 #[derive(Clone)]
@@ -51,6 +52,12 @@ impl Schema {
 
     fn new(sent: &Value, allows_null_defaults: bool) -> Self {
         let mut schema = clean::clean(sent, allows_null_defaults);
+        if crowding::is_too_crowded(&schema) {
+            std::iter::once(&mut schema.root)
+                .chain(&mut schema.definitions)
+                .for_each(crowding::drop_patterns_and_divisors);
+            schema.gaps.insert(TOO_COSTLY);
+        }
         let reader = schema.reader();
         let is_enforceable = disjoint::has_only_disjoint_one_ofs(&schema, &reader);
         schema.steps += reader.work.steps();
@@ -83,22 +90,6 @@ impl Schema {
         }
         whole
     }
-}
-
-/// The steps for the classes in a standalone schema's patterns. Each branch of a union may compile them again.
-pub fn steps_for_patterns(standalone: &Value) -> usize {
-    let definitions = standalone["$defs"].as_object().into_iter().flat_map(|all| all.values());
-    let mut open: Vec<&Value> = definitions.chain([standalone]).collect();
-    let mut steps = 0;
-    let mut copies = 1;
-    while let Some(schema) = open.pop() {
-        open.extend(children(schema));
-        let of_keys = schema["patternProperties"].as_object().into_iter().flat_map(|all| all.keys());
-        let patterns = of_keys.map(String::as_str).chain(schema["pattern"].as_str());
-        steps += patterns.map(pattern_cost::steps_for_classes).sum::<usize>();
-        copies += list(schema, "anyOf").len() + list(schema, "oneOf").len();
-    }
-    steps * copies
 }
 
 /// The index of the definition that a cleaned schema refers to.

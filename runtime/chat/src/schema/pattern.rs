@@ -3,7 +3,7 @@
 use llguidance::derivre::{RegexAst, RegexBuilder};
 use llguidance::regex_to_lark;
 
-use super::pattern_cost::steps_to_compile;
+use super::cost::steps_to_compile;
 use super::work::Work;
 
 /// JSON Schema's `\d` and `\w` match only ASCII.

@@ -1,9 +1,12 @@
-//! What it costs to compile a regular expression, judged from its syntax alone.
+//! What it costs to compile patterns and divisors, judged from how they are written.
 //!
-//! llguidance has limits of its own, but they start to count only once the expression's classes have been built.
+//! llguidance has limits of its own, but they start to count only once a pattern's classes have been built.
 
 use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{Ast, ClassSetBinaryOp, ClassSetItem, Flag, Flags, Visitor, visit};
+use serde_json::Value;
+
+use super::{children, crowding, list};
 
 const STEPS_TO_START: usize = 20;
 const STEPS_PER_BYTE: usize = 4;
@@ -22,6 +25,26 @@ pub fn steps_for_classes(pattern: &str) -> usize {
     let Ok(ast) = Parser::new().parse(pattern) else { return 0 };
     let Ok(steps) = visit(&ast, Classes::default());
     steps
+}
+
+/// The steps of a standalone schema's grammar that its length does not show: for its divisors, and for the classes
+/// in its patterns, which each branch of a union may compile again.
+pub fn hidden_steps(standalone: &Value) -> usize {
+    const STEPS_PER_REMAINDER: usize = 3;
+    let definitions = standalone["$defs"].as_object().into_iter().flat_map(|all| all.values());
+    let mut open: Vec<&Value> = definitions.chain([standalone]).collect();
+    let mut remainders = 0;
+    let mut steps = 0;
+    let mut copies = 1;
+    while let Some(schema) = open.pop() {
+        open.extend(children(schema));
+        let of_keys = schema["patternProperties"].as_object().into_iter().flat_map(|all| all.keys());
+        let patterns = of_keys.map(String::as_str).chain(schema["pattern"].as_str());
+        steps += patterns.map(steps_for_classes).sum::<usize>();
+        remainders += crowding::divisor_of(schema) as usize - 1;
+        copies += list(schema, "anyOf").len() + list(schema, "oneOf").len();
+    }
+    steps * copies + STEPS_PER_REMAINDER * remainders
 }
 
 #[derive(Default)]
