@@ -49,6 +49,11 @@ impl Kernels {
         Ok(&lowered.lowering)
     }
 
+    /// An op counts once for each bucket.
+    pub fn len(&self) -> usize {
+        self.by_op_and_bucket.len()
+    }
+
     pub fn get(&self, signature: &Signature, max_rows: usize) -> &Lowered {
         &self.by_op_and_bucket[&(signature.clone(), max_rows)]
     }

@@ -13,7 +13,7 @@ mod weights;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use eitri_ir::artifact::{ArtifactWriter, Check, Limits, Manifest, ModelInfo};
 use eitri_ir::tensor::Weights;
 use eitri_ir::{DRAFT, Function, Module, Node};
@@ -28,6 +28,9 @@ use weights::PackedWeights;
 use crate::passes::assemble::ptxas::Ptxas;
 use crate::passes::fuse::Fusions;
 use crate::passes::plan::ordered;
+
+/// Each kernel takes LLVM a fraction of a second, and a real model has about a hundred.
+const MAX_KERNELS: usize = 2000;
 
 /// What an artifact holds besides the module.
 #[derive(Default)]
@@ -72,6 +75,11 @@ impl Outline {
 
         let mut kernels = Kernels::new(target, TiedTables::of(&entries, target));
         let packed = request(&entries, target, &mut kernels)?;
+        ensure!(
+            kernels.len() <= MAX_KERNELS,
+            "the model needs {} different kernels, and may have {MAX_KERNELS}; give its layers the same shapes",
+            kernels.len()
+        );
         let functions = match checks {
             Checks::None => vec![],
             Checks::OfOps => checks::checks(&entries),

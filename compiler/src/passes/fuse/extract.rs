@@ -1,20 +1,28 @@
 //! Extracts the cheapest program as an integer program, so that a shared op is paid for once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result};
 use egg::Id;
 use eitri_ir::cost::{StepSize, Work};
 use eitri_ir::{Function, Signature, Value};
 use eitri_kernels_gen::Target;
-use good_lp::{Expression, ProblemVariables, Solution, SolverModel, Variable, microlp, variable};
+use microlp::{ComparisonOp, OptimizationDirection, Problem, SolveOptions, Variable};
 
 use super::graph::{Application, Graph, Term, types};
 
 /// Programs are compared on a draft tree of the usual size, since most steps are decoding.
 const TYPICAL_STEP: StepSize = StepSize::tree(16, 0);
+/// The solver then gives the best program that it has found. A time limit would make that depend on the machine.
+const MAX_BRANCHES: u64 = 2000;
 
-pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], target: Target) -> Result<Function> {
+/// There is none if the solver has found no program within its limit.
+pub fn cheapest(
+    graph: &Graph,
+    original: &Function,
+    roots: &[Id],
+    target: Target,
+) -> Result<Option<Function>> {
     let roots: Vec<Id> = roots.iter().map(|&root| graph.find(root)).collect();
     let mut candidates = vec![];
     for candidate in Application::all(graph) {
@@ -23,7 +31,7 @@ pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], target: Target
             candidates.push((seconds * 1e9, candidate));
         }
     }
-    let chosen = choose(graph, &candidates, &roots)?;
+    let Some(chosen) = choose(graph, &candidates, &roots)? else { return Ok(None) };
 
     let mut rebuilt =
         Rebuilt { graph, original, chosen, function: Function::new(&original.name), values: HashMap::new() };
@@ -32,7 +40,7 @@ pub fn cheapest(graph: &Graph, original: &Function, roots: &[Id], target: Target
         rebuilt.values.insert(class, rebuilt.function.add_param(original.ty(param).clone()));
     }
     rebuilt.function.results = roots.iter().map(|&root| rebuilt.value(root)).collect();
-    Ok(rebuilt.function)
+    Ok(Some(rebuilt.function))
 }
 
 /// The time of an op in the typical step, or `None` for a fused op that some bucket has no kernel for.
@@ -57,47 +65,44 @@ fn choose<'c>(
     graph: &Graph,
     candidates: &'c [(f64, Application)],
     roots: &[Id],
-) -> Result<Vec<&'c Application>> {
+) -> Result<Option<Vec<&'c Application>>> {
     if candidates.is_empty() {
-        return Ok(vec![]);
+        return Ok(Some(vec![]));
     }
-    let mut variables = ProblemVariables::new();
-    let runs: Vec<Variable> = variables.add_vector(variable().binary(), candidates.len());
-    let mut total = Expression::default();
-    let mut producers = BTreeMap::<Id, Expression>::new();
-    let mut writers = BTreeMap::<Id, Expression>::new();
-    for ((cost, candidate), &run) in candidates.iter().zip(&runs) {
-        total += *cost * run;
+    let mut problem = Problem::new(OptimizationDirection::Minimize);
+    let runs: Vec<Variable> = candidates.iter().map(|&(cost, _)| problem.add_binary_var(cost)).collect();
+    let mut producers = BTreeMap::<Id, BTreeSet<Variable>>::new();
+    let mut writers = BTreeMap::<Id, BTreeSet<Variable>>::new();
+    for ((_, candidate), &run) in candidates.iter().zip(&runs) {
         for &result in candidate.results.iter() {
-            *producers.entry(result).or_default() += run;
+            producers.entry(result).or_default().insert(run);
         }
         let states = |classes: &'c [Id]| classes.iter().filter(|&&class| graph[class].data[0].is_state());
         for (&old, _) in states(&candidate.inputs).zip(states(&candidate.results)) {
-            *writers.entry(old).or_default() += run;
+            writers.entry(old).or_default().insert(run);
         }
     }
 
-    let mut problem = variables.minimise(total).using(microlp);
+    let sum = |runs: &BTreeSet<Variable>| runs.iter().map(|&run| (run, 1.0)).collect::<Vec<_>>();
     // Sources have no producer and need none.
     for made in roots.iter().filter_map(|root| producers.get(root)) {
-        problem.add_constraint(made.clone().geq(1));
+        problem.add_constraint(sum(made), ComparisonOp::Ge, 1.0);
     }
     for ((_, candidate), &run) in candidates.iter().zip(&runs) {
         for made in candidate.inputs.iter().filter_map(|input| producers.get(input)) {
-            problem.add_constraint(made.clone().geq(run));
+            problem.add_constraint([sum(made), vec![(run, -1.0)]].concat(), ComparisonOp::Ge, 0.0);
         }
     }
     // States are updated in place, so unlike other values they cannot be computed twice.
-    for updates in writers.into_values() {
-        problem.add_constraint(updates.leq(1));
+    for updates in writers.values() {
+        problem.add_constraint(sum(updates), ComparisonOp::Le, 1.0);
     }
-    let solution = problem.solve().context("the solver found no program; try --no-fuse")?;
-    Ok(candidates
-        .iter()
-        .zip(runs)
-        .filter(|(_, run)| solution.value(*run) > 0.5)
-        .map(|((_, op), _)| op)
-        .collect())
+    let mut options = SolveOptions::default();
+    options.node_limit = Some(MAX_BRANCHES);
+    let outcome = problem.solve_with(options).context("the solver found no program; try --no-fuse")?;
+    let Some(solution) = outcome.solution() else { return Ok(None) };
+    let chosen = candidates.iter().zip(runs).filter(|&(_, run)| solution.var_value(run) > 0.5);
+    Ok(Some(chosen.map(|((_, op), _)| op).collect()))
 }
 
 /// The chosen ops, written out as each is first needed.

@@ -18,6 +18,11 @@ pub use rules::rules;
 
 const MAX_ITERATIONS: usize = 64;
 const MAX_NODES: usize = 1 << 20;
+/// Fusing takes more than linear time, and a layer has under 100 ops. These bound a function and a whole module.
+const MAX_OPS: usize = 200;
+const MAX_OPS_IN_ALL: usize = 10_000;
+/// Each call may be a layer's.
+const MAX_CALLS: usize = 1100;
 
 /// The names of the rules that made each fused op.
 pub type Fusions = HashMap<Op, Vec<&'static str>>;
@@ -32,11 +37,28 @@ pub struct Fused {
 pub fn fuse(module: &Module, rules: &[Rule], target: Target) -> Result<Fused> {
     let mut functions = vec![];
     let mut fusions = Fusions::new();
+    let mut ops_left = MAX_OPS_IN_ALL;
+    let mut unfused = vec![];
     for function in &module.functions {
-        let failure = || format!("cannot fuse @{}", function.name);
-        let (graph, roots) = saturate(module, function, rules).with_context(failure)?;
-        functions.push(extract::cheapest(&graph, function, &roots, target).with_context(failure)?);
-        fusions.extend(graph.analysis.fusions);
+        let calls = function.nodes.iter().filter(|node| matches!(node.op, Op::Call { .. })).count();
+        let ops = function.nodes.iter().filter(|node| !node.op.is_leaf()).count() - calls;
+        let mut cheapest = None;
+        if ops <= MAX_OPS.min(ops_left) && calls <= MAX_CALLS {
+            ops_left -= ops;
+            let failure = || format!("cannot fuse @{}", function.name);
+            let (graph, roots) = saturate(module, function, rules).with_context(failure)?;
+            cheapest = extract::cheapest(&graph, function, &roots, target).with_context(failure)?;
+            fusions.extend(graph.analysis.fusions);
+        }
+        functions.push(cheapest.unwrap_or_else(|| {
+            unfused.push(&function.name);
+            function.clone()
+        }));
+    }
+    if let Some(name) = unfused.first() {
+        log::warn!(
+            "@{name} is too large to fuse, and so runs slowly; put each kind of layer into one function or `repeat`"
+        );
     }
     for names in fusions.values_mut() {
         names.sort_by_key(|&name| rules.iter().position(|rule| rule.name == name));
