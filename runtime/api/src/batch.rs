@@ -43,7 +43,7 @@ impl<'e, C: Client> Batch<'e, C> {
         }
     }
 
-    /// Runs one prefill chunk or one forest, and gives back the replies that have ended.
+    /// Runs one tick of the scheduler, and gives back the replies that have ended.
     pub fn tick(&mut self) -> (Option<Forest>, Vec<Answered<C>>) {
         let tick = self.scheduler.tick();
         (tick.forest, tick.ended.into_iter().map(Answered::of).collect())

@@ -130,7 +130,7 @@ pub trait Executor: Send {
 
     /// Runs a plan between its transfers. `results` has the range of the arena for each wanted result.
     ///
-    /// It waits for the device unless there are none. After a wait, the descriptor has the tokens that came from
+    /// It waits for the device unless `results` is `None`. After a wait, the descriptor has the tokens that came from
     /// the relay.
     fn run(
         &mut self,

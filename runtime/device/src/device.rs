@@ -69,9 +69,9 @@ impl Device {
         Clock(self.backend.clone())
     }
 
-    /// Once there is one, only a new process can use the device.
+    /// Once there is one, only a new process can use the device. Even a GPU goes on reading the artifact's file.
     pub fn failure(&self) -> Option<Failure> {
-        self.backend.failure()
+        self.backend.failure().or_else(|| self.artifact.check_unchanged().err().map(Failure::from))
     }
 
     pub fn probes(&self) -> Result<Option<Probes>> {
@@ -120,6 +120,7 @@ impl Device {
     pub fn program(&self, name: &str, capacity: Capacity) -> Result<Program> {
         let manifest = &self.artifact.manifest;
         let entry = self.entry(name)?;
+        let entry = if self.prefetches { entry } else { &entry.without_prefetches() };
         let mut loaded = entry.clone();
         // The MTP layer often runs for less than all its results, and so do a prompt's chunks before its last. A GPU's
         // chunks are too long for that to be worth more graphs.

@@ -14,7 +14,7 @@ pub enum Failure {
     /// It holds the deadline.
     #[error("the GPU failed ({}); {GPU_REMEDY}", self.cause())]
     Hang(Duration),
-    /// The device needs more of the artifact, which is no longer the one that was opened.
+    /// The artifact is no longer the one that was opened.
     #[error(transparent)]
     Overwritten(#[from] Overwritten),
 }

@@ -63,15 +63,23 @@ impl ShortHead {
             join(&mut self.unsent, to);
         }
         self.program.note_listed(place, token);
+        // Replies of one token never send. Joined ranges are far apart, so that leaves at most half as many.
+        if self.unsent.len() > 2 * (self.image.len() / JOINED_GAP + 1) {
+            self.unsent = self.take_unsent();
+        }
     }
 
-    pub fn send(&mut self) -> Result<()> {
+    fn take_unsent(&mut self) -> Vec<Range<usize>> {
         self.unsent.sort_unstable_by_key(|range| range.start);
         let mut ranges = vec![];
         for range in self.unsent.drain(..) {
             join(&mut ranges, range);
         }
         ranges
+    }
+
+    pub fn send(&mut self) -> Result<()> {
+        self.take_unsent()
             .into_iter()
             .try_for_each(|range| self.program.write_shared(STATE, range.start, &self.image[range]))
     }

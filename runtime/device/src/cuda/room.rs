@@ -41,8 +41,10 @@ impl Room {
         }
         let [weights, cache, activations, free] =
             [weight_bytes, state, sizes.arena, self.free].map(human_bytes);
+        // An entry point after the first finds the weights in place.
+        let weights = if weight_bytes == 0 { "a further".into() } else { format!("{weights} for weights,") };
         let shortage = format!(
-            "the model needs {weights} for weights, {cache} for its cache and {activations} for activations, and {gpu} has {free} free"
+            "the model needs {weights} {cache} for its cache and {activations} for activations, and {gpu} has {free} free"
         );
         ensure!(self.shared_total.is_some_and(|total| needed <= total), "{shortage}; {REMEDY}");
         Ok(Some(format!(

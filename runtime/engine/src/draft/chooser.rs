@@ -3,8 +3,8 @@
 use eitri_ir::step::MAX_TREE_ROWS;
 
 use super::acceptance::AcceptanceModel;
-use super::load::RowLoad;
 use super::lookup::{Continuation, Cursor, Lookup};
+use super::row_load::RowLoad;
 use super::tree::{ROOT, Tree};
 
 /// What a choice of rows is expected to bring.

@@ -1,7 +1,7 @@
 //! The model's MTP layer: keeping its KV cache abreast of the model's, and running it on guesses.
 //!
-//! The layer's row for token s takes the hidden vector of token s - 1, and lies at position s of the
-//! same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten. Hidden vectors
+//! The layer's row for token s takes the hidden vector of token s - 1, and has position s - 1. It lies
+//! at KV index s, in the same page as the model's. Rows for guesses lie beyond the sequence, and are overwritten. Hidden vectors
 //! wait in a relay: those of a prompt's chunk, or those of a round's nodes.
 
 use anyhow::Result;

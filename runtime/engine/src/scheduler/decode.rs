@@ -1,6 +1,6 @@
 //! One decoding step for all replies: draft a tree for each, verify the forest, and commit what came true.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use eitri_device::{Part, Program};
@@ -26,8 +26,12 @@ impl<L: Listener> Scheduler<'_, L> {
             return None;
         }
         self.decoding_steps += 1;
-        let replies = &mut self.running[..count];
+        let (replies, sitting_out) = self.running.split_at_mut(count);
+        let started = Instant::now();
         let result = self.engine.run_forest(replies);
+        for one in sitting_out {
+            one.task.owed = one.task.owed.saturating_sub(started.elapsed());
+        }
         for one in replies {
             one.last_step = self.decoding_steps;
             if let Err(error) = &result {
@@ -38,10 +42,17 @@ impl<L: Listener> Scheduler<'_, L> {
     }
 
     /// Moves the replies for the next step to the front, and counts them. If the artifact's kernels cannot take
-    /// them all, they take turns.
+    /// them all, they take turns. A reply with a costly grammar sits out until the others have had as much time.
     fn choose_replies(&mut self) -> usize {
-        self.running.sort_by_key(|one| (!one.is_decoding(), one.last_step));
-        let replies = self.running.iter().filter(|one| one.is_decoding()).count();
+        let last_pass = self.turns.last_pass;
+        let is_ready = |one: &Running<L>| one.is_decoding() && one.task.owed <= last_pass;
+        if !self.running.iter().any(is_ready) {
+            for one in &mut self.running {
+                one.task.owed = Duration::ZERO;
+            }
+        }
+        self.running.sort_by_key(|one| (!is_ready(one), one.last_step));
+        let replies = self.running.iter().filter(|one| is_ready(one)).count();
         replies.min(self.engine.program.max_sequences())
     }
 

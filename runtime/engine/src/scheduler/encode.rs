@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use eitri_chat::image::Image;
 
 use super::Scheduler;
@@ -40,7 +41,11 @@ impl<L: Listener> Scheduler<'_, L> {
                     one.state.take_embeddings(&image, &embeddings);
                 }
             }
-            Err(error) => self.running[index].task.failure = Some(error),
+            Err(error) => {
+                for one in self.running.iter_mut().filter(|one| one.state.waits_for(&image)) {
+                    one.task.failure = Some(anyhow!("{error:#}"));
+                }
+            }
         }
     }
 }

@@ -41,7 +41,7 @@ pub struct Scheduler<'e, L: Listener> {
 
 /// What a tick did.
 pub struct Tick<L> {
-    /// There is none if the tick went to a prefill.
+    /// There is none unless the tick ran a forest.
     pub forest: Option<Forest>,
     pub ended: Vec<Ended<L>>,
 }
@@ -100,13 +100,18 @@ impl<'e, L: Listener> Scheduler<'e, L> {
         self.waiting.is_empty() && self.running.is_empty() && self.ended.is_empty()
     }
 
-    /// Starts the requests that can start, and runs one prefill chunk or one forest.
+    /// Starts the requests that can start, and runs one prefill chunk, a part of an image's encoding, or one forest.
     pub fn tick(&mut self) -> Tick<L> {
-        let forest = catch_unwind(AssertUnwindSafe(|| self.advance())).unwrap_or_else(|_| {
-            self.recover();
-            None
-        });
-        if let Some(failure) = self.failure() {
+        let mut forest = None;
+        let mut failure = self.failure();
+        if failure.is_none() {
+            match catch_unwind(AssertUnwindSafe(|| self.advance())) {
+                Ok(decoded) => forest = decoded,
+                Err(_) => self.recover(),
+            }
+            failure = self.failure();
+        }
+        if let Some(failure) = failure {
             self.fail_all(&failure);
         }
         Tick { forest, ended: std::mem::take(&mut self.ended) }

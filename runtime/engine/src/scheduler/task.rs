@@ -1,7 +1,7 @@
 //! One request, from its arrival to its end.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 use eitri_chat::{Mark, Prompt, PromptImage};
@@ -14,6 +14,9 @@ use crate::engine::State;
 use crate::model::Model;
 use crate::reply::Reply;
 use crate::request::{Ended, Finish, Listener, Outcome, Request};
+
+/// Drawing a token and parsing it usually takes far less, even under a grammar.
+const FREE_DRAWING_TIME: Duration = Duration::from_millis(5);
 
 /// What a request keeps even while it is set aside.
 pub struct Task<L> {
@@ -30,6 +33,8 @@ pub struct Task<L> {
     /// Whether its listener has been told of its start.
     pub has_started: bool,
     pub failure: Option<Error>,
+    /// The time for which its draws have kept the other replies waiting, and which those have yet to get back.
+    pub owed: Duration,
     pub phase: Phase,
     phase_started: Instant,
 }
@@ -80,6 +85,7 @@ impl<L: Listener> Task<L> {
             cursor: Cursor::default(),
             has_started: false,
             failure: None,
+            owed: Duration::ZERO,
             phase: Phase::Queue,
             phase_started: Instant::now(),
         })
@@ -120,10 +126,12 @@ impl<L: Listener> Task<L> {
 
     /// Draws the token after one of the last step's picked rows. If that fails, so does this request alone.
     pub fn draw(&mut self, program: &Program, row: usize) {
+        let started = Instant::now();
         match self.reply.draw(program, row, &mut self.listener) {
             Ok(token) => self.tokens.push(token),
             Err(error) => self.failure = Some(error),
         }
+        self.owed += started.elapsed().saturating_sub(FREE_DRAWING_TIME);
     }
 
     pub fn is_over(&self) -> bool {
