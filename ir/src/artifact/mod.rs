@@ -14,6 +14,7 @@ mod manifest;
 mod mapped;
 mod partial;
 mod read;
+mod references;
 mod wire;
 mod write;
 

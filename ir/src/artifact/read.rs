@@ -7,7 +7,9 @@ use memmap2::{Mmap, UncheckedAdvice};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::wire::{self, Undecodable};
-use super::{FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, MappedFile, Overwritten, Span};
+use super::{
+    FORMAT_VERSION, HEADER_BYTES, Header, MAGIC, Manifest, MappedFile, Overwritten, Span, references,
+};
 
 /// What to tell someone who brings llama.cpp's format.
 pub const GGUF_ADVICE: &str = "Eitri does not read GGUF; give `eitri compile` the hub id or the folder of the safetensors checkpoint that it was converted from";
@@ -166,8 +168,10 @@ fn read_manifest(version: u32, bytes: &[u8]) -> Result<Manifest, Problem> {
     let json =
         bytes.split_last_chunk().and_then(|(rest, offset)| rest.get(u64::from_le_bytes(*offset) as usize..));
     let json = json.ok_or_else(|| corrupt("it has no manifest"))?;
-    wire::decode(version, json).map_err(|problem| match problem {
+    let manifest = wire::decode(version, json).map_err(|problem| match problem {
         Undecodable::Malformed(error) => corrupt(&format!("its manifest: {error}")),
         Undecodable::Unknown { compiler, what } => Problem::NewerContent { compiler, what },
-    })
+    })?;
+    references::check(&manifest, bytes.len()).map_err(corrupt)?;
+    Ok(manifest)
 }

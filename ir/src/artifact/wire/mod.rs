@@ -1,7 +1,7 @@
-//! The manifest as files hold it. Each released format version has a module of frozen types.
+//! The manifest as files hold it. All versions so far share the frozen types of `v1`, and only add fields.
 //!
-//! To change the manifest, add such a module with its conversions, raise `FORMAT_VERSION` and add an arm
-//! to [`decode`]. [`encode`] should write the lowest version that can hold the manifest, so that older
+//! Any other change needs a module of its own with its conversions, a higher `FORMAT_VERSION` and an arm in
+//! [`decode`]. [`encode`] should write the lowest version that can hold the manifest, so that older
 //! runners keep opening what they are able to run.
 //!
 //! Version 2 has the manifest of version 1. Its kernels take forests, and so read a longer descriptor.

@@ -1,4 +1,4 @@
-//! The manifest of format versions 1 to 5. Users have stored files of them, so nothing here may change or go.
+//! The manifest of format versions 1 to 6. Users have stored files of them, so nothing here may change or go.
 //! What later versions added is left out where it is empty, so a manifest without it is one of an earlier version.
 //! `docs/artifact.md` says what each field means.
 

@@ -118,7 +118,7 @@ pub enum Unusable {
     Newer,
     #[error("it is damaged")]
     Damaged,
-    #[error("{0}")]
+    #[error(transparent)]
     Unreadable(#[from] io::Error),
 }
 

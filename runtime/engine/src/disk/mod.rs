@@ -50,6 +50,18 @@ struct Shape {
     page_bytes: usize,
     /// The most that a tail holds: a page, a slot and a hidden vector.
     tail_bytes: usize,
+    hidden_bytes: usize,
+}
+
+impl Shape {
+    /// A tail has a page unless it has no tokens, and a hidden vector if an MTP layer needs one.
+    fn admits(self, label: &Label, payload_bytes: usize) -> bool {
+        if !label.is_tail() {
+            return payload_bytes == self.page_bytes;
+        }
+        let most = self.tail_bytes - if label.tokens.is_empty() { self.page_bytes } else { 0 };
+        [most, most - self.hidden_bytes].contains(&payload_bytes)
+    }
 }
 
 pub struct Disk {
@@ -92,6 +104,9 @@ impl Disk {
             if known.label.root != shape.root {
                 known.label.worth = 0.0;
                 foreign += 1;
+            } else if !shape.admits(&known.label, known.file_bytes - known.label.header_bytes()) {
+                disk.give_up(key, Unusable::Damaged);
+                continue;
             }
             disk.index.insert(key, known);
         }
@@ -121,8 +136,11 @@ impl Disk {
         let next_turn = marks.iter().filter(|mark| !mark.is_shared && mark.len <= tokens.len());
         let Some(passed) = next_turn.map(|mark| mark.len.saturating_sub(1)).max() else { return };
         for (key, len) in self.index.tails_along(self.shape.root, &tokens[..passed]) {
-            if let Some(Known { label, .. }) = self.index.get_mut(key).filter(|known| !known.label.is_shared)
-            {
+            let Some(Known { label, last_used, .. }) = self.index.get_mut(key) else { continue };
+            if label.is_shared {
+                // It is in use, even while memory serves it.
+                *last_used = SystemTime::now();
+            } else {
                 label.worth = label.worth.min(len as f32 * SUPERSEDED);
             }
         }

@@ -44,6 +44,7 @@ impl Engine {
             root: Key::root(self.device.artifact.checksum(), self.drafter.mtp.is_some()),
             page_bytes: sizing.states.page,
             tail_bytes: sizing.states.page + sizing.states.slot + hidden_bytes,
+            hidden_bytes,
         };
         self.disk = Some(Disk::open(options, shape)?);
         Ok(())
