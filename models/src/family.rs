@@ -23,7 +23,7 @@ impl Family {
             "qwen3_5_moe" | "qwen3_5_moe_text" => Ok(Self::Qwen3_5Moe),
             other => Err(ModelError::Unsupported {
                 found: format!("the model type `{other}`"),
-                supported: "`llama`, `qwen2`, `qwen3`, `qwen3_5` and `qwen3_5_moe`, and a definition of your own with --graph",
+                supported: "`llama`, `qwen2`, `qwen3`, `qwen3_5` and `qwen3_5_moe`, and a definition of your own with `eitri compile --graph`",
             }),
         }
     }

@@ -53,7 +53,7 @@ fn a_bad_config_is_refused_by_name() {
         ("hidden_size", json!("wide"), &["`hidden_size`"]),
         ("hidden_size", json!(null), &["lacks `hidden_size`"]),
         ("num_attention_heads", json!(0), &["`num_attention_heads` is 0"]),
-        ("num_key_value_heads", json!(4), &["do not fit together"]),
+        ("num_key_value_heads", json!(4), &["not a multiple of `num_key_value_heads`"]),
         ("intermediate_size", json!(256), &["gate_proj.weight", "[512, 192]", "[256, 192]"]),
         ("num_hidden_layers", json!(5), &["`layer_types` lists 4"]),
     ] {

@@ -47,9 +47,12 @@ fn a_model_that_is_run_by_its_id_is_compiled_once() {
 
 #[test]
 fn a_dry_run_needs_only_the_headers_and_says_what_it_says_of_a_folder() {
-    for (fixture, ignores_ranges) in
-        [("tiny-moe", false), ("tiny-moe-nvfp4", true), ("tiny-hybrid-fp8", false)]
-    {
+    for (fixture, ignores_ranges) in [
+        ("tiny-moe", false),
+        ("tiny-moe-nvfp4", true),
+        ("tiny-hybrid-fp8", false),
+        ("tiny-hybrid-nvfp4", false),
+    ] {
         let hub = Hub::start();
         hub.state().ignores_ranges = ignores_ranges;
         let flags = ["--target", "thor", "--dry-run"];

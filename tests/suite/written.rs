@@ -117,6 +117,7 @@ fn a_slip_is_refused_with_its_line_and_its_cause() {
         ("$(config.num_hidden_layers)", "$(10 ** 9)", "1 to 512 times"),
         ("state : kv.f32[$kv_heads x $dim]", "state : f32[$dim]", "is no state"),
         ("%top = top-k", "%top, %more = top-k", "2 names are given to 1 results"),
+        ("mlp.up_proj", "mlp.up_prj", "`model.layers.0.mlp.up_prj.weight` is not in the checkpoint"),
         ("{tanh=true}", "{tanh=true, fast=true}", "unknown field `fast`"),
     ] {
         let (path, line) = edited(folder.path(), from, to);

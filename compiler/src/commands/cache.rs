@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use eitri_ir::human_bytes;
 use eitri_kernels_gen::Target;
+use eitri_models::OPTIONAL_FILES;
 use tempfile::TempDir;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -131,8 +132,11 @@ fn root() -> Result<PathBuf> {
 /// Lists the sizes and times of the files whose change means that the artifact must be compiled again.
 fn stamps(folder: &Path) -> io::Result<Vec<(PathBuf, u64, SystemTime)>> {
     let mut files = paths_in(folder)?;
+    // One of these lies in a folder of its own.
+    files.extend(OPTIONAL_FILES.map(|name| folder.join(name)));
     files.retain(|file| file.is_file());
     files.sort();
+    files.dedup();
     files.push(env::current_exe()?);
     let stamp =
         |file: PathBuf| fs::metadata(&file).and_then(|facts| Ok((file, facts.len(), facts.modified()?)));

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use super::cache;
 use crate::passes::quantize::Precision;
-use crate::{Options, Source, WeightSource, compile, host_isa, progress};
+use crate::{Extras, Options, Source, WeightSource, compile, host_isa, progress};
 
 #[derive(Args)]
 pub struct Eval {
@@ -59,7 +59,7 @@ impl Eval {
         );
         ensure!(window <= model.max_context, "the model has {} positions; lower --window", model.max_context);
 
-        let reference = reference(&self.model)?;
+        let reference = reference(&self.model, model.revision.clone())?;
         let has_same_tokens = reference.manifest.model.tokenizer.map(|span| reference.bytes(span))
             == model.tokenizer.map(|span| artifact.bytes(span));
         ensure!(
@@ -106,7 +106,7 @@ impl Eval {
 }
 
 /// Compiles the model for this CPU with 16 bits everywhere. The file is deleted as soon as it is mapped.
-fn reference(model: &Path) -> Result<Artifact> {
+fn reference(model: &Path, revision: Option<String>) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
     let options = Options {
         precision,
@@ -116,7 +116,12 @@ fn reference(model: &Path) -> Result<Artifact> {
         calibrates_itself: false,
         assembles: false,
     };
-    let source = Source::find(model, WeightSource::Checkpoint)?;
+    // The hub's model may have changed since the artifact was made of it.
+    let extras = Extras { revision: revision.filter(|_| !model.exists()), ..Extras::default() };
+    let source = Source::find_with(model, WeightSource::Checkpoint, extras)?;
+    if source.load()?.checkpoint.is_some_and(|checkpoint| checkpoint.is_quantized()) {
+        log::warn!("{} is quantized already, so the figures leave out what that cost", model.display());
+    }
     let folder = cache::scratch_folder()?;
     let path = folder.path().join("reference.eitri");
     compile(&source, options, &path)?;

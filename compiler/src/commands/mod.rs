@@ -14,6 +14,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
+use eitri_ir::artifact::Partial;
 use eitri_ir::human_bytes;
 use eitri_runtime::cli::{parse, report};
 
@@ -162,6 +163,8 @@ impl Compile {
             "{} is part of the checkpoint or another input; choose another --output",
             path.display()
         );
+        // A download and a calibration may take hours, so a path that cannot be written is found first.
+        Partial::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
         let options = choices.download_and_choose(&source)?;
         let formats = compile(&source, options, &path)?;
         let size = human_bytes(path.metadata()?.len() as usize);

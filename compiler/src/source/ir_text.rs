@@ -15,19 +15,22 @@ pub fn read(
     checkpoint: Option<&Checkpoint>,
     vision: impl FnOnce() -> Result<Option<Vision>>,
 ) -> Result<Definition> {
-    let check_all = |module: &Module| {
-        check(module)?;
-        let Some(checkpoint) = checkpoint else { return Ok(()) };
-        module.entries().try_for_each(|entry| check_weights(module, entry, "", checkpoint))
-    };
-    let module = Module::read(&read_text(file)?, &config.to_json(), check_all)
-        .with_context(|| format!("cannot use {}", file.display()))?;
+    let (text, fields) = (read_text(file)?, config.to_json());
+    let unusable = || format!("cannot use {}", file.display());
+    let module = Module::read(&text, &fields, check).with_context(unusable)?;
     let vocabulary = module.function(STEP).map_or(0, |step| step.ty(step.results[1]).width());
     let vision = module
         .entries()
         .find(|entry| entry.name == ENCODE)
         .map(|encode| fitting_vision(encode, vision()?))
         .transpose()?;
+    if let Some(checkpoint) = checkpoint
+        && let Err(fault) =
+            module.entries().try_for_each(|entry| check_weights(&module, entry, "", checkpoint))
+    {
+        // Only the parser knows the fault's line.
+        Module::read(&text, &fields, |_| Err(fault)).with_context(unusable)?;
+    }
     Ok(Definition { module, vocabulary, max_context: config.max_context()?, vision })
 }
 

@@ -10,9 +10,9 @@ use crate::Checked;
 use crate::elementwise::{Elementwise, Operands};
 use crate::norm::Norm;
 
-/// Memory reads this much while a norm runs and the next matmul starts.
 /// More rows than this do not fit in the L2 cache, so a norm keeps memory busy by itself.
 const MAX_PREFETCHING_ROWS: usize = 448;
+/// Memory reads this much while a norm runs and the next matmul starts.
 const PREFETCH_BYTES: usize = 5 << 19;
 
 pub fn elementwise_stage(

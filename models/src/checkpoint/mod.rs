@@ -86,7 +86,7 @@ impl Checkpoint {
             }
             let is_beside_stacks = stacks.contains(&format!("{module}.down_proj"));
             if serves("weight") || is_beside_stacks {
-                let problem = "is in the checkpoint, but the model's definition does not apply it; use a checkpoint without it, or --graph";
+                let problem = "is in the checkpoint, but the model's definition does not apply it; use a checkpoint without it, or `eitri compile --graph`";
                 return Err(fault(&stored.name, problem.into()));
             }
             unused.push(stored.name.as_str());

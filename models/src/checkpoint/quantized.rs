@@ -47,7 +47,7 @@ impl Recipe {
         } else {
             config.optional("quantization_config")?.unwrap_or_default()
         };
-        check_method(&fields)?;
+        check_method(&fields).map_err(|error| error.blaming(own))?;
         let layers = fields["quantized_layers"].as_object().into_iter().flatten();
         let weight_only = layers.filter(|(_, layer)| layer["quant_algo"] == WEIGHT_ONLY);
         let weight_only = weight_only.map(|(module, _)| bare(&format!("{module}.weight")).into()).collect();

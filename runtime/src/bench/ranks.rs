@@ -5,7 +5,7 @@ use std::io::Write;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use eitri_api::{Job, Protocol};
 use eitri_engine::draft::{MAX_DEPTH, Opinion};
 use eitri_engine::{Engine, Listener, Model, Token};
@@ -66,6 +66,7 @@ pub fn run(
 fn survey(model: &Arc<Model>, engine: &mut Engine, request: &[u8]) -> Result<Vec<Opinion>> {
     let job = Protocol::Chat.read(request, model).and_then(|(turn, _)| Job::prepare(turn, model));
     let request = job.map_err(|error| anyhow!("{}", error.message))?.request;
+    ensure!(request.prompt.images.is_empty(), "--head-ranks takes no images");
     let mut tokens = Tokens(request.prompt.tokens.clone());
     engine.generate(&request, &mut tokens)?;
     engine.survey_head(&tokens.0, request.prompt.tokens.len())

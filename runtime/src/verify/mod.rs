@@ -42,8 +42,8 @@ pub fn run(device: &Device, options: Options, out: &mut dyn Write) -> Result<Rep
     let served: BTreeSet<usize> = manifest.launches().map(|launch| launch.kernel).collect();
     for (index, check) in manifest.checks.iter().enumerate().skip(next_check) {
         let launched = check.entry.launches().map(|launch| launch.kernel);
-        let new: BTreeSet<usize> =
-            launched.filter(|kernel| served.contains(kernel) && !report.has(*kernel)).collect();
+        let launched: BTreeSet<usize> = launched.filter(|kernel| served.contains(kernel)).collect();
+        let new: BTreeSet<usize> = launched.iter().copied().filter(|&kernel| !report.has(kernel)).collect();
         let names: Vec<String> =
             new.iter().map(|&kernel| format!("{kernel:03} {}", kernels[kernel].kernel.name)).collect();
         let subject = if names.is_empty() { "kernels from above".into() } else { names.join(", ") };
@@ -54,19 +54,23 @@ pub fn run(device: &Device, options: Options, out: &mut dyn Write) -> Result<Rep
             (Err(_), Some(failure @ Failure::Overwritten(_))) => return Err(failure.into()),
             (Err(error), Some(failure)) => {
                 let culprit = error.downcast_ref().map(|&FailedKernel(kernel)| kernel);
+                let suspects = if new.is_empty() { &launched } else { &new };
                 // A helper that only the check launches, or a failure that came only in a graph, puts all in doubt.
                 let is_blamed =
-                    |kernel| culprit.is_none_or(|culprit| culprit == kernel || !new.contains(&culprit));
+                    |kernel| culprit.is_none_or(|culprit| culprit == kernel || !suspects.contains(&culprit));
                 let row = |&kernel: &usize| {
                     Row::unfinished(device, &kernels, kernel, is_blamed(kernel).then_some(&failure))
                 };
-                new.iter().map(row).collect()
+                suspects.iter().map(row).collect()
             }
             (Err(error), None) => return Err(error.context(format!("while checking\n{}", check.ir))),
         };
-        for row in rows.into_iter().filter(|row| new.contains(&row.kernel)) {
-            writeln!(out, "{row}")?;
-            report.kernels.push(row);
+        for row in rows {
+            // A kernel that has passed in another check may still fail in this one.
+            if new.contains(&row.kernel) || (new.is_empty() && row.has_failed() && report.has(row.kernel)) {
+                writeln!(out, "{row}")?;
+                report.record(row);
+            }
         }
         if device.failure().is_some() && index + 1 < manifest.checks.len() {
             out.flush()?;

@@ -121,13 +121,19 @@ impl Report {
         self.kernels.iter().any(|row| row.kernel == kernel)
     }
 
+    /// It takes the place of any earlier row for its kernel.
+    pub fn record(&mut self, row: Row) {
+        self.kernels.retain(|earlier| earlier.kernel != row.kernel);
+        self.kernels.push(row);
+    }
+
     pub fn finish(&mut self, all_kernels: usize) {
         self.unchecked = all_kernels - self.kernels.len();
         self.passed = self.unchecked == 0 && self.failed().count() == 0;
     }
 
     fn failed(&self) -> impl Iterator<Item = &Row> {
-        self.kernels.iter().filter(|row| !matches!(row.verdict, Verdict::Ok | Verdict::Untried))
+        self.kernels.iter().filter(|row| row.has_failed())
     }
 
     pub fn judge(&self) -> Result<()> {
@@ -202,12 +208,14 @@ impl Report {
         if self.passed {
             let repeats =
                 self.kernels.iter().filter_map(|row| Some(row.figures.as_ref()?.repeats)).min().unwrap_or(0);
-            writeln!(
-                out,
-                "trees and forests have the bits of plain decoding; attention ran after {} tokens too",
-                self.context
-            )?;
-            writeln!(out, "each check gave the same bits in {repeats} or more repeats")?;
+            let deep = match self.context {
+                0 => String::new(),
+                tokens => format!("; attention ran after {tokens} tokens too"),
+            };
+            writeln!(out, "trees and forests have the bits of plain decoding{deep}")?;
+            if repeats > 0 {
+                writeln!(out, "each check gave the same bits in {repeats} or more repeats")?;
+            }
             writeln!(out, "all {} kernels match the interpreter", self.kernels.len())?;
         }
         Ok(())
@@ -215,6 +223,10 @@ impl Report {
 }
 
 impl Row {
+    pub fn has_failed(&self) -> bool {
+        !matches!(self.verdict, Verdict::Ok | Verdict::Untried)
+    }
+
     pub fn of(device: &Device, kernels: &[KernelOp], finding: &Finding) -> Self {
         let Finding { kernel, rows, bytes, difference, is_inexact, varies, repeats, time } = *finding;
         let verdict = if difference.is_wrong {

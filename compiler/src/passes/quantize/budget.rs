@@ -1,4 +1,4 @@
-//! `--bits N`: spends what N bits a weight leave over on the NVFP4 weights that do most harm.
+//! `--bits N`: gives eight bits to the NVFP4 weights that do most harm, until the average is N.
 
 use std::collections::HashSet;
 

@@ -50,6 +50,10 @@ impl<'a> Rescaled<'a> {
                 continue;
             };
             let power = scale.log2().ceil().exp2();
+            // A checkpoint that has only its headers gives ones too, and has no numbers to change.
+            if power == 1.0 {
+                continue;
+            }
             self.changes.extend(own.into_iter().map(|(name, offset)| (name, (power.recip(), offset))));
             self.changes.extend(partners.into_iter().map(|(name, offset)| (name, (power, offset))));
             self.changes.extend(

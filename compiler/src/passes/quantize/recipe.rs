@@ -242,6 +242,9 @@ pub fn input_scale_of(weight: &str) -> String {
 /// The weight that makes the model's logits.
 pub fn head_of(module: &Module) -> Option<String> {
     let step = module.inline(module.function(STEP)?);
-    let linear = step.producer(*step.results.get(1)?).filter(|node| node.op == Op::Linear)?;
-    step.weight_name(linear.inputs[1]).map(String::from)
+    let mut node = step.producer(*step.results.get(1)?)?;
+    while matches!(node.op, Op::Bias | Op::Scale { .. } | Op::SoftCap { .. }) {
+        node = step.producer(node.inputs[0])?;
+    }
+    (node.op == Op::Linear).then(|| step.weight_name(node.inputs[1]))?.map(String::from)
 }

@@ -37,7 +37,11 @@ pub fn open(owner: &str, name: &str, weights: WeightSource, extras: Extras) -> R
     if extras.graph.is_none() {
         define_without_checkpoint(&config)?;
     }
-    snapshot.required(TOKENIZER_FILE)?;
+    if weights == WeightSource::Checkpoint {
+        snapshot.required(TOKENIZER_FILE)?;
+    } else {
+        snapshot.optional(TOKENIZER_FILE)?;
+    }
     for file in OPTIONAL_FILES.into_iter().chain([RECIPE_FILE, INDEX_FILE]) {
         snapshot.optional(file)?;
     }

@@ -1,4 +1,4 @@
-//! Typed wrappers around PTX instructions. All inline PTX lives here, but for the two in `gpu_math`.
+//! Typed wrappers around PTX instructions. All inline PTX lives here, but for the approximate functions in `gpu_math`.
 
 mod convert;
 pub mod roles;
