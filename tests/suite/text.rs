@@ -36,6 +36,23 @@ fn tokens_match_and_stream_as_whole_characters() {
 }
 
 #[test]
+fn long_runs_of_broken_characters_stream_as_they_decode_whole() {
+    let (_, tokenizer) = text_files();
+    let is_broken = |&id: &u32| str::from_utf8(tokenizer.bytes_of(id)).is_err();
+    let mut pool: Vec<u32> = (0..2032).filter(is_broken).collect();
+    pool.extend([40, 2034]);
+    let mut random = seeded(2);
+    for _ in 0..200 {
+        let ids: Vec<u32> = (0..100).map(|_| *pool.choose(&mut random).unwrap()).collect();
+        let mut decoder = Decoder::new(&tokenizer, &[40]).unwrap();
+        let streamed: String = ids.iter().map(|&id| decoder.push(&tokenizer, id).unwrap()).collect();
+        let held_back = decoder.held_back(&tokenizer).unwrap();
+        assert!(held_back.chars().count() < 40, "{held_back}");
+        assert_eq!(streamed + &held_back, tokenizer.decode(&ids).unwrap());
+    }
+}
+
+#[test]
 fn chats_have_the_golden_tokens() {
     let server = serve(DEFAULT, &[]);
     for mut request in fixtures::json::<Vec<Value>>("golden/requests.json")
