@@ -88,7 +88,7 @@ def measure(eitri: str, artifact: str, peer: list[str], depths: list[int]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["smol360", "hybrid"])
+    parser.add_argument("model", choices=["smol360", "hybrid"], help="smol360 needs depths under 7000")
     parser.add_argument("--eitri", default="target/release/eitri")
     parser.add_argument("--depths", type=int, nargs="+", default=[3000, 12000, 21000, 30000])
     args = parser.parse_args()

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Race the 0.8B's vision tower against transformers on the same cores, with random weights.
 
 Usage: tower.py EITRI [COMPILE_FLAG]...

@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use tempfile::TempDir;
 
-use crate::binaries::eitri;
+use crate::binaries::{NO_SELF_CALIBRATION, eitri};
 use crate::fixtures;
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -75,6 +75,9 @@ impl Hub {
         let mut command = eitri();
         command
             .env_clear()
+            .envs(NO_SELF_CALIBRATION)
+            .env("CUDA_VISIBLE_DEVICES", "-1")
+            .envs(std::env::vars_os().filter(|(name, _)| name == "EITRI_CODE_CACHE"))
             .env("HF_ENDPOINT", &self.endpoint)
             .env("HOME", self.home.path())
             .current_dir(&self.home);

@@ -79,7 +79,3 @@ pub fn rope_of(module: &Module) -> Rope {
     let mut nodes = module.functions.iter().flat_map(|function| &function.nodes);
     nodes.find_map(|node| if let Op::Rope(rope) = node.op { Some(rope) } else { None }).unwrap()
 }
-
-pub fn the_27b() -> Module {
-    eitri_models::define_without_checkpoint(&Config::built_in("qwen3.6-27b").unwrap()).unwrap().module
-}

@@ -113,6 +113,7 @@ fn a_kill_during_writes_leaves_no_damaged_entry() {
         thread::scope(|scope| {
             scope.spawn(|| agent.post(url).send(request.to_string()));
             while files(folder.path()).len() < goal {
+                assert!(server.process.try_wait().unwrap().is_none(), "the server has stopped");
                 thread::sleep(Duration::from_micros(50));
             }
             server.process.kill().unwrap();

@@ -16,6 +16,8 @@ use eitri_tests::vision::{data_url, image_file, image_part};
 use serde_json::json;
 use tempfile::TempDir;
 
+const QUICKLY: [&str; 4] = ["--context", "0", "--repeats", "1"];
+
 /// Weights as `v1.eitri` has them, with each block scaled by its largest magnitude.
 struct Fitted<'a>(&'a dyn Weights);
 
@@ -67,7 +69,11 @@ fn a_version_1_thor_artifact_passes_its_checks_and_runs() {
     let on_thor = |command: &str, flags: &[&str]| {
         succeed(&mut simulated("sm_110", &[], runner().arg(command).arg(&path).args(flags)))
     };
-    assert!(on_thor("verify", &["--prefill-rows", "65"]).0.contains("kernels match the interpreter"));
+    assert!(
+        on_thor("verify", &["--prefill-rows", "65", "--context", "0", "--repeats", "1"])
+            .0
+            .contains("kernels match the interpreter")
+    );
     assert!(
         on_thor("run", &["-p", "Hello", "--max-tokens", "3", "--context", "64"])
             .1
@@ -90,7 +96,9 @@ fn a_version_1_artifact_gets_the_limits_and_needs_that_it_did_not_record() {
 fn a_version_2_artifact_still_takes_forests() {
     let path = fixtures::path("formats/v2.eitri");
     assert_eq!(Artifact::open(&path).unwrap().format_version(), 2);
-    assert!(succeed(runner().arg("verify").arg(&path)).0.contains("kernels match the interpreter"));
+    assert!(
+        succeed(runner().arg("verify").arg(&path).args(QUICKLY)).0.contains("kernels match the interpreter")
+    );
     let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
     forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);
 }
@@ -115,7 +123,7 @@ fn a_version_3_artifact_still_defers_its_head_and_its_commits() {
 fn a_version_4_artifact_still_routes_rows_to_its_experts() {
     let path = fixtures::path("formats/v4.eitri");
     assert_eq!(Artifact::open(&path).unwrap().format_version(), 4);
-    let (checks, _) = succeed(runner().arg("verify").arg(&path));
+    let (checks, _) = succeed(runner().arg("verify").arg(&path).args(QUICKLY));
     assert!(checks.contains("expert-swiglu") && checks.contains("kernels match the interpreter"), "{checks}");
     let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
     forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);
@@ -139,7 +147,7 @@ fn a_version_1_disk_cache_still_resumes() {
 fn a_version_5_artifact_still_sees_and_its_version_2_disk_cache_resumes() {
     let artifact = fixtures::path("formats/v5.eitri");
     assert_eq!(Artifact::open(&artifact).unwrap().format_version(), 5);
-    let (checks, _) = succeed(runner().arg("verify").arg(&artifact));
+    let (checks, _) = succeed(runner().arg("verify").arg(&artifact).args(QUICKLY));
     assert!(
         checks.contains("patch-attention") && checks.contains("kernels match the interpreter"),
         "{checks}"
@@ -160,7 +168,7 @@ fn a_version_5_artifact_still_sees_and_its_version_2_disk_cache_resumes() {
 fn a_version_6_artifact_still_multiplies_groups() {
     let path = fixtures::path("formats/v6.eitri");
     assert_eq!(Artifact::open(&path).unwrap().format_version(), 6);
-    let (checks, _) = succeed(runner().arg("verify").arg(&path).args(["--context", "0"]));
+    let (checks, _) = succeed(runner().arg("verify").arg(&path).args(QUICKLY));
     assert!(checks.contains("int8x64") && checks.contains("kernels match the interpreter"), "{checks}");
     let runners = [(); 2].map(|()| Compiled::load(&path, STEP, 1));
     forests::compare(runners, &[], [70, 0, 9, 1], &[[5, 2, 0, 1], [3, 30, 9, 1], [1; 4]]);

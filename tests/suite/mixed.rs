@@ -65,7 +65,14 @@ fn patterns_give_formats_and_the_last_one_counts() {
         };
         assert_eq!(format, expected, "{name}");
     }
-    succeed(eitri().arg("verify").arg(&path).args(["--prefill-rows", "20", "--context", "0"]));
+    succeed(eitri().arg("verify").arg(&path).args([
+        "--prefill-rows",
+        "20",
+        "--context",
+        "0",
+        "--repeats",
+        "1",
+    ]));
 }
 
 #[test]
@@ -75,7 +82,14 @@ fn patterns_reach_experts_and_leave_routers_alone() {
         let is_router = name.ends_with("gate.weight");
         assert_eq!(format, if is_router { Format::Bf16 } else { Format::Int8 }, "{name}");
     }
-    succeed(eitri().arg("verify").arg(&path).args(["--prefill-rows", "20", "--context", "0"]));
+    succeed(eitri().arg("verify").arg(&path).args([
+        "--prefill-rows",
+        "20",
+        "--context",
+        "0",
+        "--repeats",
+        "1",
+    ]));
 }
 
 #[test]

@@ -246,7 +246,7 @@ fn the_best_program_differs_by_target() {
     };
     let merged = "quantize matmul silu mul";
     let swiglu = "quantize linear matmul";
-    // A launch is worth 64 kB on a CPU, 570 kB on Orin and 780 kB on Thor.
+    // A launch is worth 64 kB on a CPU, 460 kB on Orin and 780 kB on Thor.
     let targets = [cpu(), Target::Gpu(gpu::SM80), Target::Gpu(gpu::THOR)];
     assert_eq!(targets.map(|target| program(target, 300)), [merged, swiglu, swiglu]);
     assert_eq!(targets.map(|target| program(target, 3000)), [merged; 3]);
