@@ -31,11 +31,21 @@ QUICKLY = ["--self-calibration", "off"]
 Json = dict[str, Any]
 
 
-@contextmanager
-def server(command: list[str]) -> Iterator[str]:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def resident_bytes(pid: int, field: str = "VmRSS") -> int:
+    """`VmHWM` gives the peak."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+@contextmanager
+def server(command: list[str]) -> Iterator[str]:
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
@@ -61,6 +71,11 @@ def post(url: str, body: Json) -> Json:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     with urllib.request.urlopen(request, timeout=1200) as reply:
         return json.load(reply)
+
+
+def metric(url: str, name: str) -> float:
+    with urllib.request.urlopen(url + "/metrics") as reply:
+        return next(float(line.split()[1]) for line in reply.read().decode().splitlines() if line.startswith(name))
 
 
 def timed(url: str, body: Json, tokens: int) -> float:

@@ -1,125 +1,162 @@
 #!/usr/bin/env python3
-"""Load a server on loopback.
+"""Load a server on loopback with all its protocols, and restart it under that load.
 
-soak   32 clients send 5000 requests; a tenth are malformed and a tenth disconnect. Every other one must
-       get a 429, or the answer that a server without cache or drafts gives it alone.
-turns  The server's own work for a recorded MLPerf turn of about 15,000 tokens.
+A tenth of the requests are malformed, and a tenth disconnect. Every other one is sent until it is answered, and must
+get the answer that a server without cache or drafts gives it alone. Memory and descriptors must stay flat.
 """
 
 import argparse
 import http.client
 import json
 import random
-import re
-import statistics
+import signal
+import socket
+import struct
+import subprocess
+import tempfile
 import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from race import Json, conversations, post, server
+from race import free_port, resident_bytes
+from traffic import answer, request
 
-CHAT = "/v1/chat/completions"
-CLIENTS, REQUESTS, DISTINCT = 32, 5000, 1000
-WORDS = Path(__file__).read_text().split()
-PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
-OPTIONS: list[Json] = [
-    {},
-    {"temperature": 0.8, "seed": 1},
-    {"tool_choice": "required"},
-    {"response_format": {"type": "json_object"}},
-]
+CLIENTS, DISTINCT = 32, 1000
+# The restarts come early, so that the last server lives long enough to show a leak.
+RESTARTS = {1: signal.SIGTERM, 2: signal.SIGKILL, 3: signal.SIGTERM, 4: signal.SIGKILL}
+ROUNDS = 20
+SOUND = {"lone answer", "malformed: 400", "disconnected"}
 
 
-def good_request(seed: int) -> Json:
-    """It has the opening of a twentieth of the others."""
-    rng = random.Random(seed)
-    opening, question = random.Random(seed % 20).choices(WORDS, k=40), rng.choices(WORDS, k=rng.randrange(1, 60))
-    return {
-        "messages": [{"role": "system", "content": " ".join(opening)}, {"role": "user", "content": " ".join(question)}],
-        "tools": [{"type": "function", "function": {"name": "bash", "parameters": PARAMETERS}}],
-        "temperature": 0,
-        "max_tokens": rng.randrange(1, 60),
-        "return_token_ids": True,
-        **rng.choice(OPTIONS),
-    }
+class Server:
+    """It keeps its port through restarts."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.port = free_port()
+        self.command = [*command, "--port", str(self.port)]
+        # This is odd while the server is down.
+        self.epoch = 0
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self.command, stderr=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            try:
+                return socket.create_connection(("127.0.0.1", self.port)).close()
+            except ConnectionRefusedError:
+                time.sleep(0.05)
+        raise SystemExit(f"the server did not start; run {' '.join(self.command)}")
+
+    def restart(self, how: signal.Signals) -> None:
+        self.epoch += 1
+        self.process.send_signal(how)
+        if self.process.wait() != 0 and how == signal.SIGTERM:
+            raise SystemExit(f"the server ended with {self.process.returncode}")
+        self.start()
+        self.epoch += 1
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def descriptors(self) -> int:
+        return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))
+
+    def post(self, route: str, body: bytes) -> tuple[int, bytes]:
+        """It tries again after a 429, and after a failure that a restart explains."""
+        while True:
+            epoch = self.epoch
+            try:
+                with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+                    connection.request("POST", route, body)
+                    reply = connection.getresponse()
+                    if reply.status != 429:
+                        return reply.status, reply.read()
+            except (OSError, http.client.HTTPException):
+                if epoch == self.epoch and epoch % 2 == 0:
+                    raise
+            time.sleep(0.1)
 
 
-def token_ids(reply: str) -> list[int]:
-    parts = re.findall(r"^data: (\{.*)$", reply, re.MULTILINE) or [reply]
-    return [token for part in parts for token in json.loads(part)["choices"][0]["token_ids"]]
+def disconnect(port: int, route: str, body: bytes, rng: random.Random) -> None:
+    """It leaves in the middle of its request or some time after it, with a reset or in order."""
+    whole = f"POST {route} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    try:
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.sendall(rng.choice([whole[: rng.randrange(len(whole))], whole, whole, whole + b"\r\n"]))
+            time.sleep(rng.random() / 3)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", rng.randrange(2), 0))
+    except ConnectionError:
+        pass
 
 
-def visit(url: str, number: int, answers: list[list[int]]) -> str:
+def visit(server: Server, number: int, answers: list[Any]) -> str:
     rng = random.Random(number)
     pick = rng.randrange(DISTINCT)
-    body = json.dumps({**good_request(pick), "stream": rng.random() < 0.5})
-    with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
-        if number % 10 == 0:
-            connection.request("POST", CHAT, rng.choice([body[: rng.randrange(len(body))], body.replace("user", "x")]))
-            return f"malformed: {connection.getresponse().status}"
-        connection.request("POST", CHAT, body)
-        if number % 10 == 1:
-            time.sleep(rng.random() / 3)
-            return "disconnected"
-        reply = connection.getresponse()
-        if reply.status == 200:
-            return "solo answer" if token_ids(reply.read().decode()) == answers[pick] else "WRONG ANSWER"
-        time.sleep(int(reply.headers.get("Retry-After", 0)))
-        return str(reply.status)
+    route, body = request(pick)
+    if number % 10 == 0:
+        cut = body[: rng.randrange(len(body))]
+        mistyped = body.replace(b'"max_tokens": ', b'"max_tokens": -9')
+        return f"malformed: {server.post(route, rng.choice([cut, mistyped, rng.randbytes(200)]))[0]}"
+    if number % 10 == 1:
+        disconnect(server.port, route, body, rng)
+        return "disconnected"
+    status, reply = server.post(route, body)
+    if status != 200:
+        return str(status)
+    return "lone answer" if answer(reply) == answers[pick] else "WRONG ANSWER"
 
 
-def metric(url: str, name: str) -> float:
-    with urllib.request.urlopen(url + "/metrics") as reply:
-        return next(float(line.split()[1]) for line in reply.read().decode().splitlines() if line.startswith(name))
+def lone_answers(command: list[str]) -> list[Any]:
+    with closing(Server([*command, "--draft", "off", "--no-prefix-cache"])) as server:
+        replies = [server.post(*request(seed)) for seed in range(DISTINCT)]
+    for status, reply in replies:
+        if status != 200 or any(part.get("error") for part in answer(reply)):
+            raise SystemExit(f"a lone request got {status}: {reply[-300:]!r}")
+    return [answer(reply) for _, reply in replies]
 
 
-def soak(command: list[str]) -> None:
-    with server([*command, "--draft", "off", "--no-prefix-cache"]) as url:
-        answers = [post(url + CHAT, good_request(seed))["choices"][0]["token_ids"] for seed in range(DISTINCT)]
-    with server(command) as url, ThreadPoolExecutor(CLIENTS) as pool:
-        outcomes: Counter[str] = Counter()
-        for outcome in pool.map(lambda number: visit(url, number, answers), range(REQUESTS)):
-            outcomes[outcome] += 1
-            if outcomes.total() % 500 == 0:
-                print(f"{outcomes.total()} requests: {metric(url, 'eitri_resident_bytes') / 2**20:.1f} MiB", flush=True)
+def soak(command: list[str], requests: int) -> None:
+    answers = lone_answers(command)
+    outcomes: Counter[str] = Counter()
+    samples = []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as pool:
+        # Small caches are soon full, and then evict all the time.
+        caches = ["--cache-memory", "64M", "--cache-dir", folder, "--cache-disk", "256M"]
+        with closing(Server([*command, *caches])) as server:
+            size = requests // ROUNDS
+            for index in range(ROUNDS):
+                numbers = range(index * size, (index + 1) * size)
+                visits = [pool.submit(visit, server, number, answers) for number in numbers]
+                if index in RESTARTS:
+                    visits[size // 2].result()
+                    server.restart(RESTARTS[index])
+                outcomes.update(one.result() for one in visits)
+                time.sleep(1)
+                mebibytes, descriptors = resident_bytes(server.process.pid) / 2**20, server.descriptors()
+                samples.append((mebibytes, descriptors))
+                print(f"{outcomes.total()} requests: {mebibytes:.1f} MiB, {descriptors} descriptors", flush=True)
     print(json.dumps(outcomes))
-    if set(outcomes) - {"solo answer", "429", "disconnected", "malformed: 400"}:
+    if set(outcomes) - SOUND:
         raise SystemExit("some requests got the wrong reply")
-
-
-def turns(command: list[str]) -> None:
-    """Asking again leaves the engine the match and one step of a few rows, which bounds the match."""
-    times = []
-    with server(command) as url:
-
-        def ask(request: Json, clock: str) -> tuple[int, float]:
-            before = metric(url, clock)
-            tokens = post(url + CHAT, {**request, "max_tokens": 1})["usage"]["prompt_tokens"]
-            return tokens, 1000 * (metric(url, clock) - before)
-
-        for conversation in conversations()[:6]:
-            for request, _ in conversation:
-                tokens, prepare = ask(request, "eitri_prepare_seconds_sum")
-                if tokens > 17_000:
-                    break
-                if tokens > 13_000:
-                    times.append((prepare, ask(request, "eitri_prefill_seconds_sum")[1]))
-    for name, column in zip(
-        ["parse, template and tokenize", "match and one step"], zip(*times, strict=True), strict=True
-    ):
-        print(f"{name}: median {statistics.median(column):.1f} ms, most {max(column):.1f} ms, of {len(column)} turns")
+    # The last server's second half is held against its first.
+    last = samples[max(RESTARTS) :]
+    for column, slack in [(0, 1.05), (1, 1.0)]:
+        earlier, later = (max(one[column] for one in half) for half in [last[: len(last) // 2], last[len(last) // 2 :]])
+        if later > slack * earlier:
+            raise SystemExit(f"the server's {['memory', 'descriptors'][column]} grew from {earlier} to {later}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["soak", "turns"])
-    parser.add_argument("model", help="an artifact, or a model to compile; further flags go to the server")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("artifact", help="one with a vision tower; further flags go to the server")
     parser.add_argument("--eitri", default="target/release/eitri")
+    parser.add_argument("--requests", type=int, default=20_000)
     args, flags = parser.parse_known_args()
-    {"soak": soak, "turns": turns}[args.part]([args.eitri, "serve", args.model, "--reasoning", "off", *flags])
+    soak([args.eitri, "serve", args.artifact, "--reasoning", "off", *flags], args.requests)
 
 
 if __name__ == "__main__":
