@@ -1,6 +1,7 @@
 //! The parsers of requests and of replies, on mutations of good input.
 
-use eitri_api::{Job, Protocol};
+use eitri_api::{ApiError, Job, Protocol, text};
+use eitri_chat::Cancellation;
 use eitri_chat::parser::Piece;
 use eitri_tests::api::{bash, chat, greedy, tool, with};
 use eitri_tests::engines::{COLD, Served};
@@ -93,6 +94,7 @@ fn good_requests() -> Vec<Value> {
         "min_p": 0.5, "n": 1, "logprobs": true, "top_logprobs": 2, "reasoning_effort": "low", "chat_template_kwargs": { "preserve_thinking": true } });
     let mut all = vec![
         greedy("def", 3),
+        json!({ "content": "def", "tokens": [1, 2034], "with_pieces": true, "return_token_strs": true }),
         greedy(json!([[1, 2]]), 3),
         with(chat(json!([{ "type": "text", "text": "hi" }])), options),
         with(
@@ -152,11 +154,19 @@ fn requests() {
         if random.random_bool(0.2) {
             mutate_bytes(&mut bytes, WORDS, random);
         }
-        match protocol.read(&bytes, &served.model).and_then(|(turn, _)| Job::prepare(turn, &served.model)) {
-            Err(error) => assert!(
+        let assert_clear = |error: &ApiError| {
+            assert!(
                 error.kind.http_status() == 400 && !error.message.contains("panic"),
                 "{error:?} for {body}"
-            ),
+            )
+        };
+        if random.random_bool(0.2) {
+            let routes = [text::count_tokens, text::tokenize, text::detokenize, text::apply_template];
+            let answer = routes.choose(random).unwrap()(&bytes, &served.model, Cancellation::default());
+            return answer.err().iter().for_each(assert_clear);
+        }
+        match protocol.read(&bytes, &served.model).and_then(|(turn, _)| Job::prepare(turn, &served.model)) {
+            Err(error) => assert_clear(&error),
             Ok(mut job) if random.random_bool(0.05) => {
                 job.request.max_tokens = Some(12);
                 taken += served.ask(&job.request).0.len().min(1);
