@@ -40,6 +40,8 @@ fn too_many_json_values_are_refused_wherever_they_hide() {
     let calls = [call(json!(many(110_000))), call(json!(json!(many(110_000)).to_string()))];
     let history = json!({ "messages": [{ "role": "assistant", "tool_calls": calls }] });
     refusal(&server, CHAT, &history.to_string(), "JSON values");
+    let namespace = json!({ "type": "namespace", "name": "a".repeat(1025), "tools": [] });
+    refusal(&server, RESPONSES, &json!({ "input": "Hi", "tools": [namespace] }).to_string(), "1024 bytes");
     // Commas in text are no values.
     server.post("/apply-template", &chat("\",".repeat(200_000)));
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_device::{Capacity, Device, Program, Sequence};
-use eitri_ir::artifact::Artifact;
+use eitri_ir::artifact::{Artifact, ModelInfo};
 use eitri_ir::step::{MAX_PICKED, Output, PAGE_TOKENS, Step};
 use eitri_ir::{Format, Module, STEP};
 use eitri_kernels_gen::Target;
@@ -59,7 +59,7 @@ impl Eval {
         );
         ensure!(window <= model.max_context, "the model has {} positions; lower --window", model.max_context);
 
-        let reference = reference(&self.model, model.revision.clone())?;
+        let reference = reference(&self.model, &model)?;
         let has_same_tokens = reference.manifest.model.tokenizer.map(|span| reference.bytes(span))
             == model.tokenizer.map(|span| artifact.bytes(span));
         ensure!(
@@ -106,7 +106,7 @@ impl Eval {
 }
 
 /// Compiles the model for this CPU with 16 bits everywhere. The file is deleted as soon as it is mapped.
-fn reference(model: &Path, revision: Option<String>) -> Result<Artifact> {
+fn reference(model: &Path, judged: &ModelInfo) -> Result<Artifact> {
     let precision = Precision { weights: Format::Bf16, activations: Format::F16, kv: Format::F16 };
     let options = Options {
         precision,
@@ -117,7 +117,8 @@ fn reference(model: &Path, revision: Option<String>) -> Result<Artifact> {
         assembles: false,
     };
     // The hub's model may have changed since the artifact was made of it.
-    let extras = Extras { revision: revision.filter(|_| !model.exists()), ..Extras::default() };
+    let is_its_origin = !model.exists() && model == Path::new(&judged.name);
+    let extras = Extras { revision: judged.revision.clone().filter(|_| is_its_origin), ..Extras::default() };
     let source = Source::find_with(model, WeightSource::Checkpoint, extras)?;
     if source.load()?.checkpoint.is_some_and(|checkpoint| checkpoint.is_quantized()) {
         log::warn!("{} is quantized already, so the figures leave out what that cost", model.display());

@@ -3,7 +3,7 @@
 use eitri_chat::grammar::{Calls, Constraint, Culprit, Shape};
 use eitri_chat::schema::Schema;
 use eitri_chat::tools::Tool;
-use eitri_chat::{Dialect, Reasoning};
+use eitri_chat::{Cancellation, Dialect, Reasoning};
 use eitri_engine::Model;
 
 use crate::error::ApiError;
@@ -20,7 +20,7 @@ pub struct Demands<'a> {
 }
 
 impl Demands<'_> {
-    pub fn constraint(&self, model: &Model) -> Result<Constraint, ApiError> {
+    pub fn constraint(&self, model: &Model, cancellation: &Cancellation) -> Result<Constraint, ApiError> {
         let is_required = self.tools.choice == ToolChoice::Required;
         let answer = self.answer.map(answer_schema);
         let calls = Calls { tools: self.callable, is_required, is_single: self.tools.is_single };
@@ -36,6 +36,7 @@ impl Demands<'_> {
             ApiError::of_schema(Some(answer.map_or("tools", |answer| &answer.field)), error)
         })?;
         for token in model.tokenizer.encode(self.begun, false).map_err(ApiError::invalid)? {
+            cancellation.check().map_err(ApiError::of_prompt)?;
             constraint.push(token).map_err(|_| {
                 ApiError::invalid(
                     "the last message is to be continued, but no reply that fits the schema or `tool_choice` starts so; leave out one of them",

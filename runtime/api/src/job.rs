@@ -55,7 +55,7 @@ impl Job {
         let budget = if thinking == Some(false) && begun.is_empty() { Some(0) } else { turn.thinking_budget };
         let longest = MAX_LISTED_TOKENS / (turn.choices * (1 + turn.alternatives));
         let request = Request {
-            constraint: needs_grammar.then(|| demands.constraint(model)).transpose()?,
+            constraint: needs_grammar.then(|| demands.constraint(model, &turn.cancellation)).transpose()?,
             prompt,
             max_tokens: Some(turn.max_tokens.map_or(longest, |wanted| wanted.min(longest))),
             sampling: turn.sampling,

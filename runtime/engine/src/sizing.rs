@@ -90,11 +90,11 @@ impl Sizing {
 
     /// A CPU's cache takes memory only as it fills. One that is too large would get the process killed much later.
     pub(crate) fn check_fits_host(&self, room: usize, options: &LoadOptions) -> Result<()> {
-        let cache = self.cache_bytes();
-        let left = room.saturating_sub(self.memory_bytes - cache);
-        let flag = match options {
-            LoadOptions { cache_memory: Some(_), .. } => "--cache-memory",
-            _ => "--context",
+        let left = room.saturating_sub(self.memory_bytes - self.cache_bytes());
+        // A default has shrunk to fit already, unless its context forbids that.
+        let (cache, flag) = match options.cache_memory {
+            Some(_) => (self.cache_bytes(), "--cache-memory"),
+            None => (self.states.least_budget(self.context).min(self.cache_bytes()), "--context"),
         };
         ensure!(
             cache <= left,

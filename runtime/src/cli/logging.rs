@@ -1,5 +1,6 @@
 //! Writes Eitri's log to stderr. Only the commands do this; a program that embeds Eitri brings its own logger.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -48,7 +49,10 @@ pub fn start() {
 pub fn detach() -> io::Result<()> {
     thread::Builder::new().name("log".into()).spawn(write_backlog)?;
     backlog().is_in_use = true;
-    panic::set_hook(Box::new(|panic| log::error!("{panic}")));
+    panic::set_hook(Box::new(|panic| match Backtrace::capture() {
+        trace if trace.status() == BacktraceStatus::Captured => log::error!("{panic}\n{trace}"),
+        _ => log::error!("{panic}"),
+    }));
     Ok(())
 }
 

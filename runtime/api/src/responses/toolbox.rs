@@ -10,6 +10,8 @@ use crate::read::tools::{self, MAX_TOOLS};
 
 /// The one parameter of the function that stands for a custom tool.
 pub const CUSTOM_INPUT: &str = "input";
+/// Each of a namespace's tools gets a copy of its name.
+const MAX_NAMESPACE_BYTES: usize = 1024;
 
 /// A tool as the client knows it.
 #[derive(Clone)]
@@ -32,6 +34,9 @@ impl Toolbox {
         for tool in field.items()? {
             if tool.object()?.value["type"] == "namespace" {
                 let namespace = tool.get("name").required_text()?;
+                if namespace.len() > MAX_NAMESPACE_BYTES {
+                    return Err(tool.get("name").error(format_args!("may have {MAX_NAMESPACE_BYTES} bytes")));
+                }
                 sent.extend(tool.get("tools").items()?.map(|inner| (inner, Some(namespace))));
             } else {
                 sent.push((tool, None));
