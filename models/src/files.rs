@@ -33,14 +33,16 @@ pub fn read_corpus(path: &Path) -> Result<String, ModelError> {
 
 fn read_within(path: &Path, max_bytes: usize) -> Result<String, ModelError> {
     // One byte beyond the limit shows that a file is too long.
-    let text = File::open(path)
-        .and_then(|file| io::read_to_string(file.take(max_bytes as u64 + 1)))
+    let mut bytes = vec![];
+    File::open(path)
+        .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| unreadable(path, &error))?;
-    if text.len() > max_bytes {
+    if bytes.len() > max_bytes {
         let problem =
             format!("it is longer than {}; check that it is the right file", human_bytes(max_bytes));
         return Err(ModelError::File { path: path.into(), problem });
     }
+    let text = String::from_utf8(bytes).map_err(|_| unreadable(path, &io::ErrorKind::InvalidData.into()))?;
     if text.starts_with(LFS_POINTER) {
         return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });
     }

@@ -69,7 +69,7 @@ fn costly_schemas_are_refused_or_loosened_and_real_patterns_are_kept() {
     // Each branch would compile the pattern again.
     let lengths: Value = (0..2000).map(|length| json!({ "maxLength": length })).collect();
     let branched = with(string(r"(?i)[\s\S]"), json!({ "anyOf": lengths }));
-    refusal(&server, CHAT, &answering(branched), "too large");
+    refusal(&server, CHAT, &answering(branched), "take too much work");
 
     let patterns: Value = (0..64).map(|index| json!({ "pattern": format!("a{index}") })).collect();
     let divisors = [9973, 9967].map(|divisor| json!({ "multipleOf": divisor }));
@@ -78,6 +78,13 @@ fn costly_schemas_are_refused_or_loosened_and_real_patterns_are_kept() {
         let loosened = offering(vec![json!({ "properties": { "a": crowded } })], "required");
         assert_eq!(server.post_text(CHAT, &loosened).0, 200);
     }
+
+    // Patterns of different members never meet, and unions elsewhere do not multiply them.
+    let field = |index: usize| json!({ "properties": { format!("a{index}"): string(&format!(r"^\p{{L}}{index}$")) } });
+    let optional =
+        |index: usize| (format!("b{index}"), json!({ "anyOf": [{ "type": "string" }, { "type": "null" }] }));
+    let apart = json!({ "allOf": (0..12).map(field).collect::<Value>(), "properties": (0..200).map(optional).collect::<Map<_, _>>() });
+    assert_eq!(server.post_text(CHAT, &answering(apart)).0, 200);
 
     let key_patterns: Map<_, _> = (0..500).map(|index| (format!("^p{index}$"), json!({}))).collect();
     let keys: Map<_, _> = (0..500).map(|index| (format!("k{index}"), json!({}))).collect();

@@ -1,7 +1,7 @@
 //! Opens an artifact, and loads it onto its device.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -103,15 +103,18 @@ fn describe(
 fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {
     if let Some(file) = &options.chat_template {
         // One byte beyond the limit shows that a file is too long.
-        let text = File::open(file)
-            .and_then(|file| io::read_to_string(file.take(MAX_TEMPLATE_BYTES as u64 + 1)))
-            .with_context(|| format!("cannot read the chat template {}", file.display()))?;
+        let unreadable = || format!("cannot read the chat template {}", file.display());
+        let mut bytes = vec![];
+        File::open(file)
+            .and_then(|file| file.take(MAX_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .with_context(unreadable)?;
         ensure!(
-            text.len() <= MAX_TEMPLATE_BYTES,
+            bytes.len() <= MAX_TEMPLATE_BYTES,
             "{} is longer than the {} that a chat template may have; check --chat-template",
             file.display(),
             human_bytes(MAX_TEMPLATE_BYTES)
         );
+        let text = String::from_utf8(bytes).with_context(unreadable)?;
         chat.template = Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     }
     Ok(chat)

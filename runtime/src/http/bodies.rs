@@ -1,4 +1,4 @@
-//! Reads requests' bodies, and bounds the memory that all bodies and unread replies take together.
+//! Reads requests' bodies, and bounds the memory that all bodies and whole replies take together.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 /// A body may have this much besides images. Those cost little to parse, so they may bring it to the larger size.
 const MAX_TEXT_BYTES: usize = 8 << 20;
 const MAX_BYTES_WITH_IMAGES: usize = 64 << 20;
-/// No text has a word this long, so such a run is taken for an image in base64.
+/// A run of base64's characters this long is taken for an image. Text that only looks so is refused for its tokens.
 const MIN_IMAGE_BYTES: usize = 1024;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 const MAX_UPLOAD_TIME: Duration = Duration::from_secs(300);

@@ -1,4 +1,4 @@
-//! Floating-point formats up to 32 bits, described by their fields. Values pass through f64.
+//! Floating-point formats, described by their fields. Values pass through f64.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {

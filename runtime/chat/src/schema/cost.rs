@@ -6,7 +6,7 @@ use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{Ast, ClassSetBinaryOp, ClassSetItem, Flag, Flags, Visitor, visit};
 use serde_json::Value;
 
-use super::{children, crowding, list};
+use super::with_descendants;
 
 const STEPS_TO_START: usize = 20;
 const STEPS_PER_BYTE: usize = 4;
@@ -15,6 +15,8 @@ const STEPS_PER_PROPERTY: usize = 500;
 /// To ignore case, every character of a class is looked up.
 const FOLDED_CHARS_PER_STEP: usize = 64;
 const STEPS_TO_FOLD_ALL: usize = char::MAX as usize / FOLDED_CHARS_PER_STEP;
+/// A number's grammar has a state for each remainder of its divisor.
+const STEPS_PER_REMAINDER: usize = 3;
 
 pub fn steps_to_compile(pattern: &str) -> usize {
     STEPS_TO_START + STEPS_PER_BYTE * pattern.len() + steps_for_classes(pattern)
@@ -27,24 +29,23 @@ pub fn steps_for_classes(pattern: &str) -> usize {
     steps
 }
 
-/// The steps of a standalone schema's grammar that its length does not show: for its divisors, and for the classes
-/// in its patterns, which each branch of a union may compile again.
+/// The steps of a standalone schema's grammar that its length does not show.
 pub fn hidden_steps(standalone: &Value) -> usize {
-    const STEPS_PER_REMAINDER: usize = 3;
     let definitions = standalone["$defs"].as_object().into_iter().flat_map(|all| all.values());
-    let mut open: Vec<&Value> = definitions.chain([standalone]).collect();
-    let mut remainders = 0;
     let mut steps = 0;
-    let mut copies = 1;
-    while let Some(schema) = open.pop() {
-        open.extend(children(schema));
+    for schema in with_descendants(definitions.chain([standalone])) {
         let of_keys = schema["patternProperties"].as_object().into_iter().flat_map(|all| all.keys());
         let patterns = of_keys.map(String::as_str).chain(schema["pattern"].as_str());
         steps += patterns.map(steps_for_classes).sum::<usize>();
-        remainders += crowding::divisor_of(schema) as usize - 1;
-        copies += list(schema, "anyOf").len() + list(schema, "oneOf").len();
+        steps += STEPS_PER_REMAINDER * divisor_of(schema).min(u32::MAX.into()) as usize;
     }
-    steps * copies + STEPS_PER_REMAINDER * remainders
+    steps
+}
+
+/// The digits of a schema's `multipleOf` as a whole number, or 1.
+pub(super) fn divisor_of(schema: &Value) -> u64 {
+    let Some(step) = schema["multipleOf"].as_f64() else { return 1 };
+    step.to_string().replace('.', "").parse().unwrap_or(u64::MAX)
 }
 
 #[derive(Default)]

@@ -2,82 +2,63 @@
 //!
 //! llguidance searches their intersection for a match, and its own limits do not stop that search in time.
 
+use std::collections::{BTreeSet, HashSet};
+use std::ptr;
+
 use serde_json::Value;
 
-use super::{Schema, list, reference};
+use super::cost::{divisor_of, steps_for_classes};
+use super::{Case, Reader, Schema, list, with_descendants};
 
 const MAX_PATTERNS: usize = 8;
 /// The search may visit each remainder.
-const MAX_DIVISOR: f64 = 500_000.0;
+const MAX_DIVISOR: u64 = 500_000;
 
-/// It errs on the high side, since it does not tell one member of an object from another.
-#[derive(Clone, Copy)]
-struct Crowd {
-    patterns: usize,
-    divisor: f64,
-}
-
-impl Crowd {
-    const NONE: Self = Self { patterns: 0, divisor: 1.0 };
-
-    fn with(self, other: Self) -> Self {
-        Self { patterns: self.patterns.saturating_add(other.patterns), divisor: self.divisor * other.divisor }
+/// It says yes where it cannot tell.
+pub fn is_too_crowded<'a>(schema: &'a Schema, reader: &Reader<'a>) -> bool {
+    // Most schemas could not be crowded even if all their parts met.
+    let everything = Case { parts: with_descendants(schema.definitions.iter().chain([&schema.root])) };
+    if !is_crowd(&everything) && steps_of_patterns(&everything) == 0 {
+        return false;
     }
 
-    fn or(self, other: Self) -> Self {
-        Self { patterns: self.patterns.max(other.patterns), divisor: self.divisor.max(other.divisor) }
-    }
-}
-
-pub fn is_too_crowded(schema: &Schema) -> bool {
-    let mut census = Census { schema, of_definitions: vec![None; schema.definitions.len()] };
-    let crowd = census.of(&schema.root);
-    crowd.patterns > MAX_PATTERNS || crowd.divisor > MAX_DIVISOR
-}
-
-/// The digits of a schema's `multipleOf` as a whole number, or 1.
-pub fn divisor_of(schema: &Value) -> f64 {
-    let digits = schema["multipleOf"].as_f64().unwrap_or(1.0).to_string().replace('.', "");
-    digits.parse().unwrap_or(f64::INFINITY)
-}
-
-struct Census<'a> {
-    schema: &'a Schema,
-    of_definitions: Vec<Option<Crowd>>,
-}
-
-impl Census<'_> {
-    fn of(&mut self, schema: &Value) -> Crowd {
-        let members = |keyword: &str| schema[keyword].as_object().into_iter().flat_map(|all| all.values());
-        let patterns =
-            ["pattern", "format"].into_iter().filter(|keyword| schema.get(keyword).is_some()).count();
-        let mut crowd = Crowd { patterns, divisor: divisor_of(schema) };
-        for part in list(schema, "allOf").iter().chain(members("patternProperties")) {
-            crowd = crowd.with(self.of(part));
+    // Each item is the schemas that one value must fit.
+    let mut open = vec![vec![&schema.root]];
+    let mut seen = HashSet::new();
+    while let Some(schemas) = open.pop() {
+        if !seen.insert(schemas.iter().map(|&one| ptr::from_ref(one)).collect::<BTreeSet<_>>()) {
+            continue;
         }
-        for keyword in ["anyOf", "oneOf"] {
-            crowd = crowd.with(self.largest(list(schema, keyword).iter()));
+        for case in reader.cases(&schemas) {
+            let inner = schemas_of_inner_values(&case, reader);
+            // Each case compiles its patterns anew.
+            if is_crowd(&case) || !reader.work.allows(steps_of_patterns(&case) + inner.len()) {
+                return true;
+            }
+            open.extend(inner);
         }
-        let others = ["items", "additionalProperties"].into_iter().filter_map(|keyword| schema.get(keyword));
-        crowd =
-            crowd.with(self.largest(members("properties").chain(list(schema, "prefixItems")).chain(others)));
-        reference(schema).map_or(crowd, |index| crowd.with(self.of_definition(index)))
     }
+    reader.work.is_spent()
+}
 
-    fn largest<'v>(&mut self, schemas: impl Iterator<Item = &'v Value>) -> Crowd {
-        schemas.fold(Crowd::NONE, |largest, schema| largest.or(self.of(schema)))
-    }
+fn is_crowd(case: &Case) -> bool {
+    let patterns: HashSet<&str> =
+        case.each("pattern").chain(case.each("format")).filter_map(Value::as_str).collect();
+    let divisors: HashSet<u64> = case.parts.iter().map(|part| divisor_of(part)).collect();
+    patterns.len() > MAX_PATTERNS || divisors.into_iter().fold(1, u64::saturating_mul) > MAX_DIVISOR
+}
 
-    /// A definition that refers to itself does not count again.
-    fn of_definition(&mut self, index: usize) -> Crowd {
-        if let Some(known) = self.of_definitions[index] {
-            return known;
-        }
-        self.of_definitions[index] = Some(Crowd::NONE);
-        let crowd = self.of(&self.schema.definitions[index]);
-        self.of_definitions[index] = Some(crowd);
-        crowd
-    }
+fn steps_of_patterns(case: &Case) -> usize {
+    case.each("pattern").filter_map(Value::as_str).chain(case.key_patterns()).map(steps_for_classes).sum()
+}
+
+fn schemas_of_inner_values<'a>(case: &Case<'a>, reader: &Reader<'a>) -> Vec<Vec<&'a Value>> {
+    let named = case.keys().into_iter().map(|key| case.member(key, reader));
+    let others =
+        case.key_patterns().into_iter().map(Some).chain([None]).map(|pattern| case.other_member(pattern));
+    let listed_items = case.parts.iter().map(|part| list(part, "prefixItems").len()).max().unwrap_or(0);
+    let items = (0..=listed_items).map(|index| case.item(index));
+    named.chain(others).chain(items).filter(|schemas| !schemas.is_empty()).collect()
 }
 
 pub fn drop_patterns_and_divisors(schema: &mut Value) {

@@ -52,7 +52,10 @@ impl Schema {
 
     fn new(sent: &Value, allows_null_defaults: bool) -> Self {
         let mut schema = clean::clean(sent, allows_null_defaults);
-        if crowding::is_too_crowded(&schema) {
+        let reader = schema.reader();
+        let is_too_crowded = crowding::is_too_crowded(&schema, &reader);
+        schema.steps += reader.work.steps();
+        if is_too_crowded {
             std::iter::once(&mut schema.root)
                 .chain(&mut schema.definitions)
                 .for_each(crowding::drop_patterns_and_divisors);
@@ -100,6 +103,16 @@ fn reference(schema: &Value) -> Option<usize> {
 /// The items of a keyword whose value is a list.
 fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
     schema[keyword].as_array().map_or(&[], Vec::as_slice)
+}
+
+fn with_descendants<'a>(schemas: impl Iterator<Item = &'a Value>) -> Vec<&'a Value> {
+    let mut open: Vec<&Value> = schemas.collect();
+    let mut all = vec![];
+    while let Some(schema) = open.pop() {
+        open.extend(children(schema));
+        all.push(schema);
+    }
+    all
 }
 
 /// The schemas directly inside a cleaned one.
