@@ -133,7 +133,13 @@ fn run(source: &Source, options: Options, goal: Goal) -> Result<Outcome> {
     {
         let folder = path.parent().filter(|folder| folder.is_dir()).unwrap_or(Path::new("."));
         let host = Host { vocabulary, folder };
-        let writer = Writer { host, tokenizer: tokenizer.as_ref(), chat: &text.chat, max_context };
+        let writer = Writer {
+            host,
+            tokenizer: tokenizer.as_ref(),
+            chat: &text.chat,
+            max_context,
+            vision: vision.as_ref(),
+        };
         let tuning = Tuning { definition: &definition, options, samples, writer, bits: *bits };
         calibrated = tuning.run(&mut recipe)?;
         weights = Some(&calibrated);

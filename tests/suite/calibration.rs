@@ -105,7 +105,7 @@ fn by_default_the_model_calibrates_itself_in_the_same_way_on_any_cores() {
 }
 
 #[test]
-fn it_does_not_for_mlperfs_recipe_or_where_nothing_is_rounded() {
+fn a_model_does_not_calibrate_itself_for_mlperfs_recipe_or_where_nothing_is_rounded() {
     let folder = TempDir::new().unwrap();
     for (model, flags) in [
         ("tiny-hybrid", "--target thor"),
@@ -122,11 +122,20 @@ fn it_does_not_for_mlperfs_recipe_or_where_nothing_is_rounded() {
 }
 
 #[test]
-fn it_takes_a_definition_of_the_users() {
+fn self_calibration_takes_a_users_graph() {
     let (folder, ..) = fixtures::dense("gemma3_text");
     let mut command = calibrating_eitri();
     command.current_dir(&folder).args(["compile", ".", "--graph"]).arg(fixtures::gemma_example());
     assert!(succeed(&mut command).1.contains(ANNOUNCEMENT));
+}
+
+#[test]
+fn a_model_with_a_vision_tower_calibrates_itself() {
+    let folder = TempDir::new().unwrap();
+    let mut command = calibrating_eitri();
+    command.current_dir(&folder).arg("compile").arg(fixtures::path("tiny-vision"));
+    let (_, said) = succeed(&mut command);
+    assert!(said.contains(ANNOUNCEMENT) && said.contains("vision tower"), "{said}");
 }
 
 fn names_in(artifact: &Path, format: Format) -> Vec<String> {

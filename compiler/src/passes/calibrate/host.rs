@@ -70,7 +70,7 @@ impl Host<'_> {
         let folder = tempfile::Builder::new().prefix(".eitri-calibration-").tempdir_in(self.folder);
         let folder = folder.with_context(|| format!("cannot write in {}", self.folder.display()))?;
         let path = folder.path().join("model.eitri");
-        let model = ModelInfo { vocabulary: self.vocabulary, ..ModelInfo::default() };
+        let model = ModelInfo { vocabulary: self.vocabulary, ..contents.model };
         assemble(module, Contents { model, ..contents }, Self::target()?, &path)?;
         (0..count).map(|_| Ok(Artifact::open(&path)?)).collect()
     }

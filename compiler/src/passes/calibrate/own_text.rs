@@ -6,7 +6,8 @@ use anyhow::Result;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_chat::{Chat, Message, Prompter, Role};
 use eitri_device::{Capacity, Device, Part, Program, Sequence};
-use eitri_ir::artifact::ChatInfo;
+use eitri_ir::artifact::{ChatInfo, ModelInfo};
+use eitri_ir::image::Vision;
 use eitri_ir::step::{Output, PAGE_TOKENS, Step, Top};
 use eitri_ir::tensor::Weights;
 use eitri_ir::{Format, Module, STEP};
@@ -41,6 +42,8 @@ pub struct Writer<'a> {
     pub tokenizer: Option<&'a Tokenizer>,
     pub chat: &'a ChatInfo,
     pub max_context: usize,
+    /// With a tower, a step has an input for images, which text leaves empty.
+    pub vision: Option<&'a Vision>,
 }
 
 impl Writer<'_> {
@@ -57,7 +60,8 @@ impl Writer<'_> {
         let mut samples = self.openings(tokens.div_ceil(len), len / 2, &mut random);
 
         let module = Host::optimise(&definition.only(STEP), formats)?;
-        let contents = Contents { weights: Some(weights), ..Contents::default() };
+        let model = ModelInfo { vision: self.vision.cloned(), ..ModelInfo::default() };
+        let contents = Contents { model, weights: Some(weights), ..Contents::default() };
         let device = Device::open(self.host.artifacts(&module, contents, 1)?.remove(0), None)?;
         let pages = AT_ONCE * len.div_ceil(PAGE_TOKENS);
         let mut program = device.program(STEP, Capacity { pages, slots: AT_ONCE, sequences: AT_ONCE })?;
