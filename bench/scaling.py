@@ -24,7 +24,7 @@ from traffic import WORDS, image_block, png
 
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures"
 COUNT, CHAT = "/v1/messages/count_tokens", "/v1/chat/completions"
-RUNS = 5
+RUNS = 15
 # The allocator takes memory in pieces, so less than this is noise.
 LEAST_BYTES = 4 << 20
 # This allows for noise, and for data that no longer fits a core's cache.
@@ -78,7 +78,7 @@ REQUESTS: list[tuple[str, int, str, Callable[[int], Json]]] = [
     ("values of an enum", 500, CHAT, lambda size: fitting({"enum": [f"value{index}" for index in range(size)]})),
     ("bytes of a pattern", 1000, CHAT, lambda size: fitting({"pattern": "[a-z]{2}x-" * (size // 10)})),
     ("images", 4, COUNT, lambda size: images(size, 1000)),
-    ("thousands of an image's pixels", 2000, COUNT, lambda size: images(1, size)),
+    ("rows of an image", 2000, COUNT, lambda size: images(1, size)),
 ]
 
 
@@ -148,15 +148,17 @@ def main() -> None:
     args = parser.parse_args()
     random.seed(1)
     serve = [args.eitri, "serve", args.artifact, "--reasoning", "off", "--context", "256k", "--cache-memory", "1G"]
-    cases = [(name, usual, partial(cost_of_request, serve, route, make)) for name, usual, route, make in REQUESTS]
     graph = ["--graph", str(FIXTURES.parent.parent / "examples/gemma3.ir")]
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
-        cases += [
+        # Linux starts a child's peak at its parent's, so commands go before the requests make this process grow.
+        cases = [
             ("KiB of a template", 10, partial(cost_of_template, args.eitri, folder, args.artifact)),
             ("layers of a config", 48, partial(cost_of_layers, args.eitri, folder, "tiny-hybrid", [])),
             ("layers of IR text", 48, partial(cost_of_layers, args.eitri, folder, "tiny-gemma3_text", graph)),
         ]
+        for name, usual, route, make in REQUESTS:
+            cases.append((name, usual, partial(cost_of_request, serve, route, make)))
         too_fast = [name for name, usual, cost in cases if not compare(name, usual, cost)]
     if too_fast:
         raise SystemExit(f"these grow faster than their input: {', '.join(too_fast)}")
