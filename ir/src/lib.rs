@@ -6,6 +6,7 @@
 pub mod artifact;
 pub mod cost;
 pub mod experts;
+pub mod files;
 pub mod gpu;
 mod graph;
 pub mod image;

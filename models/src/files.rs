@@ -1,9 +1,9 @@
 //! Reads a checkpoint's files, with errors that say how to mend them.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
+use eitri_ir::files::read_at_most;
 use eitri_ir::human_bytes;
 use serde::de::DeserializeOwned;
 
@@ -32,16 +32,11 @@ pub fn read_corpus(path: &Path) -> Result<String, ModelError> {
 }
 
 fn read_within(path: &Path, max_bytes: usize) -> Result<String, ModelError> {
-    // One byte beyond the limit shows that a file is too long.
-    let mut bytes = vec![];
-    File::open(path)
-        .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| unreadable(path, &error))?;
-    if bytes.len() > max_bytes {
+    let Some(bytes) = read_at_most(path, max_bytes).map_err(|error| unreadable(path, &error))? else {
         let problem =
             format!("it is longer than {}; check that it is the right file", human_bytes(max_bytes));
         return Err(ModelError::File { path: path.into(), problem });
-    }
+    };
     let text = String::from_utf8(bytes).map_err(|_| unreadable(path, &io::ErrorKind::InvalidData.into()))?;
     if text.starts_with(LFS_POINTER) {
         return Err(ModelError::File { path: path.into(), problem: LFS_PROBLEM.into() });

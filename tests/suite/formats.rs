@@ -69,11 +69,8 @@ fn a_version_1_thor_artifact_passes_its_checks_and_runs() {
     let on_thor = |command: &str, flags: &[&str]| {
         succeed(&mut simulated("sm_110", &[], runner().arg(command).arg(&path).args(flags)))
     };
-    assert!(
-        on_thor("verify", &["--prefill-rows", "65", "--context", "0", "--repeats", "1"])
-            .0
-            .contains("kernels match the interpreter")
-    );
+    let (checks, _) = on_thor("verify", &[["--prefill-rows", "65"].as_slice(), &QUICKLY].concat());
+    assert!(checks.contains("kernels match the interpreter"));
     assert!(
         on_thor("run", &["-p", "Hello", "--max-tokens", "3", "--context", "64"])
             .1

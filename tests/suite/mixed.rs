@@ -21,6 +21,11 @@ fn formats_of(artifact: &Path) -> BTreeMap<String, Format> {
     matrices.map(|(name, ty)| (name, ty.format())).collect()
 }
 
+fn verify(artifact: &Path) {
+    let flags = ["--prefill-rows", "20", "--context", "0", "--repeats", "1"];
+    succeed(eitri().arg("verify").arg(artifact).args(flags));
+}
+
 #[test]
 fn a_tied_head_is_stored_once_and_read_as_the_embedding() {
     let (folder, ids, _) = fixtures::dense("qwen2");
@@ -30,14 +35,7 @@ fn a_tied_head_is_stored_once_and_read_as_the_embedding() {
         let launches = &manifest.entry(STEP).unwrap().plans[0].launches;
         let [table, matrix] = [&launches[0], launches.last().unwrap()].map(|launch| &launch.args[1]);
         assert!(matches!(table, Arg::Weights(_)) && table == matrix, "{head}");
-        succeed(eitri().arg("verify").arg(&path).args([
-            "--prefill-rows",
-            "20",
-            "--context",
-            "0",
-            "--repeats",
-            "1",
-        ]));
+        verify(&path);
         if head == "int8" {
             let unfused = compile_with(folder.path(), "--head int8 --no-fuse").0;
             let [fused, unfused] =
@@ -65,14 +63,7 @@ fn patterns_give_formats_and_the_last_one_counts() {
         };
         assert_eq!(format, expected, "{name}");
     }
-    succeed(eitri().arg("verify").arg(&path).args([
-        "--prefill-rows",
-        "20",
-        "--context",
-        "0",
-        "--repeats",
-        "1",
-    ]));
+    verify(&path);
 }
 
 #[test]
@@ -82,14 +73,7 @@ fn patterns_reach_experts_and_leave_routers_alone() {
         let is_router = name.ends_with("gate.weight");
         assert_eq!(format, if is_router { Format::Bf16 } else { Format::Int8 }, "{name}");
     }
-    succeed(eitri().arg("verify").arg(&path).args([
-        "--prefill-rows",
-        "20",
-        "--context",
-        "0",
-        "--repeats",
-        "1",
-    ]));
+    verify(&path);
 }
 
 #[test]

@@ -1,17 +1,16 @@
 //! Opens an artifact, and loads it onto its device.
 
-use std::fs::File;
-use std::io::Read;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use eitri_chat::image::ImageReader;
 use eitri_chat::tokenizer::Tokenizer;
 use eitri_chat::{MAX_TEMPLATE_BYTES, Prompter};
 use eitri_device::{Device, weights_of};
 use eitri_ir::artifact::{Artifact, ChatInfo, ModelInfo, Span};
+use eitri_ir::files::read_at_most;
 use eitri_ir::human_bytes;
 
 use crate::disk::DiskOptions;
@@ -102,18 +101,14 @@ fn describe(
 
 fn chat_info(mut chat: ChatInfo, options: &LoadOptions) -> Result<ChatInfo> {
     if let Some(file) = &options.chat_template {
-        // One byte beyond the limit shows that a file is too long.
         let unreadable = || format!("cannot read the chat template {}", file.display());
-        let mut bytes = vec![];
-        File::open(file)
-            .and_then(|file| file.take(MAX_TEMPLATE_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .with_context(unreadable)?;
-        ensure!(
-            bytes.len() <= MAX_TEMPLATE_BYTES,
-            "{} is longer than the {} that a chat template may have; check --chat-template",
-            file.display(),
-            human_bytes(MAX_TEMPLATE_BYTES)
-        );
+        let Some(bytes) = read_at_most(file, MAX_TEMPLATE_BYTES).with_context(unreadable)? else {
+            bail!(
+                "{} is longer than the {} that a chat template may have; check --chat-template",
+                file.display(),
+                human_bytes(MAX_TEMPLATE_BYTES)
+            );
+        };
         let text = String::from_utf8(bytes).with_context(unreadable)?;
         chat.template = Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     }

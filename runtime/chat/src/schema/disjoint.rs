@@ -2,15 +2,13 @@
 
 use serde_json::Value;
 
-use super::{Case, Kind, Reader, Schema, children, list};
+use super::{Case, Kind, Reader, Schema, list, with_descendants};
 
 /// Branches are told apart by members at most this deep.
 const MAX_DEPTH: usize = 3;
 
 pub fn has_only_disjoint_one_ofs<'a>(schema: &'a Schema, reader: &Reader<'a>) -> bool {
-    let mut open: Vec<&Value> = schema.definitions.iter().chain([&schema.root]).collect();
-    while let Some(holder) = open.pop() {
-        open.extend(children(holder));
+    for holder in with_descendants(schema.definitions.iter().chain([&schema.root])) {
         // What stands beside the keyword, often the type, holds in every branch.
         let cases_of = |branch| reader.narrow(vec![Case { parts: vec![holder] }], branch, 0);
         let branches: Vec<Vec<Case>> = list(holder, "oneOf").iter().map(cases_of).collect();
