@@ -126,8 +126,8 @@ def cost_of_layers(eitri: str, folder: Path, fixture: str, flags: list[str], lay
 
 
 def cost_of_template(eitri: str, folder: Path, artifact: str, kibibytes: int) -> Cost:
-    line = "{% if messages[0].role == 'system' %}{{ messages[0].content | trim }}{% endif %}".ljust(127) + "\n"
-    source = line.replace("{% if", "{%- if") * (8 * kibibytes) + "{{- messages[-1].content }}"
+    line = "{%- if messages[0].role == 'system' %}{{ messages[0].content | trim }}{% endif %}".ljust(127) + "\n"
+    source = line * (8 * kibibytes) + "{{- messages[-1].content }}"
     (folder / "template.jinja").write_text(source)
     flags = ["-p", "Hi", "--max-tokens", "1", "--chat-template", f"{folder}/template.jinja"]
     return cost_of_command([eitri, "run", artifact, *flags])

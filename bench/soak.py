@@ -119,10 +119,19 @@ def lone_answers(command: list[str]) -> list[Any]:
     return [answer(reply) for _, reply in replies]
 
 
+def check_flat(name: str, samples: list[float], slack: float) -> None:
+    """The peak of the second half is held against that of the first."""
+    half = len(samples) // 2
+    earlier, later = max(samples[:half]), max(samples[half:])
+    if later > slack * earlier:
+        raise SystemExit(f"the server's {name} grew from {earlier} to {later}")
+
+
 def soak(command: list[str], requests: int) -> None:
     answers = lone_answers(command)
     outcomes: Counter[str] = Counter()
-    samples = []
+    mebibytes: list[float] = []
+    descriptors: list[float] = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as pool:
         # Small caches are soon full, and then evict all the time.
         caches = ["--cache-memory", "64M", "--cache-dir", folder, "--cache-disk", "256M"]
@@ -136,18 +145,16 @@ def soak(command: list[str], requests: int) -> None:
                     server.restart(RESTARTS[index])
                 outcomes.update(one.result() for one in visits)
                 time.sleep(1)
-                mebibytes, descriptors = resident_bytes(server.process.pid) / 2**20, server.descriptors()
-                samples.append((mebibytes, descriptors))
-                print(f"{outcomes.total()} requests: {mebibytes:.1f} MiB, {descriptors} descriptors", flush=True)
+                mebibytes.append(resident_bytes(server.process.pid) / 2**20)
+                descriptors.append(server.descriptors())
+                held = f"{mebibytes[-1]:.1f} MiB, {descriptors[-1]} descriptors"
+                print(f"{outcomes.total()} requests: {held}", flush=True)
     print(json.dumps(outcomes))
     if set(outcomes) - SOUND:
         raise SystemExit("some requests got the wrong reply")
-    # The last server's second half is held against its first.
-    last = samples[max(RESTARTS) :]
-    for column, slack in [(0, 1.05), (1, 1.0)]:
-        earlier, later = (max(one[column] for one in half) for half in [last[: len(last) // 2], last[len(last) // 2 :]])
-        if later > slack * earlier:
-            raise SystemExit(f"the server's {['memory', 'descriptors'][column]} grew from {earlier} to {later}")
+    last_restart = max(RESTARTS)
+    check_flat("memory", mebibytes[last_restart:], slack=1.05)
+    check_flat("descriptors", descriptors[last_restart:], slack=1.0)
 
 
 def main() -> None:

@@ -43,8 +43,13 @@ pub fn decoded(arguments: &Value) -> Value {
 /// The text of a string, and then that of each string that it spells in turn.
 fn encodings(value: &Value) -> impl Iterator<Item = String> {
     let inner = |text: &String| {
-        let is_string = text.trim_start().starts_with('"');
-        serde_json::from_value(is_string.then(|| parse(text.as_bytes()).ok())??).ok()
+        if !text.trim_start().starts_with('"') {
+            return None;
+        }
+        match parse(text.as_bytes()) {
+            Ok(Value::String(spelt)) => Some(spelt),
+            _ => None,
+        }
     };
     std::iter::successors(value.as_str().map(String::from), inner).take(MAX_ENCODINGS)
 }

@@ -93,7 +93,10 @@ impl Turn {
 
     /// Decoding images and building a grammar can each take seconds.
     pub fn may_be_slow_to_prepare(&self, model: &Model) -> bool {
-        let has_images = matches!(&self.input, Input::Messages { messages, .. } if messages.iter().any(|one| !one.images.is_empty()));
+        let has_images = match &self.input {
+            Input::Messages { messages, .. } => messages.iter().any(|message| !message.images.is_empty()),
+            Input::Text(_) | Input::Tokens(_) => false,
+        };
         has_images || self.needs_grammar(model.dialect())
     }
 

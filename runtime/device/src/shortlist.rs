@@ -63,7 +63,8 @@ impl ShortHead {
             join(&mut self.unsent, to);
         }
         self.program.note_listed(place, token);
-        // Replies of one token never send. Joined ranges are far apart, so that leaves at most half as many.
+        // A reply of one token never calls `send`, so a run of those would grow this list without end. Joined ranges
+        // are a gap apart, so joining them at least halves a list of this length.
         if self.unsent.len() > 2 * (self.image.len() / JOINED_GAP + 1) {
             self.unsent = self.take_unsent();
         }

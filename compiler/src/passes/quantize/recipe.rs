@@ -246,5 +246,8 @@ pub fn head_of(module: &Module) -> Option<String> {
     while matches!(node.op, Op::Bias | Op::Scale { .. } | Op::SoftCap { .. }) {
         node = step.producer(node.inputs[0])?;
     }
-    (node.op == Op::Linear).then(|| step.weight_name(node.inputs[1]))?.map(String::from)
+    if node.op != Op::Linear {
+        return None;
+    }
+    step.weight_name(node.inputs[1]).map(String::from)
 }

@@ -74,7 +74,7 @@ impl<'a> Arguments<'a> {
                 lists.extend(self.signature(&signature, rules)?);
             }
         }
-        rules.work.allows(self.reader.work.steps());
+        rules.work.count(self.reader.work.steps());
         if self.reader.has_given_up() {
             self.loosen("its references, unions and patterns are too involved")?;
         }
@@ -117,7 +117,7 @@ impl<'a> Arguments<'a> {
         let mut members = Members::default();
         let keys = signature.keys();
         let required: HashSet<&str> = signature.required().collect();
-        rules.work.allows(keys.len());
+        rules.work.count(keys.len());
         for &key in &keys {
             if rules.is_full() {
                 return Err(TOO_LARGE);

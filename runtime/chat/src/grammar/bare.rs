@@ -31,7 +31,7 @@ pub fn value<'a>(
                 _ => continue,
             };
             if kinds.contains(&Kind::of(value)) && reader.fits_case(&case, value) {
-                rules.work.allows(spelling.len());
+                rules.work.count(spelling.len());
                 spellings.push(literal(&(spelling + END_VALUE)));
             }
         }

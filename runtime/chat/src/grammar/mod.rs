@@ -91,7 +91,7 @@ impl Grammars {
     fn start(&self, lark: String, work: &Work) -> Result<Matcher, Unenforceable> {
         let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
         let started = matcher.compute_mask_or_eos();
-        work.allows(if started.is_ok() { STEPS_PER_START } else { STEPS_PER_FAILURE });
+        work.count(if started.is_ok() { STEPS_PER_START } else { STEPS_PER_FAILURE });
         started.map(|_| matcher).map_err(Unenforceable::of_llguidance)
     }
 }

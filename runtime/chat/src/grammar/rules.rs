@@ -39,7 +39,7 @@ impl<'w> Rules<'w> {
 
     /// The texts that a schema's pattern matches.
     pub fn pattern(&self, text: &str) -> String {
-        self.work.allows(steps_for_classes(text));
+        self.work.count(steps_for_classes(text));
         pattern::to_lark(text)
     }
 
@@ -54,7 +54,7 @@ impl<'w> Rules<'w> {
     }
 
     fn define(&mut self, name: String, definition: String) -> String {
-        self.work.allows(definition.len());
+        self.work.count(definition.len());
         let add = |definition: &String| {
             self.text += &format!("{name}{definition}\n");
             name
@@ -78,7 +78,7 @@ impl<'w> Rules<'w> {
 
     /// JSON that fits a cleaned schema. It is on one line, since a model can be caught in free white space.
     pub fn json(&mut self, mut schema: Value, is_strict: bool) -> String {
-        self.work.allows(hidden_steps(&schema));
+        self.work.count(hidden_steps(&schema));
         schema["x-guidance"] = json!({
             "whitespace_flexible": false,
             "item_separator": COMMA,

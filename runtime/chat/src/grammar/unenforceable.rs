@@ -31,12 +31,13 @@ impl Unenforceable {
     pub(super) fn of_llguidance(error: anyhow::Error) -> Self {
         let text = error.to_string();
         let first_line = text.lines().next().unwrap_or_default();
-        let of_pattern = text.lines().find_map(|line| line.strip_prefix("error: "));
-        match of_pattern {
-            _ if first_line.starts_with("panic") => {
-                Self::new("its numbers or its nesting are beyond what a grammar can hold")
-            }
-            _ if first_line.contains("NoExtensionBias") => Self::new("no value can fit it"),
+        if first_line.starts_with("panic") {
+            return Self::new("its numbers or its nesting are beyond what a grammar can hold");
+        }
+        if first_line.contains("NoExtensionBias") {
+            return Self::new("no value can fit it");
+        }
+        match text.lines().find_map(|line| line.strip_prefix("error: ")) {
             Some(cause) => Self::new(format_args!("a pattern is not valid: {cause:.300}")),
             None => Self::new(format_args!("{first_line:.300}")),
         }

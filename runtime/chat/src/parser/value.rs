@@ -45,9 +45,8 @@ pub fn read<'a>(tool: &'a Tool, texts: &[Member]) -> Vec<Member> {
         let parsed = read.into_iter().filter_map(|(key, json)| Some((key, json.parse().ok()?)));
         let fits = reader.fits_case(signature, &parsed.collect::<Map<_, _>>().into());
         let known = signature.keys();
-        reader
-            .work
-            .allows(known.len() + texts.iter().map(|(_, text)| text.len()).sum::<usize>() / BYTES_PER_STEP);
+        let text_bytes: usize = texts.iter().map(|(_, text)| text.len()).sum();
+        reader.work.count(known.len() + text_bytes / BYTES_PER_STEP);
         (fits, texts.iter().filter(|(key, _)| known.contains(&key.as_str())).count())
     };
     let signatures = tool.signatures(&reader);

@@ -263,12 +263,15 @@ impl<'a> Cleaner<'a> {
         *self.indices.entry(uri).or_insert_with(|| {
             // Each spelling of a reference costs a search, and gets a copy of its own.
             let named = definitions_of(self.document).map(Map::len).sum::<usize>();
-            let target =
-                self.work.allows(named / DEFINITIONS_PER_STEP).then(|| resolve(self.document, uri))??;
-            self.work.allows(target.to_string().len() / BYTES_PER_STEP).then(|| {
-                self.targets.push(target);
-                self.targets.len() - 1
-            })
+            if !self.work.allows(named / DEFINITIONS_PER_STEP) {
+                return None;
+            }
+            let target = resolve(self.document, uri)?;
+            if !self.work.allows(target.to_string().len() / BYTES_PER_STEP) {
+                return None;
+            }
+            self.targets.push(target);
+            Some(self.targets.len() - 1)
         })
     }
 }

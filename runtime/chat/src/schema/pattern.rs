@@ -41,7 +41,7 @@ pub(super) fn matches(pattern: &str, text: &str, work: &Work) -> bool {
     let mut builder = RegexBuilder::new();
     let regex = builder.mk(&searching(pattern)).and_then(|id| builder.into_regex_limited(id, MAX_FUEL));
     let Ok(mut regex) = regex else {
-        work.allows((MAX_FUEL / FUEL_PER_STEP) as usize);
+        work.count((MAX_FUEL / FUEL_PER_STEP) as usize);
         return false;
     };
     let mut state = regex.initial_state();

@@ -17,9 +17,14 @@ impl Work {
         Self { steps: Cell::new(0), most }
     }
 
-    /// Counts steps that are about to be taken, and says whether they may be.
-    pub fn allows(&self, steps: usize) -> bool {
+    pub fn count(&self, steps: usize) {
         self.steps.set(self.steps.get().saturating_add(steps));
+    }
+
+    /// Counts steps that are about to be taken, and says whether they may be.
+    #[must_use]
+    pub fn allows(&self, steps: usize) -> bool {
+        self.count(steps);
         !self.is_spent()
     }
 

@@ -16,7 +16,7 @@ pub struct Decoder {
     /// The last piece's tokens, which decide spacing in some tokenizers, then those held back.
     window: Vec<u32>,
     given: usize,
-    /// This many characters of the tokens that are held back have been given out all the same.
+    /// After a long run of broken characters, the held tokens start with this many that were given out already.
     given_chars: usize,
 }
 

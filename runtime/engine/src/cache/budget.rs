@@ -71,9 +71,9 @@ impl StateSizes {
             human_bytes(budget)
         );
         let most_pages = (budget / self.page.max(1)).min(MAX_PAGES);
-        // More snapshots than pages would have nothing to point at.
         // A model without recurrent state has slots that cost nothing.
         let affordable = ((budget - least) / 2).checked_div(self.slot).unwrap_or(usize::MAX);
+        // More snapshots than pages would have nothing to point at.
         let slots = MIN_SLOTS + affordable.min(most_pages);
         Ok(Capacity {
             pages: ((budget - slots * self.slot) / self.page.max(1)).min(MAX_PAGES).max(pages_for(context)),
